@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from farm.spec import limits
+from farm.spec import limits as bounds
 from farm.spec.values import FreeForm, Input, Label, Name, Prompt, Value, storable
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-Count = Annotated[int, Field(ge=1, le=limits.FRAMES)]
+Count = Annotated[int, Field(ge=1, le=bounds.FRAMES)]
 JsonType = Literal["boolean", "integer", "number", "string", "array"]
+InputKind = Literal["image", "mask", "video", "audio", "tensor"]
+Offload = Literal["none", "model", "group", "sequential"]
 
 
 class Continuation(Input):
@@ -20,6 +22,22 @@ class Continuation(Input):
     pipeline: Name | None = Field(None, description="A sibling pipeline class that takes them, on the same weights.")
 
 
+class Limits(Input):
+    """The most that one job may ask of a model, where that is less than the farm's own limit."""
+
+    pixels: int | None = Field(None, ge=1, le=bounds.PIXELS, description="Of one frame.")
+    frames: Count | None = None
+    steps: int | None = Field(None, ge=1, le=bounds.STEPS)
+    outputs: int | None = Field(None, ge=1, le=bounds.OUTPUTS)
+
+
+class Configured(Input):
+    """One of diffusers' classes, and the arguments to make it with."""
+
+    name: Name
+    config: FreeForm = {}
+
+
 class Options(Input):
     """Each has a default from the pipeline's family, or from the pipeline itself."""
 
@@ -27,14 +45,25 @@ class Options(Input):
     download_gb: float | None = Field(None, ge=0)
     revision: Label | None = None
     variant: Name | None = None
+    pipeline: Name | None = Field(None, description="The class to load, in place of the one that the index names.")
+    config: Label | None = Field(None, description="For a single file: the Hub id or folder with its parts' configs.")
+    scheduler: Configured | None = None
     dtype: Dtype | None = None
     component_dtypes: dict[Name, Dtype] = {}
+    quantization: dict[Name, Configured] = Field({}, description="A quantization config for each part named.")
+    offload: Offload | None = Field(None, description="By default, the least that makes the model fit.")
+    vae_tiling: bool = False
+    vae_slicing: bool = False
+    attention: Label | None = Field(None, description="A diffusers attention backend. By default, the fastest.")
+    block_cache: Configured | None = Field(None, description="A diffusers cache config, for `fast` jobs.")
+    fp8: bool = Field(True, description="Whether `fast` jobs compute in FP8, where the GPU can.")
     compile: bool = True
+    limits: Limits = Limits()
     defaults: FreeForm = {}
     refused: list[Name] = Field([], description="Arguments that the pipeline takes, but ignores or leaks.")
     sizes: list[tuple[Count, Count]] | None = None
     size_multiple: Count | None = None
-    fps: float | None = Field(None, ge=1, le=limits.FPS)
+    fps: float | None = Field(None, ge=1, le=bounds.FPS)
     min_frames: Count | None = None
     window: Count | None = None
     continuation: Continuation | None = None
@@ -55,6 +84,15 @@ class Motion(Value):
     continuation: Continuation | None
 
 
+class Sound(Value):
+    """A model that makes sound alone."""
+
+    sample_rate: int
+    seconds: float
+    """The length that it makes by default."""
+    most_seconds: float | None
+
+
 class Abilities(Value):
     """What the probe saw the pipeline do with unchanged results."""
 
@@ -66,7 +104,7 @@ class Abilities(Value):
 class Card(Value):
     revision: str
     pipeline: str
-    kind: Literal["image", "video"]
+    kind: Literal["image", "video", "audio"]
     parameters: dict[str, Parameter]
     inputs: list[str]
     required_inputs: list[str]
@@ -74,6 +112,17 @@ class Card(Value):
     size_multiple: int
     motion: Motion | None
     abilities: Abilities
+    input_kinds: dict[str, InputKind] = {"image": "image", "video": "video"}
+    input_sets: list[list[str]] = []
+    """Each is what one pipeline takes together, so a job's inputs must all be in one. Empty: any go together."""
+    input_needs: dict[str, list[str]] = {}
+    """For an input or a parameter: the inputs or parameters without which it has no effect."""
+    sound: Sound | None = None
+    loras: Literal["none", "single", "experts"] = "none"
+    """`experts`: it has two denoisers, so each file of a LoRA must say which one it is for."""
+    outputs_latents: bool = False
+    limits: Limits = Limits()
+    weights_mb: int = 0
 
 
 class NewModel(Input):

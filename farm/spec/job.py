@@ -20,6 +20,8 @@ FILE_TYPES: dict[Format, tuple[str, str]] = {
     "png": (".png", "image/png"),
     "jpeg": (".jpg", "image/jpeg"),
     "webp": (".webp", "image/webp"),
+    "wav": (".wav", "audio/wav"),
+    "latents": (".safetensors", "application/octet-stream"),
 }
 """Each format's file suffix and content type."""
 
@@ -53,11 +55,12 @@ class Media(Value):
     content_type: str
     bytes: int
     sha256: str
-    width: int
-    height: int
+    width: int | None = None
+    height: int | None = None
     num_frames: int | None = None
     fps: float | None = None
     seconds: float | None = None
+    sample_rate: int | None = None
 
 
 class Output(Media):
@@ -92,6 +95,7 @@ class Job(Value):
     outputs: list[Output]
     segments: int
     stream_url: str | None
+    preview_url: str | None = None
     attempts: list[Attempt]
     metrics: Metrics | None
 

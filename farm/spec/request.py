@@ -10,7 +10,7 @@ from farm.spec.values import FreeForm, Input, Label, Name, Prompt, invalid, refu
 Quality = Literal["exact", "lossless", "fast"]
 VideoFormat = Literal["mp4", "mov", "frames"]
 ImageFormat = Literal["png", "jpeg", "webp"]
-Format = Literal[VideoFormat, ImageFormat]
+Format = Literal[VideoFormat, ImageFormat, "wav", "latents"]
 FinalEvent = Literal["job.succeeded", "job.failed", "job.canceled"]
 Event = Literal["job.started", "job.progress", "job.segment", FinalEvent]
 
@@ -28,6 +28,11 @@ def _source(value: str) -> str:
 class Scene(Input):
     prompt: Prompt
     seconds: Seconds
+
+
+class LoraUse(Input):
+    name: Name
+    scale: float = Field(1, ge=-10, le=10)
 
 
 class Webhook(Input):
@@ -55,7 +60,12 @@ class JobRequest(Input):
     name: Label | None = Field(None, description="The name that the file downloads under.")
     inputs: dict[Name, Annotated[str, AfterValidator(_source)]] = Field(default_factory=dict, max_length=8)
     params: FreeForm = Field(default_factory=dict, description="Other arguments, from those on the model's card.")
+    loras: list[LoraUse] = Field(default_factory=list, max_length=limits.LORAS)
     quality: Quality = "lossless"
+    compute_share: float | None = Field(
+        None, ge=0.1, le=1, description="With `fast`: the share of denoiser calls to compute. The rest are predicted."
+    )
+    previews: int = Field(0, ge=0, le=limits.PREVIEWS, description="Pictures to show of the render in progress.")
     priority: int = Field(0, ge=-limits.PRIORITY, le=limits.PRIORITY)
     deadline_seconds: float | None = Field(None, gt=0, le=limits.DEADLINE_SECONDS)
     metadata: FreeForm = Field(default_factory=dict)

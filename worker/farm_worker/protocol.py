@@ -22,8 +22,15 @@ class Workspace:
     path: Path
 
     def opening(self, name: str) -> Path:
-        """An input, as uint8 frames of the size to render."""
+        """An input. Pictures, masks and video: uint8 frames by height by width by RGB, of the size to render.
+
+        Sound: float32 channels by time, at the card's sample rate.
+        """
         return self.path / f"input-{name}.npy"
+
+    def tensors(self, name: str) -> Path:
+        """A tensor input, as the user gave it."""
+        return self.path / f"input-{name}.safetensors"
 
     def replay(self, first_call: int) -> Path:
         return self.path / f"replay-{first_call}.safetensors"
@@ -37,10 +44,19 @@ class Workspace:
     def frames(self, part: int) -> Path:
         return self.path / f"frames-{part}.npy"
 
+    def latents(self, part: int) -> Path:
+        """In place of the frames, for the format `latents`."""
+        return self.path / f"latents-{part}.safetensors"
+
+    def preview(self, number: int) -> Path:
+        """One uint8 frame."""
+        return self.path / f"preview-{number}.npy"
+
     def carry(self, part: int) -> Path:
         return self.path / f"carry-{part}.npz"
 
     def sound(self, part: int) -> Path:
+        """Beside the frames, or alone if the model makes only sound."""
         return self.path / f"sound-{part}.npz"
 
 
@@ -55,18 +71,61 @@ class Configure:
 
 @dataclass(frozen=True)
 class Load:
+    """Put a model on the device, and answer `Loaded` or `LoadFailed`.
+
+    The others stay while they fit; the least recently used are parked in host memory, and dropped when that is
+    short, unless they have jobs. Another version of a model replaces it, so its jobs must have left.
+    """
+
     entry: Entry
+    local: Path | None = None
+    """Where the supervisor put an uploaded model."""
+
+
+@dataclass(frozen=True)
+class Unload:
+    """Its jobs must have left."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """Park every model and free the GPU. The next `Load` or `Start` of a model brings it back."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Start the torch profiler; or, given a path, stop it, write a gzipped trace there and answer `Profiled`."""
+
+    path: Path | None = None
+
+
+@dataclass(frozen=True)
+class LoraFile:
+    path: Path
+    sha256: str
+    name: str
+    scale: float
+    expert: Literal["high", "low"] | None = None
+    pinned: bool = False
 
 
 @dataclass(frozen=True)
 class Start:
-    """`ticket` names the attempt in every later message."""
+    """`ticket` names the attempt in every later message. The request's model must be held, parked or not.
+
+    Jobs of the highest `priority` take every turn, and the rest wait where they are. Among equals, those of the
+    oldest one's model and LoRAs go first.
+    """
 
     ticket: str
     request: JobRequest
     thrift: Thrift
     workspace: Workspace
     first_part: int
+    priority: int = 0
+    loras: tuple[LoraFile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,7 +133,7 @@ class Stop:
     ticket: str
 
 
-Command = Load | Start | Stop
+Command = Load | Unload | Sleep | Profile | Start | Stop
 
 
 @dataclass(frozen=True)
@@ -87,6 +146,8 @@ class Hello:
 class Loaded:
     entry: Entry
     card: Card
+    seconds: float = 0
+    memory_mb: int = 0
 
     @property
     def edition(self) -> str:
@@ -101,6 +162,27 @@ class Loaded:
 class LoadFailed:
     entry: Entry
     cause: str
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Sent before `Loaded`, in answer to `Unload` and `Sleep`, and whenever else a model moves."""
+
+    models: dict[str, Literal["device", "host"]]
+    memory_mb: int
+    """In use on the device."""
+
+
+@dataclass(frozen=True)
+class Downloading:
+    model: str
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Profiled:
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -139,6 +221,12 @@ class Rendered:
 
 
 @dataclass(frozen=True)
+class Previewed:
+    ticket: str
+    number: int
+
+
+@dataclass(frozen=True)
 class Left:
     """The job is off the GPU. Its last files and `Ended` follow."""
 
@@ -156,8 +244,8 @@ class Ended:
     shared: bool = False
 
 
-JobReport = Stepped | Journalled | Rendered | Ended
-Report = Hello | Loaded | LoadFailed | Note | Pulse | Left | JobReport
+JobReport = Stepped | Journalled | Rendered | Previewed | Ended
+Report = Hello | Loaded | LoadFailed | Holding | Downloading | Profiled | Note | Pulse | Left | JobReport
 
 
 class Sender:

@@ -25,6 +25,7 @@ from farm_worker.protocol import (
     JobReport,
     Journalled,
     Loaded,
+    Previewed,
     Rendered,
     Sender,
     Start,
@@ -71,6 +72,8 @@ class Attempt:
     def deliver(self, report: JobReport) -> None:
         if isinstance(report, Stepped):
             self.latest = report
+            return
+        if isinstance(report, Previewed):
             return
         if isinstance(report, Rendered):
             self._last_rendered = report.part

@@ -30,6 +30,7 @@ from farm_worker.protocol import (
     Left,
     Loaded,
     LoadFailed,
+    Previewed,
     Rendered,
     Report,
     Stepped,
@@ -107,7 +108,7 @@ class Supervisor:
         match event:
             case "drain":
                 self._ending = "draining"
-            case Stepped(ticket) | Journalled(ticket) | Rendered(ticket) | Ended(ticket):
+            case Stepped(ticket) | Journalled(ticket) | Rendered(ticket) | Previewed(ticket) | Ended(ticket):
                 if attempt := self._attempts.get(ticket):
                     attempt.deliver(event)
                     self._dispatcher.learn(attempt.claim, event.company if isinstance(event, Stepped) else 0)

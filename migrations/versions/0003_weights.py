@@ -1,0 +1,8 @@
+"""LoRAs, uploaded models and previews."""
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    pass

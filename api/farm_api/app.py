@@ -1,12 +1,16 @@
 """Assembles the Flask app."""
 
 import json
+import pkgutil
+from collections.abc import Iterator
 from datetime import timedelta
+from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 from typing import Any
 
 from flask import Request, Response, redirect
-from flask_openapi import OpenAPI
+from flask_openapi import APIBlueprint, OpenAPI
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from farm.jobs.submit import Intake
@@ -16,24 +20,9 @@ from farm.services import Services
 from farm.settings import Settings, load
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest
-from farm_api import errors
+from farm_api import errors, routes
 from farm_api.context import Context, reply
-from farm_api.routes import batches, events, files, health, hls, jobs, keys, models, webhooks
 from farm_api.watch import Watcher
-
-ROUTES = [
-    jobs.routes,
-    events.routes,
-    hls.routes,
-    batches.routes,
-    files.routes,
-    models.routes,
-    models.admin_routes,
-    webhooks.routes,
-    keys.routes,
-    keys.admin_routes,
-    health.routes,
-]
 
 
 class JsonRequest(Request):
@@ -59,6 +48,11 @@ def _harden(response: Response) -> Response:
     return response
 
 
+def _blueprints(package: ModuleType) -> Iterator[APIBlueprint]:
+    for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        yield from (value for value in vars(import_module(found.name)).values() if isinstance(value, APIBlueprint))
+
+
 def create_app(services: Services) -> OpenAPI:
     settings = services.settings
     app = OpenAPI(
@@ -76,8 +70,8 @@ def create_app(services: Services) -> OpenAPI:
     app.extensions["farm"] = Context(**vars(services), intake=intake, watcher=Watcher(services.db))
     app.register_error_handler(Exception, errors.on_error)
     app.after_request(_harden)
-    for routes in ROUTES:
-        app.register_api(routes)
+    for blueprint in dict.fromkeys(_blueprints(routes)):
+        app.register_api(blueprint)
     app.add_url_rule("/openapi.json", "spec", lambda: reply(app.api_doc))
     for path in ("/", "/docs"):
         app.add_url_rule(path, path, lambda: redirect("/docs/swagger"))

@@ -37,6 +37,8 @@ class Plan:
     seed: int
     stride: Fraction
     """Rendered frames for each played one."""
+    opening: str | None = None
+    """The input that the first window goes on from. Every other input is an argument of the pipeline's."""
 
     @property
     def parts(self) -> int:
@@ -78,6 +80,12 @@ def scene_ends(request: JobRequest, motion: Motion) -> list[int]:
     return [*(min(round(cut * motion.fps), rendered) for cut in cuts), rendered]
 
 
+def opening_input(request: JobRequest, motion: Motion | None) -> str | None:
+    """Only a model that continues from its own frames can go on from a user's."""
+    continues = motion and motion.continuation
+    return next((name for name in ("video", "image") if continues and name in request.inputs), None)
+
+
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
@@ -93,9 +101,10 @@ def make_plan(request: JobRequest, card: Card) -> Plan:
     width, height = (side and _round_up(side, card.size_multiple) for side in (request.width, request.height))
     seed = request.seed or 0
     if card.motion is None:
-        picture = Window(request.prompt, 1, 0, range(1), range(1), opens_scene=True, passes=1)
-        return Plan(width, height, [picture], request.n, seed, Fraction(1))
-    return Plan(width, height, _chain(request, card.motion), request.n, seed, _stride(request, card.motion))
+        whole = Window(request.prompt, 1, 0, range(1), range(1), opens_scene=True, passes=1)
+        return Plan(width, height, [whole], request.n, seed, Fraction(1))
+    windows, stride = _chain(request, card.motion), _stride(request, card.motion)
+    return Plan(width, height, windows, request.n, seed, stride, opening_input(request, card.motion))
 
 
 def _chain(request: JobRequest, motion: Motion) -> list[Window]:

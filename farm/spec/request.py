@@ -94,6 +94,10 @@ class JobRequest(Input):
             raise refusal("scenes", f"The scenes add up to more than the limit of {limits.SECONDS} seconds.")
         if (self.width or 1) * (self.height or 1) > limits.PIXELS:
             raise refusal("width", f"The limit is {limits.PIXELS} pixels a frame.")
+        if self.compute_share and self.quality != "fast":
+            raise refusal("compute_share", "It applies to the quality `fast` only.")
+        if len({lora.name for lora in self.loras}) < len(self.loras):
+            raise refusal("loras", "Name each LoRA once.")
         return self
 
 

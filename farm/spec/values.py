@@ -37,6 +37,10 @@ def refusal(field: str, message: str) -> PydanticCustomError:
     return PydanticCustomError("refused", "{why}", {"field": field, "why": message})
 
 
+def refused(param: str, message: str) -> InvalidRequest:
+    return InvalidRequest(f"{param}: {message}", param)
+
+
 def invalid(error: ValidationError) -> InvalidRequest:
     """The first of pydantic's complaints. It never repeats the value, which may be huge or secret."""
     first = error.errors(include_input=False)[0]

@@ -3,8 +3,11 @@
 from datetime import datetime
 from typing import Any, Literal
 
+from pydantic import Field
+
+from farm.spec import limits
 from farm.spec.request import Event, Format
-from farm.spec.values import Value
+from farm.spec.values import Input, Value
 
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Stage = Literal["queued", "loading", "preparing", "denoising", "decoding", "publishing", "done"]
@@ -41,6 +44,7 @@ class Progress(Value):
 
 class Metrics(Value):
     stage_seconds: dict[str, float] = {}
+    gpu_seconds: float = Field(0, description="Its share of the engine's time.")
     peak_memory_mb: int = 0
     computed_calls: int = 0
     replayed_calls: int = 0
@@ -90,6 +94,7 @@ class Job(Value):
     finished_at: datetime | None
     expires_at: datetime | None
     queue_position: int | None
+    waiting: str | None = Field(None, description="Why a queued job can't start, if it isn't just waiting its turn.")
     error: Failure | None
     progress: Progress
     outputs: list[Output]
@@ -104,15 +109,25 @@ class Job(Value):
         return self.status in FINAL
 
 
+class JobChange(Input):
+    priority: int = Field(ge=-limits.PRIORITY, le=limits.PRIORITY)
+
+
 class JobPage(Value):
     data: list[Job]
     has_more: bool
     last_id: str | None
 
 
-class Batch(Value):
+class BatchSummary(Value):
     id: str
     counts: dict[Status, int]
+    fraction: float = Field(0, description="A job that has ended counts as whole, however it ended.")
+    gpu_seconds: float = Field(0, description="Used so far.")
+    estimated_gpu_hours: float | None = Field(None, description="In all; null until its models have been timed.")
+
+
+class Batch(BatchSummary):
     jobs: list[Job]
 
 
@@ -124,7 +139,7 @@ class DeliveryTry(Value):
 
 class Delivery(Value):
     id: str
-    type: Event
+    type: Literal[Event, "batch.finished"]
     status: Literal["pending", "delivered", "failed"]
     created_at: datetime
     next_try_at: datetime | None

@@ -98,7 +98,8 @@ class Site(Processes):
         port, self.key = identity.free_port(), secrets.token_hex(16)
         self.url = f"http://127.0.0.1:{port}"
         own = {"port": port, "public_url": self.url, "s3_prefix": name, "outbound_allow": "127.0.0.1"}
-        self.env = env | variables(own | {"api_processes": 1} | settings)
+        own |= {"api_processes": 1, "weights_dir": self.folder.path / "weights"}
+        self.env = env | variables(own | settings)
         self.env["FARM_DATABASE_URL"] = f"{env['FARM_DATABASE_URL'].rpartition('/')[0]}/{name}"
         self.env["FARM_REDIS_URL"] = f"{env['FARM_REDIS_URL'].rpartition('/')[0]}/{servers.queues.pop()}"
         self.db = Database(self.env["FARM_DATABASE_URL"])

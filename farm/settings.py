@@ -1,5 +1,6 @@
 """Every `FARM_*` setting of the API, the worker and the keeper."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,6 +13,10 @@ from farm.spec.values import invalid
 
 def _split(value: Any) -> Any:
     return tuple(filter(None, map(str.strip, value.lower().split(",")))) if isinstance(value, str) else value
+
+
+def _weights_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusion-farm/weights"
 
 
 class DatabaseSettings(BaseSettings):
@@ -50,6 +55,8 @@ class Settings(DatabaseSettings):
     compile: Literal["auto", "on", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     preload: str = "demo"
+    weights_dir: Path = Field(default_factory=_weights_dir)
+    weights_cache_gb: float = Field(200, gt=0)
 
 
 Kind = TypeVar("Kind", bound=DatabaseSettings)

@@ -36,11 +36,19 @@ def _digest(secret: str) -> str:
 
 
 def authenticate(tx: Tx, secret: str) -> Caller | None:
+    return _caller(tx, "sha256", _digest(secret))
+
+
+def caller_of(tx: Tx, key_id: str) -> Caller | None:
+    return _caller(tx, "id", key_id)
+
+
+def _caller(tx: Tx, column: str, value: str) -> Caller | None:
     row = tx.first(
         f"""SELECT k.id AS key_id, k.account_id, k.admin, a.max_priority, a.max_queued, a.requests_per_second,
                    a.link_secret
-            FROM keys k JOIN accounts a ON a.id = k.account_id WHERE k.sha256 = %(digest)s AND {LIVE}""",
-        digest=_digest(secret),
+            FROM keys k JOIN accounts a ON a.id = k.account_id WHERE k.{column} = %(value)s AND {LIVE}""",
+        value=value,
     )
     return Caller(**row) if row else None
 

@@ -1,6 +1,8 @@
 """The objects that a job refers to.
 
 input            a file that it starts from
+lora             a file of a LoRA that it uses
+preview          the latest picture of the render in progress
 journal          a chunk of denoiser outputs, from call `position` on
 carry            what the next window needs of the last
 stream           a finished window as a segment of the HLS stream; for MP4 it is the piece as well
@@ -14,7 +16,7 @@ from typing import Any, Literal
 
 from farm.db import Tx, as_json
 
-Role = Literal["input", "journal", "carry", "stream", "piece", "sound", "output", "poster"]
+Role = Literal["input", "lora", "preview", "journal", "carry", "stream", "piece", "sound", "output", "poster"]
 SEGMENT_ROLES: list[Role] = ["carry", "stream", "piece", "sound"]
 
 

@@ -27,6 +27,7 @@ class Claim:
     request: Row
     shape: str
     thrift: Thrift
+    priority: int
 
 
 def peek(tx: Tx, unfit: Collection[str]) -> Waiting | None:
@@ -50,4 +51,5 @@ def claim(tx: Tx, worker: str, lease_seconds: float, model: str, joining: str | 
     if row is None:
         return None
     job = transitions.start(tx, row["id"], worker, lease_seconds)
-    return Claim(Lease(job["id"], job["attempt"]), model, job["request"], job["shape"], Thrift(job["thrift"]))
+    lease = Lease(job["id"], job["attempt"])
+    return Claim(lease, model, job["request"], job["shape"], Thrift(job["thrift"]), job["priority"])

@@ -43,7 +43,7 @@ def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics,
     job = hold(tx, lease)
     steps = steps or job["progress"].get("total_steps")
     artifacts.add(tx, job["id"], outputs)
-    artifacts.drop(tx, job["id"], ["input", "carry", "piece", "sound"])
+    artifacts.drop(tx, job["id"], ["input", "lora", "preview", "carry", "piece", "sound"])
     progress = Progress(fraction=1, step=steps or 0, total_steps=steps)
     tx.run(
         "UPDATE jobs SET metrics = %(metrics)s, progress = %(progress)s WHERE id = %(id)s",

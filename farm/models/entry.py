@@ -3,6 +3,9 @@
 from farm.spec.card import Card, Options
 from farm.spec.values import Value
 
+UPLOADED = "upload:"
+"""Begins the source of a model that is in the bucket. The hash of its bundle follows."""
+
 
 class Entry(Value):
     name: str

@@ -1,9 +1,9 @@
 """S3, reduced to the calls that the farm makes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import boto3
@@ -80,11 +80,17 @@ class Bucket:
         with _translated():
             self._s3.download_file(self._name, key, str(path))
 
-    def read(self, key: str) -> tuple[int, Iterator[bytes]]:
-        """An object's length and its bytes."""
+    def read(self, key: str, most: int | None = None) -> tuple[int, Iterator[bytes]]:
+        """The length and the bytes of an object, or of its start."""
+        span: Any = {"Range": f"bytes=0-{most - 1}"} if most else {}
         with _translated():
-            found = self._s3.get_object(Bucket=self._name, Key=key)
-        return found["ContentLength"], found["Body"].iter_chunks(2**18)
+            found = self._s3.get_object(Bucket=self._name, Key=key, **span)
+
+        def chunks() -> Iterator[bytes]:
+            with _translated(), closing(found["Body"]) as body:
+                yield from body.iter_chunks(2**18)
+
+        return found["ContentLength"], chunks()
 
     def delete(self, key: str) -> None:
         """Remove an object, and the parts that a dead uploader left under its key."""

@@ -1,12 +1,14 @@
 """The record of objects. A key is recorded before it is written, and only a recorded key is ever deleted.
 
-An object stays while an artifact or a file refers to it. Dropping a reference offers it to the sweep, by a trigger.
+An object stays while a row of `HOLDERS` refers to it. Dropping a reference offers it to the sweep, by a trigger.
 """
 
 from farm.db import Database, Tx
 from farm.storage.bucket import Bucket
 
 UPLOAD_SECONDS = 3600
+HOLDERS = ("artifacts", "files", "holds", "loras", "models")
+HELD = " OR ".join(f"EXISTS (SELECT FROM {table} h WHERE h.key = d.key)" for table in HOLDERS)
 
 
 def record(tx: Tx, key: str, job_id: str | None = None, attempt: int | None = None) -> None:
@@ -31,10 +33,9 @@ def sweep(db: Database, bucket: Bucket, most: int = 200) -> bool:
         )
         # A second statement, so that it sees every reference committed before the rows were locked.
         judged = tx.all(
-            """UPDATE objects o SET sweep_at = CASE WHEN NOT v.held THEN now() + interval '30 s' END
-               FROM (SELECT key,
-                            EXISTS (SELECT FROM artifacts a WHERE a.key = d.key)
-                                OR EXISTS (SELECT FROM files f WHERE f.key = d.key) AS held,
+            f"""UPDATE objects o SET sweep_at = CASE WHEN NOT v.held THEN now() + interval '30 s' END,
+                                    sha256 = CASE WHEN v.held THEN o.sha256 END
+               FROM (SELECT key, {HELD} AS held,
                             EXISTS (SELECT FROM attempts t WHERE (t.job_id, t.number) = (d.job_id, d.attempt)
                                                              AND t.finished_at IS NULL) AS writing
                      FROM objects d WHERE key = ANY(%(keys)s)) v

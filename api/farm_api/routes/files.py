@@ -10,7 +10,7 @@ from farm.spec.errors import InvalidRequest
 from farm.storage import files
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
-from farm_api.params import ById
+from farm_api.params import ById, Once
 
 routes = keyed("files")
 
@@ -25,12 +25,12 @@ def _allow_large_bodies() -> None:
 
 
 @routes.post("/files", responses={201: File})
-def upload_file(form: Upload) -> Response:
-    """Upload a picture or a video, to name in a job's inputs"""
+def upload_file(form: Upload, header: Once) -> Response:
+    """Upload a picture, a mask, a video, a sound or tensors, to name in a job's inputs"""
     if "file" not in request.files:
         raise InvalidRequest("file: Send it as a file, with a filename: curl -F file=@picture.png", "file")
-    context = farm()
-    stored = files.store(context.db, context.bucket, caller().account_id, form.file.stream, context.intake.retention)
+    context, account, content = farm(), caller().account_id, form.file.stream
+    stored = files.store(context.db, context.bucket, account, content, context.intake.retention, header.idempotency_key)
     return reply(stored, 201)
 
 

@@ -9,8 +9,10 @@ from farm.models.entry import Entry
 from farm.spec.admin import Worker
 from farm.spec.card import Model, NewModel
 from farm.spec.values import Value
+from farm.spec.weights import Reload, UploadedModel
 from farm_api.auth import keyed
 from farm_api.context import farm, reply
+from farm_api.params import ByName
 
 routes, admin_routes = keyed("models"), keyed("models", admin=True)
 
@@ -50,6 +52,29 @@ def add_model(body: NewModel) -> Response:
     with farm().db.begin() as tx:
         registry.add(tx, body)
         return reply(_shown(tx, [registry.get(tx, body.name)])[0], 201)
+
+
+@admin_routes.post("/models/uploaded", responses={201: Model})
+def add_uploaded_model(body: UploadedModel) -> Response:
+    """Add or replace a model, from pieces sent to /v1/weights (admin)"""
+    entry = registry.add_uploaded(farm().db, farm().bucket, body)
+    with farm().db.begin() as tx:
+        return reply(_shown(tx, [entry])[0], 201)
+
+
+@admin_routes.post("/models/<name>/reload", responses={200: Model})
+def reload_model(path: ByName, body: Reload) -> Response:
+    """Have workers load a model afresh, once its running jobs have ended (admin)"""
+    with farm().db.begin() as tx:
+        return reply(_shown(tx, [registry.reload(tx, path.name, body.revision)])[0])
+
+
+@admin_routes.delete("/models/<name>", responses={204: None})
+def remove_model(path: ByName) -> Response:
+    """Remove a model that has no unfinished jobs (admin)"""
+    with farm().db.begin() as tx:
+        registry.remove(tx, path.name, farm().settings.default_model)
+    return Response(status=204)
 
 
 @admin_routes.get("/workers", responses={200: Workers})

@@ -10,7 +10,8 @@ from farm.models.plan import make_plan
 from farm.spec.card import Continuation
 from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest
-from farm_worker.media.inputs import read_input
+from farm_worker.media.inputs import InputReader
+from farm_worker.protocol import Workspace
 
 # Dark on the left and light on the right, so that a turn or a stretch shows.
 UPRIGHT = Image.fromarray(np.repeat(np.array([[40] * 32 + [200] * 32], np.uint8), 64, 0))
@@ -19,8 +20,10 @@ UPRIGHT = Image.fromarray(np.repeat(np.array([[40] * 32 + [200] * 32], np.uint8)
 def read(name, path, history=1, width=64, height=64):
     card = presets.demo_card()
     motion = card.motion.model_copy(update={"continuation": Continuation(style="video", history=history)})
-    request = JobRequest(prompt="a", width=width, height=height, num_frames=1)
-    return read_input(name, path, request, make_plan(request, card), motion)
+    card = card.model_copy(update={"motion": motion})
+    request = JobRequest(prompt="a", width=width, height=height, num_frames=1, inputs={name: "file_1"})
+    InputReader(request, make_plan(request, card), card, workspace := Workspace(path.parent)).take(name, path)
+    return np.load(workspace.opening(name))
 
 
 def turned(path):

@@ -1,81 +1,126 @@
-"""Reads the picture that a job starts from, or the end of the video that it extends."""
+"""Puts each of a job's inputs in its workspace, in the form that the engine reads."""
 
+import os
 import zipfile
-from collections import deque
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 import av
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, UnidentifiedImageError
 
 from farm.models.plan import Plan
 from farm.spec import limits
-from farm.spec.card import Motion
-from farm.spec.errors import InvalidRequest
+from farm.spec.card import Card, InputKind
 from farm.spec.request import JobRequest
+from farm.spec.values import refused
+from farm.storage import safetensors
+from farm_worker.media import footage, pictures, sound
+from farm_worker.media.pictures import Size
+from farm_worker.protocol import Workspace
 
-PICTURE_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
-# Named, so that a playlist posing as a video can't make FFmpeg open other files or addresses.
-CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "file"}
-UNREADABLE = (OSError, ValueError, SyntaxError, IndexError, RuntimeError, av.FFmpegError, zipfile.BadZipFile)
-MOST_FRAMES_EACH = 16
-"""Frames of an input held for each frame of history, whatever rate the file claims."""
-TOO_LARGE = f"It has more than the limit of {limits.INPUT_PIXELS} pixels. Scale it down."
+UNREADABLE = (OSError, ValueError, SyntaxError, IndexError, RuntimeError, EOFError, av.FFmpegError)
+UNZIPPABLE = (zipfile.BadZipFile, zlib.error)
+PICTURE = "a PNG, JPEG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture"
+EXPECTED: dict[InputKind, str] = {
+    "image": PICTURE,
+    "mask": PICTURE,
+    "video": "an MP4, MOV, WebM, AVI, TS or GIF video, or a zip of frames",
+    "audio": "a WAV, FLAC, MP3, Ogg, AAC, AIFF, CAF or video file with sound",
+}
+SHAPE_TOLERANCE = 0.03
 
 
-def read_input(name: str, path: Path, request: JobRequest, plan: Plan, motion: Motion | None) -> NDArray[np.uint8]:
-    """Frames cropped to the output's shape, never stretched, and then padded to the size that the model renders."""
+class InputReader:
+    def __init__(self, request: JobRequest, plan: Plan, card: Card, workspace: Workspace) -> None:
+        self._request, self._plan, self._card, self._workspace = request, plan, card, workspace
+        self._size: Size | None = (request.width, request.height) if request.width and request.height else None
+        self._shapes: dict[str, float] = {}
+
+    @property
+    def names(self) -> list[str]:
+        """In the order to read them: the main picture may set the size, and a mask is checked against it."""
+        inputs = self._request.inputs
+        return sorted(inputs, key=lambda name: (self._kind(name) == "mask", name not in ("image", "video"), name))
+
+    def take(self, name: str, path: Path) -> None:
+        """The file is used up."""
+        kind, param = self._kind(name), f"inputs.{name}"
+        if kind == "tensor":
+            with path.open("rb") as file:
+                safetensors.tensor_names(param, path.stat().st_size, lambda count: os.pread(file.fileno(), count, 0))
+            path.rename(self._workspace.tensors(name))
+            return
+        with _blaming(param, EXPECTED[kind]):
+            values = self._sound(param, path) if kind == "audio" else self._frames(name, path)
+        np.save(self._workspace.opening(name), values)
+        path.unlink()
+
+    def _kind(self, name: str) -> InputKind:
+        return self._card.input_kinds.get(name, "video" if name == "video" else "image")
+
+    def _sound(self, param: str, path: Path) -> sound.Samples:
+        if self._card.sound is None:
+            raise refused(param, f"{self._request.model} doesn't say at what sample rate it takes sound.")
+        rate = self._card.sound.sample_rate
+        samples = sound.decode(path, rate, limits.INPUT_SECONDS * rate + 1)
+        if samples.shape[1] > limits.INPUT_SECONDS * rate:
+            raise refused(param, f"It is longer than the limit of {limits.INPUT_SECONDS} seconds. Cut it.")
+        return samples
+
+    def _frames(self, name: str, path: Path) -> NDArray[np.uint8]:
+        """Cropped to the output's shape, and then padded to the size that the model renders."""
+        fit = pictures.as_mask if self._kind(name) == "mask" else pictures.as_colour
+        frames = []
+        for picture in self._pictures(name, path):
+            width, height = self._measure(name, picture)
+            extra = (self._plan.height or height) - height, (self._plan.width or width) - width
+            margins = [*((more // 2, more - more // 2) for more in extra), (0, 0)]
+            frames.append(np.pad(np.asarray(fit(picture, (width, height)), np.uint8), margins, "edge"))
+        return np.stack(frames)
+
+    def _pictures(self, name: str, path: Path) -> Iterator[Image.Image]:
+        kind, motion, window = self._kind(name), self._card.motion, self._plan.windows[0]
+        if kind != "video" or motion is None:
+            try:
+                yield pictures.open_picture(path, self._size)
+                return
+            except UnidentifiedImageError:
+                if kind != "mask" or motion is None:  # a video's mask may move
+                    raise
+        if name == self._plan.opening:
+            yield from footage.ending(path, window.overlap, motion.fps)
+            return
+        count, needed = 0, window.overlap + len(window.fresh)
+        for count, picture in enumerate(footage.beginning(path, window.frames, motion.fps), 1):  # noqa: B007
+            yield picture
+        if count < needed:
+            have = f"It has {count} frames at the model's {motion.fps:g} a second, and the job renders {needed}."
+            raise refused(f"inputs.{name}", f"{have} Ask for no more with num_frames, or give a longer video.")
+        yield from [picture] * (window.frames - count)  # for frames that are rendered only to be trimmed
+
+    def _measure(self, name: str, picture: Image.Image) -> Size:
+        """The size to fit it to. With none in the request, that is the first picture's own."""
+        shape = self._shapes[name] = picture.width / picture.height
+        main = next(iter(self._shapes))
+        if self._kind(name) == "mask" and abs(shape / self._shapes[main] - 1) > SHAPE_TOLERANCE:
+            cause = f"It has another aspect ratio than inputs.{main}, so it would cover the wrong place."
+            raise refused(f"inputs.{name}", f"{cause} Save it at the same size.")
+        if self._size is None:
+            if picture.width * picture.height > (most := self._card.limits.pixels or limits.PIXELS):
+                raise refused(f"inputs.{name}", f"It sets the size, and is over {most} pixels. Scale it down.")
+            self._size = picture.size
+        return self._size
+
+
+@contextmanager
+def _blaming(param: str, expected: str) -> Iterator[None]:
     try:
-        if name == "video" and motion and motion.continuation:
-            pictures = _ending(path, motion.continuation.history, motion.fps)
-        else:
-            pictures = [_picture(path)]
-        width, height = request.width or pictures[0].width, request.height or pictures[0].height
+        yield
     except Image.DecompressionBombError:
-        raise InvalidRequest(f"inputs.{name}: {TOO_LARGE}") from None
-    except UNREADABLE as error:
-        expected = (
-            "an MP4, MOV, WebM, AVI, TS or GIF video" if name == "video" else f"a picture: {', '.join(PICTURE_FORMATS)}"
-        )
-        raise InvalidRequest(f"inputs.{name}: It is damaged, or not {expected} ({type(error).__name__}).") from None
-    fitted = (ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS) for picture in pictures)
-    frames = np.stack([np.asarray(picture, np.uint8) for picture in fitted])
-    extra = (plan.height or height) - height, (plan.width or width) - width
-    return np.pad(frames, [(0, 0), *((more // 2, more - more // 2) for more in extra), (0, 0)], "edge")
-
-
-def _picture(source: Path | IO[bytes]) -> Image.Image:
-    with Image.open(source, formats=PICTURE_FORMATS) as opened:
-        if opened.width * opened.height > limits.INPUT_PIXELS:
-            raise Image.DecompressionBombError
-        picture = ImageOps.exif_transpose(opened)
-    if picture.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
-
-
-def _ending(path: Path, count: int, fps: float) -> list[Image.Image]:
-    """The last frames, spaced as the model's are. A zip of frames has no rate, so it is taken to have the model's."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            names = sorted(name for name in archive.namelist() if name.endswith(".png"))
-            return [_picture(archive.open(name)) for name in names[-count:]]
-    with av.open(path, options=CONTAINERS) as container:
-        stream = container.streams.video[0]
-        if stream.width * stream.height > limits.INPUT_PIXELS:
-            raise Image.DecompressionBombError
-        # A transport stream has no index of its keyframes, so it is read from the start.
-        if (
-            container.format.name != "mpegts"
-            and (lead := (container.duration or 0) / av.time_base - count / fps - 1) > 0
-        ):
-            container.seek((container.start_time or 0) + int(lead * av.time_base))
-        faster = min(MOST_FRAMES_EACH, max(1, (stream.average_rate or fps) / fps))
-        recent = deque(container.decode(stream), maxlen=int(count * faster) + 1)
-        last = recent[-1]
-        moments = [(last.time or 0) - back / fps for back in range(count - 1, 0, -1)]
-        chosen = [min(recent, key=lambda frame: abs((frame.time or 0) - moment)) for moment in moments]
-        upright = (np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90) for frame in [*chosen, last])
-        return [Image.fromarray(pixels) for pixels in upright]
+        raise refused(param, f"It has more than the limit of {limits.INPUT_PIXELS} pixels. Scale it down.") from None
+    except (*UNREADABLE, *UNZIPPABLE) as error:
+        raise refused(param, f"It is damaged, or not {expected} ({type(error).__name__}).") from None

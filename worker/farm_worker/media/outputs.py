@@ -1,14 +1,16 @@
-"""Turns a part's raw frames into pieces in the job's format, and an output's pieces into one file."""
+"""Turns a part's frames, sound or latents into pieces in the job's format, and an output's pieces into one file."""
 
 import hashlib
 import io
 import shutil
+import wave
 import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -52,6 +54,19 @@ class Encoder:
         return len(self.plan.windows) > 1 and part < len(self.plan.windows)
 
     def encode(self, part: int) -> None:
+        noise = self.workspace.sound(part)
+        if self.format == "latents":
+            self.workspace.latents(part).rename(self.piece(part))
+            noise.unlink(missing_ok=True)
+        elif self.format == "wav":
+            sound.fit_to_seconds(noise, self.request.seconds or 0)
+            with self.piece(part).open("w+b") as wav:
+                sound.write_wav(wav, [noise])
+            noise.unlink()
+        else:
+            self._encode_frames(part)
+
+    def _encode_frames(self, part: int) -> None:
         """At a low frame rate a short window may have no frame to show, and then leaves no piece."""
         window, raw, noise = self.plan.window(part), self.workspace.frames(part), self.workspace.sound(part)
         rendered = np.load(raw, mmap_mode="r")
@@ -77,33 +92,31 @@ class Encoder:
         """The file, its facts and, for a video, its poster."""
         count, (suffix, content_type) = len(self.plan.windows), FILE_TYPES[self.format]
         parts = [part for part in range(output * count, (output + 1) * count) if self.plan.window(part).played]
-        pieces = [self.piece(part) for part in parts]
-        sounds = [path if (path := self.workspace.sound(part)).exists() else None for part in parts]
-        path, opening = self.workspace.path / f"output-{output}{suffix}", _first_picture(pieces[0])
-        poster, frames, fps, seconds = None, None, self.request.fps, None
-        if not fps:
-            path = pieces[0]
-        else:
-            if self.format == "frames":
-                _join_zips(path, pieces, list(filter(None, sounds)))
-            else:
-                video.join_clips(path, zip(pieces, sounds, strict=True), self.rate)
-            opening.save(poster := path.with_name(f"poster-{output}.jpg"), quality=85)
+        path, poster = self.piece(parts[0]), None
+        facts: dict[str, Any] = {"width": self.request.width, "height": self.request.height}
+        if self.request.fps:
             frames = self.plan.windows[-1].played.stop
-            seconds = round(float(frames / self.rate), 6)
+            facts |= {"num_frames": frames, "fps": self.request.fps, "seconds": round(float(frames / self.rate), 6)}
+        if self.format == "wav":
+            with wave.open(str(path)) as wav:
+                facts |= {"sample_rate": wav.getframerate(), "seconds": round(wav.getnframes() / wav.getframerate(), 6)}
+        elif self.format != "latents":
+            opening = _first_picture(path)
+            facts |= {"width": opening.width, "height": opening.height}
+            if self.request.fps:
+                self._join(path := self.workspace.path / f"output-{output}{suffix}", parts)
+                opening.save(poster := path.with_name(f"poster-{output}.jpg"), quality=85)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        facts = Media(
-            content_type=content_type,
-            bytes=path.stat().st_size,
-            sha256=digest,
-            width=opening.width,
-            height=opening.height,
-            num_frames=frames,
-            fps=fps,
-            seconds=seconds,
-        )
-        return path, facts, poster
+        return path, Media(content_type=content_type, bytes=path.stat().st_size, sha256=digest, **facts), poster
+
+    def _join(self, path: Path, parts: Sequence[int]) -> None:
+        pieces = [self.piece(part) for part in parts]
+        sounds = [noise if (noise := self.workspace.sound(part)).exists() else None for part in parts]
+        if self.format == "frames":
+            _join_zips(path, pieces, list(filter(None, sounds)))
+        else:
+            video.join_clips(path, zip(pieces, sounds, strict=True), self.rate)
 
 
 def _picture(pixels: NDArray[np.uint8], kind: str = "png") -> bytes:

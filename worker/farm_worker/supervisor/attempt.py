@@ -3,7 +3,7 @@
 import shutil
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -25,6 +25,7 @@ from farm_worker.protocol import (
     JobReport,
     Journalled,
     Loaded,
+    LoraFile,
     Previewed,
     Rendered,
     Sender,
@@ -33,6 +34,8 @@ from farm_worker.protocol import (
     Stop,
     Workspace,
 )
+from farm_worker.supervisor import weights
+from farm_worker.supervisor.previews import Previews
 from farm_worker.supervisor.publisher import Publisher
 from farm_worker.supervisor.transfers import Transfers
 
@@ -58,6 +61,7 @@ class Attempt:
         self._inbox: SimpleQueue[Journalled | Rendered | Ended] = SimpleQueue()
         self._lost, self._stopping, self._starting = threading.Event(), threading.Event(), threading.Lock()
         self._transfers = Transfers(services, claim.lease, self._lost)
+        self._previews = Previews(services, claim.lease, self._workspace)
         self._last_rendered = -1
         self._log = structlog.get_logger().bind(job=claim.lease.job_id, attempt=claim.lease.attempt)
 
@@ -74,6 +78,7 @@ class Attempt:
             self.latest = report
             return
         if isinstance(report, Previewed):
+            self._previews.offer(report.number)
             return
         if isinstance(report, Rendered):
             self._last_rendered = report.part
@@ -91,6 +96,7 @@ class Attempt:
 
     def _run(self, on_close: Callable[[Closed], None]) -> None:
         ended = self._outcome()
+        self._previews.close()
         self.stop()
         with suppress(LeaseLost, Unavailable):  # then the lease runs out, and the keeper requeues the job
             self._transfers.abandon()
@@ -126,15 +132,23 @@ class Attempt:
         first_part = publisher.prepare(self.model.edition, Policy(self._services.settings.outbound_allow))
         ended = Ended(self.ticket, "rendered")
         if first_part is not None:
-            with self._starting:
-                if self._stopping.is_set():
-                    return Ended(self.ticket, "stopped")
-                self._engine(Start(self.ticket, request, self.claim.thrift, self._workspace, first_part))
-                self.in_engine = True
-            ended = self._follow(publisher)
+            with ExitStack() as held:
+                with publisher.timing("fetching"):
+                    loras = self._transfers.persist(lambda: held.enter_context(self._loras(request)))
+                claim = self.claim
+                start = Start(self.ticket, request, claim.thrift, self._workspace, first_part, claim.priority, loras)
+                with self._starting:
+                    if self._stopping.is_set():
+                        return Ended(self.ticket, "stopped")
+                    self._engine(start)
+                    self.in_engine = True
+                ended = self._follow(publisher)
         if ended.how == "rendered":
             publisher.publish(self.latest)
         return ended
+
+    def _loras(self, request: JobRequest) -> AbstractContextManager[tuple[LoraFile, ...]]:
+        return weights.lora_files(self._services, self.claim.lease, request, self.model.card)
 
     def _follow(self, publisher: Publisher) -> Ended:
         while not isinstance(report := self._inbox.get(), Ended):

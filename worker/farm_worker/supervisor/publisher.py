@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from farm.jobs import checkpoints, transitions
 from farm.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.models.plan import make_plan
@@ -19,7 +17,7 @@ from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Metrics
 from farm.spec.request import JobRequest
-from farm_worker.media.inputs import read_input
+from farm_worker.media.inputs import InputReader
 from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Journalled, Stepped, Workspace
 from farm_worker.supervisor.transfers import Transfers
@@ -29,9 +27,10 @@ FETCH_SECONDS = 300
 
 class Publisher:
     def __init__(self, request: JobRequest, card: Card, workspace: Workspace, transfers: Transfers) -> None:
-        self._request, self._card, self._workspace, self._transfers = request, card, workspace, transfers
+        self._request, self._workspace, self._transfers = request, workspace, transfers
         self._plan = make_plan(request, card)
         self._encoder = Encoder(request, self._plan, workspace)
+        self._reader = InputReader(request, self._plan, card, workspace)
         self._seconds: dict[str, float] = defaultdict(float)
         self._earlier: list[Artifact] = []
 
@@ -42,15 +41,16 @@ class Publisher:
         first = 1 + max((found.part for found in self._earlier if found.role in SEGMENT_ROLES), default=-1)
         if first == self._plan.parts:
             return None
-        with self._timing("fetching"):
+        with self.timing("fetching"):
             for found in self._earlier:
                 if found.role == "carry":
                     transfers.download(found.key, workspace.carry(found.part))
                 elif found.role == "journal" and found.part == first:
                     with suppress(NotFound):  # the calls are computed again
                         transfers.download(found.key, workspace.replay(found.position))
-            if first <= self._plan.parts - len(self._plan.windows):  # an output is still to be opened
-                for name in self._request.inputs:
+            to_open = first <= self._plan.parts - len(self._plan.windows)
+            for name in self._reader.names:
+                if to_open or name != self._plan.opening:
                     self._fetch_input(name, policy)
         return first
 
@@ -63,23 +63,22 @@ class Publisher:
                 http.download(policy, self._request.inputs[name], path, limits.FILE_BYTES, FETCH_SECONDS)
             except (InvalidRequest, http.Unreachable) as error:
                 raise type(error)(f"inputs.{name}: {error.message}") from None
-        np.save(self._workspace.opening(name), read_input(name, path, self._request, self._plan, self._card.motion))
-        path.unlink()
+        self._reader.take(name, path)
 
     def store_chunk(self, report: Journalled, superseded: bool) -> None:
         path = self._workspace.chunk(report.part, report.first_call)
         if not superseded:
-            with self._timing("journalling"):
+            with self.timing("journalling"):
                 chunk = replace(self._transfers.upload(path, "journal", report.part, {}), position=report.first_call)
                 self._transfers.write(checkpoints.commit_chunk, chunk, report.calls)
         path.unlink()
 
     def store_part(self, part: int) -> None:
         """A job of one part goes straight on to its output."""
-        with self._timing("encoding"):
+        with self.timing("encoding"):
             self._encoder.encode(part)
         if self._plan.parts > 1:
-            with self._timing("uploading"):
+            with self.timing("uploading"):
                 self._transfers.write(checkpoints.commit_segment, list(self._upload_part(part)))
             self._workspace.carry(part).unlink(missing_ok=True)
 
@@ -98,15 +97,15 @@ class Publisher:
             yield upload(carry, "carry", part, {})
 
     def publish(self, latest: Stepped | None) -> None:
-        with self._timing("fetching"):
+        with self.timing("fetching"):
             for found in self._earlier:
                 if path := self._place_of(found):
                     self._transfers.download(found.key, path)
         published = []
         for output in range(self._plan.outputs):
-            with self._timing("encoding"):
+            with self.timing("encoding"):
                 path, facts, poster = self._encoder.assemble(output)
-            with self._timing("uploading"):
+            with self.timing("uploading"):
                 published.append(self._transfers.upload(path, "output", output, facts.model_dump(), facts.content_type))
                 if poster:
                     published.append(self._transfers.upload(poster, "poster", output, {}, "image/jpeg"))
@@ -123,7 +122,7 @@ class Publisher:
         return self._workspace.sound(found.part) if found.role == "sound" else None
 
     @contextmanager
-    def _timing(self, stage: str) -> Iterator[None]:
+    def timing(self, stage: str) -> Iterator[None]:
         started = time.monotonic()
         yield
         self._seconds[stage] += time.monotonic() - started

@@ -34,7 +34,7 @@ class Transfers:
             with self._db.begin() as tx:
                 return change(tx, self._lease, *args, **kwargs)
 
-        result = self._persist(transact)
+        result = self.persist(transact)
         self._uncommitted.clear()
         return result
 
@@ -49,11 +49,11 @@ class Transfers:
                 self._bucket.upload(key, file, content_type)
 
         self._uncommitted.append(key)
-        self._persist(put)
+        self.persist(put)
         return Artifact(role, part, key, facts)
 
     def download(self, key: str, path: Path) -> None:
-        self._persist(lambda: self._bucket.download(key, path))
+        self.persist(lambda: self._bucket.download(key, path))
 
     def abandon(self) -> None:
         """A worker that was frozen may have written an object after the keeper swept its key, so offer it again."""
@@ -64,7 +64,7 @@ class Transfers:
         with self._db.begin() as tx:
             ledger.record(tx, key, self._lease.job_id, self._lease.attempt)
 
-    def _persist(self, action: Callable[[], Result]) -> Result:
+    def persist(self, action: Callable[[], Result]) -> Result:
         started = time.monotonic()
         while not self._lost.is_set():
             try:

@@ -35,12 +35,14 @@ class Presenter:
         if record["segments"]:
             token = stream_token(self.link_secret, job_id, int(time.time()) + self.link_seconds)
             stream_url = f"{self.api_url.rstrip('/')}/v1/jobs/{job_id}/stream.m3u8?token={token}"
+        preview = next((file["key"] for file in record["published"] if file["role"] == "preview"), None)
         derived = {
             "request": {name: value for name, value in request.items() if value is not None},
             "metadata": request["metadata"],
             "progress": record["progress"] | ({"stage": "loading"} if record["loading"] else {}),
             "outputs": [self._output(record, file) for file in record["published"] if file["role"] == "output"],
             "stream_url": stream_url,
+            "preview_url": preview and self.bucket.link(preview, self.link_seconds, f"{job_id}-preview.jpg"),
         }
         return Job(**record | derived)
 

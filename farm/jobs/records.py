@@ -18,7 +18,7 @@ SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.request, j.cr
        (SELECT count(*) FROM artifacts WHERE job_id = j.id AND role = 'stream') AS segments,
        (SELECT coalesce(json_agg(json_build_object('role', role, 'part', part, 'key', key, 'facts', facts)
                                  ORDER BY part), '[]')
-        FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster')) AS published,
+        FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster', 'preview')) AS published,
        (SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) AS attempts
 FROM jobs j"""
 ONE, MANY = SELECT.format(position=POSITION), SELECT.format(position="NULL")

@@ -10,7 +10,7 @@ from functools import cache, partial
 from farm.accounts.keys import Caller
 from farm.db import Row, Tx, as_json
 from farm.jobs import artifacts, inputs
-from farm.models import registry
+from farm.models import loras, registry
 from farm.models.resolve import resolve, shape_of
 from farm.outbound.policy import Policy, Refused
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
@@ -48,6 +48,7 @@ class Intake:
                 request = request.model_copy(update={"model": entry.name, "seed": seed})
                 request, held[index] = inputs.bind(tx, caller.account_id, request)
                 request = resolve(request, entry.card) if entry.card else request
+                held[index] += loras.bind(tx, request, entry.card)
             jobs.append(_row(request, shape_of(request, entry.card)))
         self._insert(tx, caller, jobs, batch_id=batch_id)
         for index, job in enumerate(jobs):
@@ -66,11 +67,12 @@ class Intake:
         if old["status"] not in ("failed", "canceled"):
             raise Conflict(f"Only a failed or canceled job can be retried. This one is {old['status']}.")
         request = JobRequest.read(old["request"])
+        registry.get(tx, old["model"])
         self._screen(request, caller)
         _check_room(tx, caller, 1)
         job = _row(request, old["shape"])
         self._insert(tx, caller, [job], retry_of=job_id, edition=old["edition"])
-        artifacts.add(tx, job["id"], artifacts.of(tx, job_id, ["input", *artifacts.SEGMENT_ROLES]))
+        artifacts.add(tx, job["id"], artifacts.of(tx, job_id, ["input", "lora", *artifacts.SEGMENT_ROLES]))
         return job
 
     def _screen(self, request: JobRequest, caller: Caller) -> None:

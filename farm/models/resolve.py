@@ -134,7 +134,10 @@ def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: di
     most = card.limits.frames or limits.FRAMES
     filled: dict[str, Any] = {"fps": request.fps or motion.fps}
     if not request.duration:
-        filled["num_frames"] = request.num_frames or min(defaults.get("num_frames") or motion.window, most)
+        usual = min(defaults.get("num_frames") or motion.window, most)
+        filled["num_frames"] = request.num_frames or (
+            min(usual, _room(request, motion)) if _tie(request, motion) else usual
+        )
     if request.format == "mp4":
         filled["crf"] = request.crf or DEFAULT_CRF
     request = request.model_copy(update=filled)
@@ -155,14 +158,23 @@ def _check_length(request: JobRequest, motion: Motion, most: int) -> None:
         raise refused(param, "That is shorter than one frame.")
     if rendered > most or played > limits.FRAMES:
         raise refused(param, f"The limit is {most if rendered > most else limits.FRAMES} frames.")
-    opening, continuation = opening_input(request, motion), motion.continuation
-    room = motion.window - (continuation.history if continuation and opening == "video" else 0)
-    # These belong to one call of the pipeline, and can't be spread over a chain.
-    ties = [f"inputs.{name}" for name in request.inputs if name not in (opening, "last_image")]
-    ties += ["the format `latents`"] * (request.format == "latents")
+    tie, room, continuation = _tie(request, motion), _room(request, motion), motion.continuation
     advice = "For more, use a model that continues from its own frames, such as wan2.2-5b."
-    if (ties or not continuation) and (len(ends) > 1 or rendered > room):
+    if (tie or not continuation) and (len(ends) > 1 or rendered > room):
         limit = f"{request.model} makes at most one scene of {room} frames ({room / motion.fps:.3g} s)"
-        raise refused(param, f"With {ties[0]}, {limit}." if ties else f"{limit}. {advice}")
+        raise refused(param, f"With {tie}, {limit}." if tie else f"{limit}. {advice}")
     if continuation and continuation.style == "native" and len(ends) > 1:
         raise refused(param, f"{request.model} makes at most one scene. {advice}")
+
+
+def _tie(request: JobRequest, motion: Motion) -> str | None:
+    """Something in the request that belongs to one call of the pipeline, and can't be spread over a chain."""
+    spread = (opening_input(request, motion), "last_image")
+    others = (f"inputs.{name}" for name in request.inputs if name not in spread)
+    return "the format `latents`" if request.format == "latents" else next(others, None)
+
+
+def _room(request: JobRequest, motion: Motion) -> int:
+    """The new frames that the first window can hold."""
+    extends = motion.continuation if "video" in request.inputs else None
+    return motion.window - (extends.history if extends else 0)

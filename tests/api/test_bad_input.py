@@ -41,6 +41,8 @@ REFUSALS = {
     '"scenes": [{"prompt": "a", "seconds": 1}]': ("scenes", "Drop prompt"),
     '"format": "png"': ("format", "makes video"),
     '"format": "frames", "crf": 20': ("crf", "mp4 only"),
+    '"compute_share": 0.5': ("compute_share", "`fast` only"),
+    '"loras": [{"name": "ink"}, {"name": "ink"}]': ("loras", "once"),
     '"model": "dmeo"': ("model", "Did you mean 'demo'?"),
     '"model": "../weights"': ("model", ""),
     '"params": {"guidance_scale_2": 1}': ("params.guidance_scale_2", "no such argument"),

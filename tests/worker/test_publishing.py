@@ -1,0 +1,58 @@
+"""Sound, latents and previews, from the engine's files to the job."""
+
+import io
+import threading
+import wave
+
+import httpx2
+import numpy as np
+import pytest
+from PIL import Image
+
+from bench.rig import until
+from farm.models import presets
+from farm.models.plan import make_plan
+from farm.services import Services
+from farm.spec.request import JobRequest
+from farm_worker.media.outputs import Encoder
+from farm_worker.protocol import Workspace
+from farm_worker.supervisor.previews import Previews
+from tests.support.clerk import Clerk
+
+
+@pytest.mark.parametrize("made", [3000, 5000])
+def test_a_wav_has_exactly_the_length_asked_for(tmp_path, made):
+    request, workspace = JobRequest(prompt="a", seconds=0.5, format="wav"), Workspace(tmp_path)
+    encoder = Encoder(request, make_plan(request, presets.demo_card().model_copy(update={"motion": None})), workspace)
+    np.savez(workspace.sound(0), samples=np.full((2, made), [[0.5], [-3]], np.float32), rate=8000)
+    encoder.encode(0)
+    path, facts, _ = encoder.assemble(0)
+    with wave.open(str(path)) as wav:
+        samples = np.frombuffer(wav.readframes(9000), np.int16).reshape(-1, 2)
+    assert (facts.sample_rate, facts.seconds, facts.width, facts.content_type) == (8000, 0.5, None, "audio/wav")
+    assert (len(samples), list(samples[0]), samples[3500].any()) == (4000, [16384, -32768], made > 3500)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_stalled_store_holds_up_nothing_and_then_gets_only_the_newest_preview(desk, tmp_path, monkeypatch):
+    clerk, services, workspace = Clerk(desk), Services.connect(desk.settings), Workspace(tmp_path)
+    job, stalled, flowing, keys = clerk.submit(), threading.Event(), threading.Event(), []
+
+    def upload(key, *rest):
+        stalled.set()
+        flowing.wait()
+        keys.append(key.rpartition("/")[2])
+        clerk.bucket.upload(key, *rest)
+
+    monkeypatch.setattr(services.bucket, "upload", upload)
+    previews = Previews(services, clerk.claim(), workspace)
+    for number in range(4):
+        np.save(workspace.preview(number), np.full((16, 24, 3), 50 * number, np.uint8))
+        previews.offer(number)
+        stalled.wait()
+    flowing.set()
+    until(lambda: not any(tmp_path.iterdir()))
+    previews.close()
+    shown = Image.open(io.BytesIO(httpx2.get(desk.client.get(job).preview_url, trust_env=False).content))
+    assert (shown.format, shown.size, shown.getpixel((0, 0))) == ("JPEG", (24, 16), (150, 150, 150))
+    assert (keys, len(desk.sql("SELECT FROM artifacts"))) == (["preview-0.jpg", "preview-3.jpg"], 1)

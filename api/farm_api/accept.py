@@ -11,6 +11,7 @@ from farm.db import Row, Tx
 from farm.jobs import inputs
 from farm.jobs.idempotency import Idempotency
 from farm.jobs.submit import blaming
+from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.request import JobRequest
 from farm.storage import files
 from farm_api.context import caller, farm
@@ -47,11 +48,20 @@ def submit(requests: Sequence[JobRequest], key: str | None, batch_id: str | None
             if earlier := idempotency.earlier(tx):
                 return earlier
 
-    def store(content: IO[bytes]) -> str:
-        return files.store(context.db, context.bucket, caller().account_id, content, context.intake.retention).id
+    made: list[str] = []
 
-    stored = []
-    for index, job in enumerate(requests):
-        with blaming(index, batch_id is not None):
-            stored.append(inputs.without_data_urls(job, store))
-    return commit(idempotency, lambda tx: context.intake.submit(tx, caller(), stored, batch_id), batch_id)
+    def store(content: IO[bytes]) -> str:
+        made.append(files.store(context.db, context.bucket, caller().account_id, content, context.intake.retention).id)
+        return made[-1]
+
+    try:
+        stored = []
+        for index, job in enumerate(requests):
+            with blaming(index, batch_id is not None):
+                stored.append(inputs.without_data_urls(job, store))
+        return commit(idempotency, lambda tx: context.intake.submit(tx, caller(), stored, batch_id), batch_id)
+    except (Conflict, InvalidRequest, NotFound, OverLimit):
+        for file_id in made:  # nobody has learnt their ids, so nobody else could delete them
+            with context.db.begin() as tx:
+                files.delete(tx, caller().account_id, file_id)
+        raise

@@ -9,6 +9,7 @@ from farm.spec.job import Status
 from farm.spec.values import Input, Label, storable
 
 LONGEST_WAIT = 600
+WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,20})', re.IGNORECASE)
 Text = Annotated[str, AfterValidator(storable)]
 
 
@@ -26,8 +27,12 @@ class Patience(BaseModel):
     )
 
     @property
+    def waits(self) -> bool:
+        return bool(WAIT.search(self.prefer))
+
+    @property
     def seconds(self) -> int:
-        found = re.search(r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,20})', self.prefer, re.IGNORECASE)
+        found = WAIT.search(self.prefer)
         return min(int(found[1]), LONGEST_WAIT) if found else 0
 
 

@@ -1,0 +1,101 @@
+"""/v1/images. Each call is one job, and answers when that has ended."""
+
+import base64
+import io
+import zipfile
+from typing import Literal
+
+from flask import Response
+from pydantic import Field
+
+from farm.models.entry import Entry
+from farm.spec.errors import InvalidRequest
+from farm.spec.job import Job
+from farm.spec.request import ImageFormat, JobRequest
+from farm.spec.values import Value
+from farm_api.compat import waiting
+from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
+from farm_api.context import published, reply
+from farm_api.params import Submission
+
+routes = spoken("images")
+
+
+class NewImage(Dialect):
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: ImageFormat | None = None
+
+    def kind(self, entry: Entry) -> ImageFormat:
+        """A video model's picture is a video of one frame: a PNG inside its zip, and a JPEG as its poster."""
+        if self.format:
+            raise InvalidRequest("format: Here it is called output_format.", "format")
+        if not (entry.card and entry.card.motion):
+            return self.output_format or "png"
+        offered: list[ImageFormat] = ["jpeg"] if self.response_format == "url" else ["png", "jpeg"]
+        if self.output_format not in (None, *offered):
+            message = f"{entry.name} is a video model, whose {self.response_format} is {' or '.join(offered)}."
+            raise InvalidRequest(f"output_format: {message}", "output_format")
+        return self.output_format or offered[0]
+
+
+class ImageEdit(NewImage):
+    image: Reference | str | None = Field(None, description="In a form, the file itself.")
+    images: list[Reference] = Field([], max_length=1)
+    mask: Reference | str | None = Field(None, description="Its transparent part is repainted.")
+
+
+class Image(Value):
+    b64_json: str | None = None
+    url: str | None = None
+
+
+class Images(Value):
+    id: str
+    created: int
+    model: str
+    size: str
+    output_format: ImageFormat
+    data: list[Image]
+
+
+def _image(job: Job, index: int, kind: ImageFormat, linked: bool) -> Image:
+    output, still = job.outputs[index], job.request["format"] == "frames"
+    if linked:
+        return Image(url=output.poster_url if still else output.url)
+    content = published(job, "poster" if still and kind == "jpeg" else "output", index).get_data()
+    if still and kind == "png":
+        with zipfile.ZipFile(io.BytesIO(content)) as frames:
+            content = frames.read(frames.namelist()[0])
+    return Image(b64_json=base64.b64encode(content).decode())
+
+
+def _answer(body: NewImage, request: JobRequest, kind: ImageFormat, header: Submission) -> Response:
+    job = waiting.rendered(request, header)
+    images = [_image(job, index, kind, body.response_format == "url") for index in range(len(job.outputs))]
+    size, created = f"{job.outputs[0].width}x{job.outputs[0].height}", int(job.created_at.timestamp())
+    return reply(Images(id=job.id, created=created, model=job.model, size=size, output_format=kind, data=images))
+
+
+@routes.post("/images/generations", responses={200: Images, 202: Job})
+def generate_images(body: NewImage, header: Submission) -> Response:
+    """Make pictures. A video model gives one frame"""
+    only_uploads()
+    entry = body.entry()
+    kind = body.kind(entry)
+    still = {"format": "frames", "num_frames": 1} if entry.card and entry.card.motion else {}
+    return _answer(body, body.job(entry, {}, **{"format": kind} | still), kind, header)
+
+
+@routes.post("/images/edits", responses={200: Images, 202: Job})
+def edit_images(body: ImageEdit, header: Submission) -> Response:
+    """Make pictures from a picture, and perhaps a mask"""
+    only_uploads("image", "mask")
+    image, mask = source("image", body.images[0] if body.images else body.image), source("mask", body.mask)
+    if image is None:
+        raise InvalidRequest("image: Give the picture to edit.", "image")
+    entry = body.entry()
+    if entry.card and entry.card.kind != "image":
+        raise InvalidRequest(f"model: {entry.name} edits no pictures. GET /v1/models lists the others.", "model")
+    inputs = {"image": image[0]} | ({"mask_image": mask[0]} if mask else {})
+    kind = body.kind(entry)
+    return _answer(body, body.job(entry, inputs, format=kind), kind, header)

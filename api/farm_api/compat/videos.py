@@ -1,0 +1,177 @@
+"""/v1/videos. A video is a job, under the same id."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from flask import Response, redirect
+from pydantic import BeforeValidator, Field
+from werkzeug import Response as Redirect
+
+from farm.jobs import browse, removal
+from farm.models import registry
+from farm.spec.errors import Conflict, InvalidRequest, NotFound
+from farm.spec.job import Failure, Job
+from farm.spec.request import JobRequest
+from farm.spec.values import Input, Label, Value
+from farm_api import accept, bodies
+from farm_api.compat import waiting
+from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
+from farm_api.context import caller, farm, job_of, presenter, published, reply
+from farm_api.params import ById, Once, Submission
+from farm_api.routes.jobs import announce_cancel
+
+routes = spoken("videos")
+
+Source = Annotated[Reference | str | None, BeforeValidator(bodies.loose)]
+VideoStatus = Literal["queued", "in_progress", "completed", "failed"]
+STATUSES: dict[str, VideoStatus] = {"queued": "queued", "running": "in_progress", "succeeded": "completed"}
+CANCELED = Failure(code="canceled", message="The job was canceled.")
+
+
+class NewVideo(Dialect):
+    input_reference: Source = Field(None, description="A picture to start from, or a video to go on from.")
+    image_reference: Source = None
+    video_reference: Source = None
+    reference_url: str | None = None
+
+    def translated(self) -> JobRequest:
+        fields = ("input_reference", "image_reference", "video_reference", "reference_url")
+        only_uploads(*fields)
+        given = {field: found for field in fields if (found := source(field, getattr(self, field)))}
+        if len(given) > 1:
+            raise InvalidRequest(f"{[*given][1]}: Give only one of {' and '.join(given)}.", [*given][1])
+        entry = self.entry()
+        if entry.card and entry.card.kind != "video":
+            raise InvalidRequest(f"model: {entry.name} makes no video. GET /v1/models lists the others.", "model")
+        inputs = {
+            "video" if moving or field == "video_reference" else "image": address
+            for field, (address, moving) in given.items()
+        }
+        return self.job(entry, inputs, format=self.format or "mp4")
+
+
+class Video(Value):
+    id: str
+    object: Literal["video"]
+    model: str
+    status: VideoStatus
+    progress: int
+    prompt: str | None
+    size: str
+    seconds: str
+    created_at: int
+    completed_at: int | None
+    expires_at: int | None
+    error: Failure | None
+    url: str | None
+
+
+class Videos(Value):
+    object: Literal["list"]
+    data: list[Video]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class Deleted(Value):
+    id: str
+    object: Literal["video.deleted"]
+    deleted: bool
+
+
+class Paging(Input):
+    after: Label | None = None
+    limit: int = Field(20, ge=1, le=1000)
+    order: Literal["asc", "desc"] = "desc"
+
+
+class Variant(Input):
+    variant: Literal["video", "thumbnail"] = "video"
+    index: int = Field(0, ge=0, description="Which of `n` outputs.")
+
+
+def _unix(moment: datetime | None) -> int | None:
+    return int(moment.timestamp()) if moment else None
+
+
+def _video(job: Job) -> Video:
+    """Size and length are empty until they are known: a model's defaults come with its card."""
+    known = job.request | (job.outputs[0].model_dump(exclude_none=True) if job.outputs else {})
+    seconds = known.get("seconds") or sum(scene["seconds"] for scene in known.get("scenes", []))
+    if not seconds and "num_frames" in known and "fps" in known:
+        seconds = known["num_frames"] / known["fps"]
+    return Video(
+        id=job.id,
+        object="video",
+        model=job.model,
+        status=STATUSES.get(job.status, "failed"),
+        progress=100 if job.outputs else int(job.progress.fraction * 100),
+        prompt=known.get("prompt"),
+        size=f"{known['width']}x{known['height']}" if known.keys() >= {"width", "height"} else "",
+        seconds=f"{seconds:g}" if seconds else "",
+        created_at=int(job.created_at.timestamp()),
+        completed_at=_unix(job.finished_at),
+        expires_at=_unix(job.expires_at),
+        error=CANCELED if job.status == "canceled" else job.error,
+        url=job.outputs[0].url if job.outputs else None,
+    )
+
+
+@routes.post("/videos", responses={200: Video})
+def create_video(body: NewVideo, header: Once) -> Response:
+    """Submit a video, as JSON or as a form"""
+    return reply(_video(job_of(accept.submit([body.translated()], header.idempotency_key)["id"])))
+
+
+@routes.post("/videos/sync", responses={200: {"description": "The file", "content": {"video/mp4": {}}}, 202: Job})
+def render_video(body: NewVideo, header: Submission) -> Response:
+    """Submit a video, and answer with its file"""
+    if body.n > 1:
+        raise InvalidRequest("n: This route answers with one file. POST /v1/videos makes several.", "n")
+    job = waiting.rendered(body.translated(), header)
+    response = published(job, "output", 0)
+    response.headers["X-Request-Id"] = job.id
+    return response
+
+
+@routes.get("/videos", responses={200: Videos})
+def list_videos(query: Paging) -> Response:
+    """List the jobs of video models"""
+    with farm().db.begin() as tx:
+        models = [entry.name for entry in registry.entries(tx) if not entry.card or entry.card.kind == "video"]
+        found = browse.of_models(
+            tx, caller().account_id, models, None, query.after, query.limit + 1, query.order == "asc"
+        )
+    videos = [_video(job) for job in map(presenter().job, found[: query.limit])]
+    first, last = (videos[0].id, videos[-1].id) if videos else (None, None)
+    return reply(Videos(object="list", data=videos, first_id=first, last_id=last, has_more=len(found) > query.limit))
+
+
+@routes.get("/videos/<id>", responses={200: Video})
+def get_video(path: ById) -> Response:
+    """Read a video"""
+    return reply(_video(job_of(path.id)))
+
+
+@routes.get("/videos/<id>/content", responses={302: None})
+def get_video_content(path: ById, query: Variant) -> Redirect:
+    """Redirect to the file, or to its poster"""
+    job = job_of(path.id)
+    if not job.outputs:
+        raise Conflict(f"The video has no content: its status is {_video(job).status}.", code="no_output")
+    if query.index >= len(job.outputs):
+        raise NotFound(f"The job has {len(job.outputs)} outputs, counted from 0.", "index")
+    output = job.outputs[query.index]
+    if address := output.url if query.variant == "video" else output.poster_url:
+        return redirect(address)
+    raise NotFound("This output has no thumbnail.", "variant")
+
+
+@routes.delete("/videos/<id>", responses={200: Deleted})
+def delete_video(path: ById) -> Response:
+    """Delete a video, cancelling it first if need be"""
+    with farm().db.begin() as tx:
+        removal.delete(tx, caller().account_id, path.id)
+    announce_cancel()
+    return reply(Deleted(id=path.id, object="video.deleted", deleted=True))

@@ -1,0 +1,79 @@
+"""The unmodified `openai` package, against a whole farm."""
+
+import base64
+import io
+
+import httpx2
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+from tests.support import clips, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")
+
+
+@pytest.fixture
+def client(farm):
+    """For an account of its own, so that its lists hold only what the test made."""
+    name = f"openai-{len(farm.sql('SELECT id FROM accounts'))}"
+    with openai.OpenAI(
+        base_url=f"{farm.url}/v1", api_key=farm.http.post("/v1/keys", json={"name": name}).json()["key"]
+    ) as made:
+        yield made
+
+
+def picture(image):
+    return Image.open(io.BytesIO(base64.b64decode(image.b64_json) if image.b64_json else httpx2.get(image.url).content))
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(content := io.BytesIO(), "png")
+    return content.getvalue()
+
+
+def test_it_creates_polls_lists_downloads_and_deletes_a_video(client):
+    made = client.videos.create(prompt="a red circle moving left", seconds="2", size="128x128", extra_body={"seed": 1})
+    assert (made.object, made.model, made.seconds, made.size) == ("video", "demo", "2", "128x128")
+    done = client.videos.poll(made.id, poll_interval_ms=50)
+    assert (done.status, done.progress, done.error) == ("completed", 100, None)
+    assert done.completed_at >= done.created_at == made.created_at
+    frames = clips.decode(client.videos.download_content(made.id).content)
+    assert (len(frames), clips.meaning(frames)) == (16, ("red", "left"))
+    assert Image.open(io.BytesIO(client.videos.download_content(made.id, variant="thumbnail").content)).size == (
+        128,
+        128,
+    )
+
+    second = client.videos.create_and_poll(
+        prompt="a red circle moving up", input_reference=("last.png", png(frames[-1])), poll_interval_ms=50
+    )
+    opening = clips.decode(client.videos.download_content(second.id).content)[0]
+    assert np.abs(opening.astype(int) - frames[-1]).mean() < 3
+    assert [video.id for video in client.videos.list(limit=1)] == [second.id, made.id]
+    assert [video.id for video in client.videos.list(limit=1, order="asc")] == [made.id, second.id]
+
+    assert client.videos.delete(made.id).deleted
+    with pytest.raises(openai.NotFoundError):
+        client.videos.retrieve(made.id)
+    assert [video.id for video in client.videos.list()] == [second.id]
+
+
+def test_a_video_model_gives_a_picture_too(client):
+    (image,) = client.images.generate(prompt="a blue square moving up", extra_body={"seed": 3}).data
+    assert (picture(image).format, clips.shape_colour(np.asarray(picture(image))[None]).argmax()) == ("PNG", 2)
+
+
+def test_it_generates_and_edits_pictures(farm, client, tmp_path):
+    farm.add_model("painter", tiny.saved(tiny.stable_diffusion, tmp_path / "sd"), defaults={"num_inference_steps": 4})
+    asked = {"model": "painter", "prompt": "red", "size": "32x48", "extra_body": {"seed": 5, "quality": "exact"}}
+    reply = client.images.generate(**asked, n=2)
+    first, second = (np.asarray(picture(image)) for image in reply.data)
+    native = farm.client.wait(farm.client.submit("red", model="painter", width=32, height=48, seed=6, quality="exact"))
+    assert np.array_equal(second, Image.open(io.BytesIO(httpx2.get(native.outputs[0].url).content)))
+    assert (reply.size, first.shape, np.array_equal(first, second)) == ("32x48", (48, 32, 3), False)
+    assert (
+        picture(client.images.generate(**asked, response_format="url", output_format="webp").data[0]).format == "WEBP"
+    )
+    assert list(client.videos.list()) == []

@@ -1,17 +1,14 @@
 """Assembles the Flask app."""
 
-import json
 import pkgutil
 from collections.abc import Iterator
 from datetime import timedelta
 from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
-from typing import Any
 
-from flask import Request, Response, redirect
+from flask import Response, redirect
 from flask_openapi import APIBlueprint, OpenAPI
-from werkzeug.exceptions import RequestEntityTooLarge
 
 from farm.jobs.submit import Intake
 from farm.logs import configure_logs
@@ -19,27 +16,10 @@ from farm.outbound.policy import Policy
 from farm.services import Services
 from farm.settings import Settings, load
 from farm.spec import limits
-from farm.spec.errors import InvalidRequest
-from farm_api import errors, routes
+from farm_api import compat, dashboard, errors, routes
+from farm_api.bodies import JsonRequest
 from farm_api.context import Context, reply
 from farm_api.watch import Watcher
-
-
-class JsonRequest(Request):
-    def get_json(self, *args: Any, **kwargs: Any) -> Any:
-        """The body is JSON whatever its declared type, and a body that isn't gets the parser's reason."""
-        body = self.get_data()
-        if len(body) == self.max_content_length and self.content_length is None:
-            raise RequestEntityTooLarge  # a chunked body is cut off at the limit without complaint
-        try:
-            parsed = json.loads(body or b"{}")
-        except RecursionError:
-            raise InvalidRequest(f"The body nests too deeply. The limit is {limits.NESTING} levels.") from None
-        except ValueError as error:
-            raise InvalidRequest(f"The body is not valid JSON: {error}") from None
-        if not isinstance(parsed, dict):
-            raise InvalidRequest("The body must be a JSON object.")
-        return parsed
 
 
 def _harden(response: Response) -> Response:
@@ -70,11 +50,11 @@ def create_app(services: Services) -> OpenAPI:
     app.extensions["farm"] = Context(**vars(services), intake=intake, watcher=Watcher(services.db))
     app.register_error_handler(Exception, errors.on_error)
     app.after_request(_harden)
-    for blueprint in dict.fromkeys(_blueprints(routes)):
+    for blueprint in dict.fromkeys([*_blueprints(routes), *_blueprints(compat)]):
         app.register_api(blueprint)
     app.add_url_rule("/openapi.json", "spec", lambda: reply(app.api_doc))
-    for path in ("/", "/docs"):
-        app.add_url_rule(path, path, lambda: redirect("/docs/swagger"))
+    app.add_url_rule("/docs", "docs", lambda: redirect("/docs/swagger"))
+    app.register_blueprint(dashboard.blueprint())
     return app
 
 

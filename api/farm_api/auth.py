@@ -7,6 +7,7 @@ from flask_openapi import APIBlueprint
 
 from farm.accounts import keys
 from farm.spec.errors import Forbidden, OverLimit, Unauthorized
+from farm_api import cookie
 from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
 
@@ -28,22 +29,44 @@ def keyed(tag: str, *, admin: bool = False) -> APIBlueprint:
     )
     routes.before_request(_authenticate)
     if admin:
-        routes.before_request(_require_admin)
+        routes.before_request(require_admin)
     return routes
 
 
-def _authenticate() -> None:
+def by_key() -> keys.Caller:
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthorized("Send your API key in a header: Authorization: Bearer KEY")
     with farm().db.begin() as tx:
-        g.caller = keys.authenticate(tx, secret.strip())
-    if g.caller is None:
+        who = keys.authenticate(tx, secret.strip())
+    if who is None:
         raise Unauthorized("This key is unknown or revoked. An admin can make one with `farm keys create NAME`.")
-    _spend(g.caller)
+    return who
 
 
-def _require_admin() -> None:
+def by_cookie() -> keys.Caller:
+    with farm().db.begin() as tx:
+        who = cookie.holder(tx)
+    if who is None:
+        raise Unauthorized("You are signed out. Sign in again.")
+    return who
+
+
+def admit(who: keys.Caller) -> None:
+    g.caller = who
+    _spend(who)
+
+
+def _authenticate() -> None:
+    """The dashboard's buttons call these routes too. Its cookie counts only together with its CSRF token."""
+    if cookie.CSRF_HEADER in request.headers:
+        admit(by_cookie())
+        cookie.require_own_page()
+    else:
+        admit(by_key())
+
+
+def require_admin() -> None:
     if not caller().admin:
         raise Forbidden("This needs an admin key.")
 

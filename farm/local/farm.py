@@ -47,7 +47,7 @@ def local_farm(folder: Folder, port: int | None, workers: int, say: Say) -> Iter
         key = _admit_owner(folder, identity)
         for role in roles:
             children.start(role)
-        with httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False) as api:
+        with _api(url, key) as api:
             pids = [children.process(role.name).pid for role in roles if role.name.startswith("worker")]
             children.wait_until(lambda: _is_ready(api, pids), "The farm", 600)
         joining = {"FARM_URL": url, "FARM_API_KEY": key, **shared}
@@ -60,6 +60,16 @@ def local_farm(folder: Folder, port: int | None, workers: int, say: Say) -> Iter
         folder.env_file.unlink(missing_ok=True)
         children.stop([role.name for role in roles])
         children.close()
+
+
+def sign_in_link(joining: dict[str, str]) -> str:
+    """An address that opens the dashboard, once, as the folder's admin."""
+    with _api(joining["FARM_URL"], joining["FARM_API_KEY"]) as api:
+        return str(api.post("/v1/sign-in-links").raise_for_status().json()["url"])
+
+
+def _api(url: str, key: str) -> httpx2.Client:
+    return httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=30)
 
 
 def _roles(settings: dict[str, str], workers: int) -> Iterator[Program]:

@@ -1,0 +1,130 @@
+"""What the form offers for a model, by its card. With no card yet, it offers what most models take."""
+
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from farm.models.resolve import DEFAULT_CRF, FIELDS, KINDS
+from farm.spec import limits
+from farm.spec.card import Card, InputKind, Parameter
+from farm.spec.request import Format
+
+PICKERS: dict[InputKind, str] = {
+    "image": "image/*,.heic",
+    "mask": "image/*",
+    "video": "video/*,.gif,.zip",
+    "audio": "audio/*",
+    "tensor": ".safetensors",
+}
+
+
+@dataclass(frozen=True)
+class Control:
+    param: str
+    """The request's field, as an error would name it."""
+    label: str
+    default: Any = None
+    kind: str = "number"
+    hint: str = ""
+    """Stands in an empty control that has no default."""
+    choices: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        group, dot, member = self.param.partition(".")
+        return f"{group}[{member}]" if dot else group
+
+
+@dataclass(frozen=True)
+class Offer:
+    prompt: bool
+    scenes: bool
+    inputs: list[Control]
+    common: list[Control]
+    more: list[Control]
+
+
+def offer(card: Card | None, max_priority: int) -> Offer:
+    continuation = card and card.motion and card.motion.continuation
+    inputs = [_input(name, card) for name in (card.inputs if card else ["image"])]
+    shown = [control for control in inputs if control.param in ("inputs.image", "inputs.video") or control.default]
+    return Offer(
+        prompt=not card or "prompt" in card.parameters,
+        scenes=bool(continuation and continuation.style != "native"),
+        inputs=shown,
+        common=[*_size(card), *_length(card), Control("n", "Outputs", 1), Control("seed", "Seed", hint="Random")],
+        more=[*_sampling(card), *(control for control in inputs if control not in shown), *_output(card, max_priority)],
+    )
+
+
+def _label(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def _input(name: str, card: Card | None) -> Control:
+    """Its default says whether it is required."""
+    chained = {"image": "Start from a picture", "video": "Go on from a video"}
+    label = chained.get(name) if card and card.motion and card.motion.continuation else None
+    picker = PICKERS[card.input_kinds.get(name, "image") if card else "image"]
+    return Control(f"inputs.{name}", label or _label(name), bool(card and name in card.required_inputs), "file", picker)
+
+
+def _default(card: Card | None, name: str) -> Any:
+    return card.parameters[name].default if card and name in card.parameters else None
+
+
+def _size(card: Card | None) -> list[Control]:
+    if card and card.sizes:
+        sizes = [f"{width} × {height}" for width, height in card.sizes]  # noqa: RUF001
+        usual = (_default(card, "width"), _default(card, "height"))
+        return [Control("size", "Size", sizes[card.sizes.index(usual) if usual in card.sizes else 0], choices=sizes)]
+    sides = ("width", "height") if not card or "width" in card.parameters else ()
+    return [Control(side, _label(side), _default(card, side), hint="Auto") for side in sides]
+
+
+def _length(card: Card | None) -> list[Control]:
+    if card and card.motion:
+        seconds = (_default(card, "num_frames") or card.motion.window) / card.motion.fps
+        return [Control("seconds", "Seconds", hint=f"{seconds:.3g}")]
+    if card and card.sound:
+        return [Control("seconds", "Seconds", card.sound.seconds)]
+    return [] if card else [Control("seconds", "Seconds", hint="If it makes video")]
+
+
+def _argument(name: str, parameter: Parameter) -> Control:
+    if parameter.types == ["boolean"]:
+        return Control(f"params.{name}", _label(name), parameter.default, choices=["true", "false"])
+    numeric = set(parameter.types) <= {"integer", "number"}
+    return Control(f"params.{name}", _label(name), parameter.default, "number" if numeric else "text")
+
+
+def _sampling(card: Card | None) -> list[Control]:
+    usual = [
+        Control("negative_prompt", "Negative prompt", _default(card, "negative_prompt"), "lines"),
+        Control("num_inference_steps", "Steps", _default(card, "num_inference_steps")),
+        Control("guidance_scale", "Guidance", _default(card, "guidance_scale")),
+    ]
+    if card is None:
+        return usual
+    others = [_argument(name, parameter) for name, parameter in card.parameters.items() if name not in FIELDS]
+    return [*(control for control in usual if control.param in card.parameters), *others]
+
+
+def _output(card: Card | None, max_priority: int) -> list[Control]:
+    controls = []
+    if card and card.motion:
+        controls += [
+            Control("num_frames", "Frames", _default(card, "num_frames") or card.motion.window),
+            Control("fps", "Frames a second", card.motion.fps),
+            Control("crf", "Compression (CRF)", DEFAULT_CRF),
+        ]
+    formats = [*KINDS[card.kind][1], *["latents"] * card.outputs_latents] if card else get_args(Format)
+    controls.append(Control("format", "Format", card and formats[0], choices=list(formats)))
+    if card and card.abilities.resumes and not card.sound:
+        controls.append(Control("previews", "Previews", 0, choices=list(map(str, range(limits.PREVIEWS + 1)))))
+    return [
+        *controls,
+        Control("compute_share", "Share computed (Fast)", hint="Auto"),
+        Control("priority", f"Priority (up to {max_priority})", 0),
+        Control("name", "File name", kind="text", hint="The job's id"),
+        Control("webhook.url", "Webhook", kind="url", hint="https://"),
+    ]

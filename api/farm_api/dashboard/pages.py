@@ -1,0 +1,115 @@
+"""The pages that show jobs and workers."""
+
+from typing import Any, Literal
+from urllib.parse import parse_qs, urlsplit
+
+from flask import Response, request
+
+from farm import workers
+from farm.jobs import browse, records
+from farm.models import registry
+from farm.spec.card import Card
+from farm.spec.errors import NotFound
+from farm.spec.job import FINAL, Job, Status
+from farm.spec.values import Label, Value
+from farm.webhooks import outbox
+from farm_api import auth
+from farm_api.context import caller, farm, job_of, published
+from farm_api.dashboard.frame import page, private, shown
+from farm_api.dashboard.words import flat
+from farm_api.params import ById, Text
+
+routes = private("pages")
+
+TILES, ROWS, FEW = 30, 20, 6
+STAGES = ["fetching", "preparing", "denoising", "journalling", "decoding", "encoding", "uploading"]
+UNREMARKABLE = {"n": 1, "priority": 0, "previews": 0, "generator_device": "cpu", "loras": [], "negative_prompt": ""}
+
+
+class Filters(Value):
+    status: Literal[Status, ""] = "succeeded"
+    model: Text = ""
+    batch: Text = ""
+    after: Label | None = None
+
+
+def activity() -> dict[str, list[Job]]:
+    with farm().db.begin() as tx:
+        active = records.page(tx, caller().account_id, FEW, None, status="running")
+        active += browse.next_up(tx, caller().account_id, FEW - len(active))
+        latest = records.page(tx, caller().account_id, FEW, None, status="succeeded")
+    return {"active": shown(active), "latest": shown(latest)}
+
+
+@routes.get("/activity")
+def activity_panel() -> Response:
+    return page("activity.html", **activity())
+
+
+@routes.get("/queue")
+def queue() -> Response:
+    account = caller().account_id
+    with farm().db.begin() as tx:
+        running, queued = records.page(tx, account, ROWS, None, status="running"), browse.next_up(tx, account, ROWS)
+        ended = [record for status in FINAL for record in records.page(tx, account, FEW, None, status=status)]
+        counts = browse.unfinished(tx, account)
+        working = sum(worker.state not in ("draining", "drained", "asleep") for worker in workers.live(tx))
+    ended = sorted(ended, key=lambda record: record["finished_at"], reverse=True)[:FEW]
+    lists = {"running": shown(running[::-1]), "queued": shown(queued), "ended": shown(ended)}
+    return page("queue.html", **lists, counts=counts, workers=working)
+
+
+@routes.get("/gallery")
+def gallery() -> Response:
+    asked = Filters.model_validate(request.args.to_dict())
+    with farm().db.begin() as tx:
+        equal = {"status": asked.status, "model": asked.model, "batch_id": asked.batch}
+        found = records.page(tx, caller().account_id, TILES + 1, asked.after, **equal)
+        models = sorted(registry.versions(tx))
+    paging: dict[str, Any] = {"filters": asked.model_dump(exclude={"after"}), "paged": asked.after}
+    return page("gallery.html", jobs=shown(found[:TILES]), more=len(found) > TILES, models=models, **paging)
+
+
+def _sequel(job: Job, card: Card | None) -> str | None:
+    """What to call a job that starts from this one's output, if there can be one."""
+    if job.outputs and job.outputs[0].content_type.startswith("image/"):
+        return "Use as input"
+    goes_on = card and card.motion and card.motion.continuation and "video" in card.inputs
+    return "Extend" if goes_on and job.request.get("format") != "latents" else None
+
+
+@routes.get("/jobs/<job_id>")
+def job_page(job_id: str) -> Response:
+    with farm().db.begin() as tx:
+        record = records.get(tx, caller().account_id, ById(id=job_id).id)
+        deliveries = outbox.log_of(tx, job_id)
+        cards = {entry.name: entry.card for entry in registry.entries(tx)}
+    (job,) = shown([record])
+    parameters = {
+        name: ", ".join("{name} ({scale:g})".format(**lora) for lora in value) if name == "loras" else value
+        for name, value in flat(job.request).items()
+        if name not in ("prompt", "scenes", "webhook.events") and (name, value) not in UNREMARKABLE.items()
+    }
+    spent = job.metrics.stage_seconds if job.metrics else {}
+    stages = [(stage, spent[stage]) for stage in dict.fromkeys([*STAGES, *spent]) if spent.get(stage, 0) >= 0.01]
+    sequel = _sequel(job, cards.get(job.model))
+    return page("job.html", job=job, parameters=parameters, stages=stages, deliveries=deliveries, sequel=sequel)
+
+
+@routes.get("/jobs/<job_id>/download/<int:index>")
+def download(job_id: str, index: int) -> Response:
+    """A signed link would open in the browser, since `download` counts only on a page's own origin."""
+    job = job_of(ById(id=job_id).id)
+    if index >= len(job.outputs):
+        raise NotFound("The job has no such output.")
+    (inline,) = parse_qs(urlsplit(job.outputs[index].url).query)["response-content-disposition"]
+    response = published(job, "output", index)
+    response.headers["Content-Disposition"] = inline.replace("inline", "attachment", 1)
+    return response
+
+
+@routes.get("/workers")
+def workers_page() -> Response:
+    auth.require_admin()
+    with farm().db.begin() as tx:
+        return page("workers.html", workers=workers.live(tx))

@@ -1,0 +1,65 @@
+// Keeps the element marked `data-region` current by reading it again every `data-seconds`, and changing only what differs.
+// That leaves focus, selection and a playing video as they are.
+
+import { read, toast } from "./api.js";
+
+const region = document.querySelector("main [id][data-region]");
+const keyOf = (node) => node.dataset?.key ?? node.nodeName;
+let timer;
+let turn = 0;
+
+function morph(node, wanted) {
+  if (node.nodeType !== Node.ELEMENT_NODE) {
+    if (node.nodeValue !== wanted.nodeValue) node.nodeValue = wanted.nodeValue;
+    return;
+  }
+  const kept = "keep" in wanted.dataset && wanted.dataset.keep === node.dataset.keep;
+  for (const name of node.getAttributeNames()) if (!wanted.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  if (kept) return;
+
+  // Text between elements is matched by place, so that no element has to move: moving a video would stop it.
+  const spare = Map.groupBy(node.children, keyOf);
+  const pairs = [...wanted.childNodes].map((child) => [child, spare.get(keyOf(child))?.shift()]);
+  for (const gone of [...spare.values()].flat()) gone.remove();
+  let place = node.firstChild;
+  for (const [child, element] of pairs) {
+    const isText = child.nodeType === Node.TEXT_NODE;
+    while (!isText && place?.nodeType === Node.TEXT_NODE) {
+      place = place.nextSibling;
+      (place?.previousSibling ?? node.lastChild).remove();
+    }
+    const match = isText && place?.nodeType === Node.TEXT_NODE ? place : element;
+    if (match) morph(match, child);
+    if (match && match === place) place = place.nextSibling;
+    else node.insertBefore(match ?? child, place);
+  }
+  while (place?.nextSibling) place.nextSibling.remove();
+  place?.remove();
+}
+
+function schedule(seconds = region.dataset.seconds) {
+  clearTimeout(timer);
+  if (seconds && !document.hidden) timer = setTimeout(refresh, seconds * 1000);
+}
+
+export async function refresh() {
+  if (!region) return;
+  const mine = ++turn;
+  try {
+    const wanted = (await read(region.dataset.region || location.href)).getElementById(region.id);
+    if (mine !== turn) return;
+    if (!wanted) return location.reload(); // signed out, or the job was deleted
+    morph(region, wanted);
+    document.dispatchEvent(new Event("refreshed"));
+    schedule();
+  } catch {
+    toast("The farm can't be reached. Trying again…");
+    schedule(4);
+  }
+}
+
+if (region) {
+  schedule();
+  document.addEventListener("visibilitychange", () => !document.hidden && region.dataset.seconds && refresh());
+}

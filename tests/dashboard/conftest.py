@@ -1,0 +1,34 @@
+"""A real browser, whose every page must leave its console clean."""
+
+import pytest
+
+from tests.support import chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the session: while Playwright runs it holds this thread's event loop, which other tests need."""
+    try:
+        with chromium.running() as running:
+            yield running
+    except chromium.NoChromium as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def complaints():
+    """A test that provokes one takes it out again."""
+    heard = []
+    yield heard
+    assert heard == []
+
+
+@pytest.fixture
+def page(browser, complaints):
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.set_default_timeout(60_000)
+        page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(str(error)))
+        page.on("dialog", lambda dialog: dialog.accept())
+        yield page

@@ -23,6 +23,7 @@ from farm_worker.protocol import Workspace
 
 # Dark on the left and light on the right, so that a turn or a stretch shows.
 UPRIGHT = Image.fromarray(np.repeat(np.array([[40] * 32 + [200] * 32], np.uint8), 64, 0))
+HLG, BT2020 = 18, 9
 KINDS = {"image": "image", "video": "video", "mask": "mask", "audio": "audio", "latents": "tensor"}
 
 
@@ -144,6 +145,15 @@ def test_frames_zipped_on_a_mac_are_read_in_counting_order(tmp_path):
             archive.writestr(f"shot/{number}.png", png.getvalue())
             archive.writestr(f"__MACOSX/shot/._{number}.png", b"attributes")
     assert list(read("video", tmp_path / "input", history=4)[:, 0, 0, 0]) == [9, 10, 11, 12]
+
+
+def test_a_phones_hdr_white_is_white(tmp_path):
+    with av.open(tmp_path / "input", "w", "mov") as output:
+        stream = output.add_stream("libx264", 30, width=256, height=128, pix_fmt="yuv420p10le")
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = HLG, BT2020
+        paper = av.VideoFrame.from_ndarray(np.full((128, 256, 3), 191, np.uint8))  # HLG puts white at 75%
+        output.mux([*stream.encode(paper), *stream.encode()])
+    assert read("video", tmp_path / "input").min() > 245
 
 
 def test_wide_pixels_are_not_squeezed(tmp_path):

@@ -7,17 +7,18 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import ColorPrimaries, ColorTrc
+from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
 from PIL import Image
 
 from farm.spec import limits
-from farm_worker.media.pictures import open_picture
+from farm_worker.media.pictures import Size, open_picture
 
 # Named, so that a playlist posing as a video can't make FFmpeg open other files or addresses.
 CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "file"}
@@ -26,13 +27,14 @@ MOST_FRAMES_EACH = 16
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 
 
-def beginning(path: Path, count: int, fps: float) -> Iterator[Image.Image]:
+def beginning(path: Path, count: int, fps: float, shown_at: Size | None) -> Iterator[Image.Image]:
     """As many of the first frames as it has. Each is the one that is on the screen at its moment."""
     if zipfile.is_zipfile(path):
         yield from _zipped(path, slice(count))
         return
     with _opened(path) as container:
         stream = container.streams.video[0]
+        develop = partial(_upright, VideoReformatter(), stream.sample_aspect_ratio, shown_at)
         period, made, start = 1 / float(stream.guessed_rate or fps), 0, None
         for index, (frame, following) in enumerate(pairwise(chain(container.decode(stream), [None]))):
             assert frame
@@ -42,13 +44,13 @@ def beginning(path: Path, count: int, fps: float) -> Iterator[Image.Image]:
             # Containers round their times, to a millisecond at worst.
             showings = min(count, math.ceil((leaves - start - 0.002) * fps)) - made
             if showings > 0:
-                yield from [_upright(frame, stream.sample_aspect_ratio)] * showings
+                yield from [develop(frame)] * showings
                 made += showings
             if made == count or index > MOST_FRAMES_EACH * count * max(1, 60 / fps):
                 return
 
 
-def ending(path: Path, count: int, fps: float) -> Iterator[Image.Image]:
+def ending(path: Path, count: int, fps: float, shown_at: Size | None) -> Iterator[Image.Image]:
     if zipfile.is_zipfile(path):
         yield from _zipped(path, slice(-count, None))
         return
@@ -63,7 +65,7 @@ def ending(path: Path, count: int, fps: float) -> Iterator[Image.Image]:
         last = recent[-1]
         moments = [(last.time or 0) - back / fps for back in range(count - 1, 0, -1)]
         chosen = [min(recent, key=lambda frame: abs((frame.time or 0) - moment)) for moment in moments]
-        yield from (_upright(frame, stream.sample_aspect_ratio) for frame in [*chosen, last])
+        yield from map(partial(_upright, VideoReformatter(), stream.sample_aspect_ratio, shown_at), [*chosen, last])
 
 
 @contextmanager
@@ -76,11 +78,19 @@ def _opened(path: Path) -> Iterator[InputContainer]:
         yield container
 
 
-def _upright(frame: av.VideoFrame, pixel_shape: Fraction | None) -> Image.Image:
-    """Phones film in HDR, which looks washed out unless it is mapped to ordinary colours."""
-    mapped = frame.color_trc in HDR
-    plain = frame.reformat(
-        width=max(1, round(frame.width * (pixel_shape or 1))),
+def _upright(
+    converter: VideoReformatter, pixel_shape: Fraction | None, shown_at: Size | None, frame: av.VideoFrame
+) -> Image.Image:
+    """No larger than covers `shown_at`. A video has one converter, since colour tables are slow to make."""
+    width, height = frame.width * float(pixel_shape or 1), frame.height
+    wide, high = (shown_at[::-1] if frame.rotation % 180 else shown_at) if shown_at else (width, height)
+    scale = min(1, max(wide / width, high / height))
+    mapped = frame.color_trc in HDR  # as phones film; it looks washed out unless it is mapped to ordinary colours
+    plain = converter.reformat(
+        frame,
+        width=max(1, round(width * scale)),
+        height=max(1, round(height * scale)),
+        interpolation=Interpolation.LANCZOS,
         format="rgb24",
         dst_color_trc=ColorTrc.BT709 if mapped else None,
         dst_color_primaries=ColorPrimaries.BT709 if mapped else None,

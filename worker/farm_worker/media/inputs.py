@@ -92,10 +92,11 @@ class InputReader:
                 if kind != "mask" or motion is None:  # a video's mask may move
                     raise
         if name == self._plan.opening:
-            yield from footage.ending(path, window.overlap, motion.fps)
+            yield from footage.ending(path, window.overlap, motion.fps, self._size)
             return
         count, needed = 0, window.overlap + len(window.fresh)
-        for count, picture in enumerate(footage.beginning(path, window.frames, motion.fps), 1):  # noqa: B007
+        for picture in footage.beginning(path, window.frames, motion.fps, self._size):
+            count += 1
             yield picture
         if count < needed:
             have = f"It has {count} frames at the model's {motion.fps:g} a second, and the job renders {needed}."

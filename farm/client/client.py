@@ -1,151 +1,221 @@
 """Submit jobs, follow them, and fetch what they made."""
 
-import hashlib
 import math
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
-import httpx2
+from farm.client.accounts import AccountCalls
+from farm.client.fleet import FleetCalls
+from farm.client.session import POLL_SECONDS, TROUBLE, Location, Patience, once, route
+from farm.client.weights import WeightCalls
+from farm.spec import limits
+from farm.spec.errors import InvalidRequest, NotFound, RenderFailed, Unavailable
+from farm.spec.job import FILE_TYPES, Batch, BatchSummary, Delivery, Job, JobPage, Status
 
-from farm.client.transport import Patience, check, send
-from farm.spec.errors import FarmError, RenderFailed, SetupError, Unavailable
-from farm.spec.job import Batch, Job
-
-POLL_SECONDS = 30
 OUTAGE_SECONDS = 600
 """How long `wait` and `stream` sit out a farm that is away. The job is safe meanwhile."""
+PAGE = 200
+REMOTE = ("file_", "job_", "https://", "http://", "data:")
+"""How an input begins that is not a local file."""
 
 
-def _id(job: Job | str) -> str:
-    return job.id if isinstance(job, Job) else job
+class JobFailed(RenderFailed):
+    """A job that has no output, because it failed, was canceled or hasn't ended."""
+
+    def __init__(self, job: Job) -> None:
+        why = f"failed: {job.error.message}" if job.error else f"is {job.status}."
+        super().__init__(f"{job.id} {why}", code=job.error.code if job.error else job.status)
+        self.job = job
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Job]]:
+        return type(self), (self.job,)
 
 
-class Client:
+def succeeded(job: Job) -> Job:
+    if job.status != "succeeded":
+        raise JobFailed(job)
+    return job
+
+
+def numbered(path: Path, count: int) -> list[Path]:
+    return [path.with_stem(f"{path.stem}-{index}") for index in range(count)] if count > 1 else [path]
+
+
+def _id(thing: Job | BatchSummary | str) -> str:
+    return thing if isinstance(thing, str) else thing.id
+
+
+class AsyncClient(WeightCalls, FleetCalls, AccountCalls):
     """`url` and `api_key` default to FARM_URL and FARM_API_KEY. A request is retried for `retry_seconds`."""
 
-    def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 10) -> None:
-        url, api_key = url or os.environ.get("FARM_URL"), api_key or os.environ.get("FARM_API_KEY")
-        if not url or not api_key:
-            raise SetupError("Set FARM_URL and FARM_API_KEY. `farm up` writes both to the file `env` in its folder.")
-        if not url.startswith(("http://", "https://")):
-            raise SetupError("The farm's URL must start with http:// or https://.")
-        self._retry_seconds = retry_seconds
-        # A proxy named in the environment can't reach a local farm.
-        options: Any = {"timeout": httpx2.Timeout(POLL_SECONDS + 30, connect=5), "mounts": {"all://127.0.0.1": None}}
-        self._api = httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {api_key.strip()}"}, **options)
-        self._store = httpx2.Client(**options)  # the key must not go to the object store
-
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, *details: object) -> None:
-        self.close()
+    async def __aexit__(self, *details: object) -> None:
+        await self.close()
 
-    def close(self) -> None:
-        self._api.close()
-        self._store.close()
+    async def submit(self, /, prompt: str | None = None, *, idempotency_key: str | None = None, **fields: Any) -> Job:
+        """`fields` are those of a request. As an input, a `Path` or bytes are uploaded and a `Job` means its output."""
+        key = idempotency_key or uuid.uuid4().hex
+        [body] = await self._bodies([{"prompt": prompt, **fields}], key)
+        return Job(**await self.request("POST", "/v1/jobs", json=body, headers=once(key)))
 
-    def request(self, method: str, path: str, **options: Any) -> Any:
-        """Any route, as parsed JSON. Options are those of httpx."""
-        response = send(self._api, Patience(self._retry_seconds), method, path, **options)
-        return response.json() if response.content else None
+    async def submit_batch(
+        self,
+        requests: Iterable[Mapping[str, Any]],
+        *,
+        idempotency_key: str | None = None,
+        webhook: Mapping[str, Any] | None = None,
+    ) -> Batch:
+        """All are accepted, or none."""
+        key = idempotency_key or uuid.uuid4().hex
+        body = {"jobs": await self._bodies(requests, key), **({"webhook": webhook} if webhook else {})}
+        return Batch(**await self.request("POST", "/v1/batches", json=body, headers=once(key)))
 
-    def upload(self, path: str | os.PathLike[str]) -> str:
-        with Path(path).open("rb") as file:
-            return str(self.request("POST", "/v1/files", files={"file": file})["id"])
+    async def generate(self, /, prompt: str | None = None, **fields: Any) -> Job:
+        """Submit and wait. Raises JobFailed unless the job succeeds."""
+        return succeeded(await self.wait(await self.submit(prompt, **fields)))
 
-    def submit(self, prompt: str | None = None, *, idempotency_key: str | None = None, **fields: Any) -> Job:
-        """`fields` are those of a request. As an input, a `Path` is uploaded and a `Job` means its output."""
-        return Job(**self._create("/v1/jobs", self._body({"prompt": prompt, **fields}), idempotency_key))
+    async def generate_batch(
+        self, requests: Iterable[Mapping[str, Any]], *, idempotency_key: str | None = None
+    ) -> list[Job]:
+        """Submit all and wait for all. Look at each job's status."""
+        batch = await self.submit_batch(requests, idempotency_key=idempotency_key)
+        return [await self.wait(job) for job in batch.jobs]
 
-    def submit_batch(self, requests: Iterable[Mapping[str, Any]], *, idempotency_key: str | None = None) -> Batch:
-        return Batch(**self._create("/v1/batches", {"jobs": list(map(self._body, requests))}, idempotency_key))
+    async def get(self, job: Job | str) -> Job:
+        return Job(**await self.request("GET", route("/v1/jobs/{}", _id(job))))
 
-    def get(self, job: Job | str) -> Job:
-        return Job(**self.request("GET", f"/v1/jobs/{_id(job)}"))
+    async def jobs(
+        self,
+        *,
+        status: Status | None = None,
+        model: str | None = None,
+        batch: Batch | str | None = None,
+        after: Job | str | None = None,
+        limit: int | None = None,
+    ) -> AsyncGenerator[Job]:
+        """Newest first, fetched a page at a time."""
+        query = {"status": status, "model": model, "batch": batch and _id(batch), "after": after and _id(after)}
+        left = math.inf if limit is None else limit
+        while left > 0:
+            params = {name: value for name, value in query.items() if value} | {"limit": min(left, PAGE)}
+            page = JobPage(**await self.request("GET", "/v1/jobs", params=params))
+            for job in page.data:
+                yield job
+            query["after"], left = page.last_id, left - len(page.data) if page.has_more else 0
 
-    def cancel(self, job: Job | str) -> Job:
-        return Job(**self.request("POST", f"/v1/jobs/{_id(job)}/cancel"))
-
-    def retry(self, job: Job | str) -> Job:
-        return Job(**self._create(f"/v1/jobs/{_id(job)}/retry", None, None))
-
-    def wait(self, job: Job | str, timeout: float = math.inf) -> Job:
+    async def wait(self, job: Job | str, timeout: float = math.inf) -> Job:
         """The job once it has ended, however it ended. Raises TimeoutError if it hasn't in time."""
-        deadline = time.monotonic() + timeout
+        deadline, path = time.monotonic() + timeout, route("/v1/jobs/{}", _id(job))
         while True:
             left = max(0.0, deadline - time.monotonic())
             prefer = {"Prefer": f"wait={math.ceil(min(left, POLL_SECONDS))}"}
-            reply = send(self._api, Patience(min(left, OUTAGE_SECONDS)), "GET", f"/v1/jobs/{_id(job)}", headers=prefer)
-            if (now := Job(**reply.json())).done:
+            now = Job(**await self._send(Patience(min(left, OUTAGE_SECONDS)), "GET", path, headers=prefer))
+            if now.done:
                 return now
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{now.id} is still {now.status} after {timeout:g} s.")
 
-    def stream(self, job: Job | str) -> Iterator[Job]:
+    async def stream(self, job: Job | str) -> AsyncGenerator[Job]:
         """The job after each change, until it has ended. It reconnects by itself."""
         patience = Patience(OUTAGE_SECONDS)
         while True:
             try:
-                with self._api.stream("GET", f"/v1/jobs/{_id(job)}/events") as response:
-                    for event in httpx2.EventSource(check(response)):
+                async with self._open("GET", route("/v1/jobs/{}/events", _id(job))) as response:
+                    async for event in self._wire.events(response):
                         patience.reset()
                         yield (now := Job.model_validate_json(event.data))
                         if now.done:
                             return
                 raise Unavailable("The farm closed the event stream.")
-            except (FarmError, httpx2.TransportError) as error:
-                patience.endure(error)
+            except TROUBLE as error:
+                await self._wire.sleep(patience.pause(error))
 
-    def generate(self, prompt: str | None = None, **fields: Any) -> Job:
-        """Submit and wait. Raises RenderFailed unless the job succeeds."""
-        return succeeded(self.wait(self.submit(prompt, **fields)))
+    async def download(self, job: Job | str, path: Location, index: int = 0) -> Path:
+        """The file appears only when it is whole and its checksum is right. In a folder, it takes the job's id."""
+        job = succeeded(await self.get(job))
+        if not -len(job.outputs) <= index < len(job.outputs):
+            raise NotFound(f"The job has {len(job.outputs)} outputs, counted from 0.", "index")
+        target = _targets(job, Path(path))[index] if Path(path).is_dir() else Path(path)
+        return await self._fetch(job.outputs[index].url, target, job.outputs[index].sha256)
 
-    def generate_batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Job]:
-        """Submit all and wait for all. Look at each job's status."""
-        return [self.wait(job) for job in self.submit_batch(requests).jobs]
+    async def download_all(self, job: Job | str, path: Location = ".") -> list[Path]:
+        """Several outputs are numbered from 0: out-0.png, out-1.png."""
+        job = succeeded(await self.get(job))
+        targets = zip(job.outputs, _targets(job, Path(path)), strict=True)
+        return [await self._fetch(output.url, target, output.sha256) for output, target in targets]
 
-    def download(self, job: Job | str, path: str | os.PathLike[str], index: int = 0) -> Path:
-        """The file appears only when it is whole and its checksum is right."""
-        output = succeeded(self.get(job)).outputs[index]
-        path, patience = Path(path), Patience(self._retry_seconds)
-        draft = path.with_name(f".{uuid.uuid4().hex}.part")
-        try:
-            while True:
-                try:
-                    if self._fetch(output.url, draft) != output.sha256:
-                        raise Unavailable("The download doesn't match its checksum. Try again.")
-                    return draft.replace(path)
-                except (FarmError, httpx2.TransportError) as error:
-                    patience.endure(error)
-        finally:
-            draft.unlink(missing_ok=True)
+    async def cancel(self, job: Job | str) -> Job:
+        return Job(**await self._post(route("/v1/jobs/{}/cancel", _id(job))))
 
-    def _fetch(self, url: str, path: Path) -> str:
-        digest = hashlib.sha256()
-        with self._store.stream("GET", url) as response, path.open("wb") as file:
-            for chunk in check(response).iter_bytes():
-                digest.update(chunk)
-                file.write(chunk)
-        return digest.hexdigest()
+    async def retry(self, job: Job | str, *, idempotency_key: str | None = None) -> Job:
+        """A new job from a failed or canceled one."""
+        return Job(**await self.request("POST", route("/v1/jobs/{}/retry", _id(job)), headers=once(idempotency_key)))
 
-    def _create(self, path: str, body: Any, idempotency_key: str | None) -> Any:
-        return self.request("POST", path, json=body, headers={"Idempotency-Key": idempotency_key or uuid.uuid4().hex})
+    async def set_priority(self, job: Job | str, priority: int) -> Job:
+        """Of a queued job."""
+        return Job(**await self.request("PATCH", route("/v1/jobs/{}", _id(job)), json={"priority": priority}))
 
-    def _body(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        body = {name: value for name, value in fields.items() if value is not None}
-        if inputs := body.get("inputs"):
-            body["inputs"] = {k: self.upload(v) if isinstance(v, os.PathLike) else _id(v) for k, v in inputs.items()}
-        return body
+    async def delete(self, job: Job | str) -> None:
+        await self.request("DELETE", route("/v1/jobs/{}", _id(job)))
+
+    async def deliveries(self, job: Job | str) -> list[Delivery]:
+        return await self._list(Delivery, route("/v1/jobs/{}/deliveries", _id(job)))
+
+    async def get_batch(self, batch: Batch | str) -> Batch:
+        return Batch(**await self.request("GET", route("/v1/batches/{}", _id(batch))))
+
+    async def batch_summary(self, batch: Batch | str) -> BatchSummary:
+        """Its progress without its jobs, which is cheap to poll."""
+        return BatchSummary(**await self.request("GET", route("/v1/batches/{}/summary", _id(batch))))
+
+    async def retry_batch(self, batch: Batch | str) -> Batch:
+        """A new batch, of the jobs that failed or were canceled."""
+        return Batch(**await self.request("POST", route("/v1/batches/{}/retry", _id(batch)), headers=once()))
+
+    async def cancel_batch(self, batch: Batch | str) -> Batch:
+        return Batch(**await self._post(route("/v1/batches/{}/cancel", _id(batch))))
+
+    async def upload(self, path: Location | bytes, *, idempotency_key: str | None = None) -> str:
+        """The file's id, for use in `inputs`."""
+        if isinstance(path, bytes):
+            return await self._upload(path, len(path), idempotency_key)
+        with Path(path).open("rb") as file:
+            return await self._upload(file, os.fstat(file.fileno()).st_size, idempotency_key)
+
+    async def _upload(self, content: IO[bytes] | bytes, size: int, key: str | None) -> str:
+        if size > limits.FILE_BYTES:
+            raise InvalidRequest(f"The limit for an upload is {limits.FILE_BYTES} bytes.", "file", code="too_large")
+        return str(
+            (await self.request("POST", "/v1/files", files={"file": ("file", content)}, headers=once(key)))["id"]
+        )
+
+    async def _bodies(self, requests: Iterable[Mapping[str, Any]], key: str) -> list[dict[str, Any]]:
+        """A file that many requests name is uploaded once."""
+        bodies = [{name: value for name, value in fields.items() if value is not None} for fields in requests]
+        uploaded: dict[Any, str] = {}
+        for body in (body for body in bodies if isinstance(body.get("inputs"), Mapping)):
+            body["inputs"] = inputs = dict(body["inputs"])
+            for name, source in inputs.items():
+                if isinstance(source, os.PathLike | bytes):
+                    if source not in uploaded:
+                        uploaded[source] = await self.upload(source, idempotency_key=key)
+                    inputs[name] = uploaded[source]
+                elif isinstance(source, Job):
+                    inputs[name] = source.id
+                elif isinstance(source, str) and not source.startswith(REMOTE):
+                    # A program that passes on its own users' text must not thereby upload its machine's files.
+                    advice = "Text must be a file id, a job id or a URL. Give a local file as a pathlib.Path."
+                    raise InvalidRequest(f"inputs.{name}: {advice}", f"inputs.{name}")
+        return bodies
 
 
-def succeeded(job: Job) -> Job:
-    if job.error:
-        raise RenderFailed(f"{job.id} failed: {job.error.message}", code=job.error.code)
-    if job.status != "succeeded":
-        raise RenderFailed(f"{job.id} is {job.status}.", code=job.status)
-    return job
+def _targets(job: Job, path: Path) -> list[Path]:
+    if path.is_dir():
+        path /= Path(job.id).name + FILE_TYPES[job.request["format"]][0]
+    return numbered(path, len(job.outputs))

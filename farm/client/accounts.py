@@ -1,0 +1,36 @@
+"""The client's calls for keys, an account's limits and its webhook secret."""
+
+from farm.client.session import Session, route
+from farm.spec.admin import AccountLimits, IssuedKey, Key
+from farm.spec.job import Delivery
+
+DAY = 86400
+
+
+class AccountCalls(Session):
+    async def keys(self) -> list[Key]:
+        return await self._list(Key, "/v1/keys")
+
+    async def create_key(self, account: str, *, admin: bool = False) -> IssuedKey:
+        """For an account, new or not."""
+        return IssuedKey(**await self.request("POST", "/v1/keys", json={"name": account, "admin": admin}))
+
+    async def rotate_key(self, key_id: str, *, grace_seconds: float = DAY) -> IssuedKey:
+        path = route("/v1/keys/{}/rotate", key_id)
+        return IssuedKey(**await self.request("POST", path, json={"grace_seconds": grace_seconds}))
+
+    async def revoke_key(self, key_id: str) -> Key:
+        return Key(**await self.request("DELETE", route("/v1/keys/{}", key_id)))
+
+    async def set_limits(self, /, account: str, **limits: int | None) -> AccountLimits:
+        return AccountLimits(**await self.request("PATCH", route("/v1/accounts/{}", account), json=limits))
+
+    async def webhook_secret(self) -> str:
+        return str((await self.request("GET", "/v1/webhooks/secret"))["secret"])
+
+    async def rotate_webhook_secret(self, *, grace_seconds: float = DAY) -> str:
+        reply = await self.request("POST", "/v1/webhooks/secret/rotate", json={"grace_seconds": grace_seconds})
+        return str(reply["secret"])
+
+    async def redeliver(self, delivery_id: str) -> Delivery:
+        return Delivery(**await self._post(route("/v1/deliveries/{}/redeliver", delivery_id)))

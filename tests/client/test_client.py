@@ -1,0 +1,168 @@
+"""Both clients, against a real API and through a gateway that loses answers."""
+
+import asyncio
+import inspect
+import pickle
+import subprocess
+import sys
+from collections.abc import AsyncGenerator
+
+import httpx2
+import pytest
+
+import farm as package
+from bench.rig import Receiver, until
+from farm import AsyncClient, Client, InvalidRequest, JobFailed, NotFound, SetupError, Unauthorized, Unavailable
+from farm.client import client as calls
+from tests.support import clips
+from tests.support.clerk import Clerk
+
+PROMPT = "a red circle moving left"
+
+
+class Awaited:
+    """An AsyncClient, each of whose calls is run to its end on one loop."""
+
+    def __init__(self, runner, *arguments, **options):
+        self._run, self._client = runner.run, AsyncClient(*arguments, **options)
+
+    def __getattr__(self, name):
+        async def call(*arguments, **options):
+            made = getattr(self._client, name)(*arguments, **options)
+            return [item async for item in made] if isinstance(made, AsyncGenerator) else await made
+
+        return lambda *arguments, **options: self._run(call(*arguments, **options))
+
+
+@pytest.fixture(params=["blocking", "async"])
+def connect(request):
+    made = []
+
+    def make(*arguments, **options):
+        blocking = request.param == "blocking"
+        made.append(Client(*arguments, **options) if blocking else Awaited(runner, *arguments, **options))
+        return made[-1]
+
+    with asyncio.Runner() as runner:
+        yield make
+        for client in made:
+            client.close()
+
+
+def losing_the_first_answer(desk):
+    def answer(handler):
+        headers = {name: value for name, value in handler.headers.items() if name != "Host"}
+        reply = httpx2.post(desk.url + handler.path, content=handler.body, headers=headers, trust_env=False)
+        return len(gateway.posts) == 1 or handler.reply(reply.status_code, reply.content)
+
+    return (gateway := Receiver(answer))
+
+
+def test_the_two_clients_have_the_same_calls():
+    def calls_of(kind):
+        return {n: inspect.signature(f) for n, f in inspect.getmembers(kind, inspect.isfunction) if n[0] != "_"}
+
+    assert calls_of(Client) == calls_of(AsyncClient)
+
+
+def test_the_client_and_the_command_import_no_server_package():
+    script = "import sys, farm.cli; print(*sys.modules)"
+    loaded = set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split())
+    heavy = {"torch", "numpy", "flask", "celery", "psycopg", "sqlalchemy", "boto3", "redis", "rich", "structlog"}
+    assert ("farm.client" in loaded, loaded & heavy) == (True, set())
+
+
+def test_a_submission_whose_answer_is_lost_is_repeated_and_makes_one_job(desk, connect):
+    with losing_the_first_answer(desk) as gateway:
+        job = connect(gateway.url, desk.key).submit(PROMPT)
+    assert (len(gateway.posts), desk.sql("SELECT id FROM jobs")) == (2, [{"id": job.id}])
+
+
+def test_a_call_that_would_act_twice_is_not_repeated(desk, connect):
+    with losing_the_first_answer(desk) as gateway, pytest.raises(Unavailable, match="took effect"):
+        connect(gateway.url, desk.key).create_key("lost-answer")
+    assert len(gateway.posts) == 1
+
+
+def test_a_local_file_is_uploaded_once_and_text_is_never_taken_for_a_path(desk, connect, tmp_path):
+    client, picture = connect(desk.url, desk.key), tmp_path / "cat.png"
+    picture.write_bytes(b"picture")
+    request = {"prompt": PROMPT, "inputs": {"image": picture}}
+    first, second = client.submit_batch([request, request]).jobs
+    assert first.request["inputs"] == second.request["inputs"]
+    assert request["inputs"] == {"image": picture}
+    assert client.submit(**request, idempotency_key="k").id == client.submit(**request, idempotency_key="k").id
+    with pytest.raises(InvalidRequest, match=r"pathlib\.Path"):
+        client.submit(PROMPT, inputs={"image": str(picture)})
+
+
+def test_errors_are_typed_and_lists_go_on_over_pages(desk, connect, monkeypatch):
+    client = connect(desk.url, desk.key)
+    with pytest.raises(InvalidRequest, match="Did you mean 'seed'") as refused:
+        client.submit(PROMPT, sead=1)
+    assert (refused.value.status, refused.value.param) == (422, "sead")
+    with pytest.raises(Unauthorized):
+        connect(desk.url, "wrong").models()
+
+    ids = [job.id for job in client.submit_batch([{"prompt": PROMPT}] * 5).jobs]
+    with pytest.raises(NotFound):
+        client.get(f"{ids[0]}?x=1")
+    monkeypatch.setattr(calls, "PAGE", 2)
+    assert [job.id for job in client.jobs()] == ids[::-1]
+    assert [job.id for job in client.jobs(after=ids[4], limit=3)] == ids[3:0:-1]
+    with pytest.raises(TimeoutError):
+        client.wait(ids[0], timeout=0)
+    with pytest.raises(JobFailed) as failed:
+        client.download(client.cancel(ids[0]), "never.mp4")
+    assert pickle.loads(pickle.dumps(failed.value)).job.status == failed.value.code == "canceled"
+
+
+def test_a_download_that_fails_its_checksum_leaves_the_old_file(desk, connect, tmp_path):
+    job_id, target = (clerk := Clerk(desk)).submit(), tmp_path / "out.mp4"
+    clerk.finish()  # its checksum is not that of its bytes
+    target.write_text("old")
+    with pytest.raises(Unavailable, match="checksum"):
+        connect(desk.url, desk.key, retry_seconds=0).download(job_id, target)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.mp4", "old")]
+
+
+def test_a_stream_that_is_cut_reconnects(desk, connect):
+    queued = desk.client.submit(PROMPT)
+    states = [queued, None, desk.client.cancel(queued)]
+
+    def answer(handler):
+        if (job := states.pop(0)) is None:
+            return handler.reply(502)
+        event = f": alive\n\ndata: {job.model_dump_json()}\n\n".encode()
+        return handler.reply(200, event, Content_Type="text/event-stream", Content_Length=len(event) + 9)
+
+    with Receiver(answer) as gateway:
+        assert [job.status for job in connect(gateway.url, desk.key).stream(queued)] == ["queued", "canceled"]
+
+
+def test_async_renders_run_side_by_side_and_the_blocking_client_works_inside_a_loop(farm, tmp_path):
+    async def render(client, colour):
+        job = await client.generate(f"a {colour} square moving up", seed=1)
+        return await client.download(job, tmp_path)
+
+    async def main():
+        async with AsyncClient(farm.url, farm.key) as client:
+            paths = await asyncio.gather(render(client, "red"), render(client, "blue"))
+        return paths, [job.status for job in farm.client.stream(paths[0].stem)]
+
+    paths, statuses = asyncio.run(main())
+    assert [clips.meaning(clips.decode(path.read_bytes())) for path in paths] == [("red", "up"), ("blue", "up")]
+    assert statuses == ["succeeded"]
+
+
+def test_a_webhook_verifies_only_as_it_was_sent(farm, receiver):
+    job = farm.client.generate(PROMPT, num_inference_steps=1, webhook={"url": receiver.url})
+    headers, body, _ = until(lambda: receiver.posts)[0]
+    secret = farm.client.webhook_secret()
+    event = package.verify_webhook(body, httpx2.Headers(headers), secret)
+    assert (event.type, event.job.id, event.batch) == ("job.succeeded", job.id, None)
+    for forged in [(body + b" ", headers, secret), (body, {}, secret), (body, headers, "whsec_" + "A" * 44)]:
+        with pytest.raises(Unauthorized):
+            package.verify_webhook(*forged)
+    with pytest.raises(SetupError):
+        package.verify_webhook(body, headers, "")

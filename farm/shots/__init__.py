@@ -1,0 +1,1 @@
+"""Shot lists: many requests in one file, rendered into one folder."""

@@ -2,11 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from farm.cli.terminal import say
 from farm.client import Client
@@ -15,6 +16,7 @@ from farm.spec.errors import SetupError
 if TYPE_CHECKING:
     from farm.local.folder import Folder
 
+P = ParamSpec("P")
 EXTRAS = {"client": [], "server": ["celery", "flask_openapi"], "worker": ["celery", "diffusers"]}
 
 
@@ -23,6 +25,11 @@ class Connection:
     client: Client
     temporary: bool
     """The farm stops when this command ends."""
+
+    @property
+    def idle_note(self) -> str | None:
+        """For a command that leaves jobs behind."""
+        return "The local farm stops now. What is queued will render at the next `farm up`." if self.temporary else None
 
 
 def require_local(extra: str) -> None:
@@ -66,3 +73,31 @@ def connect(workers: int = 0) -> Iterator[Connection]:
         Client(settings["FARM_URL"], settings["FARM_API_KEY"]) as client,
     ):
         yield Connection(client, temporary)
+
+
+def connected(command: Callable[Concatenate[Client, P], None]) -> Callable[P, None]:
+    """Passes a client to a command that needs no worker."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        with connect() as farm:
+            command(farm.client, *args, **kwargs)
+
+    return run
+
+
+def local_settings() -> dict[str, str]:
+    """Those of the local farm, if it is up and FARM_URL names no other. This starts nothing."""
+    if os.environ.get("FARM_URL") or sys.platform.startswith("win"):
+        return {}
+    from farm.local.folder import Folder
+
+    return Folder.at(None).read_env() or {}
+
+
+def running_farm() -> Client:
+    """For commands that have no use for a farm which they would have to start. It doesn't retry."""
+    settings = local_settings()
+    if not (settings or os.environ.get("FARM_URL")):
+        raise SetupError("No farm is running here. Start one with `farm up`, or set FARM_URL and FARM_API_KEY.")
+    return Client(settings.get("FARM_URL"), settings.get("FARM_API_KEY"), retry_seconds=0)

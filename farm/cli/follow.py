@@ -1,47 +1,89 @@
-"""Shows a job's progress until it ends, and saves its outputs."""
+"""Shows progress on standard error: a bar on a terminal, and a line now and then in a log."""
 
-from datetime import timedelta
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from farm.cli.terminal import duration, plain, say, size
 from farm.client import Client
+from farm.client.weights import Meter
 from farm.spec.errors import SetupError
-from farm.spec.job import FILE_TYPES, Job
+from farm.spec.job import Job
+
+LOG_EVERY_SECONDS = 10
+Bar = Callable[[float, str], None]
+"""Takes the fraction done, and what is going on."""
 
 
-def _describe(job: Job) -> str:
+@contextmanager
+def bar() -> Iterator[Bar]:
+    if not sys.stderr.isatty():
+        yield _log()
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+    from rich.table import Column
+
+    words = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
+    columns = BarColumn(24), TaskProgressColumn(), TimeElapsedColumn(), words
+    with Progress(*columns, console=Console(stderr=True, soft_wrap=False), redirect_stdout=False) as progress:
+        task = progress.add_task("", total=1)
+        yield lambda fraction, text: progress.update(task, completed=fraction, description=plain(text))
+
+
+def _log() -> Bar:
+    last, when = "", 0.0
+
+    def show(fraction: float, text: str) -> None:
+        nonlocal last, when
+        new_topic = text.partition(" ")[0] != last.partition(" ")[0] and not text[:1].isdigit()
+        if text != last and (new_topic or fraction == 1 or time.monotonic() - when >= LOG_EVERY_SECONDS):
+            say(f"{fraction:4.0%} {plain(text)}")
+            last, when = text, time.monotonic()
+
+    return show
+
+
+@contextmanager
+def upload_meter() -> Iterator[Meter]:
+    with bar() as show:
+        yield lambda done, total: show(done / total, f"uploading {size(done)} of {size(total)}")
+
+
+def describe(job: Job) -> str:
     progress = job.progress
     if job.done:
         return job.status
+    if job.waiting:
+        return f"waiting: {job.waiting}"
     if progress.stage == "loading":
         return f"loading {job.model}"
+    eta = "" if progress.eta_seconds is None else f", {duration(round(progress.eta_seconds))} left"
     if job.status == "queued":
-        return f"waiting for a worker (number {job.queue_position} in the queue)"
-    steps = f" {progress.step}/{progress.total_steps}" if progress.total_steps else ""
-    eta = "" if progress.eta_seconds is None else f", {timedelta(seconds=round(progress.eta_seconds))} left"
-    return f"{progress.stage}{steps}{eta}"
+        return f"queued{f' at number {job.queue_position}' if job.queue_position else ''}{eta}"
+    return f"{progress.stage}{f' {progress.step}/{progress.total_steps}' if progress.total_steps else ''}{eta}"
 
 
 def follow(client: Client, job: Job) -> Job:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    console = Console(stderr=True)
-    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console) as bar:
-        task = bar.add_task(_describe(job), total=1)
-        for now in client.stream(job):
-            if now.stream_url and not job.stream_url and not now.done:
-                console.out(f"Watch it while it renders: {now.stream_url}", highlight=False)
-            bar.update(task, completed=now.progress.fraction, description=_describe(now))
-            job = now
+    """The job once it has ended."""
+    stream_url = preview = None
+    with bar() as show:
+        for job in client.stream(job):  # noqa: B020
+            if job.stream_url and not stream_url and not job.done:
+                say(f"Watch it while it renders: {(stream_url := job.stream_url)}")
+            # A link is signed anew at each reading; its path says whether the picture is new.
+            if job.preview_url and job.preview_url.partition("?")[0] != preview and not job.done:
+                preview = job.preview_url.partition("?")[0]
+                say(f"Preview: {job.preview_url}")
+            show(job.progress.fraction, describe(job))
     return job
 
 
 def save(client: Client, job: Job, path: Path | None) -> list[Path]:
-    """Several outputs are numbered from 0."""
-    path = path or Path(job.id + FILE_TYPES[job.request["format"]][0])
-    paths = [path.with_stem(f"{path.stem}-{i}") for i in range(len(job.outputs))] if job.outputs[1:] else [path]
     try:
-        return [client.download(job, target, index) for index, target in enumerate(paths)]
+        return client.download_all(job, path or Path())
     except OSError as error:
-        raise SetupError(f"Can't write {path}: {error.strerror}. Try `farm jobs download {job.id} -o FILE`.") from None
+        remedy = f"Try `farm jobs download {job.id} -o FILE`."
+        raise SetupError(f"Can't write to {path or 'this folder'}: {error.strerror}. {remedy}") from None

@@ -1,32 +1,54 @@
 """`farm jobs`"""
 
+import time
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
-from farm.cli.connect import connect
-from farm.cli.follow import follow, save
-from farm.cli.terminal import json_option, print_json, print_table
+from farm.cli.completion import job_ids, model_names
+from farm.cli.connect import connect, connected
+from farm.cli.follow import describe, follow, save
+from farm.cli.terminal import (
+    ago,
+    duration,
+    json_option,
+    print_facts,
+    print_json,
+    print_line,
+    print_list,
+    report,
+    say,
+    size,
+)
+from farm.client import Client
 from farm.client.client import succeeded
-from farm.spec.job import Job, Status
+from farm.spec.job import Job, Output, Status
 
-job_argument = click.argument("job_id", metavar="JOB")
-
-
-def _summary(job: Job) -> str:
-    if job.error:
-        return job.error.message
-    return str(job.request.get("prompt") or job.request.get("scenes", [{}])[0].get("prompt", ""))[:200]
+WATCHED = 20
+job_argument = click.argument("job_id", metavar="JOB", shell_complete=job_ids)
 
 
-def _show(found: list[Job], as_json: bool, *, many: bool = False) -> None:
-    if as_json:
-        dumped = [job.model_dump(mode="json") for job in found]
-        print_json(dumped if many else dumped[0])
-    else:
-        rows = [(job.id, job.status, f"{job.progress.fraction:.0%}", job.model, _summary(job)) for job in found]
-        print_table(["JOB", "STATUS", "DONE", "MODEL", "PROMPT OR ERROR"], rows)
+def _prompt(job: Job) -> str:
+    return str(job.request.get("prompt") or " / ".join(scene["prompt"] for scene in job.request.get("scenes", [])))
+
+
+def print_jobs(found: list[Job], as_json: bool) -> None:
+    columns = {
+        "JOB": lambda job: job.id,
+        "STATUS": lambda job: f"running {job.progress.fraction:.0%}" if job.status == "running" else job.status,
+        "MODEL": lambda job: job.model,
+        "SUBMITTED": lambda job: ago(job.created_at),
+        "PROMPT OR ERROR": lambda job: job.error.message if job.error else _prompt(job)[:200],
+    }
+    print_list(found, as_json, columns, "There are no such jobs.")
+
+
+def _output(output: Output) -> str:
+    shape = [f"{output.width}x{output.height}"] * bool(output.width) + [
+        f"{output.seconds:g} s" for _ in filter(None, [output.seconds])
+    ]
+    return ", ".join([output.content_type, *shape, size(output.bytes)])
 
 
 @click.group()
@@ -36,73 +58,153 @@ def jobs() -> None:
 
 @jobs.command("list")
 @click.option("--status", type=click.Choice(get_args(Status)))
-@click.option("--model")
+@click.option("--model", shell_complete=model_names)
 @click.option("--batch")
-@click.option("--after", metavar="JOB")
-@click.option("--limit", type=int)
+@click.option("--after", metavar="JOB", help="Only those older than this one.")
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
 @json_option
-def list_jobs(as_json: bool, **filters: Any) -> None:
+@connected
+def list_jobs(client: Client, /, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first."""
-    with connect() as farm:
-        page = farm.client.request("GET", "/v1/jobs", params={k: v for k, v in filters.items() if v is not None})
-    _show([Job(**job) for job in page["data"]], as_json, many=True)
+    print_jobs(list(client.jobs(**filters)), as_json)
 
 
 @jobs.command()
 @job_argument
 @json_option
-def get(job_id: str, as_json: bool) -> None:
+@connected
+def get(client: Client, job_id: str, as_json: bool) -> None:
     """Show a job."""
-    with connect() as farm:
-        _show([farm.client.get(job_id)], as_json)
+    job = client.get(job_id)
+    if as_json:
+        return print_json(job)
+    asked = {name: value for name, value in job.request.items() if value not in ({}, [])}
+    stages = job.metrics.stage_seconds.items() if job.metrics else []
+    return print_facts(
+        {
+            "Job": job.id,
+            "Status": describe(job),
+            "Error": job.error and f"{job.error.message} ({job.error.code})",
+            "Model": job.model,
+            "Prompt": _prompt(job),
+            "Request": " ".join(f"{k}={v}" for k, v in asked.items() if k not in ("model", "prompt", "scenes")),
+            "Batch": job.batch,
+            "Retry of": job.retry_of,
+            "Submitted": ago(job.created_at),
+            "Attempts": [
+                f"{a.worker}: {a.outcome or 'running'}{f' ({a.cause})' if a.cause else ''}" for a in job.attempts
+            ],
+            "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages),
+            "Stream": job.stream_url,
+            "Preview": job.preview_url,
+            "Outputs": [line for output in job.outputs for line in (_output(output), output.url)],
+        }
+    )
+
+
+@jobs.command()
+@click.argument("job_id", metavar="[JOB]", required=False, shell_complete=job_ids)
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON at each change.")
+def watch(job_id: str | None, as_json: bool) -> None:
+    """Follow a job until it ends; or all of yours, until none is left.
+
+    Ctrl-C stops the watching, not the job. With JOB, the exit code says whether it succeeded.
+    """
+    with connect(workers=1) as farm:
+        if job_id is None:
+            _watch_all(farm.client, as_json)
+        elif as_json:
+            for job in farm.client.stream(job_id):
+                print_line(job)
+            succeeded(job)
+        else:
+            succeeded(follow(farm.client, farm.client.get(job_id)))
+
+
+def _watch_all(client: Client, as_json: bool) -> None:
+    """A line for each change of status or stage, so that it reads the same on a terminal and in a log."""
+    seen: dict[str, tuple[str, ...]] = {}
+    while True:
+        # Queued first: a job that starts between the two calls is then in one list or both.
+        active = {job.id: job for status in ("queued", "running") for job in client.jobs(status=status, limit=WATCHED)}
+        for job in [*(client.get(job_id) for job_id in seen.keys() - active), *reversed(active.values())]:
+            state = job.status, f"{job.progress.fraction * 10:.0f}", job.waiting or ""
+            if seen.pop(job.id, None) != state:
+                line = f"{time.strftime('%X')}  {job.id}  {job.progress.fraction:4.0%}  {describe(job):32}  "
+                print_line(job) if as_json else report(
+                    job, False, line + (job.error.message if job.error else _prompt(job)[:60])
+                )
+            if job.id in active:
+                seen[job.id] = state
+        if not active:
+            return say("No job is queued or running.")
+        time.sleep(1)
 
 
 @jobs.command()
 @job_argument
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="A file or a folder.")
 @json_option
-def cancel(job_id: str, as_json: bool) -> None:
-    """Cancel a job."""
-    with connect() as farm:
-        _show([farm.client.cancel(job_id)], as_json)
-
-
-@jobs.command()
-@job_argument
-@json_option
-def retry(job_id: str, as_json: bool) -> None:
-    """Make a new job from a failed or canceled one."""
-    with connect() as farm:
-        _show([farm.client.retry(job_id)], as_json)
-
-
-@jobs.command()
-@job_argument
-def delete(job_id: str) -> None:
-    """Delete a job and its outputs."""
-    with connect() as farm:
-        farm.client.request("DELETE", f"/v1/jobs/{job_id}")
-
-
-@jobs.command()
-@job_argument
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path))
-def download(job_id: str, output: Path | None) -> None:
+def download(job_id: str, output: Path | None, as_json: bool) -> None:
     """Wait for a job, then save its outputs."""
     with connect(workers=1) as farm:
-        for path in save(farm.client, succeeded(follow(farm.client, farm.client.get(job_id))), output):
-            click.echo(path)
+        job = farm.client.get(job_id)
+        paths = save(farm.client, succeeded(job if job.done else follow(farm.client, job)), output)
+    print_json(paths) if as_json else click.echo("\n".join(map(str, paths)))
 
 
 @jobs.command()
 @job_argument
 @json_option
-def deliveries(job_id: str, as_json: bool) -> None:
+@connected
+def cancel(client: Client, job_id: str, as_json: bool) -> None:
+    """Cancel a job."""
+    job = client.cancel(job_id)
+    report(
+        job, as_json, f"{job.id} is canceled." if job.status == "canceled" else f"{job.id} had {job.status} already."
+    )
+
+
+@jobs.command()
+@job_argument
+@json_option
+@connected
+def retry(client: Client, job_id: str, as_json: bool) -> None:
+    """Make a new job from a failed or canceled one, and print its id."""
+    job = client.retry(job_id)
+    report(job, as_json, job.id)
+
+
+@jobs.command(context_settings={"ignore_unknown_options": True})  # so that -5 is a number
+@job_argument
+@click.argument("priority", type=int)
+@json_option
+@connected
+def priority(client: Client, job_id: str, priority: int, as_json: bool) -> None:
+    """Change a queued job's priority. Higher goes first."""
+    job = client.set_priority(job_id, priority)
+    report(job, as_json, f"{job.id} has priority {priority}, and is {describe(job).rstrip('.')}.")
+
+
+@jobs.command()
+@job_argument
+@connected
+def delete(client: Client, job_id: str) -> None:
+    """Delete a job and its outputs."""
+    client.delete(job_id)
+
+
+@jobs.command()
+@job_argument
+@json_option
+@connected
+def deliveries(client: Client, job_id: str, as_json: bool) -> None:
     """Show a job's webhook deliveries."""
-    with connect() as farm:
-        found = farm.client.request("GET", f"/v1/jobs/{job_id}/deliveries")["data"]
-    if as_json:
-        return print_json(found)
-    rows = [
-        (d["id"], d["type"], d["status"], len(d["tries"]), d["tries"][-1]["error"] if d["tries"] else "") for d in found
-    ]
-    return print_table(["DELIVERY", "EVENT", "STATUS", "TRIES", "LAST ERROR"], rows)
+    columns = {
+        "DELIVERY": lambda delivery: delivery.id,
+        "EVENT": lambda delivery: delivery.type,
+        "STATUS": lambda delivery: delivery.status,
+        "TRIES": lambda delivery: len(delivery.tries),
+        "LAST ERROR": lambda delivery: delivery.tries[-1].error if delivery.tries else "",
+    }
+    print_list(client.deliveries(job_id), as_json, columns, "It has had no webhook.")

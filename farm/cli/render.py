@@ -1,38 +1,53 @@
 """`farm render`: submit one job, show its progress, save what it made."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
+from farm.cli.completion import lora_names, model_names
 from farm.cli.connect import Connection, connect
-from farm.cli.follow import follow, save
-from farm.cli.terminal import json_option, pairs, plain, print_json, say
+from farm.cli.follow import describe, follow, save
+from farm.cli.terminal import json_option, pairs, plain, print_json, report, say
 from farm.client import Client
-from farm.client.client import succeeded
-from farm.spec.card import Model
-from farm.spec.job import FILE_TYPES, Job
+from farm.client.client import REMOTE, succeeded
+from farm.shots.cells import lora
+from farm.shots.names import FORMAT_OF_SUFFIX, format_of
+from farm.spec.job import Job
 from farm.spec.request import Format, Quality
-
-FORMAT_OF_SUFFIX = {suffix: name for name, (suffix, _) in FILE_TYPES.items()} | {".jpeg": "jpeg"}
 
 
 def _source(context: click.Context, option: click.Parameter, value: str | None) -> str | Path | None:
-    if value and Path(value).is_file():
-        return Path(value)
-    if value and not value.startswith(("job_", "file_", "https://", "http://")):
+    if value and not value.startswith(("data:", "http://", "https://")) and Path(value).expanduser().is_file():
+        return Path(value).expanduser()
+    if value is not None and not value.startswith(REMOTE):
         raise click.BadParameter(f"There is no file '{value}'. Give a file, a URL or a job id.")
     return value
 
 
+def _inputs(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, str | Path | None]:
+    if unnamed := [pair for pair in given if "=" not in pair]:
+        raise click.BadParameter(f"'{unnamed[0]}' is not NAME=SOURCE.")
+    return {name: _source(context, option, source) for name, source in (pair.split("=", 1) for pair in given)}
+
+
+def _loras(context: click.Context, option: click.Parameter, given: Sequence[str]) -> list[dict[str, Any]]:
+    try:
+        return list(map(lora, given))
+    except ValueError as error:
+        raise click.BadParameter(f"{error} Give NAME or NAME:SCALE.") from None
+
+
 def _format(output: Path | None, asked: str | None) -> str | None:
     """Checked before anything is rendered."""
-    if output is None:
+    folder = Path() if output is None else output if output.is_dir() else output.parent
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise click.BadParameter(f"'{folder}' is not a folder that you can write to.", param_hint="-o")
+    if output is None or output.is_dir():
         return asked
-    if not os.access(output.parent, os.W_OK):
-        raise click.BadParameter(f"'{output.parent}' is not a folder that you can write to.", param_hint="-o")
-    implied = FORMAT_OF_SUFFIX.get(output.suffix.lower())
+    implied = format_of(output.name)
     if implied is None and asked is None:
         raise click.BadParameter(f"End the name with one of {', '.join(FORMAT_OF_SUFFIX)}.", param_hint="-o")
     if implied and asked and implied != asked:
@@ -42,7 +57,7 @@ def _format(output: Path | None, asked: str | None) -> str | None:
 
 def _introduce(client: Client, name: str | None) -> str | None:
     """Say which model will be used, and what it will download, before anything starts."""
-    for model in (Model(**entry) for entry in client.request("GET", "/v1/models")["data"]):
+    for model in client.models():
         if model.name == name or (name is None and model.default):
             say(plain(model.about or f"Using {model.name}."))
             if model.download_gb and model.card is None:
@@ -51,50 +66,77 @@ def _introduce(client: Client, name: str | None) -> str | None:
     return name
 
 
-def _finish(farm: Connection, job: Job) -> Job:
-    try:
-        return follow(farm.client, job)
-    except KeyboardInterrupt:
-        if farm.temporary:
-            farm.client.cancel(job)
-            say(f"Cancelled {job.id}. `farm jobs retry {job.id}` would go on from its finished windows.")
-        else:
-            say(f"{job.id} is still in the farm. `farm jobs download {job.id}` fetches it; `farm jobs cancel` ends it.")
-        raise SystemExit(130) from None
+def _after_interrupt(farm: Connection, job: Job | None) -> str:
+    if job is None:
+        return "Stopped while submitting. `farm jobs list` shows whether the job was accepted."
+    fetch = f"`farm jobs download {job.id}`"
+    job = farm.client.cancel(job) if farm.temporary else job
+    if job.status == "succeeded":
+        return f"{job.id} has finished, but is not saved. {fetch} fetches it."
+    if job.done:
+        return f"{job.id} is {job.status}, as its farm is stopping. `farm jobs retry {job.id}` would go on with it."
+    return f"{job.id} goes on in the farm.\n{fetch} fetches it; `farm jobs cancel {job.id}` ends it."
 
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Its suffix picks the format.")
-@click.option("-m", "--model", help="From `farm models list`. By default wan2.2-5b with a capable GPU, otherwise demo.")
-@click.option("--seconds", type=float)
-@click.option("--num-frames", "--frames", "num_frames", type=int)
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), help="A file, whose suffix picks the format, or a folder."
+)
+@click.option(
+    "-m", "--model", shell_complete=model_names, help="By default wan2.2-5b with a capable GPU, otherwise demo."
+)
+@click.option("--seconds", type=float, help="Longer than the model's own clips makes a long video.")
+@click.option("--num-frames", "--frames", "num_frames", type=int, help="In place of --seconds.")
 @click.option("--fps", type=float)
 @click.option("--width", type=int)
 @click.option("--height", type=int)
 @click.option("--scene", "scenes", type=(str, float), multiple=True, metavar="PROMPT SECONDS", help="Repeat for each.")
 @click.option("--image", callback=_source, help="Start from this picture: a file, a URL or a job id.")
 @click.option("--video", callback=_source, help="Go on from the end of this video: a file, a URL or a job id.")
+@click.option(
+    "--input", "inputs", multiple=True, callback=_inputs, metavar="NAME=SOURCE", help="Any on the model's card."
+)
+@click.option("--lora", "loras", multiple=True, callback=_loras, shell_complete=lora_names, metavar="NAME[:SCALE]")
 @click.option("--negative-prompt")
 @click.option("--num-inference-steps", "--steps", "num_inference_steps", type=int)
 @click.option("--guidance-scale", "--guidance", "guidance_scale", type=float)
-@click.option("--seed", type=int)
+@click.option("--seed", type=int, help="By default, a random one.")
 @click.option("-n", type=int, help="How many outputs.")
-@click.option("--quality", type=click.Choice(get_args(Quality)))
+@click.option("--quality", type=click.Choice(get_args(Quality)), help="By default, lossless.")
+@click.option("--compute-share", type=float, help="With fast: the share of denoiser calls to compute.")
+@click.option("--generator-device", type=click.Choice(["cpu", "cuda"]))
 @click.option("--format", type=click.Choice(get_args(Format)))
-@click.option("--crf", type=int)
-@click.option("--priority", type=int)
+@click.option("--crf", type=int, help="For mp4; lower is better.")
+@click.option("--priority", type=int, help="Higher goes first.")
 @click.option("--param", "params", multiple=True, callback=pairs, metavar="KEY=VALUE", help="From the model's card.")
+@click.option("--previews", type=int, help="How many pictures of the render in progress to link to.")
+@click.option("--deadline-seconds", type=float, help="Fail if it isn't done by then.")
+@click.option("--metadata", multiple=True, callback=pairs, metavar="KEY=VALUE", help="Kept with the job.")
+@click.option("--webhook", metavar="URL", help="Is told when the job ends.")
+@click.option("--no-wait", is_flag=True, help="Print the job's id, and leave it to the farm.")
 @json_option
-def render(output: Path | None, as_json: bool, image: Any, video: Any, scenes: Any, **fields: Any) -> None:
+def render(output: Path | None, as_json: bool, no_wait: bool, image: Any, video: Any, **fields: Any) -> None:
     """Render a prompt and save the result."""
-    fields["format"] = _format(output, fields["format"])
-    fields["inputs"] = {name: source for name, source in {"image": image, "video": video}.items() if source}
-    fields["scenes"] = [{"prompt": prompt, "seconds": seconds} for prompt, seconds in scenes] or None
+    if no_wait and output:
+        raise click.UsageError("--no-wait saves nothing, so it can't go with -o.")
+    fields["format"] = fields["format"] if no_wait else _format(output, fields["format"])
+    fields["inputs"] |= {name: source for name, source in {"image": image, "video": video}.items() if source}
+    fields["scenes"] = [{"prompt": prompt, "seconds": seconds} for prompt, seconds in fields["scenes"]] or None
+    fields["webhook"] = fields["webhook"] and {"url": fields["webhook"]}
     with connect(workers=1) as farm:
-        fields["model"] = _introduce(farm.client, fields["model"])
-        job = _finish(farm, farm.client.submit(**fields))
-        if as_json:
-            print_json(job.model_dump(mode="json"))
-        for path in save(farm.client, succeeded(job), output):
-            click.echo(path, err=as_json)
+        fields["model"], job = _introduce(farm.client, fields["model"]), None
+        try:
+            job = farm.client.submit(**fields)
+            if no_wait:
+                say(farm.idle_note or plain(f"It is {describe(job).rstrip('.')}."))
+                return report(job, as_json, job.id)
+            job = follow(farm.client, job)
+            if as_json:
+                print_json(job)
+            for path in save(farm.client, succeeded(job), output):
+                click.echo(path, err=as_json)
+        except KeyboardInterrupt:
+            say(_after_interrupt(farm, job))
+            raise
+    return None

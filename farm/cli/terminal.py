@@ -2,12 +2,36 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, TypeVar
 
 import click
+from pydantic_core import to_jsonable_python
+
+from farm.spec import errors
+
+T = TypeVar("T")
+JOB_FAILED, INTERRUPTED = 3, 130
+EXIT_CODES: dict[type[errors.FarmError], int] = {
+    errors.InvalidRequest: 2,
+    errors.RenderFailed: JOB_FAILED,
+    errors.NotFound: 4,
+    errors.Conflict: 4,
+    errors.Unauthorized: 5,
+    errors.Forbidden: 5,
+    errors.Unavailable: 6,
+    errors.OverLimit: 6,
+}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def exit_code(error: errors.FarmError) -> int:
+    return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
 
 
 def plain(value: object) -> str:
@@ -20,24 +44,70 @@ def say(message: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(value, indent=2, default=to_jsonable_python))
+
+
+def print_line(value: Any) -> None:
+    """One of JSON Lines."""
+    click.echo(json.dumps(value, default=to_jsonable_python))
+
+
+def report(value: Any, as_json: bool, sentence: str) -> None:
+    """What a command that changes something prints."""
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(plain(sentence))
+
+
+def print_list(found: Sequence[T], as_json: bool, columns: Mapping[str, Callable[[T], object]], none: str) -> None:
+    if as_json:
+        print_json(found)
+    elif found:
+        print_table(list(columns), ([cell(item) for cell in columns.values()] for item in found))
+    else:
+        say(none)
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    """Those that have a value, one to a line. Nothing is wrapped, so that links can be copied."""
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        for index, line in enumerate(value if isinstance(value, list) else [value] * (value not in (None, ""))):
+            click.echo(f"{click.style(('' if index else name).ljust(width), bold=True)}  {plain(line)}")
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, length, until in [("s", 1, 100), ("min", 60, 100), ("h", 3600, 48)]:
+        if (count := seconds / length) < until:
+            return f"{round(count, 1 if count < 10 else None):g} {unit}"
+    return f"{seconds / 86400:.0f} days"
+
+
+def ago(moment: datetime | None) -> str:
+    return f"{duration(max(0, round((datetime.now(UTC) - moment).total_seconds())))} ago" if moment else ""
+
+
+def size(count: float) -> str:
+    for unit, length in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]:
+        if count >= length:
+            return f"{round(count / length, 1):g} {unit}"
+    return f"{count:g} B"
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Only the last column wraps, so that ids can be copied."""
-    from rich.console import Console
-    from rich.table import Column, Table
+    """Only the last column wraps, so that ids can be copied; in a pipe none does, so that a row is a line."""
+    from rich.cells import cell_len
 
-    cells = [list(map(plain, row)) for row in rows]
-    widths = [max(len(row[i]) for row in [columns, *cells]) for i in range(len(columns) - 1)]
-    table = Table(*map(Column, columns), box=None, pad_edge=False)
-    for row in cells:
-        table.add_row(*row)
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = max(console.width, sum(widths) + 2 * len(widths) + 20)
-    for column, width in zip(table.columns, widths, strict=False):
-        column.min_width, column.no_wrap = width, True
-    console.print(table)
+    lines = [list(columns), *(list(map(plain, row)) for row in rows)]
+    widths = [max(cell_len(line[i]) for line in lines) + 2 for i in range(len(columns) - 1)]
+    room = shutil.get_terminal_size().columns - sum(widths) if sys.stdout.isatty() else 0
+    for number, (*cells, last) in enumerate(lines):
+        left = "".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+        right = f"\n{' ' * sum(widths)}".join(textwrap.wrap(last, room)) if room >= 20 else last
+        click.secho((left + right).rstrip(), bold=True if number == 0 else None)
 
 
 def pairs(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, Any]:

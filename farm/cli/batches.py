@@ -1,0 +1,54 @@
+"""`farm batches`"""
+
+import click
+
+from farm.cli.connect import connected
+from farm.cli.terminal import duration, json_option, print_facts, print_json, report
+from farm.client import Client
+from farm.spec.job import BatchSummary
+
+batch_argument = click.argument("batch_id", metavar="BATCH")
+
+
+def _counts(batch: BatchSummary) -> str:
+    return ", ".join(f"{count} {status}" for status, count in batch.counts.items() if count)
+
+
+@click.group()
+def batches() -> None:
+    """Look at, cancel and retry many jobs as one."""
+
+
+@batches.command()
+@batch_argument
+@json_option
+@connected
+def get(client: Client, batch_id: str, as_json: bool) -> None:
+    """Show a batch's progress. `farm jobs list --batch` lists its jobs."""
+    batch = client.batch_summary(batch_id)
+    if as_json:
+        return print_json(batch)
+    hours = batch.estimated_gpu_hours
+    estimate = "" if hours is None else f" of about {duration(hours * 3600)}"
+    facts = {"Batch": batch.id, "Jobs": _counts(batch), "Done": f"{batch.fraction:.0%}"}
+    return print_facts(facts | {"GPU time": duration(batch.gpu_seconds) + estimate})
+
+
+@batches.command()
+@batch_argument
+@json_option
+@connected
+def cancel(client: Client, batch_id: str, as_json: bool) -> None:
+    """Cancel every job of a batch that hasn't ended."""
+    batch = client.cancel_batch(batch_id)
+    report(batch, as_json, f"{_counts(batch)}.")
+
+
+@batches.command()
+@batch_argument
+@json_option
+@connected
+def retry(client: Client, batch_id: str, as_json: bool) -> None:
+    """Make a new batch of the failed and canceled jobs, and print its id."""
+    batch = client.retry_batch(batch_id)
+    report(batch, as_json, batch.id)

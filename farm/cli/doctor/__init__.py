@@ -1,0 +1,62 @@
+"""`farm doctor`: what stands between this machine and a render, each with its remedy. It starts and changes nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+
+import click
+
+from farm.cli.completion import model_names
+from farm.cli.connect import local_settings
+from farm.cli.doctor import api, machine
+from farm.cli.doctor.finding import Finding, Seen
+from farm.cli.terminal import json_option, plain, print_json, say
+
+MARKS = {True: ("ok  ", "green"), False: ("FAIL", "red"), None: ("skip", "yellow")}
+
+
+def _findings(models: Sequence[str], gpu: bool) -> Iterator[Finding]:
+    os.environ.update(local_settings())
+    seen = Seen()
+    if os.environ.get("FARM_URL"):
+        yield from api.check(seen)
+    else:
+        yield Finding("API", None, "No farm is running here.", "`farm up` starts one; FARM_URL names one elsewhere.")
+
+    if not os.environ.get("FARM_DATABASE_URL"):
+        yield Finding("Servers", None, "FARM_DATABASE_URL is not set, so the database, Redis and bucket are not tried.")
+    elif not find_spec("celery"):
+        yield Finding("Servers", False, "Only the client is installed.", "Install diffusion-farm[server].")
+    else:
+        from farm.cli.doctor import servers
+
+        yield from servers.check(seen)
+
+    if not find_spec("diffusers"):
+        yield Finding("GPU", None, "No worker is installed here.", "To render here, install diffusion-farm[worker].")
+        return
+    if gpu:
+        yield from machine.gpu()
+    for name in models or [seen.default_model or os.environ.get("FARM_DEFAULT_MODEL") or machine.usual_model()]:
+        yield machine.model(name, seen)
+
+
+@click.command()
+@click.option("-m", "--model", "models", multiple=True, shell_complete=model_names, help="In place of the default one.")
+@click.option("--gpu/--no-gpu", default=True, help="Trying the GPU and its kernels takes some seconds.")
+@json_option
+def doctor(models: Sequence[str], gpu: bool, as_json: bool) -> None:
+    """Check the farm, its servers, the GPU and access to a model."""
+    found = []
+    for finding in _findings(models, gpu):
+        found.append(finding)
+        if not as_json:
+            mark, colour = MARKS[finding.ok]
+            click.echo(f"{click.style(mark, colour, bold=True)}  {plain(finding.check):18} {plain(finding.detail)}")
+            if finding.remedy:
+                click.echo(f"{'':25}{plain(finding.remedy)}")
+    if as_json:
+        print_json(found)
+    if failed := sum(finding.ok is False for finding in found):
+        say(f"{failed} of {len(found)} checks failed.")
+        raise SystemExit(1)

@@ -1,0 +1,159 @@
+"""`farm models`"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from farm.cli.completion import model_names
+from farm.cli.connect import connect, connected
+from farm.cli.follow import upload_meter
+from farm.cli.terminal import json_option, pairs, print_facts, print_json, print_list, report
+from farm.client import Client
+from farm.spec.card import Card
+from farm.spec.errors import NotFound, suggest
+from farm.spec.weights import INDEXES
+
+CALL_DEFAULTS = {"width", "height", "num_frames", "num_inference_steps", "guidance_scale", "negative_prompt"}
+name_argument = click.argument("name", shell_complete=model_names)
+
+
+def _options(settings: dict[str, Any]) -> dict[str, Any]:
+    """Dots nest: scheduler.config.shift=5."""
+    options: dict[str, Any] = {}
+    for key, value in settings.items():
+        *groups, member = (f"defaults.{key}" if key in CALL_DEFAULTS else key).split(".")
+        within = options
+        for group in groups:
+            if not isinstance(within := within.setdefault(group, {}), dict):
+                raise click.BadParameter(f"'{group}' has a value, so it can't have members too.", param_hint="--set")
+        within[member] = value
+    return options
+
+
+def _local(source: str, upload: bool) -> Path | None:
+    path = Path(source)
+    if not (upload or path.exists() or source.startswith(".")):
+        return None
+    if not (any((path / index).is_file() for index in INDEXES) or (path.is_file() and path.suffix == ".safetensors")):
+        message = f"'{source}' is neither a folder with a model_index.json nor a .safetensors file."
+        raise click.BadParameter(message, param_hint="SOURCE")
+    # A checkpoint in the Hub's cache is a link to a file with no suffix.
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _card_facts(card: Card) -> dict[str, object]:
+    motion = card.motion
+    sizes = [f"{width}x{height}" for width, height in card.sizes or []]
+    return {
+        "Makes": card.kind,
+        "Pipeline": card.pipeline,
+        "Revision": card.revision,
+        "Sizes": ", ".join(sizes) or "any",
+        "Clip": motion and f"up to {motion.window} frames at {motion.fps:g} fps",
+        "Long video": motion and ("yes" if motion.continuation else "no"),
+        "Inputs": ", ".join(name + " (required)" * (name in card.required_inputs) for name in card.inputs),
+        "LoRAs": {"none": "no", "single": "yes", "experts": "yes, as --high and --low"}[card.loras],
+        "Abilities": ", ".join(ability for ability, held in card.abilities if held),
+        "Parameters": [
+            f"{name}: {' or '.join(p.types)}"
+            + f" = {json.dumps(p.default, ensure_ascii=False)}" * (p.default is not None)
+            for name, p in card.parameters.items()
+        ],
+    }
+
+
+@click.group()
+def models() -> None:
+    """List, add and steer models."""
+
+
+@models.command("list")
+@json_option
+@connected
+def list_models(client: Client, as_json: bool) -> None:
+    """List the models."""
+    columns = {
+        "MODEL": lambda model: model.name + " (default)" * model.default,
+        "DOWNLOAD": lambda model: f"{model.download_gb:g} GB" if model.download_gb else "",
+        "ABOUT": lambda model: model.about,
+    }
+    print_list(client.models(), as_json, columns, "There are no models.")
+
+
+@models.command()
+@name_argument
+@json_option
+@connected
+def show(client: Client, name: str, as_json: bool) -> None:
+    """Show what a model accepts."""
+    known = {model.name: model for model in client.models()}
+    if (model := known.get(name)) is None:
+        raise NotFound(f"There is no model '{name}'. {suggest(name, known)}")
+    if as_json:
+        return print_json(model)
+    facts = _card_facts(model.card) if model.card else {"Card": "None yet. The first worker to load it makes one."}
+    return print_facts({"Model": model.name, "About": model.about, **facts})
+
+
+@models.command()
+@click.argument("name")
+@click.argument("source", type=click.Path())
+@click.option("--upload", is_flag=True, help="Put the local SOURCE in the bucket, where every worker can get it.")
+@click.option("--set", "settings", multiple=True, callback=pairs, metavar="KEY=VALUE", help="See docs/models.md.")
+@json_option
+def add(name: str, source: str, upload: bool, settings: dict[str, Any], as_json: bool) -> None:
+    """Add or replace a model.
+
+    SOURCE is a Hub id, a diffusers folder or a .safetensors checkpoint. Without --upload, every worker must have a
+    folder or checkpoint at that same path.
+    """
+    path, options = _local(source, upload), _options(settings)
+    if clash := options.keys() & {"name", "source", "meter"}:
+        raise click.BadParameter(f"There is no option '{min(clash)}'.", param_hint="--set")
+    with connect() as farm:
+        if upload and path:
+            with upload_meter() as meter:
+                model = farm.client.upload_model(name, path, meter=meter, **options)
+        else:
+            model = farm.client.add_model(name, str(path or source), **options)
+    report(model, as_json, f"Added {name}. A worker loads it when a job first asks for it.")
+
+
+@models.command()
+@name_argument
+@click.option("--revision", help="A branch, tag or commit on the Hub. By default, the same again.")
+@json_option
+@connected
+def reload(client: Client, name: str, revision: str | None, as_json: bool) -> None:
+    """Have workers take a model's weights afresh, with no restart."""
+    report(client.reload_model(name, revision), as_json, f"Workers will take the new weights of {name}.")
+
+
+@models.command()
+@name_argument
+@json_option
+@connected
+def pause(client: Client, name: str, as_json: bool) -> None:
+    """Start no more of a model's jobs. They are still accepted."""
+    demand = client.pause_model(name)
+    report(demand, as_json, f"Paused {name}, with {demand.running} running and {demand.queued} queued.")
+
+
+@models.command()
+@name_argument
+@json_option
+@connected
+def resume(client: Client, name: str, as_json: bool) -> None:
+    """Undo `pause`."""
+    demand = client.resume_model(name)
+    report(demand, as_json, f"Resumed {name}, with {demand.queued} queued.")
+
+
+@models.command()
+@name_argument
+@connected
+def remove(client: Client, name: str) -> None:
+    """Remove a model that has no unfinished jobs."""
+    client.remove_model(name)

@@ -1,8 +1,11 @@
 """A real browser, whose every page must leave its console clean."""
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.support import chromium
+
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")

@@ -12,20 +12,9 @@ from farm.jobs import transitions
 from farm.spec.job import Failure
 from tests.support import clips
 from tests.support.clerk import Clerk
+from tests.support.visitor import render, sign_in
 
-expect.set_options(timeout=60_000)
 MARKUP = '<img src=x onerror="console.error(1)"></textarea>'
-
-
-def sign_in(page, site):
-    page.goto(site.http.post("/v1/sign-in-links").json()["url"])
-    expect(page.get_by_role("heading", name="Create")).to_be_visible()
-
-
-def render(page, site):
-    page.get_by_role("button", name="Render").click()
-    page.wait_for_url("**/jobs/job_*")
-    return site.client.get(page.url.rpartition("/")[2])
 
 
 def until_video(page, condition):

@@ -1,4 +1,4 @@
-"""A dashboard session with no browser."""
+"""Using the dashboard, with a browser or without."""
 
 import re
 from contextlib import contextmanager
@@ -13,3 +13,15 @@ def signed_in(site, key=None):
         visitor.post("/sign-in", headers={"Authorization": f"Bearer {key or site.key}"}).raise_for_status()
         visitor.headers["X-CSRF-Token"] = re.search(r'"csrf-token" content="(\w+)"', visitor.get("/sign-in").text)[1]
         yield visitor
+
+
+def sign_in(page, site):
+    page.goto(site.http.post("/v1/sign-in-links").json()["url"])
+    page.get_by_role("heading", name="Create").wait_for()
+
+
+def render(page, site):
+    """Submit the form, and return the job whose page that leads to."""
+    page.get_by_role("button", name="Render").click()
+    page.wait_for_url("**/jobs/job_*")
+    return site.client.get(page.url.rpartition("/")[2])

@@ -1,0 +1,105 @@
+"""Pictures, sound, files and previews: what the form offers for each, and how pages show it."""
+
+import hashlib
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+from safetensors.numpy import save
+
+from bench.rig import until
+from tests.support.exhibits import CARDS, Curator, picture, silence
+from tests.support.visitor import render, sign_in, signed_in
+
+
+@pytest.fixture
+def curator(desk):
+    """Other tests share the desk, and expect its usual models."""
+    (made := Curator(desk)).add_models()
+    yield made
+    made.do(lambda tx: tx.run("DELETE FROM jobs; DELETE FROM loras"))
+    for name in CARDS:
+        desk.http.delete(f"/v1/models/{name}").raise_for_status()
+
+
+def add_lora(desk, name, part):
+    content = save({"a.lora_A.weight": np.zeros(1, np.float32)})
+    desk.http.put(f"/v1/weights/{(digest := hashlib.sha256(content).hexdigest())}", content=content)
+    desk.http.post("/v1/loras", json={"name": name, part: [digest]}).raise_for_status()
+
+
+def widths(page, selector):
+    return page.locator(selector).evaluate_all("pictures => pictures.map(picture => picture.naturalWidth)")
+
+
+def test_each_kind_of_output_is_shown_as_what_it_is(page, desk, curator):
+    pictures = curator.finished("canvas", "png", picture(), n=3, width=256, height=256)
+    sound = curator.finished("choir", "wav", silence(), seconds=1, sample_rate=8000)
+    files = [curator.finished("demo", "frames", b"zip"), curator.finished("canvas", "latents", b"tensors")]
+    sign_in(page, desk)
+    until(lambda: widths(page, ".tile img") == [256, 256])
+    assert page.locator(".tile .tags").all_inner_texts() == ["latents", "frames", "1 s", "\u00d7 3"]
+
+    page.goto(f"{desk.url}/jobs/{pictures}")
+    assert (widths(page, ".screen img"), page.get_by_role("link", name="Download").count()) == ([256] * 3, 3)
+    page.goto(f"{desk.url}/jobs/{sound}")
+    until(lambda: page.locator("audio").evaluate("audio => audio.duration") == 1)
+    for job_id, suffix, posters in zip(files, (".zip", ".safetensors"), ([256], []), strict=True):
+        page.goto(f"{desk.url}/jobs/{job_id}")
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Download").click()
+        assert (download.value.suggested_filename, widths(page, ".screen img")) == (job_id + suffix, posters)
+
+    lease = curator.begin(model="canvas", previews=1)
+    page.goto(f"{desk.url}/jobs/{lease.job_id}")
+    curator.preview(lease)
+    until(lambda: widths(page, ".screen img") == [256])
+
+
+def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, desk, curator):
+    add_lora(desk, "ink", "file")
+    add_lora(desk, "two-part", "high")
+    sign_in(page, desk)
+    assert page.locator(".lora").count() == 0
+    page.get_by_label("Model").select_option("choir")
+    expect(page.get_by_label("Size")).to_have_count(0)
+    assert (page.get_by_label("Seconds").get_attribute("placeholder"), page.get_by_label("Width").count()) == ("1", 0)
+
+    page.get_by_label("Model").select_option("canvas")
+    page.get_by_label("Width").wait_for()
+    page.get_by_text("More settings").click()
+    assert page.locator(".lora").all_inner_texts() == ["ink"]
+    page.get_by_role("checkbox", name="ink").check()
+    typed = {"Prompt": "\n7", "Scale of ink": "0.5", "Eta": "0.25", "Prompt 2": "true", "Sigmas": "[1, 0.5]"}
+    for label, text in typed.items():
+        page.get_by_label(label, exact=True).fill(text)
+    page.get_by_label("Use karras").select_option("true")
+    page.get_by_label("Format").select_option("latents")
+    page.get_by_text("Exact", exact=True).click()
+    for label in ("Image", "Mask image"):
+        page.get_by_label(label, exact=True).set_input_files(
+            {"name": "a", "mimeType": "image/png", "buffer": picture()}
+        )
+    asked = render(page, desk).request
+    assert asked["params"] == {"eta": 0.25, "prompt_2": "true", "sigmas": [1, 0.5], "use_karras": True}
+    assert (asked["prompt"], asked["loras"]) == ("\n7", [{"name": "ink", "scale": 0.5}])
+    assert (asked["format"], asked["quality"], list(asked["inputs"])) == ("latents", "exact", ["image", "mask_image"])
+
+    page.get_by_role("link", name="Use settings").click()
+    assert render(page, desk).request == asked
+
+
+def test_the_gallery_pages_through_every_job_once(desk):
+    made = desk.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}] * 65}).json()["jobs"]
+    seen, addresses = [], ["gallery?status=queued"]
+    with signed_in(desk) as visitor:
+        while addresses:
+            text = visitor.get(addresses[0].replace("&amp;", "&")).text
+            seen += re.findall(r'href="jobs/(\w+)"', text)
+            addresses = re.findall(r'rel="next" href="([^"]+)"', text)
+        assert seen == [job["id"] for job in reversed(made)]
+        for path in ("/gallery?status=lost", "/gallery?model=%00", "/jobs/%00", "/?model=none", "/?like=%00"):
+            assert visitor.get(path).status_code == 422
+        for form in ({}, {"model": "demo", "size[a]": "1"}, {"model": "demo", "params": "1"}, {"model[]": "demo"}):
+            assert visitor.post("/jobs", data=form).status_code == 422

@@ -1,0 +1,79 @@
+"""Models and jobs of every kind that a page must show, made with no engine."""
+
+import io
+import wave
+
+from PIL import Image
+
+from farm.jobs import artifacts, transitions
+from farm.jobs.lease import Lease
+from farm.models import presets, registry
+from farm.spec.card import NewModel, Parameter, Sound
+from farm.spec.job import FILE_TYPES, Metrics
+from tests.support.clerk import Clerk
+
+DEMO = presets.demo_card()
+STILL = {"motion": None, "sizes": None, "inputs": []}
+CARDS = {
+    "canvas": STILL
+    | {
+        "kind": "image",
+        "inputs": ["image", "mask_image"],
+        "input_kinds": {"image": "image", "mask_image": "mask"},
+        "loras": "single",
+        "outputs_latents": True,
+        "parameters": {name: value for name, value in DEMO.parameters.items() if name != "num_frames"}
+        | {
+            "eta": Parameter(types=["number"], default=0.0),
+            "prompt_2": Parameter(types=["string"], default=None),
+            "sigmas": Parameter(types=["array"], default=None),
+            "use_karras": Parameter(types=["boolean"], default=False),
+        },
+    },
+    "choir": STILL
+    | {
+        "kind": "audio",
+        "sound": Sound(sample_rate=8000, seconds=1, most_seconds=10),
+        "parameters": {"prompt": DEMO.parameters["prompt"]},
+    },
+}
+
+
+def picture():
+    bands = [Image.linear_gradient("L"), Image.radial_gradient("L"), Image.linear_gradient("L").rotate(90)]
+    Image.merge("RGB", bands).save(content := io.BytesIO(), "png")
+    return content.getvalue()
+
+
+def silence():
+    with wave.open(content := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(16000))
+    return content.getvalue()
+
+
+class Curator(Clerk):
+    def add_models(self):
+        for name, differences in CARDS.items():
+            self.do(registry.add, NewModel(name=name, source=f"/models/{name}"))
+            self.do(registry.publish_card, self.do(registry.get, name), DEMO.model_copy(update=differences))
+
+    def begin(self, **fields):
+        job = self.do(transitions.start, self.submit(**fields), "clerk", 3600)
+        return Lease(job["id"], job["attempt"])
+
+    def store(self, lease, role, content, kind, part=0, **facts):
+        facts |= {"content_type": FILE_TYPES[kind][1], "bytes": len(content), "sha256": "0" * 64}
+        stored = self.upload(lease, role, part, facts)
+        self.bucket.upload(stored.key, io.BytesIO(content), facts["content_type"])
+        return stored
+
+    def finished(self, model, kind, content, n=1, **facts):
+        lease = self.begin(model=model, format=kind, n=n)
+        files = [self.store(lease, "output", content, kind, part, **facts) for part in range(n)]
+        files += [self.store(lease, "poster", picture(), "png")] if model == "demo" else []
+        self.do(transitions.succeed, lease, files, Metrics())
+        return lease.job_id
+
+    def preview(self, lease):
+        self.do(artifacts.add, lease.job_id, [self.store(lease, "preview", picture(), "png")])

@@ -53,13 +53,16 @@ def form() -> Response:
         entry = registry.get(tx, name)
         style = entry.card.loras if entry.card else None
         fitting = [lora for lora in loras.listed(tx) if style in (None, "experts" if lora.experts else "single")]
+    values = _values(earlier, bool(start.after), earlier.model == name) if earlier else {}
+    taken = entry.card.inputs if entry.card else ["image"]
     return page(
         "create.html",
         entries=entries,
         entry=entry,
         offer=offer(entry.card, caller().max_priority),
         loras=fitting,
-        values=_values(earlier, bool(start.after), earlier.model == name) if earlier else {},
+        values=values,
+        unused=start.after and not any(f"inputs.{name}" in values for name in taken),
         **pages.activity(),
     )
 

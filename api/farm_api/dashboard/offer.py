@@ -27,6 +27,8 @@ class Control:
     hint: str = ""
     """Stands in an empty control that has no default."""
     choices: list[str] = field(default_factory=list)
+    accept: str = ""
+    required: bool = False
 
     @property
     def name(self) -> str:
@@ -46,7 +48,7 @@ class Offer:
 def offer(card: Card | None, max_priority: int) -> Offer:
     continuation = card and card.motion and card.motion.continuation
     inputs = [_input(name, card) for name in (card.inputs if card else ["image"])]
-    shown = [control for control in inputs if control.param in ("inputs.image", "inputs.video") or control.default]
+    shown = [control for control in inputs if control.param in ("inputs.image", "inputs.video") or control.required]
     return Offer(
         prompt=not card or "prompt" in card.parameters,
         scenes=bool(continuation and continuation.style != "native"),
@@ -61,11 +63,11 @@ def _label(name: str) -> str:
 
 
 def _input(name: str, card: Card | None) -> Control:
-    """Its default says whether it is required."""
     chained = {"image": "Start from a picture", "video": "Go on from a video"}
     label = chained.get(name) if card and card.motion and card.motion.continuation else None
     picker = PICKERS[card.input_kinds.get(name, "image") if card else "image"]
-    return Control(f"inputs.{name}", label or _label(name), bool(card and name in card.required_inputs), "file", picker)
+    required = bool(card and name in card.required_inputs)
+    return Control(f"inputs.{name}", label or _label(name), kind="file", accept=picker, required=required)
 
 
 def _default(card: Card | None, name: str) -> Any:

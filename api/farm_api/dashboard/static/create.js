@@ -63,7 +63,7 @@ form.addEventListener("submit", async (event) => {
   const button = form.querySelector(".primary");
   if (button.disabled) return;
   form.querySelector(".invalid")?.classList.remove("invalid");
-  button.before(Object.assign(form.querySelector("#complaint"), { hidden: true }));
+  button.parentNode.before(Object.assign(form.querySelector("#complaint"), { hidden: true }));
   button.disabled = true;
   idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
   try {

@@ -23,7 +23,7 @@ from farm.cli.terminal import INTERRUPTED, exit_code, plain, say
 from farm.spec.errors import FarmError
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Render": [render.render, submit.submit, jobs.jobs, batches.batches, webhooks.webhooks],
+    "Render": [render.render, submit.submit, jobs.jobs, batches.batches, webhooks.webhooks, accounts.dashboard],
     "Manage": [models.models, loras.loras, workers.workers, queue.queue, queue.usage, accounts.keys, accounts.accounts],
     "Run a farm": [*roles.COMMANDS, doctor.doctor, completion.completion],
 }

@@ -1,8 +1,8 @@
-"""`farm keys` and `farm accounts`"""
+"""`farm keys`, `farm accounts` and `farm dashboard`"""
 
 import click
 
-from farm.cli.connect import connected
+from farm.cli.connect import connected, running_farm
 from farm.cli.terminal import json_option, print_facts, print_json, print_list, report, say
 from farm.client import Client
 from farm.client.accounts import DAY
@@ -84,3 +84,13 @@ def set_limits(client: Client, /, account: str, as_json: bool, **limits: int | N
     """Change the limits that are given, and show them all."""
     now = client.set_limits(account, **{name: value for name, value in limits.items() if value is not None})
     print_json(now) if as_json else print_facts(now.model_dump())
+
+
+@click.command()
+@json_option
+def dashboard(as_json: bool) -> None:
+    """Print a link that signs a browser in to the dashboard."""
+    with running_farm() as client:
+        url = client.sign_in_link()
+    say("This link works once, within an hour.")
+    report({"url": url}, as_json, url)

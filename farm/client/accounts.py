@@ -25,6 +25,10 @@ class AccountCalls(Session):
     async def set_limits(self, /, account: str, **limits: int | None) -> AccountLimits:
         return AccountLimits(**await self.request("PATCH", route("/v1/accounts/{}", account), json=limits))
 
+    async def sign_in_link(self) -> str:
+        """An address that opens the dashboard, once, as this key."""
+        return str((await self._post("/v1/sign-in-links"))["url"])
+
     async def webhook_secret(self) -> str:
         return str((await self.request("GET", "/v1/webhooks/secret"))["secret"])
 

@@ -109,6 +109,7 @@ class Client:
     rotate_key = _call(AsyncClient.rotate_key)
     revoke_key = _call(AsyncClient.revoke_key)
     set_limits = _call(AsyncClient.set_limits)
+    sign_in_link = _call(AsyncClient.sign_in_link)
     webhook_secret = _call(AsyncClient.webhook_secret)
     rotate_webhook_secret = _call(AsyncClient.rotate_webhook_secret)
     redeliver = _call(AsyncClient.redeliver)

@@ -91,8 +91,16 @@ def test_columns_reach_every_part_of_a_request(tmp_path):
     )
     [shot] = shots(text, tmp_path / "shots.csv", seconds=3, quality="exact")
     assert shot.request == {
-        **{"prompt": "red", "width": 1280, "height": 720, "fps": 23.976, "seconds": 3, "quality": "fast"},
-        **{"name": "a.mov", "format": "mov", "inputs": {"image": picture}, "metadata": {"shot": "007"}},
+        "prompt": "red",
+        "width": 1280,
+        "height": 720,
+        "fps": 23.976,
+        "seconds": 3,
+        "quality": "fast",
+        "name": "a.mov",
+        "format": "mov",
+        "inputs": {"image": picture},
+        "metadata": {"shot": "007"},
         "loras": [{"name": "ink", "scale": 0.8}, {"name": "film"}],
         "params": {"flow_shift": 1.5, "tile": True},
         "webhook": {"url": "https://example.com/hook"},

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, HttpUrl, ValidationError, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, HttpUrl, ValidationError, model_validator
 
 from farm.spec import limits
 from farm.spec.values import FreeForm, Input, Label, Name, Prompt, invalid, refusal, storable
@@ -41,6 +41,8 @@ class Webhook(Input):
 
 
 class JobRequest(Input):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "a red circle moving left"}]})
+
     model: Name | None = None
     prompt: Prompt | None = None
     negative_prompt: Prompt | None = None

@@ -133,10 +133,10 @@ def test_schemathesis_finds_no_server_error(servers, tmp_path):
             "--seed=1",
             "--max-examples=25",
         ]
-        command += ["--checks=not_a_server_error,response_schema_conformance", "--phases=coverage,fuzzing"]
+        command += ["--checks=not_a_server_error,response_schema_conformance", "--phases=examples,coverage,fuzzing"]
         # Events and Prefer would wait for a render.
         command += ["--exclude-path-regex=/events$", "-H", "Prefer: wait=0", "-H", f"Authorization: Bearer {site.key}"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:]
         assert "request_failed" not in site.log("api")
-        assert site.sql("SELECT id FROM jobs")
+        assert site.sql("SELECT FROM jobs_seq_seq WHERE is_called")  # it made a job, and may have deleted it since

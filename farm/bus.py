@@ -45,9 +45,14 @@ class Bus:
         """Have one consumer of that queue look for work."""
         self._post(partial(self.app.send_task, WAKE_TASK, queue=queue_name))
 
-    def recheck_leases(self) -> None:
-        """Have every worker renew now, and so learn of a cancel."""
-        self._post(partial(self.app.control.broadcast, "recheck_leases"))
+    def recheck_leases(self, worker: str | None = None) -> None:
+        """Have a worker, or all of them, renew now, and so learn of a cancel or a command."""
+        destination = [f"farm@{worker}"] if worker else None
+        self._post(partial(self.app.control.broadcast, "recheck_leases", destination=destination))
+
+    def look_for_work(self) -> None:
+        """Have every worker look at the queue, the busy ones too."""
+        self._post(partial(self.app.control.broadcast, "look_for_work"))
 
     def _post(self, send: Callable[[], object]) -> None:
         with suppress(queue.Full):
@@ -76,7 +81,8 @@ class Consumer:
         bus.app.task(name=WAKE_TASK, shared=False)(wake)
         bus.app.set_default()  # the pool's threads look tasks up there
         control_command(name="recheck_leases")(lambda state: on_recheck())
-        self._wanted: str | None = None
+        control_command(name="look_for_work")(lambda state: on_wake())
+        self._wanted: frozenset[str] = frozenset()
         worker: Any = bus.app.WorkController(
             hostname=f"farm@{name}",
             pool_cls="threads",
@@ -91,10 +97,10 @@ class Consumer:
         self._consumer.loop = self._after_applying(self._consumer.loop)
         threading.Thread(target=worker.start, name="celery", daemon=True).start()
 
-    def listen(self, queue_name: str | None) -> None:
-        """Consume that queue and no other."""
-        if queue_name != self._wanted:
-            self._wanted = queue_name
+    def listen(self, *queues: str) -> None:
+        """Consume those queues and no others."""
+        if frozenset(queues) != self._wanted:
+            self._wanted = frozenset(queues)
             self._consumer.call_soon(self._apply)
 
     def _after_applying(self, loop: Callable[..., None]) -> Callable[..., None]:
@@ -109,7 +115,7 @@ class Consumer:
         if consumer.task_consumer is None:
             return  # not connected
         for current in list(consumer.task_consumer.queues):
-            if current.name != wanted:
+            if current.name not in wanted:
                 consumer.cancel_task_queue(current.name)
-        if wanted:
-            consumer.add_task_queue(wanted)
+        for name in wanted:
+            consumer.add_task_queue(name)

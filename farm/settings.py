@@ -4,15 +4,17 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from farm.spec.errors import SetupError
 from farm.spec.values import invalid
 
+Lower = Annotated[str, AfterValidator(str.lower)]
+
 
 def _split(value: Any) -> Any:
-    return tuple(filter(None, map(str.strip, value.lower().split(",")))) if isinstance(value, str) else value
+    return tuple(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
 
 
 def _weights_dir() -> Path:
@@ -45,7 +47,10 @@ class Settings(DatabaseSettings):
     link_seconds: int = Field(86400, ge=1, le=7 * 86400)
     default_model: str | None = None
     retention_days: float | None = Field(None, gt=0, le=36500)
-    outbound_allow: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)] = ()
+    outbound_allow: Annotated[tuple[Lower, ...], NoDecode, BeforeValidator(_split)] = ()
+    target_backlog_seconds: float = Field(300, gt=0)
+    garage_admin_url: str | None = None
+    garage_admin_token: SecretStr | None = None
 
     alive_file: Path | None = None
     lease_seconds: float = Field(15, ge=1)
@@ -55,6 +60,7 @@ class Settings(DatabaseSettings):
     compile: Literal["auto", "on", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     preload: str = "demo"
+    models: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)] = ()
     weights_dir: Path = Field(default_factory=_weights_dir)
     weights_cache_gb: float = Field(200, gt=0)
 

@@ -22,7 +22,6 @@ class Watcher:
 
     def _listen(self) -> None:
         with suppress(psycopg.OperationalError), self._db.connect() as connection:
-            connection.autocommit = True
             connection.execute(f"LISTEN {records.CHANNEL}")
             for job_id in list(self._waiting):  # whatever happened while nobody listened
                 self._wake(job_id)
@@ -40,7 +39,7 @@ class Watcher:
         try:
             while True:
                 changed.clear()
-                with self._db.begin() as tx:
+                with self._db.read() as tx:
                     record = records.get(tx, account_id, job_id)
                 yield record
                 if record["finished_at"] or (left := deadline - time.monotonic()) <= 0:

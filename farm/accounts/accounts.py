@@ -27,8 +27,9 @@ def set_limits(tx: Tx, name: str, limits: AccountLimits) -> AccountLimits:
     row = tx.first(
         """UPDATE accounts SET max_priority = coalesce(%(max_priority)s, max_priority),
                                max_queued = coalesce(%(max_queued)s, max_queued),
+                               max_running = coalesce(%(max_running)s, max_running),
                                requests_per_second = coalesce(%(requests_per_second)s, requests_per_second)
-           WHERE name = %(name)s RETURNING max_priority, max_queued, requests_per_second""",
+           WHERE name = %(name)s RETURNING max_priority, max_queued, max_running, requests_per_second""",
         name=name,
         **limits.model_dump(),
     )

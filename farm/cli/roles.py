@@ -70,6 +70,7 @@ def _become(package: str, *arguments: str) -> NoReturn:
 def up(path: Path | None, port: int, workers: int) -> None:
     """Run a whole farm on this machine, until Ctrl-C."""
     require_local("server")
+    from farm.local.farm import sign_in_link
     from farm.local.folder import Folder
 
     folder = Folder.at(path)
@@ -79,6 +80,7 @@ def up(path: Path | None, port: int, workers: int) -> None:
         try:
             with running_locally(folder, port, workers) as settings:
                 click.echo(f"The farm is up at {settings['FARM_URL']}; the API's reference is at /docs.")
+                click.echo(f"Open the dashboard (the link works once): {sign_in_link(settings)}")
                 click.echo(f"To use it from another shell: set -a; . {folder.env_file}")
                 while True:
                     signal.pause()

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 import sqlalchemy
 import structlog
 from psycopg.rows import dict_row
 from pydantic_core import to_jsonable_python
+from sqlalchemy.exc import DisconnectionError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from farm.spec.errors import SetupError, Unavailable
@@ -33,6 +34,7 @@ OUTAGES = (
     psycopg.OperationalError,
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,  # a standby, during a failover
+    psycopg.errors.FeatureNotSupported,  # a prepared statement whose table a migration has just widened
     PoolTimeout,
 )
 
@@ -60,6 +62,21 @@ class Tx:
         (row,) = self.all(statement, **values)
         return row
 
+    def try_lock(self, name: str) -> bool:
+        """Until the transaction ends. Returns False at once if another has it."""
+        return bool(
+            self.one("SELECT pg_try_advisory_xact_lock(hashtextextended(%(name)s, 0)) AS got", name=name)["got"]
+        )
+
+
+def _refuse_if_closed(connection: psycopg.Connection[Any], *_: object) -> None:
+    """A server says nothing on an idle connection but goodbye, so this finds a dead one without a round trip."""
+    try:
+        connection.pgconn.consume_input()  # the goodbye
+        connection.pgconn.consume_input()  # the end of the stream
+    except psycopg.OperationalError:
+        raise DisconnectionError from None
+
 
 class Database:
     def __init__(self, url: str, connections: int = 10) -> None:
@@ -70,28 +87,37 @@ class Database:
         self.engine = sqlalchemy.create_engine(
             "postgresql+psycopg://",
             creator=self.connect,
+            isolation_level="AUTOCOMMIT",
             pool_size=connections,
             max_overflow=0,
             pool_timeout=10,
-            pool_pre_ping=True,
             pool_use_lifo=True,
             hide_parameters=True,
         )
+        sqlalchemy.event.listen(self.engine, "checkout", _refuse_if_closed)
 
     def connect(self) -> psycopg.Connection[Any]:
         """A connection of the caller's own, outside the pool."""
-        connection = psycopg.connect(self._address)
+        connection = psycopg.connect(self._address, autocommit=True)
         connection.execute(SESSION)
-        connection.commit()
         return connection
 
     @contextmanager
     def begin(self) -> Iterator[Tx]:
+        with self._borrow() as connection, connection.transaction():
+            yield Tx(connection)
+
+    @contextmanager
+    def read(self) -> Iterator[Tx]:
+        """Statements with no transaction around them, which saves two round trips. No lock outlasts its statement."""
+        with self._borrow() as connection:
+            yield Tx(connection)
+
+    @contextmanager
+    def _borrow(self) -> Iterator[psycopg.Connection[Any]]:
         try:
             with self.engine.raw_connection() as pooled:
-                connection: Any = pooled.driver_connection
-                with connection.transaction():
-                    yield Tx(connection)
+                yield cast(psycopg.Connection[Any], pooled.driver_connection)
         except OUTAGES as error:
             log.warning("database_unavailable", cause=str(error).partition("\n")[0])
             raise Unavailable("The farm's database is unavailable. Try again shortly.") from error

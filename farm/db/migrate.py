@@ -32,7 +32,7 @@ def migrate(db: Database) -> None:
     if _revision(db) not in [None, *_known()]:
         raise SetupError("A newer release of diffusion-farm has migrated this database. Upgrade this one.")
     config = _config()
-    with db.engine.begin() as connection:
+    with db.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection, connection.begin():
         connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('farm migrate'))")
         config.attributes["connection"] = connection
         command.upgrade(config, "head")

@@ -30,12 +30,14 @@ class Artifact:
 
 
 def add(tx: Tx, job_id: str, artifacts: Sequence[Artifact]) -> None:
-    for artifact in artifacts:
+    add_many(tx, [(job_id, artifact) for artifact in artifacts])
+
+
+def add_many(tx: Tx, held: Sequence[tuple[str, Artifact]]) -> None:
+    if held:
         tx.run(
-            """INSERT INTO artifacts (job_id, role, part, position, key, facts)
-               VALUES (%(job)s, %(role)s, %(part)s, %(position)s, %(key)s, %(facts)s)""",
-            **vars(artifact) | {"facts": as_json(artifact.facts)},
-            job=job_id,
+            "INSERT INTO artifacts SELECT * FROM json_populate_recordset(NULL::artifacts, %(rows)s)",
+            rows=as_json([vars(artifact) | {"job_id": job_id} for job_id, artifact in held]),
         )
 
 

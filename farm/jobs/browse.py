@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from farm.db import Row, Tx
+from farm.fleet import tallies
 from farm.jobs import records
+from farm.jobs.lanes import RUNNING
 from farm.spec.errors import NotFound
 
 
@@ -30,17 +32,7 @@ def of_models(
     )
 
 
-def next_up(tx: Tx, account_id: int, limit: int) -> list[Row]:
-    """The queued jobs that will start first."""
-    return tx.all(
-        f"""{records.ONE} WHERE j.account_id = %(account)s AND j.status = 'queued'
-            ORDER BY -j.priority, j.seq LIMIT %(limit)s""",
-        account=account_id,
-        limit=limit,
-    )
-
-
 def unfinished(tx: Tx, account_id: int) -> Row:
     """How many are `queued`, and how many `running`."""
-    count = "(SELECT count(*) FROM jobs WHERE account_id = %(account)s AND status = '{0}') AS {0}".format
-    return tx.one(f"SELECT {count('queued')}, {count('running')}", account=account_id)
+    running = tx.one(f"SELECT {RUNNING.format(account='%(account)s')} AS running", account=account_id)
+    return running | {"queued": tallies.queued_for(tx, account_id)}

@@ -1,8 +1,9 @@
 """What a running attempt writes: its pulse, its journal and its segments. All of it is behind the lease's fence."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from farm.db import Tx, as_json
+from farm.db import Row, Tx, as_json
 from farm.jobs import artifacts, records
 from farm.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.jobs.lease import Lease, hold
@@ -12,6 +13,13 @@ from farm.webhooks import outbox
 
 PROGRESS_EVENT_SECONDS = 2
 CALLS_PER_PART = 2**32
+
+
+@dataclass(frozen=True)
+class Renewal:
+    lease: Lease
+    progress: Progress | None = None
+    metrics: Metrics | None = None
 
 
 def begin(tx: Tx, lease: Lease, request: JobRequest, edition: str) -> list[Artifact]:
@@ -27,24 +35,51 @@ def begin(tx: Tx, lease: Lease, request: JobRequest, edition: str) -> list[Artif
     return artifacts.of(tx, lease.job_id, ["input", "journal", *SEGMENT_ROLES])
 
 
-def renew(tx: Tx, lease: Lease, lease_seconds: float, progress: Progress | None, metrics: Metrics | None) -> None:
-    job = hold(tx, lease)
-    before = Progress(**job["progress"])
-    after = _never_backwards(before, progress) if progress else before
-    renewed = tx.one(
-        """UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = %(progress)s,
-                           metrics = coalesce(%(metrics)s, metrics)
-           WHERE id = %(id)s RETURNING coalesce(announced_at < now() - make_interval(secs => %(gap)s), true) AS due""",
-        id=lease.job_id,
-        lease=lease_seconds,
-        progress=as_json(after),
-        metrics=as_json(metrics),
+def renew(tx: Tx, renewals: Sequence[Renewal], lease_seconds: float) -> list[Lease]:
+    """Returns the leases that are gone. A job whose row is locked is left for next time, so none holds up the rest."""
+    rows = tx.all(
+        """SELECT j.id, j.attempt, j.status, held.* FROM unnest(%(ids)s::text[]) wanted,
+           LATERAL (SELECT id, attempt, status FROM jobs WHERE id = wanted LIMIT 1) j LEFT JOIN LATERAL (
+               SELECT attempt AS current, progress, account_id,
+                      json_build_object('webhook', request->'webhook') AS request,
+                      coalesce(announced_at < now() - make_interval(secs => %(gap)s), true) AS due
+               FROM jobs WHERE id = j.id AND lease_until IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) held ON true""",
+        ids=[renewal.lease.job_id for renewal in renewals],
         gap=PROGRESS_EVENT_SECONDS,
     )
-    if after != before:
-        records.notify(tx, lease.job_id)
-        if renewed["due"] and outbox.enqueue(tx, job, "job.progress"):
-            tx.run("UPDATE jobs SET announced_at = now() WHERE id = %(id)s", id=lease.job_id)
+    held = {Lease(row["id"], row["current"]): row for row in rows if row["current"]}
+    changes = [_change(held[renewal.lease], renewal) for renewal in renewals if renewal.lease in held]
+    tx.run(
+        """UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = c.progress,
+                           metrics = coalesce(c.metrics, jobs.metrics),
+                           announced_at = CASE WHEN c.announce THEN now() ELSE announced_at END
+           FROM json_to_recordset(%(changes)s) AS c (id text, progress jsonb, metrics jsonb, moved bool, announce bool)
+           WHERE jobs.id = c.id AND jobs.id = ANY(%(ids)s)
+           RETURNING CASE WHEN c.moved THEN pg_notify(%(channel)s, c.id)::text END""",
+        lease=lease_seconds,
+        changes=as_json(changes),
+        ids=[change["id"] for change in changes],
+        channel=records.CHANNEL,
+    )
+    announced = {change["id"] for change in changes if change["announce"]}
+    for job in held.values():
+        if job["id"] in announced:
+            outbox.enqueue(tx, job, "job.progress")
+    running = {Lease(row["id"], row["attempt"]) for row in rows if row["status"] == "running"}
+    return [renewal.lease for renewal in renewals if renewal.lease not in running]
+
+
+def _change(job: Row, renewal: Renewal) -> Row:
+    before, webhook = Progress(**job["progress"]), job["request"]["webhook"]
+    after = _never_backwards(before, renewal.progress) if renewal.progress else before
+    announce = bool(after != before and job["due"] and webhook and "job.progress" in webhook["events"])
+    return {
+        "id": job["id"],
+        "progress": after,
+        "metrics": renewal.metrics,
+        "moved": after != before,
+        "announce": announce,
+    }
 
 
 def _never_backwards(before: Progress, now: Progress) -> Progress:

@@ -1,23 +1,25 @@
-"""Which queued job goes next: the highest priority, then the oldest."""
+"""Taking jobs from a lane."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from farm.db import Row, Tx
 from farm.jobs import transitions
+from farm.jobs.lanes import DUE, RUNNING, Lane
 from farm.jobs.lease import Lease
 from farm.spec.thrift import Thrift
 
-READY = "status = 'queued' AND not_before <= now()"
-ORDER = "ORDER BY -priority, seq LIMIT 1"
+LOOKAHEAD = 256
+"""How far down a lane a worker looks for jobs of the shape that it is rendering."""
 
-
-@dataclass(frozen=True)
-class Waiting:
-    model: str
-    shape: str
-    priority: int
-    thrift: int
+# The inner test says "queued" in words that match no partial index. A planner that believed one of those
+# to be empty would scan it, in place of looking the id up.
+TAKE = f"""
+SELECT j.id FROM (SELECT id, shape, thrift, priority FROM jobs
+                  WHERE {DUE} AND model = %(model)s AND account_id = %(account_id)s AND priority >= %(priority)s
+                  ORDER BY priority DESC, seq LIMIT {LOOKAHEAD}) q,
+LATERAL (SELECT id FROM jobs WHERE id = q.id AND finished_at IS NULL AND lease_until IS NULL AND not_before <= now()
+         FOR NO KEY UPDATE SKIP LOCKED) j
+WHERE %(joining)s::text IS NULL OR (q.shape = %(joining)s AND q.thrift = 0) LIMIT %(most)s"""
 
 
 @dataclass(frozen=True)
@@ -30,26 +32,23 @@ class Claim:
     priority: int
 
 
-def peek(tx: Tx, unfit: Collection[str]) -> Waiting | None:
-    row = tx.first(
-        f"SELECT model, shape, priority, thrift FROM jobs WHERE {READY} AND model <> ALL(%(unfit)s) {ORDER}",
-        unfit=list(unfit),
-    )
-    return Waiting(**row) if row else None
+@dataclass(frozen=True)
+class Claimant:
+    id: str
+    gpu_mb: int
+    lease_seconds: float
 
 
-def claim(tx: Tx, worker: str, lease_seconds: float, model: str, joining: str | None, floor: int) -> Claim | None:
-    """The best job for a model, of at least priority `floor`. `joining` is the shape that is already rendering."""
-    fits = "AND shape = %(shape)s AND thrift = 0" if joining else ""
-    row = tx.first(
-        f"""SELECT id FROM jobs WHERE {READY} AND model = %(model)s AND -priority <= %(bound)s {fits}
-            {ORDER} FOR NO KEY UPDATE SKIP LOCKED""",
-        model=model,
-        shape=joining,
-        bound=-floor,
-    )
-    if row is None:
-        return None
-    job = transitions.start(tx, row["id"], worker, lease_seconds)
-    lease = Lease(job["id"], job["attempt"])
-    return Claim(lease, model, job["request"], job["shape"], Thrift(job["thrift"]), job["priority"])
+def take(tx: Tx, worker: Claimant, lane: Lane, joining: str | None = None, most: int = 1) -> list[Claim]:
+    """The first jobs that nobody else is taking. `joining` is a shape that they must be able to share calls with."""
+    if lane.cap:
+        if not tx.try_lock(f"cap {lane.account_id}"):
+            return []
+        running = tx.one(f"SELECT {RUNNING.format(account='%(id)s')} AS n", id=lane.account_id)["n"]
+        most = max(0, min(most, lane.cap - running))
+    ids = [row["id"] for row in tx.all(TAKE, **vars(lane), gpu_mb=worker.gpu_mb, joining=joining, most=most)]
+    jobs = transitions.start(tx, ids, worker.id, worker.lease_seconds) if ids else []
+    return [
+        Claim(Lease(j["id"], j["attempt"]), j["model"], j["request"], j["shape"], Thrift(j["thrift"]), j["priority"])
+        for j in jobs
+    ]

@@ -1,27 +1,31 @@
-"""Reading jobs. A record is plain JSON that names objects by key; `present` turns it into what users see."""
+"""Reading jobs. A record is plain JSON that names objects by key; `present` turns it into what users see.
+
+`account_id + 0` keeps the planner from choosing the account's index where another column is narrower.
+"""
 
 from farm.db import Row, Tx
+from farm.fleet.timings import JOB_SECONDS
+from farm.jobs import forecast
+from farm.jobs.lanes import NEVER, READY
 from farm.spec.errors import NotFound
-from farm.workers import LIVE
 
 CHANNEL = "farm_jobs"
-POSITION_LIMIT = 1000
 
-POSITION = f"""CASE WHEN j.status = 'queued' THEN (SELECT count(*) FROM (
-    SELECT FROM jobs q WHERE q.status = 'queued' AND (-q.priority, q.seq) <= (-j.priority, j.seq)
-    ORDER BY -q.priority, q.seq LIMIT {POSITION_LIMIT}) ahead) END"""
-SELECT = f"""
+MANY = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.request, j.created_at, j.started_at, j.finished_at,
-       j.expires_at, j.error, j.progress, j.metrics, {{position}} AS queue_position,
-       j.status = 'queued' AND EXISTS (SELECT FROM workers w WHERE {LIVE} AND state = 'loading' AND model = j.model)
-           AS loading,
+       j.expires_at, j.error, j.progress, j.metrics, j.seq, j.priority, j.needs_mb,
+       NULL AS queue_position, false AS loading, {READY} AS ready,
+       CASE WHEN j.status = 'queued' THEN {JOB_SECONDS} END AS seconds,
+       CASE WHEN j.not_before = {NEVER} THEN (
+           SELECT 'It waits for the output of ' || string_agg(DISTINCT source_id, ' and ') || '.'
+           FROM waits WHERE job_id = j.id) END AS waiting,
        (SELECT count(*) FROM artifacts WHERE job_id = j.id AND role = 'stream') AS segments,
        (SELECT coalesce(json_agg(json_build_object('role', role, 'part', part, 'key', key, 'facts', facts)
                                  ORDER BY part), '[]')
         FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster', 'preview')) AS published,
        (SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) AS attempts
 FROM jobs j"""
-ONE, MANY = SELECT.format(position=POSITION), SELECT.format(position="NULL")
+"""`forecast.annotate` completes the records of queued jobs."""
 
 
 def notify(tx: Tx, job_id: str) -> None:
@@ -30,20 +34,30 @@ def notify(tx: Tx, job_id: str) -> None:
 
 
 def get(tx: Tx, account_id: int, job_id: str) -> Row:
-    if row := tx.first(f"{ONE} WHERE j.id = %(id)s AND j.account_id = %(account)s", id=job_id, account=account_id):
+    if row := tx.first(f"{MANY} WHERE j.id = %(id)s AND j.account_id + 0 = %(account)s", id=job_id, account=account_id):
+        forecast.annotate(tx, account_id, [row])
+        return row
+    raise NotFound("There is no such job.")
+
+
+def lock(tx: Tx, account_id: int, job_id: str) -> Row:
+    """The job's bare row."""
+    statement = "SELECT * FROM jobs WHERE id = %(id)s AND account_id + 0 = %(account)s FOR NO KEY UPDATE"
+    if row := tx.first(statement, id=job_id, account=account_id):
         return row
     raise NotFound("There is no such job.")
 
 
 def of_batch(tx: Tx, account_id: int, batch_id: str) -> list[Row]:
-    """In the order submitted. Counting thousands of places in the queue would cost more than the rest together."""
+    """In the order submitted."""
     rows = tx.all(
-        f"{MANY} WHERE j.batch_id = %(id)s AND j.account_id = %(account)s ORDER BY j.seq",
+        f"{MANY} WHERE j.batch_id = %(id)s AND j.account_id + 0 = %(account)s ORDER BY j.seq",
         id=batch_id,
         account=account_id,
     )
     if not rows:
         raise NotFound("There is no such batch.")
+    forecast.annotate(tx, account_id, rows)
     return rows
 
 
@@ -59,8 +73,18 @@ def page(tx: Tx, account_id: int, limit: int, after: str | None, **equal: str | 
             raise NotFound("The job named by `after` doesn't exist.", "after")
         conditions.append("j.seq < %(seq)s")
     where = " AND ".join(["j.account_id = %(account)s", *conditions])
-    statement = f"{ONE} WHERE {where} ORDER BY j.seq DESC LIMIT %(limit)s"
-    return tx.all(statement, account=account_id, limit=limit, **equal, **(cursor or {}))
+    statement = f"{MANY} WHERE {where} ORDER BY j.seq DESC LIMIT %(limit)s"
+    rows = tx.all(statement, account=account_id, limit=limit, **equal, **(cursor or {}))
+    forecast.annotate(tx, account_id, rows)
+    return rows
+
+
+def next_up(tx: Tx, account_id: int, limit: int) -> list[Row]:
+    """Its queued jobs that will start first."""
+    statement = f"{MANY} WHERE j.account_id = %(account)s AND {READY} ORDER BY -j.priority, j.seq LIMIT %(limit)s"
+    rows = tx.all(statement, account=account_id, limit=limit)
+    forecast.annotate(tx, account_id, rows)
+    return rows
 
 
 def stream_access(tx: Tx, job_id: str) -> Row | None:

@@ -4,11 +4,12 @@ from farm.db import Tx
 from farm.jobs import records, transitions
 
 
-def delete(tx: Tx, account_id: int, job_id: str) -> None:
-    """A job that hasn't ended is cancelled first."""
-    transitions.cancel(tx, account_id, job_id)
+def delete(tx: Tx, account_id: int, job_id: str) -> bool:
+    """A job that hasn't ended is cancelled first. Returns whether a worker had it."""
+    was_running = transitions.cancel(tx, account_id, job_id)
     tx.run("DELETE FROM jobs WHERE id = %(id)s", id=job_id)
     records.notify(tx, job_id)
+    return was_running
 
 
 def delete_expired(tx: Tx) -> bool:

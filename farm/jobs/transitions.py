@@ -1,57 +1,58 @@
 """Every change of a job's status. Each locks the job's row, and writes the outbox in the same transaction."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from farm import workers
 from farm.db import Row, Tx, as_json
-from farm.jobs import artifacts, records
+from farm.fleet import timings, usage
+from farm.jobs import artifacts, records, stages
 from farm.jobs.artifacts import Artifact
+from farm.jobs.lanes import READY
 from farm.jobs.lease import Lease, hold
 from farm.jobs.setbacks import Standing, judge
-from farm.spec.errors import NotFound
 from farm.spec.job import Failure, Metrics, Progress, Setback, Status
 from farm.spec.thrift import Thrift
 from farm.webhooks import outbox
 
 SWEEP_ROWS = 100
+SPENT = ["journal", "input", "lora", "preview", "carry", "piece", "sound"]
+"""What a job that has succeeded needs no more."""
 LOST = Failure(code="worker_lost", message="The worker stopped renewing its lease.")
 LATE = Failure(code="deadline_exceeded", message="The job did not finish within its deadline_seconds.")
 
 
-def start(tx: Tx, job_id: str, worker: str, lease_seconds: float) -> Row:
-    """Open an attempt on a queued job, whose row the caller has locked."""
-    job = tx.one(
-        """UPDATE jobs SET status = 'running', attempt = attempt + 1, started_at = coalesce(started_at, now()),
-                           lease_until = now() + make_interval(secs => %(lease)s),
-                           progress = progress || '{"stage": "preparing"}'
-           WHERE id = %(id)s AND status = 'queued' RETURNING *""",
-        id=job_id,
-        lease=lease_seconds,
-    )
-    tx.run(
-        """INSERT INTO attempts (job_id, number, worker, checkpoint_before)
-           VALUES (%(id)s, %(attempt)s, %(worker)s, %(checkpoint)s)""",
-        **job,
+def start(tx: Tx, job_ids: list[str], worker: str, lease_seconds: float) -> list[Row]:
+    """Open an attempt on each of some queued jobs, whose rows the caller has locked."""
+    jobs = tx.all(
+        """WITH started AS (
+               UPDATE jobs SET status = 'running', attempt = attempt + 1, metrics = NULL,
+                               started_at = coalesce(started_at, clock_timestamp()),
+                               lease_until = now() + make_interval(secs => %(lease)s),
+                               progress = progress || '{"stage": "preparing"}'
+               WHERE id = ANY(%(ids)s) RETURNING *),
+           opened AS (INSERT INTO attempts (job_id, number, worker, checkpoint_before)
+                      SELECT id, attempt, %(worker)s, checkpoint FROM started)
+           SELECT *, pg_notify(%(channel)s, id) FROM started""",
+        ids=job_ids,
         worker=worker,
+        lease=lease_seconds,
+        channel=records.CHANNEL,
     )
-    if job["attempt"] == 1:
-        outbox.enqueue(tx, job, "job.started")
-    records.notify(tx, job_id)
-    return job
+    for job in jobs:
+        if job["attempt"] == 1:
+            outbox.enqueue(tx, job, "job.started")
+    return sorted(jobs, key=lambda job: job["seq"])
 
 
 def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics, steps: int | None = None) -> None:
     job = hold(tx, lease)
     steps = steps or job["progress"].get("total_steps")
     artifacts.add(tx, job["id"], outputs)
-    artifacts.drop(tx, job["id"], ["input", "lora", "preview", "carry", "piece", "sound"])
-    progress = Progress(fraction=1, step=steps or 0, total_steps=steps)
-    tx.run(
-        "UPDATE jobs SET metrics = %(metrics)s, progress = %(progress)s WHERE id = %(id)s",
-        id=job["id"],
-        metrics=as_json(metrics),
-        progress=as_json(progress),
-    )
-    _finish(tx, job, "succeeded")
+    if job["attempt"] == 1:
+        timings.observe(tx, job, metrics.gpu_seconds)
+    progress = Progress(fraction=1, step=steps or 0, total_steps=steps, eta_seconds=0)
+    _finish(tx, job | {"metrics": metrics.model_dump()}, "succeeded", progress=progress)
 
 
 def fail(tx: Tx, lease: Lease, failure: Failure) -> None:
@@ -63,38 +64,40 @@ def set_back(tx: Tx, lease: Lease, setback: Setback, cause: Failure, *, shared: 
     job = hold(tx, lease)
     attempt = tx.one(
         """UPDATE attempts SET finished_at = now(), outcome = %(outcome)s, cause = %(cause)s
-           WHERE job_id = %(job_id)s AND number = %(attempt)s RETURNING checkpoint_before""",
+           WHERE job_id = %(job_id)s AND number = %(attempt)s RETURNING worker, checkpoint_before""",
         **vars(lease),
         outcome=setback,
         cause=cause.message,
     )
     before = Standing(job["crashes"], job["losses"], Thrift(job["thrift"]))
     after = judge(before, setback, cause, advanced=job["checkpoint"] > attempt["checkpoint_before"], shared=shared)
+    needs_mb = job["needs_mb"]
+    if after.failure and setback == "out_of_memory" and (more := workers.outgrown(tx, attempt["worker"], job["model"])):
+        after, needs_mb = replace(before, thrift=Thrift.ALONE), more
     if after.failure:
         _finish(tx, job, "failed", after.failure)
         return
+    usage.charge(tx, job, _used(job), succeeded=False)
     tx.run(
         """UPDATE jobs SET status = 'queued', lease_until = NULL, crashes = %(crashes)s, losses = %(losses)s,
                            thrift = %(thrift)s, not_before = now() + make_interval(secs => %(wait)s),
-                           progress = progress || '{"stage": "queued"}'
+                           needs_mb = %(needs_mb)s, gpu_seconds = gpu_seconds + %(used)s,
+                           progress = progress || '{"stage": "queued", "eta_seconds": null}'
            WHERE id = %(id)s""",
         **vars(after),
+        needs_mb=needs_mb,
+        used=_used(job),
         id=job["id"],
     )
     records.notify(tx, job["id"])
 
 
-def cancel(tx: Tx, account_id: int, job_id: str) -> None:
-    """It takes effect here and now; the worker finds its lease gone. A job that has ended stays as it is."""
-    job = tx.first(
-        "SELECT * FROM jobs WHERE id = %(id)s AND account_id = %(account)s FOR NO KEY UPDATE",
-        id=job_id,
-        account=account_id,
-    )
-    if job is None:
-        raise NotFound("There is no such job.")
+def cancel(tx: Tx, account_id: int, job_id: str) -> bool:
+    """It takes effect here and now. Returns whether a worker had the job, and will find its lease gone."""
+    job = records.lock(tx, account_id, job_id)
     if job["finished_at"] is None:
         _finish(tx, job, "canceled")
+    return bool(job["status"] == "running")
 
 
 def expire_leases(tx: Tx, lease_seconds: float) -> list[Row]:
@@ -118,7 +121,7 @@ def fail_overdue(tx: Tx) -> list[Row]:
 
 
 def fail_unservable(tx: Tx, model: str, cause: str) -> list[Row]:
-    jobs = _sweep(tx, "status = 'queued' AND model = %(model)s", model=model)
+    jobs = _sweep(tx, f"{READY} AND model = %(model)s", model=model)
     for job in jobs:
         _finish(tx, job, "failed", Failure(code="model_unavailable", message=f"No worker can run {model}. {cause}"))
     return jobs
@@ -128,19 +131,49 @@ def _sweep(tx: Tx, condition: str, **values: object) -> list[Row]:
     return tx.all(f"SELECT * FROM jobs WHERE {condition} LIMIT {SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED", **values)
 
 
-def _finish(tx: Tx, job: Row, status: Status, failure: Failure | None = None) -> None:
-    tx.run(
+def advance_stages(tx: Tx) -> list[Row]:
+    """Queue jobs whose inputs are made, and fail those whose inputs never will be. The keeper does what is left."""
+    seen: list[Row] = []
+    while len(seen) < SWEEP_ROWS and (jobs := stages.with_news(tx, SWEEP_ROWS - len(seen))):
+        seen += jobs
+        for job in jobs:
+            if failure := stages.digest(tx, job["id"]):
+                _close(tx, job, "failed", failure)
+    return seen
+
+
+def _used(job: Row) -> float:
+    """By its open attempt, as of the last renewal."""
+    return float((job["metrics"] or {}).get("gpu_seconds", 0)) if job["status"] == "running" else 0
+
+
+def _finish(tx: Tx, job: Row, status: Status, failure: Failure | None = None, progress: Progress | None = None) -> None:
+    if _close(tx, job, status, failure, progress):
+        advance_stages(tx)
+
+
+def _close(tx: Tx, job: Row, status: Status, failure: Failure | None, progress: Progress | None = None) -> bool:
+    """Returns whether other jobs wait for this one."""
+    ending = (progress.model_dump() if progress else {"eta_seconds": None}) | {"stage": "done"}
+    closed = tx.one(
         """WITH closed AS (UPDATE attempts SET finished_at = now(), outcome = %(status)s, cause = %(cause)s
-                           WHERE job_id = %(id)s AND finished_at IS NULL)
+                           WHERE job_id = %(id)s AND finished_at IS NULL),
+                dropped AS (DELETE FROM artifacts WHERE job_id = %(id)s AND role = ANY(%(spent)s))
            UPDATE jobs SET status = %(status)s, error = %(error)s, lease_until = NULL, finished_at = now(),
-                           expires_at = now() + retention, progress = progress || %(ending)s
-           WHERE id = %(id)s""",
+                           expires_at = now() + retention, progress = progress || %(ending)s, metrics = %(metrics)s,
+                           gpu_seconds = gpu_seconds + %(used)s
+           WHERE id = %(id)s
+           RETURNING EXISTS (SELECT FROM waits WHERE source_id = id) AS awaited, pg_notify(%(channel)s, id)""",
         id=job["id"],
         status=status,
         cause=failure and failure.message,
         error=as_json(failure),
-        ending=as_json({"stage": "done", "eta_seconds": 0 if status == "succeeded" else None}),
+        ending=as_json(ending),
+        metrics=as_json(job["metrics"]),
+        used=_used(job),
+        spent=SPENT if status == "succeeded" else ["journal"],
+        channel=records.CHANNEL,
     )
-    artifacts.drop(tx, job["id"], ["journal"])
+    usage.charge(tx, job, _used(job), status == "succeeded")
     outbox.enqueue(tx, job, f"job.{status}")
-    records.notify(tx, job["id"])
+    return bool(closed["awaited"])

@@ -1,4 +1,4 @@
-"""The keeper's rounds: lapsed leases, deadlines, jobs that no worker can run, retention and stray objects."""
+"""The keeper's rounds: lapsed leases, deadlines, jobs that no worker can run, stages, batches, and tidying."""
 
 import time
 
@@ -6,7 +6,8 @@ import structlog
 
 from farm import workers
 from farm.bus import WEBHOOK_QUEUE, model_queue
-from farm.jobs import removal, transitions
+from farm.fleet import commands, tallies, usage
+from farm.jobs import batches, removal, transitions
 from farm.services import Services
 from farm.storage import files, ledger
 from farm.webhooks import outbox
@@ -45,10 +46,30 @@ class Sweeps:
             self._services.bus.wake(WEBHOOK_QUEUE)
         return len(failed) >= transitions.SWEEP_ROWS
 
+    def stages(self) -> bool:
+        with self._services.db.begin() as tx:
+            moved = transitions.advance_stages(tx)
+        for model in {job["model"] for job in moved}:
+            self._services.bus.wake(model_queue(model))
+        return bool(moved)
+
+    def batches(self) -> bool:
+        with self._services.db.begin() as tx:
+            announced = batches.announce_finished(tx)
+        if announced:
+            self._services.bus.wake(WEBHOOK_QUEUE)
+        return bool(announced)
+
+    def counters(self) -> None:
+        with self._services.db.begin() as tx:
+            tallies.fold(tx)
+            usage.fold(tx)
+
     def retention(self) -> bool:
         with self._services.db.begin() as tx:
             files.delete_expired(tx)
             outbox.tidy(tx)
+            commands.tidy(tx)
             workers.forget_departed(tx)
             return removal.delete_expired(tx)
 

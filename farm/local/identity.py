@@ -43,6 +43,8 @@ class Identity(Value):
             "FARM_S3_BUCKET": BUCKET,
             "FARM_S3_ACCESS_KEY": self.s3_access_key,
             "FARM_S3_SECRET_KEY": self.s3_secret_key,
+            "FARM_GARAGE_ADMIN_URL": f"http://127.0.0.1:{self.ports['garage_admin']}",
+            "FARM_GARAGE_ADMIN_TOKEN": self.garage_admin_token,
         }
 
 

@@ -67,8 +67,10 @@ class Courier:
     def _send(self, delivery: Row, secrets: list[str]) -> tuple[DeliveryTry, str | None]:
         settings, now = self._settings, datetime.now(UTC)
         api_url = settings.public_url or f"http://127.0.0.1:{settings.port}"
-        job = Presenter(self._bucket, settings.link_seconds, api_url, delivery["link_secret"]).job(delivery["record"])
-        body = to_json({"type": delivery["type"], "timestamp": delivery["created_at"], "data": job})
+        data = delivery["record"]
+        if delivery["type"].startswith("job."):
+            data = Presenter(self._bucket, settings.link_seconds, api_url, delivery["link_secret"]).job(data)
+        body = to_json({"type": delivery["type"], "timestamp": delivery["created_at"], "data": data})
         headers = {
             "Content-Type": "application/json",
             "webhook-id": delivery["id"],

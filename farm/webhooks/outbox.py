@@ -1,4 +1,4 @@
-"""The deliveries table: one row for each event that a job's webhook asked for."""
+"""The deliveries table: one row for each event that a webhook asked for."""
 
 from collections.abc import Collection
 from itertools import accumulate
@@ -27,19 +27,26 @@ def enqueue(tx: Tx, job: Row, event: str) -> bool:
         tx.run(f"DELETE FROM deliveries WHERE job_id = %(id)s AND type = 'job.progress' AND {IDLE}", id=job["id"])
     if event not in webhook["events"]:
         return False
-    url = urlsplit(webhook["url"])
+    record = records.get(tx, job["account_id"], job["id"])
+    add(tx, job["account_id"], job["id"], event, webhook["url"], record)
+    return True
+
+
+def add(tx: Tx, account_id: int, subject: str, event: str, url: str, record: object) -> None:
+    """The subject is a job or a batch."""
+    parts = urlsplit(url)
     tx.run(
         """INSERT INTO deliveries (id, account_id, job_id, subject, type, url, lanes, record)
-           VALUES (%(id)s, %(account)s, %(job)s, %(job)s, %(type)s, %(url)s, %(lanes)s, %(record)s)""",
+           VALUES (%(id)s, %(account)s, %(job)s, %(subject)s, %(type)s, %(url)s, %(lanes)s, %(record)s)""",
         id=new_id("msg"),
-        account=job["account_id"],
-        job=job["id"],
+        account=account_id,
+        job=subject if event.startswith("job.") else None,
+        subject=subject,
         type=event,
-        url=webhook["url"],
-        lanes=list(accumulate([str(job["account_id"]), f" {url.hostname}:{url.port}", url.path or "/"])),
-        record=as_json(records.get(tx, job["account_id"], job["id"])),
+        url=url,
+        lanes=list(accumulate([str(account_id), f" {parts.hostname}:{parts.port}", parts.path or "/"])),
+        record=as_json(record),
     )
-    return True
 
 
 def take(tx: Tx, seconds: float, full_lanes: Collection[str]) -> Row | None:
@@ -91,5 +98,5 @@ def redeliver(tx: Tx, account_id: int, delivery_id: str) -> Delivery:
 
 
 def tidy(tx: Tx) -> None:
-    """Forget what was sent for jobs that have been deleted."""
+    """Forget what was sent for batches, and for jobs that have been deleted."""
     tx.run("DELETE FROM deliveries WHERE job_id IS NULL AND status <> 'pending'")

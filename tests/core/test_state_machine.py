@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule, run_state_machine_as_test
 
-from farm.jobs import checkpoints, transitions
+from farm.jobs import checkpoints, retry, transitions
 from farm.jobs.artifacts import Artifact
 from farm.jobs.submit import Intake
 from farm.outbound.policy import Policy
@@ -76,7 +76,10 @@ def machine_for(site):
 
         @rule(lease=leases, fraction=st.floats(0, 0.99))
         def renew(self, lease, fraction):
-            self.fenced(checkpoints.renew, lease, 60, Progress(fraction=fraction), None)
+            before = self.actual()
+            lost = clerk.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(fraction=fraction))], 60)
+            assert lost == [lease] * (self.holder.get(lease.job_id) != lease)
+            assert (self.actual() == before) == bool(lost)
 
         @rule(lease=leases, calls=st.integers(1, 5))
         def journal(self, lease, calls):
@@ -127,7 +130,7 @@ def machine_for(site):
         @rule(target=jobs, job=jobs)
         def retry(self, job):
             with suppress(Conflict):
-                new = clerk.do(Intake(Policy(["127.0.0.1"]), None, None).retry, clerk.caller, job)["id"]
+                new = clerk.do(retry.job, Intake(Policy(["127.0.0.1"]), None, None), clerk.caller, job)[0]["id"]
                 assert self.status[job] in ("failed", "canceled")
                 self.status[new], self.priority[new] = "queued", self.priority[job]
                 return new

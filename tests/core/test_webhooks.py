@@ -93,10 +93,10 @@ def test_progress_is_throttled_and_never_follows_the_final_event(post):
         post.clerk.submit(webhook={"url": receiver.url, "events": ["job.progress", "job.succeeded"]})
         lease = post.clerk.claim()
         for step in range(1, 20):
-            post.clerk.do(checkpoints.renew, lease, 60, Progress(step=step), None)
+            post.clerk.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=step))], 60)
             post.courier.dispatch()
         post.desk.sql("UPDATE jobs SET announced_at = NULL RETURNING id")
-        post.clerk.do(checkpoints.renew, lease, 60, Progress(step=20), None)
+        post.clerk.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=20))], 60)
         post.clerk.finish(lease)
         assert not post.courier.dispatch(), "the final event must wait for the one in flight"
         release.set()

@@ -54,7 +54,7 @@ def test_a_minute_in_three_scenes_is_watchable_while_it_renders(farm, receiver):
     assert np.array_equal(streamed, frames), "the MP4 should be the stream's own packets"
     assert httpx2.get(stream_url[:-1] + "x").status_code == 403
 
-    etas = [update.eta_seconds for update in updates if update.eta_seconds is not None]
+    etas = [update.eta_seconds for update in updates if update.eta_seconds is not None and update.stage != "queued"]
     assert all(a.fraction <= b.fraction and a.step <= b.step for a, b in pairwise(updates))
     assert (etas == sorted(etas, reverse=True), len(etas) > 20, updates[-1].step) == (True, True, 30 * 12)
     until(lambda: receiver.events()[-1]["type"] == "job.succeeded")

@@ -1,17 +1,20 @@
 """Plays a worker's part in the database, with no engine."""
 
+import copy
 import io
 from datetime import timedelta
 
-from farm.accounts import keys
-from farm.jobs import claim, transitions
+from farm.accounts import accounts, keys
+from farm.jobs import claim, lanes, transitions
 from farm.jobs.artifacts import Artifact
 from farm.jobs.submit import Intake
 from farm.outbound.policy import Policy
+from farm.spec.admin import AccountLimits
 from farm.spec.job import Metrics
 from farm.spec.request import JobRequest
 from farm.storage import ledger
 from farm.storage.bucket import Bucket
+from farm_worker.supervisor.dispatch import turn
 
 FACTS = {"content_type": "video/mp4", "bytes": 4, "sha256": "0" * 64, "width": 128, "height": 128}
 
@@ -30,8 +33,18 @@ class Clerk:
         return self.do(intake.submit, self.caller, [JobRequest(prompt="red", **fields)], None)[0]["id"]
 
     def claim(self, lease_seconds=60):
-        claimed = self.do(claim.claim, "clerk", lease_seconds, "demo", None, -1000)
-        return claimed and claimed.lease
+        """The demo job whose turn it is."""
+        with self.db.begin() as tx:
+            for lane in sorted((lane for lane in lanes.open_to(tx, 0) if lane.model == "demo"), key=turn):
+                return claim.take(tx, claim.Claimant("clerk", 0, lease_seconds), lane)[0].lease
+        return None
+
+    def account(self, name, **limits):
+        """A clerk that submits for another account."""
+        other, issued = copy.copy(self), self.do(keys.issue, name, False)
+        self.do(accounts.set_limits, name, AccountLimits(**limits))
+        other.caller, other.key = self.do(keys.authenticate, issued.key), issued.key
+        return other
 
     def upload(self, lease, role, part=0, facts=FACTS):
         key = self.bucket.key("jobs", lease.job_id, lease.attempt, role, part)
@@ -39,7 +52,7 @@ class Clerk:
         self.bucket.upload(key, io.BytesIO(b"clip"))
         return Artifact(role, part, key, facts)
 
-    def finish(self, lease=None):
+    def finish(self, lease=None, gpu_seconds=0):
         lease = lease or self.claim()
-        self.do(transitions.succeed, lease, [output := self.upload(lease, "output")], Metrics())
+        self.do(transitions.succeed, lease, [output := self.upload(lease, "output")], Metrics(gpu_seconds=gpu_seconds))
         return output.key

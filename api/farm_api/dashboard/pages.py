@@ -36,7 +36,7 @@ class Filters(Value):
 def activity() -> dict[str, list[Job]]:
     with farm().db.begin() as tx:
         active = records.page(tx, caller().account_id, FEW, None, status="running")
-        active += browse.next_up(tx, caller().account_id, FEW - len(active))
+        active += records.next_up(tx, caller().account_id, FEW - len(active))
         latest = records.page(tx, caller().account_id, FEW, None, status="succeeded")
     return {"active": shown(active), "latest": shown(latest)}
 
@@ -50,7 +50,7 @@ def activity_panel() -> Response:
 def queue() -> Response:
     account = caller().account_id
     with farm().db.begin() as tx:
-        running, queued = records.page(tx, account, ROWS, None, status="running"), browse.next_up(tx, account, ROWS)
+        running, queued = records.page(tx, account, ROWS, None, status="running"), records.next_up(tx, account, ROWS)
         ended = [record for status in FINAL for record in records.page(tx, account, FEW, None, status=status)]
         counts = browse.unfinished(tx, account)
         working = sum(worker.state not in ("draining", "drained", "asleep") for worker in workers.live(tx))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from farm.jobs.records import POSITION_LIMIT
+from farm.jobs.forecast import POSITION_LIMIT
 from farm.spec.job import Job, Output
 
 

@@ -1,13 +1,15 @@
 """/v1/batches"""
 
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 
 from flask import Response
 
-from farm.jobs import records, transitions
-from farm.spec.job import Batch
-from farm.spec.request import BatchRequest
+from farm.jobs import batches, records, retry, transitions
+from farm.spec.batch import NewBatch
+from farm.spec.errors import NotFound
+from farm.spec.job import Batch, BatchSummary
 from farm.spec.values import new_id
 from farm_api import accept
 from farm_api.auth import keyed
@@ -19,16 +21,23 @@ routes = keyed("batches")
 
 
 def _batch(batch_id: str) -> Batch:
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
+        summary = batches.summary(tx, caller().account_id, batch_id)
         found = records.of_batch(tx, caller().account_id, batch_id)
     jobs = list(map(presenter().job, found))
-    return Batch(id=batch_id, counts=Counter(job.status for job in jobs), jobs=jobs)
+    return Batch(**dict(summary) | {"counts": Counter(job.status for job in jobs)}, jobs=jobs)
 
 
 @routes.post("/batches", responses={202: Batch})
-def submit_batch(body: BatchRequest, header: Once) -> Response:
+def submit_batch(body: NewBatch, header: Once) -> Response:
     """Submit many jobs: all are accepted, or none"""
-    return reply(_batch(accept.submit(body.jobs, header.idempotency_key, new_id("batch"))["batch_id"]), 202)
+    if body.webhook:
+        farm().intake.screen_url("webhook.url", str(body.webhook.url))
+    batch_id = accept.submit(body.requests(), header.idempotency_key, new_id("batch"))["batch_id"]
+    if body.webhook and "batch.finished" in body.webhook.events:
+        with farm().db.begin() as tx:  # if this fails, so does the request, and its repeat comes here again
+            batches.watch(tx, caller().account_id, batch_id, str(body.webhook.url))
+    return reply(_batch(batch_id), 202)
 
 
 @routes.get("/batches/<id>", responses={200: Batch})
@@ -37,16 +46,32 @@ def get_batch(path: ById) -> Response:
     return reply(_batch(path.id))
 
 
+@routes.get("/batches/<id>/summary", responses={200: BatchSummary})
+def get_batch_summary(path: ById) -> Response:
+    """Read a batch's progress and cost, without its jobs"""
+    with farm().db.read() as tx:
+        return reply(batches.summary(tx, caller().account_id, path.id))
+
+
+@routes.post("/batches/<id>/retry", responses={202: Batch})
+def retry_batch(path: ById, header: Once) -> Response:
+    """Make a new batch from the failed and canceled jobs of one"""
+    batch_id, once = new_id("batch"), accept.once(header.idempotency_key)
+    made = accept.commit(once, lambda tx: retry.batch(tx, farm().intake, caller(), path.id, batch_id), batch_id)
+    return reply(_batch(made["batch_id"]), 202)
+
+
 @routes.post("/batches/<id>/cancel", responses={200: Batch})
 def cancel_batch(path: ById) -> Response:
     """Cancel every job of a batch that hasn't ended"""
     with farm().db.begin() as tx:
-        found = records.of_batch(tx, caller().account_id, path.id)
+        found = batches.unfinished(tx, caller().account_id, path.id)
     # From the back, or workers would start each next job just before its turn to be cancelled.
-    unfinished = (record["id"] for record in reversed(found) if not record["finished_at"])
+    unfinished = reversed(found)
     while some := list(islice(unfinished, transitions.SWEEP_ROWS)):
         with farm().db.begin() as tx:
             for job_id in some:
-                transitions.cancel(tx, caller().account_id, job_id)
+                with suppress(NotFound):  # deleted meanwhile
+                    transitions.cancel(tx, caller().account_id, job_id)
     announce_cancel()
     return reply(_batch(path.id))

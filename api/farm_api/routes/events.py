@@ -21,7 +21,7 @@ def _changes(before: Row | None, now: Row) -> list[str]:
     segments = ["job.segment"] * (now["segments"] - before["segments"] if before else 0)
     if before is None or now["status"] != before["status"]:
         return ["job.started", *segments] if now["status"] == "running" else [*segments, f"job.{now['status']}"]
-    moved = any(now[field] != before[field] for field in ("progress", "loading", "queue_position"))
+    moved = any(now[field] != before[field] for field in ("progress", "loading", "queue_position", "waiting"))
     return segments or ["job.progress"] * moved
 
 

@@ -7,9 +7,9 @@ from pydantic import Field
 from werkzeug import Response as Redirect
 
 from farm.bus import WEBHOOK_QUEUE
-from farm.jobs import records, removal, transitions
+from farm.jobs import records, removal, retry, submit, transitions
 from farm.spec.errors import Conflict, NotFound
-from farm.spec.job import Job, JobPage
+from farm.spec.job import Job, JobChange, JobPage
 from farm.spec.request import JobRequest
 from farm.spec.values import Input
 from farm_api import accept
@@ -28,8 +28,9 @@ def _job(job_id: str, wait: float = 0) -> Job:
     return presenter().job(deque(farm().watcher.follow(caller().account_id, job_id, wait), maxlen=1).pop())
 
 
-def announce_cancel() -> None:
-    farm().bus.recheck_leases()
+def announce_cancel(was_running: bool = True) -> None:
+    if was_running:
+        farm().bus.recheck_leases()
     farm().bus.wake(WEBHOOK_QUEUE)
 
 
@@ -45,7 +46,7 @@ def submit_job(body: JobRequest, header: Submission) -> Response:
 @routes.get("/jobs", responses={200: JobPage})
 def list_jobs(query: JobFilter) -> Response:
     """List jobs, newest first"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         filters = {"status": query.status, "model": query.model, "batch_id": query.batch}
         found = records.page(tx, caller().account_id, query.limit + 1, query.after, **filters)
     jobs = list(map(presenter().job, found[: query.limit]))
@@ -56,6 +57,15 @@ def list_jobs(query: JobFilter) -> Response:
 def get_job(path: ById, header: Patience) -> Response:
     """Read a job"""
     return reply(_job(path.id, header.seconds))
+
+
+@routes.patch("/jobs/<id>", responses={200: Job})
+def change_job(path: ById, body: JobChange) -> Response:
+    """Change a queued job's priority"""
+    with farm().db.begin() as tx:
+        submit.reprioritise(tx, caller(), path.id, body.priority)
+    farm().bus.look_for_work()
+    return reply(_job(path.id))
 
 
 @routes.get("/jobs/<id>/content", responses={302: None})
@@ -73,15 +83,15 @@ def get_content(path: ById, query: WhichOutput) -> Redirect:
 def cancel_job(path: ById) -> Response:
     """Cancel a job, unless it has ended"""
     with farm().db.begin() as tx:
-        transitions.cancel(tx, caller().account_id, path.id)
-    announce_cancel()
+        was_running = transitions.cancel(tx, caller().account_id, path.id)
+    announce_cancel(was_running)
     return reply(_job(path.id))
 
 
 @routes.post("/jobs/<id>/retry", responses={202: Job})
 def retry_job(path: ById, header: Once) -> Response:
     """Make a new job from a failed or canceled one, keeping its finished segments"""
-    new = accept.commit(accept.once(header.idempotency_key), lambda tx: [farm().intake.retry(tx, caller(), path.id)])
+    new = accept.commit(accept.once(header.idempotency_key), lambda tx: retry.job(tx, farm().intake, caller(), path.id))
     return reply(_job(new["id"]), 202)
 
 
@@ -89,6 +99,6 @@ def retry_job(path: ById, header: Once) -> Response:
 def delete_job(path: ById) -> Response:
     """Delete a job and its outputs, cancelling it first if need be"""
     with farm().db.begin() as tx:
-        removal.delete(tx, caller().account_id, path.id)
-    announce_cancel()
+        was_running = removal.delete(tx, caller().account_id, path.id)
+    announce_cancel(was_running)
     return Response(status=204)

@@ -1,12 +1,10 @@
-"""/v1/models, and the workers that serve them."""
+"""/v1/models"""
 
 from flask import Response
 
-from farm import workers
 from farm.db import Tx
 from farm.models import registry
 from farm.models.entry import Entry
-from farm.spec.admin import Worker
 from farm.spec.card import Model, NewModel
 from farm.spec.values import Value
 from farm.spec.weights import Reload, UploadedModel
@@ -19,10 +17,6 @@ routes, admin_routes = keyed("models"), keyed("models", admin=True)
 
 class Models(Value):
     data: list[Model]
-
-
-class Workers(Value):
-    data: list[Worker]
 
 
 def _shown(tx: Tx, entries: list[Entry]) -> list[Model]:
@@ -75,10 +69,3 @@ def remove_model(path: ByName) -> Response:
     with farm().db.begin() as tx:
         registry.remove(tx, path.name, farm().settings.default_model)
     return Response(status=204)
-
-
-@admin_routes.get("/workers", responses={200: Workers})
-def list_workers() -> Response:
-    """List the live workers (admin)"""
-    with farm().db.begin() as tx:
-        return reply(Workers(data=workers.live(tx)))

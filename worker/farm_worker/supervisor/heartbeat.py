@@ -1,62 +1,95 @@
-"""Renews leases and writes progress, on a thread that neither the engine nor Redis nor S3 can hold up."""
+"""Renews leases, writes progress and reads commands, on a thread that the engine, Redis and S3 can't hold up."""
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from farm import workers
+from farm.fleet import commands
+from farm.fleet.commands import Answer, Order
 from farm.jobs import checkpoints
+from farm.jobs.checkpoints import Renewal
 from farm.services import Services, repeat
 from farm.spec.admin import Worker
-from farm.spec.errors import LeaseLost
 from farm_worker.protocol import Stepped
 from farm_worker.supervisor.attempt import Attempt
 
 PROGRESS_SECONDS = 0.1
-Status = tuple[Worker, dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Status:
+    worker: Worker
+    unfit_versions: dict[str, int]
+    busy_seconds: float | None = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Orders:
+    pending: list[Order]
 
 
 class Heartbeat:
-    def __init__(self, services: Services, attempts: Mapping[str, Attempt], status: Callable[[], Status]) -> None:
-        self._services, self._attempts, self._status = services, attempts, status
+    """Each beat is one transaction, however many jobs the worker holds."""
+
+    def __init__(
+        self,
+        services: Services,
+        attempts: Callable[[], Iterable[Attempt]],
+        status: Callable[[], Status],
+        deliver: Callable[[Orders], None],
+    ) -> None:
+        self._services, self._attempts, self._status, self._deliver = services, attempts, status, deliver
         self._period = min(1.0, services.settings.lease_seconds / 5)
         self._due = 0.0
         self._written: dict[str, Stepped | None] = {}
         self._reported: Status | None = None
-        self._reporting = threading.Lock()
+        self._answers: deque[Answer] = deque()
+        self._beating = threading.Lock()
         self._wake = threading.Event()
-        repeat(self._beat, PROGRESS_SECONDS, self._wake)
+        repeat(self.beat, PROGRESS_SECONDS, self._wake)
 
     def recheck(self) -> None:
-        """A lease may have been taken away."""
+        """A lease may have been taken away, or a command given."""
         self._due = 0
         self._wake.set()
 
-    def report(self, always: bool = False) -> None:
-        with self._reporting:
-            if (status := self._status()) != self._reported or always:
-                with self._services.db.begin() as tx:
-                    workers.report(tx, *status, self._services.settings.lease_seconds)
-                self._reported = status
+    def answer(self, answer: Answer) -> None:
+        self._answers.append(answer)
+        self.recheck()
 
-    def _beat(self) -> None:
-        if everything := time.monotonic() >= self._due:
-            self._due = time.monotonic() + self._period
-        written, self._written = self._written, {}
-        for attempt in list(self._attempts.values()):
-            latest = attempt.latest
-            if everything or latest is not written.get(attempt.ticket):
-                self._renew(attempt, latest)
-            self._written[attempt.ticket] = latest
-        self.report(everything)
-        self._services.show_alive()
+    def beat(self) -> None:
+        with self._beating:
+            if everything := time.monotonic() >= self._due:
+                self._due = time.monotonic() + self._period
+            answers = list(self._answers)  # before the status, which must show what they say is done
+            status, latest = self._status(), {attempt: attempt.latest for attempt in self._attempts()}
+            due = {a: step for a, step in latest.items() if everything or step is not self._written.get(a.ticket)}
+            if everything or due or status != self._reported:
+                self._write(due, status if everything or status != self._reported else None, answers)
+            self._written, self._reported = {attempt.ticket: step for attempt, step in latest.items()}, status
 
-    def _renew(self, attempt: Attempt, latest: Stepped | None) -> None:
+    def _write(self, due: dict[Attempt, Stepped | None], status: Status | None, answers: list[Answer]) -> None:
         lease_seconds = self._services.settings.lease_seconds
-        progress, metrics = (latest.progress, latest.metrics) if latest else (None, None)
-        try:
-            with self._services.db.begin() as tx:
-                tx.run("SET LOCAL synchronous_commit = off")  # a renewal that a crash loses is soon made again
-                checkpoints.renew(tx, attempt.claim.lease, lease_seconds, progress, metrics)
-        except LeaseLost:
-            attempt.lose()
+        renewals = [
+            Renewal(a.claim.lease, s.progress, s.metrics) if s else Renewal(a.claim.lease) for a, s in due.items()
+        ]
+        with self._services.db.begin() as tx:
+            if not answers:
+                tx.run("SET LOCAL synchronous_commit = off")  # a beat that a crash loses is soon made again
+            lost = checkpoints.renew(tx, renewals, lease_seconds) if renewals else []
+            for answer in answers:
+                commands.answer(tx, answer)
+            if status:
+                workers.report(tx, status.worker, status.unfit_versions, lease_seconds, status.busy_seconds)
+            pending = commands.pending(tx, status.worker.id) if status else []
+        for _ in answers:
+            self._answers.popleft()
+        if pending:
+            self._deliver(Orders(pending))
+        for attempt in due:
+            if attempt.claim.lease in lost:
+                attempt.lose()
+        self._services.show_alive()

@@ -8,20 +8,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Literal
+from typing import Any, Literal
 
 import structlog
 
 from farm.bus import WEBHOOK_QUEUE, Consumer, model_queue
-from farm.db import Tx
 from farm.jobs import transitions
 from farm.jobs.claim import Claim
-from farm.models import registry
-from farm.models.entry import Entry
 from farm.services import Services
 from farm.spec.admin import Worker, WorkerState
-from farm.spec.errors import InvalidRequest, LeaseLost, Unavailable
-from farm.spec.job import Failure
+from farm.spec.errors import LeaseLost, Unavailable
 from farm_worker.protocol import (
     Configure,
     Ended,
@@ -33,30 +29,26 @@ from farm_worker.protocol import (
     Previewed,
     Rendered,
     Report,
+    Start,
     Stepped,
+    Stop,
 )
 from farm_worker.supervisor.attempt import HANDED_BACK, Attempt, Closed
-from farm_worker.supervisor.dispatch import Dispatcher
+from farm_worker.supervisor.catalogue import Catalogue
 from farm_worker.supervisor.engine_process import Died
-from farm_worker.supervisor.engine_slot import EngineSlot
+from farm_worker.supervisor.engine_slot import EngineSlot, Fetched
+from farm_worker.supervisor.floor import Floor
 from farm_worker.supervisor.health import Health
-from farm_worker.supervisor.heartbeat import Heartbeat, Status
+from farm_worker.supervisor.heartbeat import Heartbeat, Orders, Status
+from farm_worker.supervisor.seeker import Seeker
+from farm_worker.supervisor.steward import Steward
 
-POLL_SECONDS = 1
+TICK_SECONDS = 0.1
 DRAIN_SECONDS = 7
 """For uploads, once the engine has stopped."""
-MOST_PUBLISHING = 8
 log = structlog.get_logger()
 
-Event = Report | Died | Closed | Literal["wake", "drain"]
-
-
-def _preloadable(tx: Tx, name: str) -> Entry | None:
-    try:
-        return registry.get(tx, name)
-    except InvalidRequest as error:
-        log.warning("not_preloading", cause=error.message)
-        return None
+Event = Report | Died | Fetched | Start | Stop | Closed | Orders | Literal["wake", "drain"]
 
 
 class Supervisor:
@@ -67,148 +59,133 @@ class Supervisor:
         self._events: SimpleQueue[Event] = SimpleQueue()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._events.put("drain"))
-        self._attempts: dict[str, Attempt] = {}
-        self._rendering: dict[str, Attempt] = {}
         self._ending: Literal["draining", "stopped"] | None = None
-        self._preload: str | None = settings.preload
-        self._look_at = 0.0
-        self._health, self._dispatcher = Health(), Dispatcher(self._id, settings.lease_seconds)
+        self._health, self._catalogue = Health(), Catalogue(settings.models)
         config = Configure(settings.device, gpu, settings.compile, settings.max_batch, settings.journal_seconds)
-        self._engine = EngineSlot(config, self._events.put, self._health)
-        self._heartbeat = Heartbeat(services, self._attempts, self._status)
+        self._engine = EngineSlot(services, config, self._events.put, self._health)
+        self._floor = Floor(self._engine)
+        self._seeker = Seeker(services, self._id, self._engine, self._floor, self._catalogue, self._health)
+        self._steward = Steward(services, self._engine, self._floor, self._catalogue, self._health, spool)
+        self._heartbeat = Heartbeat(services, self._floor.attempts, self._status, self._events.put)
         self._consumer = Consumer(services.bus, self._id, lambda: self._events.put("wake"), self._heartbeat.recheck)
 
     def run(self) -> None:
         try:
             while not self._ending:
-                self._take_events()
+                self._floor.tend()
+                for answer in self._steward.advance():
+                    self._heartbeat.answer(answer)
+                    self._seeker.hurry()
                 with suppress(Unavailable):
-                    self._look_for_work()
-                warm = self._engine.warm
-                self._consumer.listen(model_queue(warm.entry.name) if warm and self._has_room() else None)
+                    self._seeker.publish_cards()
+                    if self._may_claim():
+                        self._seeker.look(self._begin)
+                listening = self._may_claim() and self._seeker.has_room()
+                self._consumer.listen(*map(model_queue, self._engine.places if listening else ()))
+                self._take_events()
             self._drain()
         finally:
             self._ending = "stopped"
             self._engine.process.kill()
             with suppress(Unavailable):
-                self._heartbeat.report()
+                self._heartbeat.beat()
 
     def _take_events(self) -> None:
         with suppress(Empty):
-            self._handle(self._events.get(timeout=0.1))
+            self._handle(self._events.get(timeout=TICK_SECONDS))
             while True:
                 self._handle(self._events.get_nowait())
-        if any(attempt.in_engine for attempt in self._rendering.values()):
+        if self._floor.those("inside") and not self._engine.mid_load:
             self._engine.process.kill_if_hung(self._services.settings.hang_seconds)
         else:
             self._engine.process.excuse()
 
     def _handle(self, event: Event) -> None:
-        had_room = self._has_room()
         match event:
             case "drain":
                 self._ending = "draining"
-            case Stepped(ticket) | Journalled(ticket) | Rendered(ticket) | Previewed(ticket) | Ended(ticket):
-                if attempt := self._attempts.get(ticket):
-                    attempt.deliver(event)
-                    self._dispatcher.learn(attempt.claim, event.company if isinstance(event, Stepped) else 0)
+            case "wake":
+                self._seeker.hurry()
+            case Start() | Stop():
+                self._floor.on_request(event)
+            case Stepped() | Journalled() | Rendered() | Previewed() | Ended():
+                self._floor.on_report(event)
             case Left(ticket):
-                self._rendering.pop(ticket, None)
+                self._floor.on_left(ticket)
             case Closed(ended):
                 self._close(ended)
+            case Orders(pending):
+                self._steward.accept(pending)
             case Died(cause):
-                self._interrupt(cause)
+                self._floor.on_death(cause)
                 self._engine.on_death(cause, restart=not self._ending)
-            case "wake":
-                pass
             case _:
                 self._engine.on_report(event)
-        if event == "wake" or isinstance(event, Left | Closed | Hello | Loaded | LoadFailed) or not had_room:
-            self._look_at = 0
+                if isinstance(event, Hello | Loaded | LoadFailed):
+                    self._seeker.hurry()
+
+    def _may_claim(self) -> bool:
+        willing = self._steward.allows_claims and not self._health.resting()
+        return willing and self._engine.available and not self._floor.is_swamped()
+
+    def _begin(self, claim: Claim) -> None:
+        to_floor: Any = self._events.put
+        attempt = Attempt(self._services, claim, self._engine.held()[claim.model], to_floor, self._spool)
+        self._floor.add(attempt)
+        attempt.start(self._events.put)
 
     def _close(self, ended: Ended) -> None:
-        attempt = self._attempts.pop(ended.ticket)
-        if not attempt.in_engine:  # otherwise it holds its place until the engine says that it has left
-            self._rendering.pop(ended.ticket, None)
-        self._services.bus.wake(WEBHOOK_QUEUE)
+        attempt = self._floor.on_close(ended.ticket)
+        if attempt.claim.request["webhook"]:
+            self._services.bus.wake(WEBHOOK_QUEUE)
         if ended.how not in ("rendered", "failed"):
-            self._services.bus.wake(model_queue(attempt.model.entry.name))
+            self._services.bus.wake(model_queue(attempt.claim.model))
+        if self._seeker.has_room():  # a stage may have been waiting for it, or its account for a place under its cap
+            self._seeker.hurry()
         if self._health.observe(attempt.claim.lease.job_id, attempt.model.entry, ended):
             log.error("resting", cause=self._health.resting())
 
-    def _interrupt(self, cause: str) -> None:
-        """Only the jobs that were on the GPU can be to blame. One that had already ended ignores this."""
-        suspects = [ticket for ticket, attempt in self._rendering.items() if attempt.in_engine]
-        crash = Failure(code="engine_crashed", message=cause)
-        for ticket, attempt in self._attempts.items():
-            attempt.stop()
-            attempt.deliver(
-                Ended(ticket, "crashed", crash, len(suspects) > 1) if ticket in suspects else Ended(ticket, "stopped")
-            )
-        self._rendering.clear()
-
-    def _claims(self) -> list[Claim]:
-        return [attempt.claim for attempt in self._rendering.values() if attempt.wants_gpu]
-
-    def _has_room(self) -> bool:
-        if self._ending or not self._engine.available or self._health.resting():
-            return False
-        backlog = len(self._attempts) - len(self._rendering)
-        return backlog < MOST_PUBLISHING and self._dispatcher.has_room(self._claims())
-
-    def _look_for_work(self) -> None:
-        if time.monotonic() < self._look_at or not self._has_room():
-            return
-        self._look_at = time.monotonic() + POLL_SECONDS
-        db, warm = self._services.db, self._engine.warm
-        if warm and self._engine.card_is_news:
-            with db.begin() as tx:
-                registry.publish_card(tx, warm.entry, warm.card)
-            self._engine.card_is_news = False
-        while self._has_room():
-            with db.begin() as tx:
-                chosen = self._dispatcher.next(tx, warm.entry if warm else None, self._claims(), self._health.unfit())
-                if chosen is None and self._preload:
-                    chosen = _preloadable(tx, self._preload)
-            self._preload = None
-            if isinstance(chosen, Entry):
-                self._engine.load(chosen)
-            elif chosen and warm:
-                attempt = Attempt(self._services, chosen, warm, self._engine.process.send, self._spool)
-                self._attempts[attempt.ticket] = self._rendering[attempt.ticket] = attempt
-                attempt.start(self._events.put)
-            else:
-                return
-
     def _drain(self) -> None:
-        """Wait for the call in flight, but not for a compiler; then give the uploads a few seconds."""
-        log.info("draining", jobs=len(self._attempts))
-        self._consumer.listen(None)
-        for attempt in self._attempts.values():
+        """Wait for the call in flight, but not for a compiler or a load; then give the uploads a few seconds."""
+        floor, engine = self._floor, self._engine
+        log.info("draining", jobs=len(floor.attempts()))
+        self._consumer.listen()
+        for attempt in floor.attempts():
             attempt.stop()
-        while any(attempt.in_engine for attempt in self._rendering.values()) and not self._engine.process.compiling:
+        while floor.those("inside") and not (engine.process.compiling or engine.mid_load):
             self._take_events()
         deadline = time.monotonic() + DRAIN_SECONDS
-        while self._attempts and time.monotonic() < deadline:
+        while floor.attempts() and time.monotonic() < deadline:
             self._take_events()
         with suppress(Unavailable):  # then the leases run out instead
-            for attempt in self._attempts.values():
+            for attempt in floor.attempts():
                 with suppress(LeaseLost), self._services.db.begin() as tx:
                     transitions.set_back(tx, attempt.claim.lease, "released", HANDED_BACK)
 
     def _status(self) -> Status:
-        engine, unfit, resting = self._engine, self._health.unfit(), self._health.resting()
-        hello, loading, warm = engine.hello, engine.loading, engine.warm
-        state: WorkerState = "rendering" if self._attempts else "idle"
-        if not engine.greeted or self._preload:
+        engine, unfit, resting, attempts = (
+            self._engine,
+            self._health.unfit(),
+            self._health.resting(),
+            self._floor.attempts(),
+        )
+        hello, loading, held = engine.hello, engine.loading, engine.shown()
+        state: WorkerState = "loading" if loading else "rendering" if attempts else "idle"
+        if not loading and (not engine.greeted or self._seeker.preload):
             state = "starting"
         worker = Worker(
             id=self._id,
-            state=self._ending or ("failing" if resting else "loading" if loading else state),
+            state=self._ending or self._steward.resting_as or ("failing" if resting else state),
             device=hello and hello.device,
-            gpu_memory_mb=hello.gpu_memory_mb if hello else 0,
-            model=loading.name if loading else warm and warm.entry.name,
+            gpu_memory_mb=engine.gpu_mb,
+            model=loading.entry.name if loading else engine.latest if engine.latest in held else None,
             notes=[*engine.notes, *filter(None, [resting])],
             unfit={model: mark.cause for model, mark in unfit.items()},
+            declined=self._catalogue.declined,
+            models=held,
+            memory_mb=engine.memory_mb,
+            download=engine.download,
+            jobs=[attempt.claim.lease.job_id for attempt in attempts],
+            profiling=engine.profiling,
         )
-        return worker, {model: mark.version for model, mark in unfit.items()}
+        return Status(worker, {model: mark.version for model, mark in unfit.items()}, self._floor.busy_seconds())

@@ -1,0 +1,64 @@
+"""/metrics, for Prometheus. All of it comes from Postgres, so every API process gives the same answer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from flask import Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from farm import workers
+from farm.db import Tx
+from farm.fleet import signals, usage
+from farm.spec.admin import WorkerState
+from farm_api.auth import keyed
+from farm_api.context import farm
+
+GAUGES = {
+    "queued": ("farm_jobs_queued", "Jobs that are ready to run."),
+    "blocked": ("farm_jobs_blocked", "Jobs that wait for another job's output."),
+    "running": ("farm_jobs_running", "Jobs that a worker holds."),
+    "backlog_gpu_seconds": ("farm_backlog_gpu_seconds", "Estimated work in queued and running jobs."),
+    "oldest_wait_seconds": ("farm_oldest_wait_seconds", "How long the oldest queued job has been ready."),
+    "workers": ("farm_model_workers", "Live workers that would take the model's jobs."),
+    "wanted_workers": ("farm_wanted_workers", "Workers that would clear the backlog in the target time."),
+    "paused": ("farm_model_paused", "1 while an admin has paused the model."),
+}
+COUNTERS = {
+    "gpu_seconds": ("farm_gpu_seconds", "Engine time used."),
+    "succeeded": ("farm_jobs_succeeded", "Jobs that have succeeded."),
+}
+
+routes = keyed("metrics", admin=True)
+routes.url_prefix = None
+
+
+@dataclass(frozen=True)
+class Scrape:
+    tx: Tx
+
+    def collect(self) -> Iterator[Metric]:
+        demands = signals.queue(self.tx, farm().settings.target_backlog_seconds).models
+        for field, (name, meaning) in GAUGES.items():
+            gauge = GaugeMetricFamily(name, meaning, labels=["model"])
+            for demand in demands:
+                gauge.add_metric([demand.model], getattr(demand, field))
+            yield gauge
+        states, counts = GaugeMetricFamily("farm_workers", "Live workers.", labels=["state"]), workers.states(self.tx)
+        for state in get_args(WorkerState)[:-1]:
+            states.add_metric([state], counts.get(state, 0))
+        yield states
+        totals = usage.totals(self.tx)
+        for field, (name, meaning) in COUNTERS.items():
+            counter = CounterMetricFamily(name, meaning, labels=["account", "model"])
+            for total in totals:
+                counter.add_metric([total["account"], total["model"]], total[field])
+            yield counter
+
+
+@routes.get("/metrics", responses={200: {"description": "Metrics", "content": {"text/plain": {}}}})
+def get_metrics() -> Response:
+    """The queue, the workers and usage, for Prometheus (admin)"""
+    with farm().db.read() as tx:
+        return Response(generate_latest(Scrape(tx)), content_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,61 @@
+"""/v1/queue, /v1/usage, and pausing a model."""
+
+from datetime import UTC, date, datetime, timedelta
+
+from flask import Response
+from pydantic import Field
+
+from farm.fleet import signals, usage
+from farm.spec.fleet import ModelDemand, Queue, Usage
+from farm.spec.values import Input, Value
+from farm_api.auth import keyed
+from farm_api.context import caller, farm, reply
+from farm_api.params import ByName
+
+USUAL_DAYS = 30
+
+routes, admin_routes = keyed("queue"), keyed("queue", admin=True)
+
+
+class Period(Input):
+    since: date | None = Field(None, description=f"By default, {USUAL_DAYS} days ago.")
+    until: date = Field(date.max, description="The last day to include.")
+
+
+class UsageList(Value):
+    data: list[Usage]
+
+
+def _pause(model: str, paused: bool) -> Response:
+    with farm().db.begin() as tx:
+        signals.pause(tx, model, paused)
+        demands = signals.queue(tx, farm().settings.target_backlog_seconds).models
+    farm().bus.look_for_work()
+    return reply(next(demand for demand in demands if demand.model == model))
+
+
+@routes.get("/queue", responses={200: Queue})
+def get_queue() -> Response:
+    """The whole farm's demand, and the workers that it calls for"""
+    with farm().db.read() as tx:
+        return reply(signals.queue(tx, farm().settings.target_backlog_seconds))
+
+
+@routes.get("/usage", responses={200: UsageList})
+def get_usage(query: Period) -> Response:
+    """Your account's GPU-seconds by day and model; for an admin, everyone's"""
+    since = query.since or datetime.now(UTC).date() - timedelta(days=USUAL_DAYS)
+    with farm().db.read() as tx:
+        return reply(UsageList(data=usage.of(tx, None if caller().admin else caller().account_id, since, query.until)))
+
+
+@admin_routes.post("/models/<name>/pause", responses={200: ModelDemand})
+def pause_model(path: ByName) -> Response:
+    """Start no more of a model's jobs. They are still accepted (admin)"""
+    return _pause(path.name, True)
+
+
+@admin_routes.post("/models/<name>/resume", responses={200: ModelDemand})
+def resume_model(path: ByName) -> Response:
+    """Undo a pause (admin)"""
+    return _pause(path.name, False)

@@ -5,12 +5,10 @@
 """
 
 import argparse
-import hashlib
 import json
 import os
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,7 +19,6 @@ from PIL import Image
 from bench.rig import Servers, Site
 from farm.models import registry
 from farm.services import Services
-from farm.spec.weights import PIECE_BYTES
 from farm_worker.media import footage, pictures
 from farm_worker.supervisor import weights
 
@@ -42,20 +39,6 @@ def write_checkpoint(path, size):
         file.writelines(os.urandom(2**20) for _ in range(size >> 20))
 
 
-def upload(site, name, path):
-    def piece(index):
-        with path.open("rb") as file:
-            return os.pread(file.fileno(), PIECE_BYTES, index * PIECE_BYTES)
-
-    def send(sha256):
-        site.client.request("PUT", f"/v1/weights/{sha256}", content=piece(hashes.index(sha256)))
-
-    hashes = [hashlib.sha256(piece(index)).hexdigest() for index in range(-(-path.stat().st_size // PIECE_BYTES))]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(send, site.client.request("POST", "/v1/weights/missing", json={"pieces": hashes})["missing"]))
-    site.client.request("POST", "/v1/models/uploaded", json={"name": name, "files": {path.name: hashes}})
-
-
 def transfer(scratch):
     with Servers(scratch / "servers") as servers, Site(servers) as site:
         site.start("api")
@@ -64,7 +47,7 @@ def transfer(scratch):
             write_checkpoint(path := scratch / "model.safetensors", megabytes << 20)
             for label in ("upload", "upload again"):
                 with timed(f"{megabytes} MiB, {label}"):
-                    upload(site, "large", path)
+                    site.client.upload_model("large", path)
             with site.db.begin() as tx:
                 entry = registry.get(tx, "large")
             for label in ("fetch", "fetch again"):

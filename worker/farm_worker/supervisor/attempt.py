@@ -3,8 +3,9 @@
 import shutil
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -25,10 +26,8 @@ from farm_worker.protocol import (
     JobReport,
     Journalled,
     Loaded,
-    LoraFile,
     Previewed,
     Rendered,
-    Sender,
     Start,
     Stepped,
     Stop,
@@ -51,11 +50,12 @@ class Closed:
 
 
 class Attempt:
-    def __init__(self, services: Services, claim: Claim, model: Loaded, engine: Sender, spool: Path) -> None:
+    def __init__(
+        self, services: Services, claim: Claim, model: Loaded, engine: Callable[[Start | Stop], None], spool: Path
+    ) -> None:
         self.claim, self.model = claim, model
         self.ticket = f"{claim.lease.job_id}-{claim.lease.attempt}"
         self.latest: Stepped | None = None
-        self.in_engine = False
         self._services, self._engine = services, engine
         self._workspace = Workspace(spool / self.ticket)
         self._inbox: SimpleQueue[Journalled | Rendered | Ended] = SimpleQueue()
@@ -64,11 +64,6 @@ class Attempt:
         self._previews = Previews(services, claim.lease, self._workspace)
         self._last_rendered = -1
         self._log = structlog.get_logger().bind(job=claim.lease.job_id, attempt=claim.lease.attempt)
-
-    @property
-    def wants_gpu(self) -> bool:
-        """One that was cancelled while it fetched its inputs doesn't, however long the fetch takes to end."""
-        return self.in_engine or not self._stopping.is_set()
 
     def start(self, on_close: Callable[[Closed], None]) -> None:
         threading.Thread(target=self._run, args=(on_close,), name=self.ticket, daemon=True).start()
@@ -130,25 +125,24 @@ class Attempt:
         self._workspace.path.mkdir(parents=True)
         publisher = Publisher(request, self.model.card, self._workspace, self._transfers)
         first_part = publisher.prepare(self.model.edition, Policy(self._services.settings.outbound_allow))
-        ended = Ended(self.ticket, "rendered")
-        if first_part is not None:
-            with ExitStack() as held:
-                with publisher.timing("fetching"):
-                    loras = self._transfers.persist(lambda: held.enter_context(self._loras(request)))
-                claim = self.claim
-                start = Start(self.ticket, request, claim.thrift, self._workspace, first_part, claim.priority, loras)
-                with self._starting:
-                    if self._stopping.is_set():
-                        return Ended(self.ticket, "stopped")
-                    self._engine(start)
-                    self.in_engine = True
-                ended = self._follow(publisher)
+        ended = Ended(self.ticket, "rendered") if first_part is None else self._begin(request, publisher, first_part)
         if ended.how == "rendered":
             publisher.publish(self.latest)
         return ended
 
-    def _loras(self, request: JobRequest) -> AbstractContextManager[tuple[LoraFile, ...]]:
-        return weights.lora_files(self._services, self.claim.lease, request, self.model.card)
+    def _begin(self, request: JobRequest, publisher: Publisher, first_part: int) -> Ended:
+        claim = self.claim
+        with ExitStack() as held:
+            lend = partial(weights.lora_files, self._services, claim.lease, request, self.model.card)
+            with publisher.timing("fetching"):
+                loras = self._transfers.persist(lambda: held.enter_context(lend()))
+            with self._starting:
+                if self._stopping.is_set():
+                    return Ended(self.ticket, "stopped")
+                self._engine(
+                    Start(self.ticket, request, claim.thrift, self._workspace, first_part, claim.priority, loras)
+                )
+            return self._follow(publisher)
 
     def _follow(self, publisher: Publisher) -> Ended:
         while not isinstance(report := self._inbox.get(), Ended):

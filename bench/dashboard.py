@@ -16,7 +16,7 @@ PATHS = [
     "/activity",
     "/queue",
     "/gallery",
-    "/gallery?after={oldest_page}",
+    "/gallery?after={job}",
     "/gallery?status=failed",
     "/gallery?status=&model=sdxl",
     "/jobs/{job}",
@@ -50,7 +50,7 @@ def measure(site, visitor):
         spent = []
         for _ in range(21):
             started = time.perf_counter()
-            visitor.get(path.format(job=job, oldest_page=job)).raise_for_status()
+            (site.http if path.startswith("/v1") else visitor).get(path.format(job=job)).raise_for_status()
             spent.append(time.perf_counter() - started)
         yield f"{statistics.median(spent) * 1000:.0f}"
 

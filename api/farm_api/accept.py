@@ -38,6 +38,8 @@ def commit(idempotency: Idempotency | None, make: Callable[[Tx], list[Row]], bat
     for model, count in Counter(job["model"] for job in jobs).items():
         for _ in range(min(count, MOST_WAKES)):
             farm().bus.wake(model_queue(model))
+    if any(job["priority"] > 0 for job in jobs):  # a busy worker consumes no queue, but may make way for these
+        farm().bus.look_for_work()
     return {"id": jobs[0]["id"], "batch_id": batch_id}
 
 

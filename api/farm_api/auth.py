@@ -12,6 +12,8 @@ from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
 
 BURST_SECONDS = 2
+SESSION_REACH = {"jobs", "files", "deliveries", "workers"}
+"""What the dashboard's buttons need. Nothing here gives a secret that would outlast the session."""
 
 _allowances: dict[int, tuple[float, float]] = {}
 """Each account's unspent requests in this process, and when they were counted. Redis may be away, so not there."""
@@ -37,7 +39,7 @@ def by_key() -> keys.Caller:
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthorized("Send your API key in a header: Authorization: Bearer KEY")
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         who = keys.authenticate(tx, secret.strip())
     if who is None:
         raise Unauthorized("This key is unknown or revoked. An admin can make one with `farm keys create NAME`.")
@@ -45,7 +47,7 @@ def by_key() -> keys.Caller:
 
 
 def by_cookie() -> keys.Caller:
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         who = cookie.holder(tx)
     if who is None:
         raise Unauthorized("You are signed out. Sign in again.")
@@ -62,6 +64,8 @@ def _authenticate() -> None:
     if cookie.CSRF_HEADER in request.headers:
         admit(by_cookie())
         cookie.require_own_page()
+        if request.path.split("/")[2] not in SESSION_REACH:
+            raise Forbidden("This needs the key itself, not a dashboard session.")
     else:
         admit(by_key())
 

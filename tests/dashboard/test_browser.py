@@ -106,7 +106,8 @@ def test_the_queue_is_live_and_jobs_are_canceled_retried_and_deleted(page, desk)
     first, second = clerk.submit(), clerk.submit()
     sign_in(page, desk)
     page.goto(f"{desk.url}/queue")
-    lease = clerk.claim()
+    lease, third = clerk.claim(), clerk.submit(inputs={"video": first})
+    expect(page.locator(f'[data-key="{third}"]')).to_contain_text(f"waits for the output of {first}")
     expect(page.locator(f'[data-key=Rendering] [data-key="{first}"]')).to_be_visible()
     page.locator(f'[data-key="{second}"]').get_by_role("button", name="Cancel").click()
     expect(page.locator(f'[data-key="{second}"]')).to_contain_text("Canceled")
@@ -120,8 +121,23 @@ def test_the_queue_is_live_and_jobs_are_canceled_retried_and_deleted(page, desk)
     page.wait_for_url("**/gallery")
     assert desk.sql("SELECT status, retry_of FROM jobs ORDER BY seq") == [
         {"status": "canceled", "retry_of": None},
+        {"status": "failed", "retry_of": None},
         {"status": "queued", "retry_of": first},
     ]
+
+
+def test_an_admin_drains_a_worker_and_wakes_it(page, farm):
+    sign_in(page, farm)
+    page.get_by_role("link", name="Workers").click()
+    (worker,) = farm.http.get("/v1/workers").json()["data"]
+    expect(page.locator(".worker")).to_contain_text(worker["id"])
+    try:
+        page.get_by_role("button", name="Drain").click()
+        expect(page.locator(".worker .badge")).to_have_text("Drained")
+        page.get_by_role("button", name="Wake").click()
+        expect(page.locator(".worker .badge")).to_have_text("Idle")
+    finally:
+        farm.http.post(f"/v1/workers/{worker['id']}/wake", headers={"Prefer": "wait=30"})
 
 
 def test_no_page_is_wider_than_a_phone(page, desk):

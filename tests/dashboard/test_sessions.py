@@ -61,7 +61,6 @@ def test_a_session_ends_on_signing_out_with_its_key_and_in_time(desk, guest):
 def test_a_cookie_alone_changes_nothing(desk):
     job_id = Clerk(desk).submit()
     with signed_in(desk) as own, signed_in(desk) as other:
-        assert own.post("/v1/sign-in-links").status_code == 403
         for headers in ({}, {"X-CSRF-Token": ""}, {"X-CSRF-Token": other.headers["X-CSRF-Token"]}):
             for path in ("/jobs", "/sign-out", "/v1/jobs", f"/v1/jobs/{job_id}/cancel"):
                 sent = {"data": {"model": "demo", "prompt": "red"}, "cookies": own.cookies, "headers": headers}
@@ -69,6 +68,12 @@ def test_a_cookie_alone_changes_nothing(desk):
         assert desk.sql("SELECT status FROM jobs") == [{"status": "queued"}]
         assert own.post(f"/v1/jobs/{job_id}/cancel").json()["status"] == "canceled"
     assert httpx2.post(f"{desk.url}/sign-in", data={"key": desk.key}).status_code == 401
+
+
+def test_a_session_gets_no_secret_that_would_outlast_it(desk):
+    with signed_in(desk) as admin:
+        for path in ("/v1/sign-in-links", "/v1/keys", "/v1/webhooks/secret/rotate"):
+            assert admin.post(path, json={"name": "a"}).status_code == 403
 
 
 def test_an_account_sees_only_its_own_and_a_stranger_nothing(desk, guest):

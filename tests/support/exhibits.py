@@ -59,7 +59,7 @@ class Curator(Clerk):
             self.do(registry.publish_card, self.do(registry.get, name), DEMO.model_copy(update=differences))
 
     def begin(self, **fields):
-        job = self.do(transitions.start, self.submit(**fields), "clerk", 3600)
+        (job,) = self.do(transitions.start, [self.submit(**fields)], "clerk", 3600)
         return Lease(job["id"], job["attempt"])
 
     def store(self, lease, role, content, kind, part=0, **facts):

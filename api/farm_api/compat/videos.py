@@ -7,7 +7,7 @@ from flask import Response, redirect
 from pydantic import BeforeValidator, Field
 from werkzeug import Response as Redirect
 
-from farm.jobs import browse, removal
+from farm.jobs import browse
 from farm.models import registry
 from farm.spec.errors import Conflict, InvalidRequest, NotFound
 from farm.spec.job import Failure, Job
@@ -18,7 +18,7 @@ from farm_api.compat import waiting
 from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
 from farm_api.context import caller, farm, job_of, presenter, published, reply
 from farm_api.params import ById, Once, Submission
-from farm_api.routes.jobs import announce_cancel
+from farm_api.routes.jobs import delete_job
 
 routes = spoken("videos")
 
@@ -171,7 +171,5 @@ def get_video_content(path: ById, query: Variant) -> Redirect:
 @routes.delete("/videos/<id>", responses={200: Deleted})
 def delete_video(path: ById) -> Response:
     """Delete a video, cancelling it first if need be"""
-    with farm().db.begin() as tx:
-        removal.delete(tx, caller().account_id, path.id)
-    announce_cancel()
+    delete_job(path)
     return reply(Deleted(id=path.id, object="video.deleted", deleted=True))

@@ -6,6 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 from flask import Response, request
 
 from farm import workers
+from farm.db import Row, Tx
 from farm.jobs import browse, records
 from farm.models import registry
 from farm.spec.card import Card
@@ -33,10 +34,17 @@ class Filters(Value):
     after: Label | None = None
 
 
+def _queued(tx: Tx, limit: int) -> list[Row]:
+    """Those that start first; then, if there is room, those that wait for another job or for a retry."""
+    ready = records.next_up(tx, caller().account_id, limit)
+    rest = records.page(tx, caller().account_id, limit, None, status="queued") if len(ready) < limit else []
+    return list({record["id"]: record for record in [*ready, *reversed(rest)]}.values())[:limit]
+
+
 def activity() -> dict[str, list[Job]]:
     with farm().db.begin() as tx:
         active = records.page(tx, caller().account_id, FEW, None, status="running")
-        active += records.next_up(tx, caller().account_id, FEW - len(active))
+        active += _queued(tx, FEW - len(active))
         latest = records.page(tx, caller().account_id, FEW, None, status="succeeded")
     return {"active": shown(active), "latest": shown(latest)}
 
@@ -50,7 +58,7 @@ def activity_panel() -> Response:
 def queue() -> Response:
     account = caller().account_id
     with farm().db.begin() as tx:
-        running, queued = records.page(tx, account, ROWS, None, status="running"), records.next_up(tx, account, ROWS)
+        running, queued = records.page(tx, account, ROWS, None, status="running"), _queued(tx, ROWS)
         ended = [record for status in FINAL for record in records.page(tx, account, FEW, None, status=status)]
         counts = browse.unfinished(tx, account)
         working = sum(worker.state not in ("draining", "drained", "asleep") for worker in workers.live(tx))

@@ -1,13 +1,11 @@
 """/v1/sign-in-links"""
 
-from flask import Response, request
+from flask import Response
 
 from farm.accounts import sessions
-from farm.spec.errors import Forbidden
 from farm.spec.values import Value
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, public_url, reply
-from farm_api.cookie import CSRF_HEADER
 
 routes = keyed("sign-in")
 
@@ -20,8 +18,6 @@ class SignInLink(Value):
 @routes.post("/sign-in-links", responses={201: SignInLink})
 def create_sign_in_link() -> Response:
     """Make an address that opens the dashboard, once, as this key"""
-    if CSRF_HEADER in request.headers:
-        raise Forbidden("This needs the key itself, or a session could renew itself for ever.")
     with farm().db.begin() as tx:
         token = sessions.issue(tx, "link", caller().key_id)
     # A browser never sends a fragment, so no log holds the token and no link preview spends it.

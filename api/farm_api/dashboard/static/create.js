@@ -4,7 +4,7 @@ import { call, read, toast } from "./api.js";
 
 const form = document.getElementById("create");
 const fileIds = new WeakMap(); // so that a file is uploaded once, however often the form is corrected
-let idempotencyKey;
+let idempotencyKey; // lasts until the form changes, so that a second click makes no second job
 
 /** What has been typed or chosen stays, where the other model takes it too. */
 async function showModel(name) {
@@ -71,13 +71,15 @@ form.addEventListener("submit", async (event) => {
     await Promise.all([...form.querySelectorAll(".drop")].map(upload));
     const headers = { "Idempotency-Key": idempotencyKey };
     const job = await call("POST", "jobs", { body: new URLSearchParams(new FormData(form)), headers });
-    idempotencyKey = undefined;
     location.assign(new URL(`jobs/${job.id}`, document.baseURI));
   } catch (error) {
     complain(error);
   }
   Object.assign(button, { disabled: false, textContent: "Render" });
 });
+
+addEventListener("pageshow", () => (idempotencyKey = undefined));
+form.addEventListener("input", () => (idempotencyKey = undefined));
 
 form.addEventListener("change", ({ target }) => {
   idempotencyKey = undefined;

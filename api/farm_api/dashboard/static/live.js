@@ -61,5 +61,6 @@ export async function refresh() {
 
 if (region) {
   schedule();
+  addEventListener("pageshow", ({ persisted }) => persisted && refresh());
   document.addEventListener("visibilitychange", () => !document.hidden && region.dataset.seconds && refresh());
 }

@@ -8,11 +8,14 @@ document.addEventListener("click", async ({ target }) => {
   if (!button) return;
   const { post, delete: doomed, confirm: question, then } = button.dataset;
   if (question && !confirm(question)) return;
+  const headers = button.closest(".worker") ? { Prefer: "wait=3" } : {}; // a command is carried out in a moment
   button.disabled = true;
   try {
-    const reply = await call(post ? "POST" : "DELETE", post ?? doomed);
-    if (then) location.assign(new URL(then.replace("{id}", reply?.id), document.baseURI));
-    else await refresh();
+    const reply = await call(post ? "POST" : "DELETE", post ?? doomed, { headers });
+    if (reply?.status === "failed" && reply.action) throw new Error(reply.error);
+    // On the way to another page it stays disabled, or a double click would make two jobs.
+    if (then) return location.assign(new URL(then.replace("{id}", reply?.id), document.baseURI));
+    await refresh();
   } catch (error) {
     toast(error.message);
   }

@@ -16,6 +16,12 @@ x-settings: &settings
   FARM_OUTBOUND_ALLOW: ${FARM_OUTBOUND_ALLOW:-}
   FARM_RETENTION_DAYS: ${FARM_RETENTION_DAYS:-}
   FARM_DEFAULT_MODEL: ${FARM_DEFAULT_MODEL:-}
+  FARM_TARGET_BACKLOG_SECONDS: ${FARM_TARGET_BACKLOG_SECONDS:-}
+
+# For making and revoking the S3 keys of invited workers.
+x-garage-admin: &garage-admin
+  FARM_GARAGE_ADMIN_URL: http://s3:3903
+  FARM_GARAGE_ADMIN_TOKEN: ${GARAGE_ADMIN_TOKEN:?run ./deploy/make-env}
 
 x-server: &server
   build: { context: ., target: server }
@@ -109,7 +115,7 @@ services:
     <<: [*server, *role]
     command: [farm, api]
     environment:
-      <<: *settings
+      <<: [*settings, *garage-admin]
       FARM_HOST: 0.0.0.0
     ports: ["${LISTEN_ADDRESS:-127.0.0.1}:8700:8700"]
     healthcheck:
@@ -120,7 +126,7 @@ services:
     <<: [*server, *role]
     command: [farm, keeper]
     environment:
-      <<: *settings
+      <<: [*settings, *garage-admin]
       FARM_ALIVE_FILE: /tmp/farm-alive
     healthcheck: *alive
 

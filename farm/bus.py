@@ -11,7 +11,7 @@ import structlog
 from celery import Celery
 from celery.worker.control import control_command
 
-from farm.settings import Settings
+from farm.settings import NO_REDIS, Settings
 
 WAKE_TASK = "farm.wake"
 WEBHOOK_QUEUE = "farm.webhooks"
@@ -26,7 +26,9 @@ class Bus:
     """Sends from a thread of its own, so that a slow or absent Redis holds nobody up."""
 
     def __init__(self, settings: Settings) -> None:
-        self.app = Celery("farm", broker=settings.redis_url.get_secret_value(), set_as_current=False)
+        url = settings.redis_url.get_secret_value()
+        self.off = url == NO_REDIS
+        self.app = Celery("farm", broker="memory://" if self.off else url, set_as_current=False)
         self.app.conf.update(
             broker_transport_options={"socket_timeout": 3, "socket_connect_timeout": 1, "max_retries": 0},
             broker_connection_retry_on_startup=True,
@@ -39,7 +41,8 @@ class Bus:
             worker_cancel_long_running_tasks_on_connection_loss=False,
         )
         self._outgoing: queue.Queue[Callable[[], object]] = queue.Queue(1000)
-        threading.Thread(target=self._send, name="bus", daemon=True).start()
+        if not self.off:
+            threading.Thread(target=self._send, name="bus", daemon=True).start()
 
     def wake(self, queue_name: str) -> None:
         """Have one consumer of that queue look for work."""
@@ -83,6 +86,7 @@ class Consumer:
         control_command(name="recheck_leases")(lambda state: on_recheck())
         control_command(name="look_for_work")(lambda state: on_wake())
         self._wanted: frozenset[str] = frozenset()
+        self._off = bus.off
         worker: Any = bus.app.WorkController(
             hostname=f"farm@{name}",
             pool_cls="threads",
@@ -95,11 +99,12 @@ class Consumer:
         self._consumer = worker.consumer
         # Called on every connection, so a change that was made while Redis was away takes effect when it is back.
         self._consumer.loop = self._after_applying(self._consumer.loop)
-        threading.Thread(target=worker.start, name="celery", daemon=True).start()
+        if not bus.off:
+            threading.Thread(target=worker.start, name="celery", daemon=True).start()
 
     def listen(self, *queues: str) -> None:
         """Consume those queues and no others."""
-        if frozenset(queues) != self._wanted:
+        if frozenset(queues) != self._wanted and not self._off:
             self._wanted = frozenset(queues)
             self._consumer.call_soon(self._apply)
 

@@ -3,6 +3,7 @@
 from farm.accounts import keys
 from farm.db import Database
 from farm.db.migrate import migrate
+from farm.fleet import grants
 from farm.models import registry
 
 
@@ -12,4 +13,5 @@ def prepare_database(db: Database, admin_key: str | None) -> str | None:
     with db.begin() as tx:
         tx.run("SELECT pg_advisory_xact_lock(hashtext('farm migrate'))")
         registry.add_presets(tx)
+        grants.renew_roles(tx)
         return keys.ensure_admin(tx, admin_key)

@@ -10,6 +10,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from farm.spec.errors import SetupError
 from farm.spec.values import invalid
 
+NO_REDIS = "off"
+"""As FARM_REDIS_URL: the process sends and hears no prompts, and polls."""
 Lower = Annotated[str, AfterValidator(str.lower)]
 
 

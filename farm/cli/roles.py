@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import socket
 import sys
@@ -101,16 +102,38 @@ def api() -> None:
 
 
 @click.command()
-@click.option("--gpu", type=click.IntRange(0), default=0, help="Which of the visible GPUs to use, counting round.")
+@click.option("--gpu", type=click.IntRange(0), help="Which of the visible GPUs to use, counting round.")
+@click.option("--gpus", metavar="all|0,1,…", help="Run one worker on each of these.")
+@click.option("--models", metavar="A,B,…", help="Take only these models' jobs, as FARM_MODELS does.")
+@click.option(
+    "--env-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Settings, as `farm workers invite` writes them. They override the environment.",
+)
 @click.option(
     "--gpu-locks",
     type=click.Path(file_okay=False, path_type=Path),
     help="Take the first GPU that no worker sharing this folder has.",
 )
-def worker(gpu: int, gpu_locks: Path | None) -> None:
+def worker(
+    gpu: int | None, gpus: str | None, models: str | None, env_file: Path | None, gpu_locks: Path | None
+) -> None:
     """Render jobs on one GPU, or on the CPU if there is none."""
+    if sum(choice is not None for choice in (gpu, gpus, gpu_locks)) > 1:
+        raise click.UsageError("Give only one of --gpu, --gpus and --gpu-locks.")
+    if gpus is not None and not re.fullmatch(r"all|[0-9]+(,[0-9]+)*", gpus):
+        raise click.BadParameter("Give `all`, or numbers such as 0,1.", param_hint="--gpus")
     require_local("worker")
-    _become("farm_worker", str(_first_unlocked(gpu_locks) if gpu_locks else gpu))
+    if env_file:
+        from dotenv import dotenv_values
+
+        given = dotenv_values(env_file, interpolate=False, encoding="utf-8-sig")
+        os.environ.update({name: value for name, value in given.items() if value is not None})
+    if models:
+        os.environ["FARM_MODELS"] = models
+    if gpus:
+        _become("farm_worker.crew", gpus)
+    _become("farm_worker", str(_first_unlocked(gpu_locks) if gpu_locks else gpu or 0))
 
 
 @click.command()

@@ -62,6 +62,10 @@ class Tx:
         (row,) = self.all(statement, **values)
         return row
 
+    def hash_password(self, role: str, password: str) -> str:
+        """As Postgres stores it, so that the password itself is in no statement and no log."""
+        return self._cursor.connection.pgconn.encrypt_password(password.encode(), role.encode()).decode()
+
     def try_lock(self, name: str) -> bool:
         """Until the transaction ends. Returns False at once if another has it."""
         return bool(

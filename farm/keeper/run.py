@@ -25,6 +25,7 @@ def run(services: Services) -> NoReturn:
     repeat(sweeps.counters, 0.5)
     repeat(sweeps.retention, 2)
     repeat(sweeps.objects, 2)
+    repeat(sweeps.invites, 5)
     name = f"keeper-{socket.gethostname()}-{os.getpid()}"
     Consumer(services.bus, name, on_wake=courier.wake.set, on_recheck=courier.wake.set).listen(WEBHOOK_QUEUE)
     structlog.get_logger().info("ready")

@@ -6,7 +6,7 @@ import structlog
 
 from farm import workers
 from farm.bus import WEBHOOK_QUEUE, model_queue
-from farm.fleet import commands, tallies, usage
+from farm.fleet import commands, invites, tallies, usage
 from farm.jobs import batches, removal, transitions
 from farm.services import Services
 from farm.storage import files, ledger
@@ -41,6 +41,8 @@ class Sweeps:
             failed = transitions.fail_overdue(tx)
             for model, cause in workers.unservable(tx).items():
                 failed += transitions.fail_unservable(tx, model, cause)
+        for job in failed:
+            log.warning("job_given_up", job=job["id"])
         if failed:
             self._services.bus.recheck_leases()
             self._services.bus.wake(WEBHOOK_QUEUE)
@@ -72,6 +74,9 @@ class Sweeps:
             commands.tidy(tx)
             workers.forget_departed(tx)
             return removal.delete_expired(tx)
+
+    def invites(self) -> None:
+        invites.maintain(self._services)
 
     def objects(self) -> bool:
         return ledger.sweep(self._services.db, self._services.bucket)

@@ -1,5 +1,6 @@
 """Any order of events, on real Postgres, against a model of what each job's state must be."""
 
+from collections import Counter
 from contextlib import suppress
 
 import psycopg
@@ -8,11 +9,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule, run_state_machine_as_test
 
-from farm.jobs import checkpoints, retry, transitions
+from farm.fleet import tallies
+from farm.jobs import checkpoints, retry, submit, transitions
 from farm.jobs.artifacts import Artifact
+from farm.jobs.lanes import READY
 from farm.jobs.submit import Intake
 from farm.outbound.policy import Policy
-from farm.spec.errors import Conflict, LeaseLost
+from farm.spec.errors import Conflict, InvalidRequest, LeaseLost
 from farm.spec.job import FINAL, Failure, Metrics, Progress
 from farm.storage import ledger
 from tests.support.clerk import FACTS, Clerk
@@ -31,6 +34,7 @@ def machine_for(site):
             super().__init__()
             clerk.do(lambda tx: tx.run("DELETE FROM deliveries; DELETE FROM jobs"))
             self.status, self.holder, self.priority, self.fraction, self.objects = {}, {}, {}, {}, 0
+            self.source, self.successor = {}, {}
 
         def actual(self):
             return {row["id"]: row for row in site.sql("SELECT * FROM jobs")}
@@ -39,6 +43,17 @@ def machine_for(site):
             self.holder.pop(job, None)
             self.status[job] = self.actual()[job]["status"]
             assert self.status[job] in allowed
+            for stage, source in self.source.items():
+                if source == job and self.status[job] in ("failed", "canceled") and self.status[stage] == "queued":
+                    self.move(stage, "failed")
+
+        def is_blocked(self, job):
+            return job in self.source and self.status[self.source[job]] != "succeeded"
+
+        def add(self, job, priority, source):
+            self.status[job], self.priority[job] = "queued", priority
+            self.source |= {job: source} if source else {}
+            return job
 
         def fenced(self, change, lease, *args, **kwargs):
             """Returns whether it went through, which it must do exactly when the lease is the live one."""
@@ -59,14 +74,30 @@ def machine_for(site):
 
         @rule(target=jobs, priority=st.integers(-1, 1))
         def submit(self, priority):
-            job = clerk.submit(priority=priority, webhook=WEBHOOK)
-            self.status[job], self.priority[job] = "queued", priority
-            return job
+            return self.add(clerk.submit(priority=priority, webhook=WEBHOOK), priority, None)
+
+        @rule(target=jobs, source=jobs)
+        def submit_a_stage(self, source):
+            with suppress(InvalidRequest):
+                return self.add(clerk.submit(inputs={"video": source}, webhook=WEBHOOK), 0, source)
+            assert self.status[source] in ("failed", "canceled")
+            return multiple()
+
+        @rule(job=jobs, priority=st.integers(-1, 1))
+        def reprioritise(self, job, priority):
+            with suppress(Conflict):
+                clerk.do(submit.reprioritise, clerk.caller, job, priority)
+                self.priority[job] = priority
+            assert self.priority[job] == priority or self.status[job] != "queued"
+
+        @rule()
+        def fold(self):
+            clerk.do(tallies.fold)
 
         @rule(target=leases)
         def claim(self):
-            site.sql("UPDATE jobs SET not_before = now() RETURNING id")
-            queued = [job for job, status in self.status.items() if status == "queued"]
+            site.sql(f"UPDATE jobs SET not_before = now() WHERE {READY} RETURNING id")
+            queued = [job for job, status in self.status.items() if status == "queued" and not self.is_blocked(job)]
             lease = clerk.claim()
             assert (lease and lease.job_id) == max(queued, key=self.priority.get, default=None)
             if lease is None:
@@ -129,12 +160,15 @@ def machine_for(site):
 
         @rule(target=jobs, job=jobs)
         def retry(self, job):
-            with suppress(Conflict):
+            source = self.source.get(job)
+            while self.is_blocked(job) and source in self.successor:
+                source = self.successor[source]
+            with suppress(Conflict, InvalidRequest):
                 new = clerk.do(retry.job, Intake(Policy(["127.0.0.1"]), None, None), clerk.caller, job)[0]["id"]
                 assert self.status[job] in ("failed", "canceled")
-                self.status[new], self.priority[new] = "queued", self.priority[job]
-                return new
-            assert self.status[job] not in ("failed", "canceled")
+                self.successor[job] = new
+                return self.add(new, self.priority[job], source)
+            assert self.status[job] not in ("failed", "canceled") or self.status[source] in ("failed", "canceled")
             return multiple()
 
         @invariant()
@@ -154,6 +188,17 @@ def machine_for(site):
                 assert row["open"] == (row["status"] == "running")
                 assert row["fraction"] >= self.fraction.get(row["id"], 0)
                 self.fraction[row["id"]] = row["fraction"]
+                if row["id"] in self.source and not final:
+                    assert ("input" in row["roles"]) != self.is_blocked(row["id"])
+
+        @invariant()
+        def the_tallies_are_the_queue(self):
+            rows = site.sql("SELECT priority, sum(queued) AS queued, sum(blocked) AS blocked FROM tallies GROUP BY 1")
+            counted = {
+                (row["priority"], kind == "blocked"): row[kind] for row in rows for kind in ("queued", "blocked")
+            }
+            queued = [job for job, status in self.status.items() if status == "queued"]
+            assert Counter(counted) == Counter((self.priority[job], self.is_blocked(job)) for job in queued)
 
     return Jobs
 

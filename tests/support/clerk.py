@@ -32,11 +32,11 @@ class Clerk:
         intake = Intake(Policy(["127.0.0.1"]), None, retention and timedelta(seconds=retention))
         return self.do(intake.submit, self.caller, [JobRequest(prompt="red", **fields)], None)[0]["id"]
 
-    def claim(self, lease_seconds=60):
-        """The demo job whose turn it is."""
+    def claim(self, lease_seconds=60, model="demo", gpu_mb=0):
+        """The model's job whose turn it is."""
         with self.db.begin() as tx:
-            for lane in sorted((lane for lane in lanes.open_to(tx, 0) if lane.model == "demo"), key=turn):
-                return claim.take(tx, claim.Claimant("clerk", 0, lease_seconds), lane)[0].lease
+            for lane in sorted((lane for lane in lanes.open_to(tx, gpu_mb) if lane.model == model), key=turn):
+                return claim.take(tx, claim.Claimant("clerk", gpu_mb, lease_seconds), lane)[0].lease
         return None
 
     def account(self, name, **limits):

@@ -9,7 +9,8 @@ from farm_worker.protocol import Ended
 
 UNFIT_SECONDS = 60
 LOAD_CRASHES = 3
-FAILING_JOBS = 3
+FAILING_JOBS, FAILING_ATTEMPTS = 3, 4
+"""Or that many attempts of two jobs: a broken worker must stop before it has used up all of one job's tries."""
 FIRST_REST, LONGEST_REST = 10, 600
 
 
@@ -24,7 +25,7 @@ class Health:
     def __init__(self) -> None:
         self._unfit: dict[str, Unfit] = {}
         self._load_crashes: Counter[str] = Counter()
-        self._failed_jobs: set[str] = set()
+        self._failed_jobs: list[str] = []
         self._rests = 0
         self._resting_until = 0.0
         self._last_cause = ""
@@ -52,9 +53,10 @@ class Health:
         elif ended.cause and ended.how == "unfit":
             self.mark_unfit(entry, ended.cause.message)
         elif ended.cause and ended.cause.code in ("engine_crashed", "render_failed", "non_finite_output"):
-            self._failed_jobs |= set() if ended.shared and ended.how == "crashed" else {job_id}
+            self._failed_jobs += [] if ended.shared and ended.how == "crashed" else [job_id]
             self._last_cause = ended.cause.message
-        if len(self._failed_jobs) < FAILING_JOBS:
+        jobs = len(set(self._failed_jobs))
+        if jobs < FAILING_JOBS and (jobs < 2 or len(self._failed_jobs) < FAILING_ATTEMPTS):
             return False
         self._failed_jobs.clear()
         self._resting_until = time.monotonic() + min(FIRST_REST * 2**self._rests, LONGEST_REST)
@@ -65,4 +67,4 @@ class Health:
         """Why it takes no jobs for now."""
         if time.monotonic() >= self._resting_until:
             return None
-        return f"Taking no jobs for a while: {FAILING_JOBS} in a row failed here. The last: {self._last_cause}"
+        return f"Taking no jobs for a while: several in a row failed here. The last: {self._last_cause}"

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, Literal
+from typing import Literal
 
 import structlog
 
@@ -129,8 +129,7 @@ class Supervisor:
         return willing and self._engine.available and not self._floor.is_swamped()
 
     def _begin(self, claim: Claim) -> None:
-        to_floor: Any = self._events.put
-        attempt = Attempt(self._services, claim, self._engine.held()[claim.model], to_floor, self._spool)
+        attempt = Attempt(self._services, claim, self._engine.held()[claim.model], self._events.put, self._spool)
         self._floor.add(attempt)
         attempt.start(self._events.put)
 

@@ -1,0 +1,21 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: farm-keeper }
+spec:
+  replicas: 1
+  selector: { matchLabels: { app: farm-keeper } }
+  template:
+    metadata: { labels: { app: farm-keeper } }
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      containers:
+        - name: keeper
+          image: farm-server
+          command: [farm, keeper]
+          envFrom: [{ secretRef: { name: farm } }]
+          env: [{ name: FARM_ALIVE_FILE, value: /tmp/farm-alive }]
+          readinessProbe:
+            exec: { command: [sh, -c, 'test -n "$(find "$FARM_ALIVE_FILE" -mmin -1)"'] }
+            timeoutSeconds: 5
+          resources: { requests: { cpu: 200m, memory: 256Mi } }

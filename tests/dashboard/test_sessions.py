@@ -5,7 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
+from alembic import command
 
+from farm.accounts import sessions
+from farm.db import migrate
 from farm.local.farm import sign_in_link
 from tests.support.clerk import Clerk
 from tests.support.visitor import signed_in
@@ -34,6 +37,8 @@ def test_a_link_works_once_and_gives_a_cookie_that_scripts_cannot_read(desk):
     assert [reply.status_code for reply in replies] == [204, *[401] * 5]
     given = replies[0].headers["Set-Cookie"]
     assert ("HttpOnly" in given, "SameSite=Lax" in given, "Secure" in given) == (True, True, False)
+    again = {"headers": {"X-Sign-In-Link": link.partition("#")[2]}, "cookies": replies[0].cookies}
+    assert httpx2.post(f"{desk.url}/sign-in", **again).status_code == 204
     (token,) = replies[0].cookies.values()
     assert desk.key not in given
     assert token not in str(desk.sql("SELECT * FROM sessions"))
@@ -105,3 +110,17 @@ def test_an_upload_is_never_served_as_a_page(desk):
     job = desk.client.submit("red", inputs={"image": made["id"]})
     with signed_in(desk) as visitor:
         assert stored["key"] not in visitor.get(f"/jobs/{job.id}").text
+
+
+def test_a_key_of_the_first_release_can_sign_in(site):
+    with site.db.engine.begin() as connection:
+        connection.exec_driver_sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        (config := migrate._config()).attributes["connection"] = connection
+        command.upgrade(config, "0001")
+        connection.exec_driver_sql(
+            """INSERT INTO accounts (name, link_secret, webhook_secret) VALUES ('studio', 'a', 'b');
+               INSERT INTO keys (id, account_id, sha256, hint, admin) VALUES ('key_1', 1, 'c', 'd', false)"""
+        )
+    migrate.migrate(site.db)
+    with site.db.begin() as tx:
+        assert sessions.resume(tx, sessions.issue(tx, "cookie", "key_1")).key_id == "key_1"

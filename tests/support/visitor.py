@@ -18,10 +18,12 @@ def signed_in(site, key=None):
 def sign_in(page, site):
     page.goto(site.http.post("/v1/sign-in-links").json()["url"])
     page.get_by_role("heading", name="Create").wait_for()
+    page.wait_for_load_state()
 
 
 def render(page, site):
     """Submit the form, and return the job whose page that leads to."""
+    page.wait_for_load_state()
     page.get_by_role("button", name="Render").click()
     page.wait_for_url("**/jobs/job_*")
     return site.client.get(page.url.rpartition("/")[2])

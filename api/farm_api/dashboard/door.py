@@ -24,6 +24,8 @@ def sign_in() -> Response:
     who = None if link else auth.by_key()
     with farm().db.begin() as tx:
         who = sessions.spend(tx, "link", link) if link else who
+        if who is None and cookie.holder(tx):  # the link was opened again, in the browser that it signed in
+            return Response(status=204)
         if who is None:
             raise Unauthorized("This link has been used, or has expired. Sign in with your key.")
         sessions.spend(tx, "cookie", cookie.token())

@@ -1,18 +1,31 @@
 """diffusion-farm: the Python client, and the core that the API and the worker share."""
 
-from farm.client import AsyncClient, Client, JobFailed, WebhookEvent, verify_webhook
-from farm.spec.errors import (
-    Conflict,
-    FarmError,
-    Forbidden,
-    InvalidRequest,
-    NotFound,
-    OverLimit,
-    SetupError,
-    Unauthorized,
-    Unavailable,
-)
-from farm.spec.job import Batch, Job
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from farm.client import AsyncClient, Client, JobFailed, WebhookEvent, verify_webhook
+    from farm.spec.errors import (
+        Conflict,
+        FarmError,
+        Forbidden,
+        InvalidRequest,
+        NotFound,
+        OverLimit,
+        SetupError,
+        Unauthorized,
+        Unavailable,
+    )
+    from farm.spec.job import Batch, Job
+else:
+
+    def __getattr__(name):
+        """Imported on first use, since `farm --help` and the engine's process need none of them."""
+        if name not in __all__:
+            raise AttributeError(f"module 'farm' has no attribute '{name}'")
+        homes = map(import_module, ["farm.spec.errors", "farm.spec.job", "farm.client"])
+        return next(vars(home)[name] for home in homes if name in vars(home))
+
 
 __all__ = [
     "AsyncClient",

@@ -1,60 +1,62 @@
-"""The `farm` command. Server packages are imported only by the commands that need them."""
+"""The `farm` command. `--help` imports only click, and server packages are imported by the commands that need them."""
 
 from typing import Any
 
 import click
 
-from farm.cli import (
-    accounts,
-    batches,
-    completion,
-    doctor,
-    jobs,
-    loras,
-    models,
-    queue,
-    render,
-    roles,
-    submit,
-    webhooks,
-    workers,
-)
-from farm.cli.terminal import INTERRUPTED, exit_code, plain, say
-from farm.spec.errors import FarmError
-
-SECTIONS: dict[str, list[click.Command]] = {
-    "Render": [render.render, submit.submit, jobs.jobs, batches.batches, webhooks.webhooks, accounts.dashboard],
-    "Manage": [models.models, loras.loras, workers.workers, queue.queue, queue.usage, accounts.keys, accounts.accounts],
-    "Run a farm": [*roles.COMMANDS, doctor.doctor, completion.completion],
+CONTENTS = {
+    "Render": {
+        "render": "Render a prompt and save the result.",
+        "submit": "Render a shot list: CSV, JSON or JSON Lines.",
+        "jobs": "List, watch, download, cancel and retry jobs.",
+        "batches": "The jobs of one submission, as one.",
+        "webhooks": "Try webhooks on this machine.",
+        "dashboard": "Get a link to the dashboard.",
+    },
+    "Manage": {
+        "models": "List, add, reload and pause models.",
+        "loras": "List, add and remove LoRAs.",
+        "workers": "Look at, steer and invite workers.",
+        "queue": "Show each model's backlog.",
+        "usage": "Show GPU time by account and model.",
+        "keys": "Make, rotate and revoke API keys.",
+        "accounts": "Set an account's limits.",
+    },
+    "Run a farm": {
+        "up": "Run a whole farm on this machine.",
+        "api": "Serve the HTTP API.",
+        "worker": "Render jobs on this machine's GPUs.",
+        "keeper": "Deliver webhooks, recover lost jobs, sweep the bucket.",
+        "migrate": "Create or update the database.",
+        "doctor": "Find what is wrong, and its remedy.",
+        "completion": "Make Tab complete in your shell.",
+    },
 }
 
 
 class Farm(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except FarmError as error:
-            say("Error: " + "\n".join(map(plain, error.message.split("\n"))))
-            ctx.exit(exit_code(error))
-        except BrokenPipeError:
-            raise  # click ends quietly
-        except OSError as error:
-            cause = f"{plain(error.filename)}: {error.strerror}." if error.filename else str(error)
-            raise click.ClickException(cause) from None
-        except KeyboardInterrupt:
-            ctx.exit(INTERRUPTED)
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        from farm.cli.commands import COMMANDS
+
+        self.commands = {str(command.name): command for command in COMMANDS}
+        return sorted(self.commands)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return self.commands[cmd_name] if cmd_name in self.list_commands(ctx) else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, commands in SECTIONS.items():
+        for title, entries in CONTENTS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{c.name:10}", c.get_short_help_str(80)) for c in commands if not c.hidden])
+                formatter.write_dl([(f"{name:10}", summary) for name, summary in entries.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from farm.cli.commands import exit_on_failure
+
+        with exit_on_failure():
+            return super().invoke(ctx)
 
 
-@click.group(
-    cls=Farm,
-    commands=[command for commands in SECTIONS.values() for command in commands],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
+@click.group(cls=Farm, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="diffusion-farm")
 def farm() -> None:
     """A render farm for diffusers pipelines.

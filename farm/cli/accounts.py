@@ -83,7 +83,10 @@ def accounts() -> None:
 def set_limits(client: Client, /, account: str, as_json: bool, **limits: int | None) -> None:
     """Change the limits that are given, and show them all."""
     now = client.set_limits(account, **{name: value for name, value in limits.items() if value is not None})
-    print_json(now) if as_json else print_facts(now.model_dump())
+    if as_json:
+        print_json(now)
+    else:
+        print_facts(now.model_dump())
 
 
 @click.command()

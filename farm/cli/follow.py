@@ -3,16 +3,18 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from farm.cli.terminal import duration, plain, say, size
 from farm.client import Client
 from farm.client.weights import Meter
-from farm.spec.errors import SetupError
-from farm.spec.job import Job
+from farm.spec.errors import NotFound, SetupError
+from farm.spec.job import Job, Status
 
 LOG_EVERY_SECONDS = 10
+WATCHED = 20
+UNFINISHED: list[Status] = ["queued", "running"]
 Bar = Callable[[float, str], None]
 """Takes the fraction done, and what is going on."""
 
@@ -28,7 +30,7 @@ def bar() -> Iterator[Bar]:
 
     words = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
     columns = BarColumn(24), TaskProgressColumn(), TimeElapsedColumn(), words
-    with Progress(*columns, console=Console(stderr=True, soft_wrap=False), redirect_stdout=False) as progress:
+    with Progress(*columns, console=Console(stderr=True, soft_wrap=True), redirect_stdout=False) as progress:
         task = progress.add_task("", total=1)
         yield lambda fraction, text: progress.update(task, completed=fraction, description=plain(text))
 
@@ -79,6 +81,22 @@ def follow(client: Client, job: Job) -> Job:
                 say(f"Preview: {job.preview_url}")
             show(job.progress.fraction, describe(job))
     return job
+
+
+def changes(client: Client) -> Iterator[Job]:
+    """The account's newest unfinished jobs, at each change of status or tenth of progress, until none is left."""
+    seen: dict[str, object] = {}
+    while True:
+        # Queued first: a job that starts between the two calls is then in one list or both.
+        active = {job.id: job for status in UNFINISHED for job in client.jobs(status=status, limit=WATCHED)}
+        for job_id in seen.keys() - active:
+            with suppress(NotFound):
+                yield client.get(job_id)
+        states = {job.id: (job.status, int(job.progress.fraction * 10), job.waiting) for job in active.values()}
+        yield from (job for job in reversed(active.values()) if seen.get(job.id) != states[job.id])
+        if not (seen := dict(states)):
+            return
+        time.sleep(1)
 
 
 def save(client: Client, job: Job, path: Path | None) -> list[Path]:

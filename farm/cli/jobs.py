@@ -8,11 +8,12 @@ import click
 
 from farm.cli.completion import job_ids, model_names
 from farm.cli.connect import connect, connected
-from farm.cli.follow import describe, follow, save
+from farm.cli.follow import changes, describe, follow, save
 from farm.cli.terminal import (
     ago,
     duration,
     json_option,
+    plain,
     print_facts,
     print_json,
     print_line,
@@ -25,7 +26,6 @@ from farm.client import Client
 from farm.client.client import succeeded
 from farm.spec.job import Job, Output, Status
 
-WATCHED = 20
 job_argument = click.argument("job_id", metavar="JOB", shell_complete=job_ids)
 
 
@@ -45,10 +45,8 @@ def print_jobs(found: list[Job], as_json: bool) -> None:
 
 
 def _output(output: Output) -> str:
-    shape = [f"{output.width}x{output.height}"] * bool(output.width) + [
-        f"{output.seconds:g} s" for _ in filter(None, [output.seconds])
-    ]
-    return ", ".join([output.content_type, *shape, size(output.bytes)])
+    shape = output.width and f"{output.width}x{output.height}", output.seconds and f"{output.seconds:g} s"
+    return ", ".join(fact for fact in (output.content_type, *shape, size(output.bytes)) if fact)
 
 
 @click.group()
@@ -122,23 +120,13 @@ def watch(job_id: str | None, as_json: bool) -> None:
 
 
 def _watch_all(client: Client, as_json: bool) -> None:
-    """A line for each change of status or stage, so that it reads the same on a terminal and in a log."""
-    seen: dict[str, tuple[str, ...]] = {}
-    while True:
-        # Queued first: a job that starts between the two calls is then in one list or both.
-        active = {job.id: job for status in ("queued", "running") for job in client.jobs(status=status, limit=WATCHED)}
-        for job in [*(client.get(job_id) for job_id in seen.keys() - active), *reversed(active.values())]:
-            state = job.status, f"{job.progress.fraction * 10:.0f}", job.waiting or ""
-            if seen.pop(job.id, None) != state:
-                line = f"{time.strftime('%X')}  {job.id}  {job.progress.fraction:4.0%}  {describe(job):32}  "
-                print_line(job) if as_json else report(
-                    job, False, line + (job.error.message if job.error else _prompt(job)[:60])
-                )
-            if job.id in active:
-                seen[job.id] = state
-        if not active:
-            return say("No job is queued or running.")
-        time.sleep(1)
+    for job in changes(client):
+        state = f"{time.strftime('%X')}  {job.id}  {job.progress.fraction:4.0%}  {describe(job):32}"
+        if as_json:
+            print_line(job)
+        else:
+            click.echo(plain(f"{state}  {job.error.message if job.error else _prompt(job)[:60]}"))
+    say("No job is queued or running.")
 
 
 @jobs.command()
@@ -150,7 +138,10 @@ def download(job_id: str, output: Path | None, as_json: bool) -> None:
     with connect(workers=1) as farm:
         job = farm.client.get(job_id)
         paths = save(farm.client, succeeded(job if job.done else follow(farm.client, job)), output)
-    print_json(paths) if as_json else click.echo("\n".join(map(str, paths)))
+    if as_json:
+        print_json(paths)
+    else:
+        click.echo("\n".join(map(str, paths)))
 
 
 @jobs.command()

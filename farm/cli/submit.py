@@ -11,12 +11,12 @@ import click
 from farm.cli.completion import model_names
 from farm.cli.connect import connect
 from farm.cli.follow import bar
-from farm.cli.terminal import JOB_FAILED, json_option, pairs, plain, print_line, print_list, say
+from farm.cli.terminal import json_option, pairs, plain, print_line, print_list, say
 from farm.client import Client
 from farm.shots import shoot
 from farm.shots.folder import OutputFolder
 from farm.shots.shot import Shot, read
-from farm.spec.errors import InvalidRequest, NotFound
+from farm.spec.errors import InvalidRequest, NotFound, RenderFailed
 from farm.spec.job import Job
 
 
@@ -125,7 +125,8 @@ def submit(
             except InvalidRequest as error:
                 raise InvalidRequest(f"{path.name}, {error.message}") from None
             except KeyboardInterrupt:
-                say(f"{farm.idle_note or 'The jobs go on in the farm.'} Run this again to collect them.")
+                say(farm.idle_note or "The jobs go on in the farm.")
+                say(f"Run this again{', without --fresh,' * fresh} to collect them.")
                 raise
     _summarise(list(results.values()), as_json)
 
@@ -141,6 +142,5 @@ def _summarise(results: list[Result], as_json: bool) -> None:
     counts = Counter(result.status for result in results)
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
     if counts.keys() & {"failed", "canceled", "blocked"}:
-        say(f"{summary}. Run this again to retry what is missing.")
-        raise SystemExit(JOB_FAILED)
+        raise RenderFailed(f"{summary}. Run this again to retry what is missing.")
     say(f"{summary}.")

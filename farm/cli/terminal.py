@@ -12,26 +12,8 @@ from typing import Any, TypeVar
 import click
 from pydantic_core import to_jsonable_python
 
-from farm.spec import errors
-
 T = TypeVar("T")
-JOB_FAILED, INTERRUPTED = 3, 130
-EXIT_CODES: dict[type[errors.FarmError], int] = {
-    errors.InvalidRequest: 2,
-    errors.RenderFailed: JOB_FAILED,
-    errors.NotFound: 4,
-    errors.Conflict: 4,
-    errors.Unauthorized: 5,
-    errors.Forbidden: 5,
-    errors.Unavailable: 6,
-    errors.OverLimit: 6,
-}
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def exit_code(error: errors.FarmError) -> int:
-    return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
 
 
 def plain(value: object) -> str:
@@ -40,7 +22,7 @@ def plain(value: object) -> str:
 
 
 def say(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(message, file=sys.stderr)  # which a progress bar replaces, to print above itself
 
 
 def print_json(value: Any) -> None:

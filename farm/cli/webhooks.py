@@ -9,7 +9,7 @@ import httpx2
 from farm.cli.accounts import grace_option
 from farm.cli.connect import connect, connected
 from farm.cli.follow import describe
-from farm.cli.terminal import json_option, plain, print_line, report, say
+from farm.cli.terminal import json_option, plain, report, say
 from farm.client import Client, WebhookEvent, verify_webhook
 from farm.spec import limits
 from farm.spec.errors import SetupError, Unauthorized
@@ -56,7 +56,7 @@ def _receiver(port: int, secret: str, forward_to: str | None, as_json: bool) -> 
             except Unauthorized as error:
                 say(f"Refused a request. {error.message} Is it for another account, or was the secret rotated?")
                 return 401
-            print_line(event) if as_json else click.echo(_line(event))
+            click.echo(event.model_dump_json() if as_json else _line(event))
             headers = {name: self.headers.get(name, "") for name in PASSED_ON}
             return _forward(forward_to, body, headers) if forward_to else 204
 

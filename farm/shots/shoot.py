@@ -12,7 +12,7 @@ from farm.client import Client
 from farm.client.client import OUTAGE_SECONDS
 from farm.client.session import Patience
 from farm.shots.folder import OutputFolder
-from farm.shots.shot import Shot, digest
+from farm.shots.shot import Shot, digest, file_digest
 from farm.spec.errors import InvalidRequest, NotFound, Unavailable
 from farm.spec.job import Job
 
@@ -27,8 +27,7 @@ def start(client: Client, shots: Sequence[Shot], folder: OutputFolder | None, fr
     known = _read(client, noted.values())
     jobs = {key: known[job_id] for key, (job_id, _) in noted.items() if job_id in known}
     if new := [shot for shot in shots if shot.key not in jobs]:
-        # The key comes from the shots, so that a run with no log, or one that died before writing it, finds its jobs.
-        made = _submit(client, new, uuid.uuid4().hex if fresh else f"shots-{digest([(s.key, s.request) for s in new])}")
+        made = _submit(client, new, uuid.uuid4().hex if fresh else _key_of(new))
         if len(made) != len(new):  # some were deleted since, so the rest can't be told apart
             made = _submit(client, new, uuid.uuid4().hex)
         jobs |= {shot.key: job for shot, job in zip(new, made, strict=True)}
@@ -39,6 +38,11 @@ def start(client: Client, shots: Sequence[Shot], folder: OutputFolder | None, fr
         if folder:
             folder.remember_jobs((shot, jobs[shot.key]) for shot in shots)
     return [jobs[shot.key] for shot in shots]
+
+
+def _key_of(shots: Sequence[Shot]) -> str:
+    """So that a run with no log, or one that died before writing it, finds its jobs. Inputs count by their content."""
+    return f"shots-{digest([(shot.key, shot.request | {'inputs': None}) for shot in shots])}"
 
 
 def _submit(client: Client, shots: Sequence[Shot], key: str) -> list[Job]:
@@ -109,7 +113,10 @@ def changes(client: Client, jobs: Sequence[Job]) -> Iterator[Job]:
 def save(client: Client, shot: Shot, job: Job, folder: OutputFolder) -> Iterator[tuple[Path, bool]]:
     """Each of its paths, and False where a file is in the way that the farm didn't write."""
     for index, path in enumerate(folder.paths(shot, job)):
-        if (standing := folder.standing(shot, path)) == "missing":
+        standing, sha256 = folder.standing(shot, path), job.outputs[index].sha256
+        if standing == "missing":
             client.download(job, path, index)
-            folder.remember_file(shot, path, job.outputs[index].sha256)
-        yield path, standing != "foreign"
+        ours = standing != "foreign" or file_digest(path) == sha256  # the last run may have died before logging it
+        if ours and standing != "saved":
+            folder.remember_file(shot, path, sha256)
+        yield path, ours

@@ -66,7 +66,7 @@ def test_the_two_clients_have_the_same_calls():
 
 
 def test_the_client_and_the_command_import_no_server_package():
-    script = "import sys, farm.cli; print(*sys.modules)"
+    script = "import sys, farm.cli.commands; print(*sys.modules)"
     loaded = set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split())
     heavy = {"torch", "numpy", "flask", "celery", "psycopg", "sqlalchemy", "boto3", "redis", "rich", "structlog"}
     assert ("farm.client" in loaded, loaded & heavy) == (True, set())

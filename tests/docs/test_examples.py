@@ -13,11 +13,12 @@ import click
 import pytest
 
 from farm import Client
-from farm.cli import farm as root
+from farm.cli.commands import COMMANDS
 
 TOP = Path(__file__).parents[2]
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted(TOP.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *)```(\w*) *(.*)\n((?s:.*?))^\1```$", re.MULTILINE)
+ROOT = click.Group(commands=COMMANDS)
 RUNNERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 
 
@@ -49,12 +50,16 @@ def test_the_examples_run(farm, page, tmp_path):
 
 def unknown_words(line):
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, command = True, root
+    lexer.whitespace_split, command = True, ROOT
     for word in lexer:
         if set(word) <= set(lexer.punctuation_chars):
             return
         if option := re.match(r"\[?(--?[a-z][a-z0-9-]*)", word):
-            if option[1] not in {"--help", *(name for p in command.params for name in (*p.opts, *p.secondary_opts))}:
+            if option[1] not in {
+                "--help",
+                "--version",
+                *(name for p in command.params for name in (*p.opts, *p.secondary_opts)),
+            }:
                 yield word
         elif isinstance(command, click.Group):
             if word not in command.commands:
@@ -89,7 +94,7 @@ def test_every_command_and_every_method_is_in_the_manual():
     cli, python = ((TOP / "docs" / name).read_text() for name in ("cli.md", "python.md"))
     commands = [
         f"farm {name} {member}".strip()
-        for name, command in root.commands.items()
+        for name, command in ROOT.commands.items()
         for member in getattr(command, "commands", [""])
         if not command.hidden
     ]

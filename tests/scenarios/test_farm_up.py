@@ -127,7 +127,7 @@ def test_a_mistake_gets_a_message_and_makes_no_job(desk, arguments, words):
 def test_on_windows_the_client_works_and_farm_up_names_the_remedy(desk):
     script = """import sys, click, httpx2, rich.console
 sys.modules.update(fcntl=None, resource=None, pwd=None, celery=None, psycopg=None, torch=None)
-import farm.cli, types
+import farm.cli.connect, types
 farm.cli.connect.sys = types.SimpleNamespace(platform="win32")
 farm.cli.main()"""
     for command, words in [(["models", "list"], "demo (default)"), (["up"], "Use WSL 2")]:

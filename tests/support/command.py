@@ -13,7 +13,7 @@ def run(site, *arguments, code=0, input=None, **env):
     done = CliRunner().invoke(
         farm, list(map(str, arguments)), input, joining | env, catch_exceptions=False, prog_name="farm"
     )
-    assert done.exit_code == code, done.output
+    assert code in (None, done.exit_code), done.output
     return done
 
 

@@ -1,0 +1,103 @@
+"""The commands that users give about their jobs."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import httpx2
+import pytest
+
+from bench.rig import Receiver, until
+from farm import verify_webhook
+from farm.cli import CONTENTS
+from farm.cli.commands import COMMANDS
+from farm.local.identity import free_port
+from tests.support.command import run, said
+
+
+@contextmanager
+def started(site, *arguments):
+    """As a process of its own, for the tests that press Ctrl-C."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "farm", *arguments], env=site.environment(), **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_help_lists_every_command_without_importing_any():
+    script = "import sys, farm.cli\ntry: farm.cli.main()\nfinally: print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True)
+    assert not {"pydantic", "httpx2", "rich"} & set(done.stderr.split())
+    listed = {name for entries in CONTENTS.values() for name in entries if f"\n  {name} " in done.stdout}
+    assert listed == {command.name for command in COMMANDS if not command.hidden}
+
+
+def test_each_kind_of_failure_has_its_exit_code(desk):
+    job = desk.client.cancel(desk.client.submit("red"))
+    run(desk, "render", "red", "--width", 64, code=2)
+    run(desk, "render", "red", "--seconds", "nan", code=2)
+    assert "is canceled" in run(desk, "jobs", "watch", job.id, code=3).stderr
+    run(desk, "jobs", "get", "job_0", code=4)
+    run(desk, "jobs", "priority", job.id, 1, code=4)
+    run(desk, "jobs", "list", code=5, FARM_API_KEY="wrong")
+    run(desk, "dashboard", code=6, FARM_URL=f"http://127.0.0.1:{free_port()}")
+    assert "must start with http" in run(desk, "jobs", "list", code=1, FARM_URL="farm:8700").stderr
+
+
+def test_the_options_of_render_become_the_request(desk, tmp_path):
+    (picture := tmp_path / "a=b.png").write_bytes(b"picture")
+    options = ["--input", f"image={picture}", "--quality", "fast", "--compute-share", 0.5, "--previews", 2]
+    request = said(desk, "render", "red", *options, "--metadata", "take=2", "--no-wait")["request"]
+    assert request["inputs"]["image"].startswith("file_")
+    assert (request["compute_share"], request["previews"], request["metadata"]) == (0.5, 2, {"take": 2})
+    assert "format:" in run(desk, "render", "red", "-o", tmp_path / "out.wav", code=2).stderr
+    assert "NAME:SCALE" in run(desk, "render", "red", "--lora", "ink:much", code=2).stderr
+
+
+def test_jobs_and_batches_are_steered(desk):
+    batch = desk.client.submit_batch([{"prompt": "red"}, {"prompt": "blue"}])
+    first, second = (job.id for job in batch.jobs)
+    assert said(desk, "jobs", "priority", first, -5)["request"]["priority"] == -5
+    assert "waiting: No worker" in run(desk, "jobs", "get", second).stdout
+    assert "2 queued" in run(desk, "batches", "get", batch.id).stdout
+    assert run(desk, "batches", "cancel", batch.id).stdout == "2 canceled.\n"
+    again = run(desk, "batches", "retry", batch.id).stdout.strip()
+    assert [job["retry_of"] for job in said(desk, "jobs", "list", "--batch", again)] == [second, first]
+
+
+def test_ctrl_c_in_render_says_that_the_job_goes_on(desk):
+    with started(desk, "render", "red") as process:
+        waiting = next(line for line in process.stderr if "0%" in line)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+        [job] = desk.client.jobs()
+        assert (job.status, job.waiting in waiting) == ("queued", True)
+        assert f"`farm jobs download {job.id}` fetches it" in process.stderr.read()
+
+
+def test_watching_ends_with_the_jobs(farm):
+    job = farm.client.submit("red", seconds=3)
+    events = [json.loads(line) for line in run(farm, "jobs", "watch", "--json").stdout.splitlines()]
+    assert [event["status"] for event in events if event["id"] == job.id][-1] == "succeeded"
+
+
+def test_listen_prints_and_forwards_genuine_webhooks_only(farm):
+    with Receiver() as mine, started(farm, "webhooks", "listen", "--port", "0", "--forward-to", mine.url) as process:
+        url = process.stderr.readline().split()[-1]
+        assert httpx2.post(url, json={"type": "job.succeeded"}, trust_env=False).status_code == 401
+        job = farm.client.generate("red", num_inference_steps=1, webhook={"url": url})
+        assert process.stdout.readline().split()[1:3] == ["job.succeeded", job.id]
+        until(lambda: farm.client.deliveries(job)[0].status == "delivered")
+        [(headers, body, _)] = mine.posts
+    assert verify_webhook(body, headers, said(farm, "webhooks", "secret")["secret"]).job.id == job.id
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("jobs wa", "watch"), ("render x --model de", "demo")])
+def test_tab_completes_commands_and_the_farms_names(desk, typed, offered):
+    words = {"COMP_WORDS": f"farm {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert run(desk, _FARM_COMPLETE="bash_complete", **words).stdout == f"plain,{offered}\n"
+    assert "_FARM_COMPLETE=bash_complete" in run(None, "completion", "bash").stdout

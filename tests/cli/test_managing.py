@@ -1,0 +1,104 @@
+"""The commands that operators give about weights, workers and accounts."""
+
+import asyncio
+import hashlib
+import shutil
+
+import pytest
+
+from farm import AsyncClient
+from farm.client import weights
+from farm.client.session import Session
+from farm.models.presets import DEMO_FOLDER
+from tests.support.command import run, said
+from tests.support.uploads import lora_bytes
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The pieces that are uploaded."""
+    pieces, request = [], Session.request
+
+    def noting(self, method, path, **options):
+        if method == "PUT":
+            pieces.append(options["content"])
+        return request(self, method, path, **options)
+
+    monkeypatch.setattr(Session, "request", noting)
+    return pieces
+
+
+def test_a_lora_goes_up_in_pieces_and_only_once(desk, tmp_path, sent, monkeypatch):
+    monkeypatch.setattr(weights, "PIECE_BYTES", 300)
+    (high := tmp_path / "high.safetensors").write_bytes(content := lora_bytes(901, 200))
+    added = said(desk, "loras", "add", "cli-ink", "--high", high, "--about", "Ink")
+    assert (added["experts"], added["bytes"]) == (["high"], len(content))
+    assert sorted(sent) == sorted(pieces := [content[at : at + 300] for at in range(0, len(content), 300)])
+
+    async def again():
+        async with AsyncClient(desk.url, desk.key) as client:
+            return await client._upload_pieces({"file": high}, None)
+
+    assert asyncio.run(again()) == {"file": [hashlib.sha256(piece).hexdigest() for piece in pieces]}
+    assert len(sent) == len(pieces)
+    run(desk, "loras", "pin", "cli-ink")
+    assert "cli-ink (pinned)" in run(desk, "loras", "list").stdout
+    assert said(desk, "loras", "unpin", "cli-ink")["pinned"] is False
+    run(desk, "loras", "remove", "cli-ink")
+    run(desk, "loras", "remove", "cli-ink", code=4)
+
+
+def test_wrong_weights_are_refused_before_a_byte_is_sent(desk, tmp_path, sent):
+    (good := tmp_path / "good.safetensors").write_bytes(lora_bytes(902))
+    (pointer := tmp_path / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "git lfs pull" in run(desk, "loras", "add", "x", pointer, code=2).stderr
+    assert "either file, or high" in run(desk, "loras", "add", "x", good, "--low", good, code=2).stderr
+    assert "'fps'" in run(desk, "models", "add", "x", good, "--upload", "--set", "fsp=8", code=2).stderr
+    assert "model_index.json" in run(desk, "models", "add", "x", tmp_path, "--upload", code=2).stderr
+    assert sent == []
+
+
+def test_an_upload_takes_what_a_pipeline_loads_and_leaves_the_rest(desk, tmp_path, sent):
+    folder = shutil.copytree(DEMO_FOLDER, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / "blob").write_bytes(linked := lora_bytes(903))
+    (folder / "vae/model.safetensors").symlink_to(tmp_path / "blob")
+    (folder / ".cache").mkdir()
+    for name in (".cache/token.txt", "copy.safetensors", "vae/model.bin", "vae/._config.json"):
+        (folder / name).write_text("left out")
+    run(desk, "models", "add", "cli-up", folder, "--upload", "--set", "about=Mine", "--set", "limits.steps=5")
+    assert (linked in sent, b"left out" in sent) == (True, False)
+    assert "Mine" in run(desk, "models", "show", "cli-up").stdout
+    assert said(desk, "models", "reload", "cli-up")["name"] == "cli-up"
+    run(desk, "models", "remove", "cli-up")
+    run(desk, "models", "show", "cli-up", code=4)
+
+
+def test_a_paused_model_shows_in_the_queue(desk):
+    desk.client.submit("red")
+    try:
+        assert run(desk, "models", "pause", "demo").stdout == "Paused demo, with 0 running and 1 queued.\n"
+        row = run(desk, "queue").stdout.splitlines()[1]
+        assert (row.split()[:3], "paused" in row.lower()) == (["demo", "0", "1"], True)
+    finally:
+        assert said(desk, "models", "resume", "demo")["paused"] is False
+
+
+def test_a_worker_is_drained_and_woken(farm):
+    [worker] = [worker["id"] for worker in said(farm, "workers", "list")]
+    try:
+        assert said(farm, "workers", "drain", worker)["status"] == "done"
+        assert "drain" in run(farm, "workers", "list").stdout
+    finally:
+        assert run(farm, "workers", "wake", worker).stdout == f"{worker} takes jobs again.\n"
+    assert said(farm, "workers", "preload", worker, "demo")["status"] == "done"
+    run(farm, "workers", "sleep", "nobody", code=4)
+
+
+def test_an_account_gets_a_key_and_limits_and_sees_its_usage(farm):
+    key = run(farm, "keys", "create", "cli-studio").stdout.strip()
+    assert said(farm, "accounts", "set", "cli-studio", "--max-running", 2)["max_running"] == 2
+    job = said(farm, "render", "red", "--steps", 1, "--no-wait", FARM_API_KEY=key)
+    run(farm, "jobs", "watch", job["id"], FARM_API_KEY=key)
+    [row] = run(farm, "usage", FARM_API_KEY=key).stdout.splitlines()[1:]
+    assert row.split()[:3] == ["cli-studio", "demo", "1"]
+    run(farm, "workers", "list", code=5, FARM_API_KEY=key)

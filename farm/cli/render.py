@@ -12,7 +12,8 @@ from farm.cli.connect import Connection, connect
 from farm.cli.follow import describe, follow, save
 from farm.cli.terminal import json_option, pairs, plain, print_json, report, say
 from farm.client import Client
-from farm.client.client import REMOTE, succeeded
+from farm.client.client import succeeded
+from farm.client.inputs import REMOTE
 from farm.shots.cells import lora
 from farm.shots.names import FORMAT_OF_SUFFIX, format_of
 from farm.spec.job import Job

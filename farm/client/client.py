@@ -1,26 +1,23 @@
 """Submit jobs, follow them, and fetch what they made."""
 
 import math
-import os
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from farm.client.accounts import AccountCalls
 from farm.client.fleet import FleetCalls
+from farm.client.inputs import InputCalls
 from farm.client.session import POLL_SECONDS, TROUBLE, Location, Patience, once, route
 from farm.client.weights import WeightCalls
-from farm.spec import limits
-from farm.spec.errors import InvalidRequest, NotFound, RenderFailed, Unavailable
+from farm.spec.errors import NotFound, RenderFailed, Unavailable
 from farm.spec.job import FILE_TYPES, Batch, BatchSummary, Delivery, Job, JobPage, Status
 
 OUTAGE_SECONDS = 600
 """How long `wait` and `stream` sit out a farm that is away. The job is safe meanwhile."""
 PAGE = 200
-REMOTE = ("file_", "job_", "https://", "http://", "data:")
-"""How an input begins that is not a local file."""
 
 
 class JobFailed(RenderFailed):
@@ -49,7 +46,7 @@ def _id(thing: Job | BatchSummary | str) -> str:
     return thing if isinstance(thing, str) else thing.id
 
 
-class AsyncClient(WeightCalls, FleetCalls, AccountCalls):
+class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
     """`url` and `api_key` default to FARM_URL and FARM_API_KEY. A request is retried for `retry_seconds`."""
 
     async def __aenter__(self) -> Self:
@@ -180,39 +177,6 @@ class AsyncClient(WeightCalls, FleetCalls, AccountCalls):
 
     async def cancel_batch(self, batch: Batch | str) -> Batch:
         return Batch(**await self._post(route("/v1/batches/{}/cancel", _id(batch))))
-
-    async def upload(self, path: Location | bytes, *, idempotency_key: str | None = None) -> str:
-        """The file's id, for use in `inputs`."""
-        if isinstance(path, bytes):
-            return await self._upload(path, len(path), idempotency_key)
-        with Path(path).open("rb") as file:
-            return await self._upload(file, os.fstat(file.fileno()).st_size, idempotency_key)
-
-    async def _upload(self, content: IO[bytes] | bytes, size: int, key: str | None) -> str:
-        if size > limits.FILE_BYTES:
-            raise InvalidRequest(f"The limit for an upload is {limits.FILE_BYTES} bytes.", "file", code="too_large")
-        return str(
-            (await self.request("POST", "/v1/files", files={"file": ("file", content)}, headers=once(key)))["id"]
-        )
-
-    async def _bodies(self, requests: Iterable[Mapping[str, Any]], key: str) -> list[dict[str, Any]]:
-        """A file that many requests name is uploaded once."""
-        bodies = [{name: value for name, value in fields.items() if value is not None} for fields in requests]
-        uploaded: dict[Any, str] = {}
-        for body in (body for body in bodies if isinstance(body.get("inputs"), Mapping)):
-            body["inputs"] = inputs = dict(body["inputs"])
-            for name, source in inputs.items():
-                if isinstance(source, os.PathLike | bytes):
-                    if source not in uploaded:
-                        uploaded[source] = await self.upload(source, idempotency_key=key)
-                    inputs[name] = uploaded[source]
-                elif isinstance(source, Job):
-                    inputs[name] = source.id
-                elif isinstance(source, str) and not source.startswith(REMOTE):
-                    # A program that passes on its own users' text must not thereby upload its machine's files.
-                    advice = "Text must be a file id, a job id or a URL. Give a local file as a pathlib.Path."
-                    raise InvalidRequest(f"inputs.{name}: {advice}", f"inputs.{name}")
-        return bodies
 
 
 def _targets(job: Job, path: Path) -> list[Path]:

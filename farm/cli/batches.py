@@ -29,7 +29,7 @@ def get(client: Client, batch_id: str, as_json: bool) -> None:
     if as_json:
         return print_json(batch)
     hours = batch.estimated_gpu_hours
-    estimate = "" if hours is None else f" of about {duration(hours * 3600)}"
+    estimate = "" if hours is None or batch.fraction == 1 else f" of about {duration(hours * 3600)}"
     facts = {"Batch": batch.id, "Jobs": _counts(batch), "Done": f"{batch.fraction:.0%}"}
     return print_facts(facts | {"GPU time": duration(batch.gpu_seconds) + estimate})
 

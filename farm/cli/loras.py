@@ -39,7 +39,7 @@ def list_loras(client: Client, as_json: bool) -> None:
 @click.option("--high", type=FILE, help="For a model with two experts: the file for the high-noise one.")
 @click.option("--low", type=FILE, help="The file for the low-noise one.")
 @click.option("--about", help="For users: its model, its trigger words.")
-@click.option("--pin", "pinned", is_flag=True, help="Workers keep it loaded.")
+@click.option("--pin", "pinned", is_flag=True, help="A worker that has used it never drops it.")
 @json_option
 @connected
 def add(
@@ -63,7 +63,7 @@ def add(
 @json_option
 @connected
 def pin(client: Client, name: str, as_json: bool) -> None:
-    """Have workers keep a LoRA loaded."""
+    """Have workers keep a LoRA once they have used it."""
     report(client.pin_lora(name), as_json, f"Pinned {name}.")
 
 

@@ -103,7 +103,7 @@ class WeightCalls(Session):
         return Lora(**await self._post("/v1/loras", facts | await self._upload_pieces(files, meter)))
 
     async def pin_lora(self, name: str) -> Lora:
-        """Workers keep it loaded."""
+        """A worker that has used it never drops it."""
         return Lora(**await self._post(route("/v1/loras/{}/pin", name)))
 
     async def unpin_lora(self, name: str) -> Lora:

@@ -102,3 +102,16 @@ def test_an_account_gets_a_key_and_limits_and_sees_its_usage(farm):
     [row] = run(farm, "usage", FARM_API_KEY=key).stdout.splitlines()[1:]
     assert row.split()[:3] == ["cli-studio", "demo", "1"]
     run(farm, "workers", "list", code=5, FARM_API_KEY=key)
+
+
+def test_an_invite_is_private_and_never_replaces_another(desk, tmp_path):
+    options = ["--s3-access-key", "access", "--s3-secret-key", "secret", "-o", path := tmp_path / "worker.env"]
+    run(desk, "workers", "invite", "box", "--host", "not a host", *options, code=2)
+    made = said(desk, "workers", "invite", "box", *options)
+    try:
+        assert ("env" in made, path.stat().st_mode & 0o077, made["id"] in path.read_text()) == (False, 0, True)
+        assert "exists" in run(desk, "workers", "invite", "other", *options, code=1).stderr
+        assert [invite["name"] for invite in said(desk, "workers", "invites")] == ["box"]
+    finally:
+        run(desk, "workers", "revoke", made["id"])
+    assert said(desk, "workers", "invites") == []

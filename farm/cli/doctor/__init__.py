@@ -26,7 +26,7 @@ def _findings(models: Sequence[str], gpu: bool) -> Iterator[Finding]:
     if not os.environ.get("FARM_DATABASE_URL"):
         yield Finding("Servers", None, "FARM_DATABASE_URL is not set, so the database, Redis and bucket are not tried.")
     elif not find_spec("celery"):
-        yield Finding("Servers", False, "Only the client is installed.", "Install diffusion-farm[server].")
+        yield Finding("Servers", None, "Only the client is installed.", "To try them, install diffusion-farm[server].")
     else:
         from farm.cli.doctor import servers
 

@@ -27,7 +27,16 @@ RIGHTS = {
     "SELECT (job_id, type, sending_until), INSERT, DELETE": "deliveries",
 }
 REDIS_KEYS = ["~*farm*", "~_kombu.binding*", "~unacked*"]
-REDIS_COMMANDS = ["+@read", "+@write", "+@transaction", "+@connection", "+@scripting", "+@pubsub", "-@dangerous"]
+REDIS_COMMANDS = [
+    "+time",
+    "+@read",
+    "+@write",
+    "+@transaction",
+    "+@connection",
+    "+@scripting",
+    "+@pubsub",
+    "-@dangerous",
+]
 BROADCASTS = ["-publish", "-spublish", "&/{db}.farm.pidbox"]
 """It hears Celery's control messages, and can't send them."""
 

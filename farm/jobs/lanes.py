@@ -52,6 +52,12 @@ class Lane:
     cap: int
 
 
+def any_above(tx: Tx, priority: int) -> bool:
+    """The cheap question, for a worker that has no room."""
+    statement = "SELECT coalesce(sum(queued), 0) > 0 AS found FROM tallies WHERE priority > %(priority)s"
+    return bool(tx.one(statement, priority=priority)["found"])
+
+
 def open_to(tx: Tx, gpu_mb: int) -> list[Lane]:
     """Less those of paused models, and of accounts that are at their cap."""
     lanes = (Lane(**row) for row in tx.all(HEADS, gpu_mb=gpu_mb))

@@ -1,7 +1,5 @@
 """/v1/jobs"""
 
-from collections import deque
-
 from flask import Response, redirect
 from pydantic import Field
 from werkzeug import Response as Redirect
@@ -14,7 +12,7 @@ from farm.spec.request import JobRequest
 from farm.spec.values import Input
 from farm_api import accept
 from farm_api.auth import keyed
-from farm_api.context import caller, farm, presenter, reply
+from farm_api.context import caller, farm, job_of, presenter, reply
 from farm_api.params import ById, JobFilter, Once, Patience, Submission
 
 routes = keyed("jobs")
@@ -22,10 +20,6 @@ routes = keyed("jobs")
 
 class WhichOutput(Input):
     index: int = Field(0, ge=0)
-
-
-def _job(job_id: str, wait: float = 0) -> Job:
-    return presenter().job(deque(farm().watcher.follow(caller().account_id, job_id, wait), maxlen=1).pop())
 
 
 def announce_cancel(was_running: bool = True) -> None:
@@ -38,7 +32,7 @@ def announce_cancel(was_running: bool = True) -> None:
 def submit_job(body: JobRequest, header: Submission) -> Response:
     """Submit a job"""
     job_id = accept.submit([body], header.idempotency_key)["id"]
-    response = reply(_job(job_id, header.seconds), 202)
+    response = reply(job_of(job_id, header.seconds), 202)
     response.headers["Location"] = f"/v1/jobs/{job_id}"
     return response
 
@@ -56,7 +50,7 @@ def list_jobs(query: JobFilter) -> Response:
 @routes.get("/jobs/<id>", responses={200: Job})
 def get_job(path: ById, header: Patience) -> Response:
     """Read a job"""
-    return reply(_job(path.id, header.seconds))
+    return reply(job_of(path.id, header.seconds))
 
 
 @routes.patch("/jobs/<id>", responses={200: Job})
@@ -65,13 +59,13 @@ def change_job(path: ById, body: JobChange) -> Response:
     with farm().db.begin() as tx:
         submit.reprioritise(tx, caller(), path.id, body.priority)
     farm().bus.look_for_work()
-    return reply(_job(path.id))
+    return reply(job_of(path.id))
 
 
 @routes.get("/jobs/<id>/content", responses={302: None})
 def get_content(path: ById, query: WhichOutput) -> Redirect:
     """Redirect to a freshly signed output"""
-    job = _job(path.id)
+    job = job_of(path.id)
     if job.status != "succeeded":
         raise Conflict(f"The job has no output: its status is {job.status}.", code="no_output")
     if query.index >= len(job.outputs):
@@ -85,14 +79,14 @@ def cancel_job(path: ById) -> Response:
     with farm().db.begin() as tx:
         was_running = transitions.cancel(tx, caller().account_id, path.id)
     announce_cancel(was_running)
-    return reply(_job(path.id))
+    return reply(job_of(path.id))
 
 
 @routes.post("/jobs/<id>/retry", responses={202: Job})
 def retry_job(path: ById, header: Once) -> Response:
     """Make a new job from a failed or canceled one, keeping its finished segments"""
     new = accept.commit(accept.once(header.idempotency_key), lambda tx: retry.job(tx, farm().intake, caller(), path.id))
-    return reply(_job(new["id"]), 202)
+    return reply(job_of(new["id"]), 202)
 
 
 @routes.delete("/jobs/<id>", responses={204: None})

@@ -16,7 +16,8 @@ from farm.spec.admin import Worker
 from farm_worker.protocol import Stepped
 from farm_worker.supervisor.attempt import Attempt
 
-PROGRESS_SECONDS = 0.1
+BEAT_SECONDS = 0.2
+"""The most often that progress is written."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Heartbeat:
         self._answers: deque[Answer] = deque()
         self._beating = threading.Lock()
         self._wake = threading.Event()
-        repeat(self.beat, PROGRESS_SECONDS, self._wake)
+        repeat(self.beat, BEAT_SECONDS, self._wake)
 
     def recheck(self) -> None:
         """A lease may have been taken away, or a command given."""

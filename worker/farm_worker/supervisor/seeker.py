@@ -8,7 +8,7 @@ import structlog
 from farm.bus import model_queue
 from farm.db import Tx
 from farm.jobs.claim import Claim, Claimant
-from farm.jobs.lanes import open_to
+from farm.jobs.lanes import any_above, open_to
 from farm.models import registry
 from farm.services import Services
 from farm_worker.supervisor.catalogue import Catalogue
@@ -44,6 +44,8 @@ class Seeker:
         if self._room <= had and time.monotonic() < self._look_at:
             return
         self._look_at = time.monotonic() + POLL_SECONDS
+        if not self._worth_it():
+            return
         haul = self._haul()
         for claim in haul.claims:
             begin(claim)
@@ -68,6 +70,12 @@ class Seeker:
 
     def _places(self) -> float:
         return work.room if (work := self._floor.work()) else float("inf")
+
+    def _worth_it(self) -> bool:
+        if (work := self._floor.work()) is None or work.room:
+            return True
+        with self._services.db.read() as tx:
+            return any_above(tx, work.priority)
 
     def _haul(self) -> Haul:
         engine, catalogue, claimer = self._engine, self._catalogue, self._claimer

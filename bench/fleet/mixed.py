@@ -1,0 +1,105 @@
+"""One GPU, and a shuffled queue over three models that don't fit on it together; then an urgent image behind a video.
+
+./run python -m bench.fleet.mixed          SDXL, Wan2.1-1.3B and Wan2.2-5B, with all but --room-gb of the card taken
+./run python -m bench.fleet.mixed --toy    tiny models, to try the script out
+
+Both sides have loaded and compiled every model once, and the files are in the page cache. The baseline takes its jobs
+in the shuffled order, so the part of the queue that it finishes in --baseline-seconds is a fair sample.
+"""
+
+import multiprocessing
+import random
+import time
+from contextlib import suppress
+
+import torch
+
+from bench.fleet import zoo
+from bench.fleet.stage import command, options, say, span, stage
+from bench.rig import until
+from farm.client.client import succeeded
+
+CALLS = {
+    "sdxl": {"width": 1024, "height": 1024, "num_inference_steps": 20},
+    "wan-1.3b": {"width": 832, "height": 480, "num_frames": 17, "num_inference_steps": 10},
+    "wan-5b": {"width": 832, "height": 480, "num_frames": 33, "num_inference_steps": 10},
+}
+TOY = {"width": 64, "height": 64, "num_inference_steps": 4}
+
+
+def urgent(site, image, video):
+    site.client.generate(**video | {"num_inference_steps": 1})
+    idle = [site.client.generate(**image) for _ in range(2)][-1]
+    running = site.reaches(site.client.submit(**video | {"num_inference_steps": 60}), 0.15)
+    job = site.client.generate(**image, priority=1)
+    running = succeeded(site.client.wait(running))
+    alone, behind = ((each.finished_at - each.created_at).total_seconds() for each in (idle, job))
+    say(
+        f"an urgent image: claimed after {(job.started_at - job.created_at).total_seconds():.3f} s, "
+        f"done in {behind:.2f} s, "
+        f"against {alone:.2f} s on the idle worker; one of the video's turns takes "
+        f"{running.metrics.gpu_seconds / running.metrics.computed_calls:.3f} s; its attempts: {len(running.attempts)}"
+    )
+
+
+def main():
+    args = options(__doc__, toy=False, each=6, room_gb=36, baseline_seconds=45)
+    calls = {name: call | {"prompt": "a red circle"} | (TOY if args.toy else {}) for name, call in CALLS.items()}
+    queue = random.Random(1).sample(list(calls) * args.each, 3 * args.each)
+    with stage() as (site, baseline, scratch), multiprocessing.get_context("spawn").Pool(3) as pool:
+        building = pool.starmap_async(zoo.save, [(name, scratch / name, args.toy) for name in calls])
+        site.start("api", "keeper")
+        baseline.start_api()
+        baseline.start_workers("celery", BASELINE_COMPILE="" if args.toy else 1)
+        site.start("worker", wait=False)
+        folders = dict(zip(calls, building.get(), strict=True))
+        pool.terminate()
+        say("built")
+
+        def ours(name, **changes):
+            return calls[name] | {"model": name} | changes
+
+        def theirs(name, **changes):
+            return calls[name] | {"model": folders[name]} | changes
+
+        baseline.submit([theirs(name, num_inference_steps=2) for name in reversed(calls)])
+        for name, folder in folders.items():
+            site.add_model(name, folder)
+            site.client.generate(**ours(name, num_inference_steps=2))
+            for job in site.client.generate_batch([ours(name, num_inference_steps=2)] * 3):  # stacked calls compile too
+                succeeded(job)
+            say(f"warmed {name}: {site.worker('worker')['models']}")
+        until(lambda: baseline.finished()[0] == 3, 300)
+
+        command(site, "worker", "sleep")
+        spare = torch.cuda.mem_get_info()[0] - args.room_gb * 2**30 if torch.cuda.is_available() else 0
+        ballast = torch.empty(max(0, spare), dtype=torch.uint8, device="cuda" if spare else "cpu")
+        command(site, "worker", "wake")
+        site.sql("DELETE FROM jobs RETURNING 1")
+        for job in (jobs := site.client.generate_batch(map(ours, queue))):
+            succeeded(job)
+        done, seconds = span(site)
+        order = " ".join(job.model for job in sorted(jobs, key=lambda job: job.started_at))
+        say(
+            f"farm: {done} jobs in {seconds:.1f} s, {(rate := 3600 * done / seconds):.0f} an hour, in the order {order}"
+        )
+        urgent(site, ours("sdxl"), ours("wan-1.3b"))
+        site.kill("worker")
+        del ballast
+        torch.cuda.empty_cache()
+
+        baseline.clear()
+        baseline.submit(list(map(theirs, queue)))
+        started = time.monotonic()
+        with suppress(TimeoutError):
+            until(lambda: baseline.finished()[0] == len(queue), args.baseline_seconds, 0.5)
+        done, seconds = baseline.finished()
+        say(
+            f"baseline: {done} jobs in {seconds:.1f} s, of {time.monotonic() - started:.0f} s given: "
+            f"{3600 * done / seconds:.0f} an hour"
+        )
+        say(f"the farm is {rate / (3600 * done / seconds):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,8 @@
 """The parts of a request outside its body."""
 
 import re
-from typing import Annotated
+from functools import cache
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -13,6 +14,14 @@ WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,20})', re.IGNORECASE)
 Text = Annotated[str, AfterValidator(storable)]
 
 
+class Param(BaseModel):
+    @classmethod
+    @cache
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        """flask-openapi asks for the schema of a header or query model on every request."""
+        return super().model_json_schema(*args, **kwargs)
+
+
 class ById(BaseModel):
     id: Text
 
@@ -21,7 +30,7 @@ class ByName(BaseModel):
     name: Text
 
 
-class Patience(BaseModel):
+class Patience(Param):
     prefer: str = Field(
         "", alias="Prefer", description=f"wait=N holds the reply until the end, {LONGEST_WAIT} s at most."
     )
@@ -36,7 +45,7 @@ class Patience(BaseModel):
         return min(int(found[1]), LONGEST_WAIT) if found else 0
 
 
-class Once(BaseModel):
+class Once(Param):
     idempotency_key: Label | None = Field(None, alias="Idempotency-Key", description="Makes a repeat harmless.")
 
 
@@ -44,7 +53,7 @@ class Submission(Once, Patience):
     pass
 
 
-class JobFilter(Input):
+class JobFilter(Input, Param):
     after: Label | None = Field(None, description="The `last_id` of the page before.")
     limit: int = Field(20, ge=1, le=1000)
     status: Status | None = None

@@ -17,7 +17,7 @@ from farm_api import accept, bodies
 from farm_api.compat import waiting
 from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
 from farm_api.context import caller, farm, job_of, presenter, published, reply
-from farm_api.params import ById, Once, Submission
+from farm_api.params import ById, Once, Param, Submission
 from farm_api.routes.jobs import delete_job
 
 routes = spoken("videos")
@@ -80,13 +80,13 @@ class Deleted(Value):
     deleted: bool
 
 
-class Paging(Input):
+class Paging(Input, Param):
     after: Label | None = None
     limit: int = Field(20, ge=1, le=1000)
     order: Literal["asc", "desc"] = "desc"
 
 
-class Variant(Input):
+class Variant(Input, Param):
     variant: Literal["video", "thumbnail"] = "video"
     index: int = Field(0, ge=0, description="Which of `n` outputs.")
 

@@ -8,7 +8,7 @@ import math
 
 from flask import Response
 from flask_openapi import APIBlueprint
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from farm.db import Tx
 from farm.jobs import artifacts, records
@@ -17,12 +17,12 @@ from farm.spec.errors import Forbidden, NotFound
 from farm.spec.limits import FRAMES
 from farm_api.context import farm
 from farm_api.errors import RESPONSES
-from farm_api.params import ById
+from farm_api.params import ById, Param
 
 routes = APIBlueprint("hls", __name__, url_prefix="/v1", abp_tags=[{"name": "stream"}], abp_responses=RESPONSES)
 
 
-class Token(BaseModel):
+class Token(Param):
     token: str
 
 

@@ -43,6 +43,11 @@ def as_json(value: Any) -> str | None:
     return None if value is None else json.dumps(value, default=to_jsonable_python)
 
 
+def planned_once(name: str) -> str:
+    """A list of text as a parameter. If the planner could see its length, it would plan the statement on every call."""
+    return f"(SELECT %({name})s::text[])::text[]"
+
+
 class Tx:
     """An open transaction. Statements take `%(name)s` parameters."""
 

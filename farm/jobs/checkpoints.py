@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farm.db import Row, Tx, as_json
+from farm.db import Row, Tx, as_json, planned_once
 from farm.jobs import artifacts, records
 from farm.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.jobs.lease import Lease, hold
@@ -38,7 +38,7 @@ def begin(tx: Tx, lease: Lease, request: JobRequest, edition: str) -> list[Artif
 def renew(tx: Tx, renewals: Sequence[Renewal], lease_seconds: float) -> list[Lease]:
     """Returns the leases that are gone. A job whose row is locked is left for next time, so none holds up the rest."""
     rows = tx.all(
-        """SELECT j.id, j.attempt, j.status, held.* FROM unnest(%(ids)s::text[]) wanted,
+        f"""SELECT j.id, j.attempt, j.status, held.* FROM unnest({planned_once("ids")}) wanted,
            LATERAL (SELECT id, attempt, status FROM jobs WHERE id = wanted LIMIT 1) j LEFT JOIN LATERAL (
                SELECT attempt AS current, progress, account_id,
                       json_build_object('webhook', request->'webhook') AS request,
@@ -50,11 +50,11 @@ def renew(tx: Tx, renewals: Sequence[Renewal], lease_seconds: float) -> list[Lea
     held = {Lease(row["id"], row["current"]): row for row in rows if row["current"]}
     changes = [_change(held[renewal.lease], renewal) for renewal in renewals if renewal.lease in held]
     tx.run(
-        """UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = c.progress,
+        f"""UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = c.progress,
                            metrics = coalesce(c.metrics, jobs.metrics),
                            announced_at = CASE WHEN c.announce THEN now() ELSE announced_at END
            FROM json_to_recordset(%(changes)s) AS c (id text, progress jsonb, metrics jsonb, moved bool, announce bool)
-           WHERE jobs.id = c.id AND jobs.id = ANY(%(ids)s)
+           WHERE jobs.id = c.id AND jobs.id = ANY({planned_once("ids")})
            RETURNING CASE WHEN c.moved THEN pg_notify(%(channel)s, c.id)::text END""",
         lease=lease_seconds,
         changes=as_json(changes),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from farm import workers
-from farm.db import Row, Tx, as_json
+from farm.db import Row, Tx, as_json, planned_once
 from farm.fleet import timings, usage
 from farm.jobs import artifacts, records, stages
 from farm.jobs.artifacts import Artifact
@@ -25,12 +25,12 @@ LATE = Failure(code="deadline_exceeded", message="The job did not finish within 
 def start(tx: Tx, job_ids: list[str], worker: str, lease_seconds: float) -> list[Row]:
     """Open an attempt on each of some queued jobs, whose rows the caller has locked."""
     jobs = tx.all(
-        """WITH started AS (
+        f"""WITH started AS (
                UPDATE jobs SET status = 'running', attempt = attempt + 1, metrics = NULL,
                                started_at = coalesce(started_at, clock_timestamp()),
                                lease_until = now() + make_interval(secs => %(lease)s),
-                               progress = progress || '{"stage": "preparing"}'
-               WHERE id = ANY(%(ids)s) RETURNING *),
+                               progress = progress || '{{"stage": "preparing"}}'
+               WHERE id = ANY({planned_once("ids")}) RETURNING *),
            opened AS (INSERT INTO attempts (job_id, number, worker, checkpoint_before)
                       SELECT id, attempt, %(worker)s, checkpoint FROM started)
            SELECT *, pg_notify(%(channel)s, id) FROM started""",

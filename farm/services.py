@@ -9,6 +9,7 @@ from typing import Self
 
 import structlog
 
+from farm.accounts.callers import Callers
 from farm.bus import Bus
 from farm.db import Database
 from farm.db.migrate import require_migrated
@@ -25,11 +26,13 @@ class Services:
     db: Database
     bucket: Bucket
     bus: Bus
+    callers: Callers
 
     @classmethod
     def connect(cls, settings: Settings) -> Self:
         """Nothing is contacted until it is used."""
-        return cls(settings, Database(settings.database_url.get_secret_value()), Bucket(settings), Bus(settings))
+        db = Database(settings.database_url.get_secret_value())
+        return cls(settings, db, Bucket(settings), Bus(settings), Callers(db))
 
     def show_alive(self) -> None:
         """For the health checks of roles that have no port."""

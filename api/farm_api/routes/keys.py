@@ -3,6 +3,7 @@
 from flask import Response
 
 from farm.accounts import accounts, keys
+from farm.accounts.callers import outlast_memory
 from farm.spec.admin import AccountLimits, IssuedKey, Key, NewKey, Rotation
 from farm.spec.values import Value
 from farm_api.auth import keyed
@@ -34,18 +35,24 @@ def list_keys() -> Response:
 def rotate_key(path: ById, body: Rotation) -> Response:
     """Replace a key. Jobs belong to the account, so none is lost"""
     with farm().db.begin() as tx:
-        return reply(keys.rotate(tx, caller(), path.id, body.grace_seconds), 201)
+        issued = keys.rotate(tx, caller(), path.id, body.grace_seconds)
+    outlast_memory()
+    return reply(issued, 201)
 
 
 @routes.delete("/keys/<id>", responses={200: Key})
 def revoke_key(path: ById) -> Response:
     """Revoke a key at once"""
     with farm().db.begin() as tx:
-        return reply(keys.revoke(tx, caller(), path.id))
+        revoked = keys.revoke(tx, caller(), path.id)
+    outlast_memory()
+    return reply(revoked)
 
 
 @admin_routes.patch("/accounts/<name>", responses={200: AccountLimits})
 def set_limits(path: ByName, body: AccountLimits) -> Response:
     """Change an account's limits (admin)"""
     with farm().db.begin() as tx:
-        return reply(accounts.set_limits(tx, path.name, body))
+        limits = accounts.set_limits(tx, path.name, body)
+    outlast_memory()
+    return reply(limits)

@@ -39,8 +39,7 @@ def by_key() -> keys.Caller:
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthorized("Send your API key in a header: Authorization: Bearer KEY")
-    with farm().db.read() as tx:
-        who = keys.authenticate(tx, secret.strip())
+    who = farm().callers.find(secret.strip())
     if who is None:
         raise Unauthorized("This key is unknown or revoked. An admin can make one with `farm keys create NAME`.")
     return who

@@ -5,9 +5,9 @@ import torch
 from farm.models import presets
 from farm.models.entry import Entry
 from farm.spec.card import Options
-from farm_worker.pipelines.resident import load_resident
+from farm_worker.engine.shelf import Shelf
 from farm_worker.protocol import Configure
 
 entry = Entry(name=presets.DEMO, version=1, source=presets.DEMO_SOURCE, options=Options(), card=None)
-resident = load_resident(entry, torch.device("cpu"), Configure("cpu", 0, "off", 16, 5), print)
-presets.DEMO_CARD.write_text(resident.card.model_dump_json(indent=2) + "\n")
+loaded = Shelf(Configure("cpu", 0, "off", 16, 5), torch.device("cpu"), print).load(entry, None)
+presets.DEMO_CARD.write_text(loaded.card.model_dump_json(indent=2) + "\n")

@@ -23,9 +23,9 @@ def demo_card() -> Card:
     return Card.model_validate_json(DEMO_CARD.read_bytes())
 
 
-def effective_options(folder: Path, own: Options) -> Options:
+def effective_options(index: dict[str, Any], folder: Path | str, own: Options) -> Options:
     """The registry's options over the folder's farm.json over the family's. Defaults merge argument by argument."""
-    index = json.loads((folder / "model_index.json").read_bytes())
+    index = index | ({"_class_name": own.pipeline} if own.pipeline else {})
     families = tomllib.loads((HERE / "families.toml").read_text())["family"]
     layers = [family for family in families if family.pop("when").items() <= index.items()]
     merged: dict[str, Any] = {}
@@ -34,6 +34,7 @@ def effective_options(folder: Path, own: Options) -> Options:
     return Options(**merged)
 
 
-def _folder_options(folder: Path) -> dict[str, Any]:
-    path = folder / "farm.json"
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+def _folder_options(folder: Path | str) -> dict[str, Any]:
+    """A Hub id has none."""
+    held = isinstance(folder, Path) and (folder / "farm.json").exists()
+    return dict(json.loads(Path(folder, "farm.json").read_bytes())) if held else {}

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, computed_field
 
 from farm.spec import limits as bounds
 from farm.spec.values import FreeForm, Input, Label, Name, Prompt, Value, storable
@@ -57,10 +57,12 @@ class Options(Input):
     attention: Label | None = Field(None, description="A diffusers attention backend. By default, the fastest.")
     block_cache: Configured | None = Field(None, description="A diffusers cache config, for `fast` jobs.")
     fp8: bool = Field(True, description="Whether `fast` jobs compute in FP8, where the GPU can.")
+    fp8_attention: bool = Field(True, description="Whether that includes attention over many tokens, on Hopper.")
     compile: bool = True
     limits: Limits = Limits()
     defaults: FreeForm = {}
     refused: list[Name] = Field([], description="Arguments that the pipeline takes, but ignores or leaks.")
+    needs: dict[Name, list[Name]] = Field({}, description="For an argument: others without which it has no effect.")
     sizes: list[tuple[Count, Count]] | None = None
     size_multiple: Count | None = None
     fps: float | None = Field(None, ge=1, le=bounds.FPS)
@@ -137,3 +139,9 @@ class Model(Value):
     about: str | None
     download_gb: float | None
     card: Card | None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def id(self) -> str:
+        """The name again, where OpenAI's clients look for it."""
+        return self.name

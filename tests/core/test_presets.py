@@ -1,7 +1,6 @@
 """The presets' weights are too large to test with, so their settings are held against diffusers' own code."""
 
 import inspect
-import json
 import tomllib
 
 import diffusers
@@ -28,10 +27,10 @@ CASES += [(family["when"], presets.Options()) for family in FAMILIES]
 
 @pytest.mark.parametrize(("index", "own"), CASES)
 def test_options_name_only_what_the_pipeline_has(tmp_path, index, own):
-    (tmp_path / "model_index.json").write_text(json.dumps(index))
-    options = presets.effective_options(tmp_path, own)
-    taken = inspect.signature(getattr(diffusers, index["_class_name"]).__call__).parameters
-    assert {*options.defaults, *options.refused} <= taken.keys()
+    options = presets.effective_options(index, tmp_path, own)
+    kinds = filter(None, [index["_class_name"], options.continuation and options.continuation.pipeline])
+    taken = {name for kind in kinds for name in inspect.signature(getattr(diffusers, kind).__call__).parameters}
+    assert {*options.defaults, *options.refused} <= taken
     if (continuation := options.continuation) and continuation.style != "native":
         continuer = getattr(diffusers, continuation.pipeline or index["_class_name"])
         assert continuation.style.removeprefix("masked_") in inspect.signature(continuer.__call__).parameters

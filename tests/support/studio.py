@@ -1,10 +1,11 @@
 """The engine and the encoder in this process, with no servers around them."""
 
+import hashlib
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from farm.models import presets
 from farm.models.entry import Entry
@@ -13,42 +14,58 @@ from farm.models.resolve import resolve
 from farm.spec.card import Options
 from farm.spec.request import JobRequest
 from farm.spec.thrift import Thrift
+from farm_worker.engine.engine import Engine
 from farm_worker.engine.strand import Finished
 from farm_worker.media.outputs import Encoder
-from farm_worker.pipelines.resident import load_resident
-from farm_worker.protocol import Configure, Ended, Journalled, Rendered, Start, Stepped, Workspace
-from farm_worker.render.job import RenderJob
+from farm_worker.protocol import Configure, Journalled, LoraFile, Note, Rendered, Start, Stepped, Stop, Workspace
+from farm_worker.speed.regions import configure_compiler
 from tests.support import clips
+
+configure_compiler(lambda compiling: None)
+
+
+def lora(path, scale=1.0, **more):
+    return LoraFile(path, hashlib.sha256(path.read_bytes()).hexdigest(), path.stem, scale, **more)
 
 
 class Studio:
-    def __init__(self, source, scratch, compile="off", **options):
-        self.reports, self.scratch, self._tickets = [], scratch, map(str, itertools.count())
-        self.config = Configure("cpu", 0, compile, 16, journal_seconds=1e-9)
-        card = presets.demo_card() if source == presets.DEMO_SOURCE else None
-        entry = Entry(name="model", version=1, source=str(source), options=Options(**options), card=card)
-        self.resident = load_resident(entry, torch.device("cpu"), self.config, self.reports.append)
-        self.card, self.writer, self.takes = self.resident.card, ThreadPoolExecutor(1), []
+    def __init__(self, source, scratch, compile="off", device="cpu", **options):
+        self.reports, self.takes, self.scratch, self._tickets = [], [], scratch, map(str, itertools.count())
+        config = Configure(device, 0, compile, 16, journal_seconds=1e-9)
+        self.engine = Engine(config, torch.device("cuda:0" if device == "cuda" else "cpu"), self.reports.append)
+        self.card = self.load("model", source, **options)
 
-    def start(self, journal=(), opening=None, **fields):
-        """`journal`: chunk files to resume from. `opening`: an input's name and frames."""
-        kind = {"format": "frames"} if self.card.motion else {}
-        inputs = {opening[0]: "file_0"} if opening else {}
-        request = resolve(JobRequest(**{"model": "model", "seed": 0, "inputs": inputs, **kind, **fields}), self.card)
+    @property
+    def resident(self):
+        return self.engine.shelf.residents["model"]
+
+    def load(self, name, source, version=1, **options):
+        card = presets.demo_card() if source == presets.DEMO_SOURCE and not options else None
+        entry = Entry(name=name, version=version, source=str(source), options=Options(**options), card=card)
+        return self.engine.shelf.load(entry, None).card
+
+    def start(self, journal=(), opening=None, inputs=None, loras=(), thrift=Thrift.NONE, **fields):
+        """`journal`: chunk files to resume from. `inputs`: arrays, or dicts of tensors. `opening`: one, as a pair."""
+        inputs = dict([opening] if opening else inputs or {})
+        card = self.engine.shelf.residents[fields.setdefault("model", "model")].card
+        kind = {"format": "frames"} if card.motion else {}
+        request = resolve(JobRequest(**{"seed": 0, "inputs": dict.fromkeys(inputs, "file_0"), **kind, **fields}), card)
         workspace = Workspace(self.scratch / (ticket := next(self._tickets)))
         workspace.path.mkdir(parents=True)
         for chunk in journal:
             workspace.replay(int(chunk.stem.rpartition("-")[2])).write_bytes(chunk.read_bytes())
-        if opening:
-            np.save(workspace.opening(opening[0]), opening[1])
-        start = Start(ticket, request, Thrift.NONE, workspace, 0)
-        job = RenderJob(start, self.resident, self.config, self.writer, self.reports.append)
-        self.takes.append(take := Take(self, start, job))
+        for name, value in inputs.items():
+            if isinstance(value, dict):
+                save_file(value, workspace.tensors(name))
+            else:
+                np.save(workspace.opening(name), value)
+        self.engine.obey(start := Start(ticket, request, thrift, workspace, 0, request.priority, tuple(loras)))
+        self.takes.append(take := Take(self, start, card))
         return take
 
     def turn(self):
-        worked = self.resident.loop.turn()
-        self.writer.submit(int).result()
+        worked = self.engine.turn()
+        self.engine.writer.submit(int).result()
         for take in self.takes:
             take.encode_ready()
         return worked
@@ -60,11 +77,15 @@ class Studio:
     def render(self, **fields):
         return self.start(**fields).frames()
 
+    def notes(self):
+        return [report.text for report in self.reports if isinstance(report, Note)]
+
 
 class Take:
-    def __init__(self, studio, start, job):
-        self.studio, self.start, self.job, self.task, self._encoded = studio, start, job, job.task, 0
-        self.encoder = Encoder(start.request, make_plan(start.request, studio.card), start.workspace)
+    def __init__(self, studio, start, card):
+        self.studio, self.start, self.task = studio, start, studio.engine.jobs[start.ticket].task
+        self.encoder = Encoder(start.request, make_plan(start.request, card), start.workspace)
+        self._read = len(studio.reports)
 
     def reports(self, kind):
         return [
@@ -72,19 +93,21 @@ class Take:
         ]
 
     def encode_ready(self):
-        while self.start.workspace.frames(self._encoded).exists() and len(self.reports(Rendered)) > self._encoded:
-            self.encoder.encode(self._encoded)
-            self._encoded += 1
+        fresh, self._read = self.studio.reports[self._read :], len(self.studio.reports)
+        for report in fresh:
+            if isinstance(report, Rendered) and report.ticket == self.start.ticket:
+                self.encoder.encode(report.part)
 
     def finish(self):
         """The error that ended it, if any."""
         self.studio.run_until(lambda: isinstance(self.task.state, Finished))
-        self.job.close(Ended(self.start.ticket, "rendered"))
-        self.studio.turn()
+        if self.start.ticket in self.studio.engine.jobs:
+            self.studio.engine._retire()
+            self.studio.engine.writer.submit(int).result()
         return self.task.state.error
 
     def stop(self):
-        self.studio.resident.loop.stop(self.task)
+        self.studio.engine.obey(Stop(self.start.ticket))
         return self.finish()
 
     def file(self):
@@ -100,3 +123,6 @@ class Take:
 
     def progress(self):
         return [report.progress for report in self.reports(Stepped)]
+
+    def metrics(self):
+        return self.reports(Stepped)[-1].metrics

@@ -34,7 +34,8 @@ def test_a_worker_that_rounds_differently_still_resumes(demo, whole):
     def round_like_another_gpu(module, inputs, output):
         output.last_hidden_state = output.last_hidden_state.bfloat16().float()
 
-    demo.resident.pipeline.text_encoder.register_forward_hook(round_like_another_gpu)
+    demo.resident.variants[0].pipeline.text_encoder.register_forward_hook(round_like_another_gpu)
+    demo.resident.model.prompts.clear()
     take = demo.start(whole[1][:10], **JOB)
     assert np.abs(take.frames().astype(int) - whole[0]).mean() < 0.5
     assert take.task.replayed == 10
@@ -48,8 +49,10 @@ def test_another_request_replays_nothing(demo, whole, change):
 
 
 def test_replay_ends_where_the_inputs_stop_matching(demo, whole, monkeypatch):
-    stock = type(demo.resident.pipeline).prepare_latents
-    monkeypatch.setattr(type(demo.resident.pipeline), "prepare_latents", lambda *args: stock(*args).flip(-1))
+    stock = type(demo.resident.variants[0].pipeline).prepare_latents
+    monkeypatch.setattr(
+        type(demo.resident.variants[0].pipeline), "prepare_latents", lambda *args: stock(*args).flip(-1)
+    )
     take = demo.start(whole[1], **JOB)
     take.finish()
     assert take.task.replayed == 0

@@ -26,7 +26,7 @@ CHAINS = {
 def test_each_window_is_given_the_frames_before_it(studio_of, monkeypatch, family):
     build, window, history, opening = CHAINS[family]
     studio, _ = studio_of(build, window=window)
-    kind, given = type(studio.resident.continuer), []
+    kind, given = type(studio.resident.continuer.pipeline), []
     stock = kind.__call__
 
     def spy(self, **arguments):
@@ -41,7 +41,7 @@ def test_each_window_is_given_the_frames_before_it(studio_of, monkeypatch, famil
     assert len(frames) == window + fresh + 3
     assert np.array_equal(given[-2], frames[window - history : window])
     assert np.array_equal(given[-1], frames[window + fresh - history : window + fresh])
-    assert studio.resident.continuer.transformer is studio.resident.pipeline.transformer
+    assert studio.resident.continuer.pipeline.transformer is studio.resident.variants[0].pipeline.transformer
 
 
 def test_a_natively_long_pipeline_runs_as_it_is(studio_of):

@@ -3,56 +3,18 @@
 from itertools import product
 
 import numpy as np
-import pytest
 
 from farm.models import presets
 from farm.spec.errors import RenderFailed
-from farm_worker.engine.loop import Stopped
 from farm_worker.protocol import Note
 from tests.support import clips, tiny
 from tests.support.studio import Studio
 
 VIDEO = {"width": 32, "height": 32, "num_frames": 9}
-FAMILIES = {
-    "sd": (tiny.stable_diffusion, {"width": 32, "height": 32}),
-    "flux": (tiny.flux, {"width": 32, "height": 32}),
-    "wan": (tiny.wan, VIDEO),
-    "vace": (tiny.vace, VIDEO),
-    "ltx": (tiny.ltx, VIDEO | {"width": 64}),
-    "skyreels": (tiny.skyreels, VIDEO),
-}
 
 
 def distance(one, other):
     return np.abs(one.astype(int) - other).max()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_exact_stacked_and_resumed_renders_match_plain_diffusers(studio_of, family):
-    build, size = FAMILIES[family]
-    studio, folder = studio_of(build)
-    jobs = [
-        {"prompt": f"a {colour} circle", "num_inference_steps": 3 + i, "seed": i, **size}
-        for i, colour in enumerate(clips.COLOURS)
-    ][:3]
-    wanted = [clips.plain(folder, **job) for job in jobs]
-    assert studio.card.abilities.model_dump() == {"interleaves": True, "stacks": True, "resumes": True}
-
-    exact = [studio.start(**job, quality="exact") for job in jobs]
-    stacked = [studio.start(**job) for job in jobs]
-    cancelled = studio.start(**jobs[2] | {"num_inference_steps": 20})
-    studio.run_until(lambda: cancelled.task.computed == 2)
-    assert isinstance(cancelled.stop(), Stopped)
-    assert cancelled.task.computed == 2
-
-    for alone, together, frames in zip(exact, stacked, wanted, strict=True):
-        assert distance(alone.frames(), frames) == 0
-        assert distance(together.frames(), frames) <= 1
-        assert (alone.task.max_batch, together.task.max_batch > 1) == (1, True)
-
-    resumed = studio.start(exact[2].chunks()[:-2], **jobs[2], quality="exact")
-    assert distance(resumed.frames(), wanted[2]) == 0
-    assert (resumed.task.computed, resumed.task.replayed) == (2, exact[2].task.computed - 2)
 
 
 def test_calls_of_equal_shape_but_other_position_ids_are_not_stacked(studio_of):
@@ -111,7 +73,7 @@ def test_a_compiled_model_is_close_at_lossless_and_plain_at_exact(studio_of):
     assert distance(studio.render(**job), clips.plain(folder, **job)) <= 1
     assert counters["stats"]["unique_graphs"] == graphs + 1, "both blocks should share one graph"
     assert distance(studio.render(**job, quality="exact"), clips.plain(folder, **job)) == 0
-    assert studio.resident.accelerator.compiled
+    assert studio.resident.model.accelerator.compiled
 
 
 def test_a_failing_compiler_means_an_eager_render_and_a_note(studio_of):

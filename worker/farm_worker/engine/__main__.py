@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import structlog
 
 from farm.logs import configure_logs
-from farm_worker.protocol import Command, Sender
+from farm_worker.protocol import Command, Pulse, Sender
 
 connection = Connection(int(sys.argv[1]))
 commands: SimpleQueue[Command] = SimpleQueue()
@@ -35,8 +35,10 @@ try:
 
     device, hello = take_device(config)
     from farm_worker.engine.engine import Engine
+    from farm_worker.speed.regions import configure_compiler
 
     send = Sender(connection)
+    configure_compiler(lambda compiling: send(Pulse(compiling)))
     send(hello)
     Engine(config, device, send).serve(commands)
 except BaseException:  # noqa: BLE001 - parked threads would keep the process from exiting

@@ -1,9 +1,9 @@
-"""Obeys the supervisor between turns of the loop."""
+"""Obeys the supervisor between turns, and gives each turn to the model whose job is most urgent."""
 
-import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
@@ -11,23 +11,14 @@ import structlog
 import torch
 
 from farm.models.entry import Entry
+from farm_worker import protocol
 from farm_worker.engine import faults
 from farm_worker.engine.loop import Stopped
+from farm_worker.engine.profiler import Profiler
+from farm_worker.engine.shelf import Shelf, free_memory
 from farm_worker.engine.strand import Finished
-from farm_worker.pipelines.resident import Resident, load_resident
-from farm_worker.protocol import (
-    Command,
-    Configure,
-    Ended,
-    Left,
-    Load,
-    Loaded,
-    LoadFailed,
-    Pulse,
-    Sender,
-    Start,
-    Stop,
-)
+from farm_worker.engine.task import next_up
+from farm_worker.protocol import Command, Configure, Ended, Left, LoadFailed, Note, Profiled, Pulse, Sender
 from farm_worker.render.job import RenderJob
 
 PULSE_SECONDS = 0.25
@@ -37,63 +28,107 @@ log = structlog.get_logger()
 class Engine:
     def __init__(self, config: Configure, device: torch.device, send: Sender) -> None:
         self._config, self._device, self._send = config, device, send
-        self._resident: Resident | None = None
-        self._jobs: dict[str, RenderJob] = {}
-        self._writer = ThreadPoolExecutor(1, "writer")
+        self.shelf = Shelf(config, device, send)
+        self.jobs: dict[str, RenderJob] = {}
+        self.writer = ThreadPoolExecutor(1, "writer")
+        self._profiler: Profiler | None = None
 
     def serve(self, commands: SimpleQueue[Command]) -> NoReturn:
         busy, pulsed = False, 0.0
         while True:
             with suppress(Empty):
-                self._obey(commands.get(not busy, 0.02 if self._jobs else None))
+                self.obey(commands.get(not busy, 0.02 if self.jobs else None))
                 while True:
-                    self._obey(commands.get_nowait())
-            busy = self._resident is not None and self._resident.loop.turn()
-            self._retire()
+                    self.obey(commands.get_nowait())
+            if self._profiler:
+                self._profiler.tick(busy)
+            busy = self.turn()
             if time.monotonic() - pulsed > PULSE_SECONDS:
                 self._send(Pulse())
                 pulsed = time.monotonic()
 
-    def _obey(self, command: Command) -> None:
-        match command:
-            case Load(entry):
-                self._load(entry)
-            case Start(ticket) if self._resident:
-                if not self._jobs and self._device.type == "cuda":
-                    torch.cuda.reset_peak_memory_stats()
-                self._jobs[ticket] = RenderJob(command, self._resident, self._config, self._writer, self._send)
-            case Stop(ticket) if self._resident and ticket in self._jobs:
-                self._resident.loop.stop(self._jobs[ticket].task)
+    def turn(self) -> bool:
+        """Returns whether there was anything to do."""
+        tasks = {name: resident.loop.tasks for name, resident in self.shelf.residents.items()}
+        wanting = {name: max(task.rank for task in waiting) for name, waiting in tasks.items() if next_up(waiting)}
+        if wanting:
+            self.shelf.bring(max(wanting, key=wanting.__getitem__)).loop.turn()
+        self._retire()
+        return bool(wanting)
 
-    def _load(self, entry: Entry) -> None:
-        self._resident = None
-        self._free_memory()
+    def obey(self, command: Command) -> None:
+        match command:
+            case protocol.Load(entry, local):
+                self._load(entry, local)
+            case protocol.Unload(model):
+                self._stop_all(model)
+                self.shelf.drop(model)
+                self.shelf.tell()
+            case protocol.Sleep():
+                self.shelf.park()
+            case protocol.Profile(None):
+                self._profiler = self._profiler or Profiler()
+            case protocol.Profile(Path() as path):
+                self._save_profile(path)
+            case protocol.Start():
+                self._start(command)
+            case protocol.Stop(ticket) if job := self.jobs.get(ticket):
+                job.stop()
+
+    def _load(self, entry: Entry, local: Path | None) -> None:
+        if entry.name in self.shelf.residents and self.shelf.residents[entry.name].version != entry.version:
+            self._stop_all(entry.name)
+        self._send(Pulse(compiling=True))  # like compiling, a download may take long while other jobs wait
         try:
-            self._resident = load_resident(entry, self._device, self._config, self._send)
+            self._send(self.shelf.load(entry, local))
         except Exception as error:  # a model can be wrong in any way
             faults.raise_if_fatal(error, self._device)
             log.exception("load_failed", model=entry.name)
+            self.shelf.drop(entry.name)
+            self.shelf.tell()
             self._send(LoadFailed(entry, faults.describe(error)))
-        else:
-            self._send(Loaded(entry, self._resident.card))
+        self._send(Pulse())
+
+    def _start(self, start: protocol.Start) -> None:
+        """Its model may have been dropped for another since the supervisor last heard."""
+        if (resident := self.shelf.residents.get(start.request.model or "")) is None:
+            self._send(Ended(start.ticket, "stopped"))
+            self._send(Left(start.ticket))
+            return
+        if not self.jobs and self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        self.jobs[start.ticket] = RenderJob(start, resident, self._config, self.writer, self._send)
+
+    def _stop_all(self, model: str) -> None:
+        for job in self.jobs.values():
+            if job.model == model:
+                job.stop()
+        self._retire()
+
+    def _save_profile(self, path: Path) -> None:
+        profiler, self._profiler = self._profiler or Profiler(), None
+        try:
+            profiler.save(path)
+        except (OSError, RuntimeError) as error:
+            self._send(Note(f"The trace could not be written. {faults.describe(error)}"))
+        self._send(Profiled(path))
 
     def _retire(self) -> None:
-        for ticket in [ticket for ticket, job in self._jobs.items() if isinstance(job.task.state, Finished)]:
-            if self._end(ticket).how in ("out_of_memory", "errored", "failed"):
-                self._free_memory()  # the traceback held the job's tensors
+        for ticket in [ticket for ticket, job in self.jobs.items() if isinstance(job.task.state, Finished)]:
+            model, how = self.jobs[ticket].model, self._end(ticket).how
+            if how == "out_of_memory":
+                self.shelf.park(but=model)
+            elif how in ("errored", "failed"):
+                free_memory()  # the traceback held the job's tensors
             self._send(Left(ticket))
 
     def _end(self, ticket: str) -> Ended:
-        job = self._jobs.pop(ticket)
+        job = self.jobs.pop(ticket)
         error = job.task.state.error if isinstance(job.task.state, Finished) else None
         ended = Ended(ticket, "stopped" if error else "rendered")
         if error and not isinstance(error, Stopped):
             faults.raise_if_fatal(error, self._device)
-            ended = Ended(ticket, *faults.classify(error, bool(job.task.sizes)), shared=bool(self._jobs))
+            ended = Ended(ticket, *faults.classify(error, bool(job.task.sizes)), shared=bool(self.jobs))
             log.warning("render_ended", attempt=ticket, how=ended.how, exc_info=error)
         job.close(ended)
         return ended
-
-    def _free_memory(self) -> None:
-        gc.collect()
-        torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import errno
 
+import psutil
 import torch
 
 from farm.spec.errors import FarmError
@@ -12,6 +13,31 @@ from farm_worker.protocol import Ending
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def wait_for_stream(device: torch.device) -> None:
+    """For the jobs' own work, but not for a call that runs beside it."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate, with what its allocator holds idle, within any cap put on it."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    free, total = torch.cuda.mem_get_info(device)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+
+
+def capacity(device: torch.device) -> int:
+    """What this process could allocate if it let go of everything."""
+    return free_bytes(device) + (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
+
+
+def used_bytes(device: torch.device) -> int:
+    """On a CPU, the process's size."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else int(psutil.Process().memory_info().rss)
 
 
 def raise_if_fatal(error: BaseException, device: torch.device) -> None:

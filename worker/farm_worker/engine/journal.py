@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from farm_worker.engine.strand import Answer
 SAMPLES = 256
 TOLERANCE = 2e-2
 """Relative L2 between sampled inputs. Another GPU's rounding gives about 2e-3, and another seed 1.4."""
-BUFFER_BYTES = 2**29
+BUFFER_BYTES = 2**27
+"""Entries wait on the device, so that recording never makes the host wait for it."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,18 @@ def _layout(call: Call) -> str:
     return f"{call.denoiser.name} {[list(tensor.shape) for tensor in call.tensors]}"
 
 
-def _samples(call: Call) -> torch.Tensor:
-    rows = []
-    for tensor in filter(torch.numel, call.tensors):
-        # A prime stride, so that the samples don't all fall in one column.
-        places = torch.arange(SAMPLES, device=tensor.device) * 2_147_483_647 % tensor.numel()
-        rows.append(tensor.take(places).float().cpu())
-    return torch.stack(rows).nan_to_num(0, 1e9, -1e9)
+@lru_cache(256)
+def _places(count: int, device: torch.device) -> torch.Tensor:
+    """A prime stride, so that the samples don't all fall in one column."""
+    return torch.arange(SAMPLES, device=device) * 2_147_483_647 % count
+
+
+def _sample(call: Call) -> list[torch.Tensor]:
+    return [tensor.take(_places(tensor.numel(), tensor.device)) for tensor in filter(torch.numel, call.tensors)]
+
+
+def _on_host(samples: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([row.cpu().float() for row in samples]).nan_to_num(0, 1e9, -1e9)
 
 
 class Journal:
@@ -59,7 +66,7 @@ class Journal:
         self._device, self._flush_seconds = device, flush_seconds
         self._sink: Sink | None = None
         self._earlier: Iterator[Entry] = iter(())
-        self._buffer: list[Entry] = []
+        self._buffer: list[tuple[str, list[torch.Tensor], list[torch.Tensor | None], pytree.TreeSpec]] = []
         self._bytes = self._calls = 0
         self._flushed_at = time.monotonic()
 
@@ -72,7 +79,7 @@ class Journal:
     def replay(self, call: Call) -> Answer | None:
         """The recorded answer, if this is the call that was recorded. After one miss, the rest is useless."""
         entry = next(self._earlier, None)
-        if entry is None or entry.layout != _layout(call) or not _close(entry.samples, _samples(call)):
+        if entry is None or entry.layout != _layout(call) or not _close(entry.samples, _on_host(_sample(call))):
             self._earlier = iter(())
             return None
         self._calls += 1
@@ -83,12 +90,12 @@ class Journal:
         if self._sink is None:
             return
         leaves, structure = pytree.tree_flatten(output)
-        if not all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in leaves):
-            self.open(iter(()), None)  # it holds live state, such as a cache, which can't be played back
+        if not call.is_plain or not all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in leaves):
+            self.open(iter(()), None)  # live state, such as a cache, can't be played back
             return
         # Copies, since pipelines change the output in place.
-        kept = [None if leaf is None else leaf.to("cpu", copy=True) for leaf in leaves]
-        self._buffer.append(Entry(_layout(call), _samples(call), kept, pytree.treespec_dumps(structure)))
+        kept = [None if leaf is None else leaf.clone() for leaf in leaves]
+        self._buffer.append((_layout(call), _sample(call), kept, structure))
         self._bytes += sum(leaf.nbytes for leaf in kept if leaf is not None)
         self._calls += 1
         if time.monotonic() - self._flushed_at >= self._flush_seconds or self._bytes > BUFFER_BYTES:
@@ -96,7 +103,16 @@ class Journal:
 
     def flush(self) -> None:
         """If the store can't keep up, recording ends for this pipeline call; what was stored stays good."""
-        if self._sink and self._buffer and not self._sink(self._calls - len(self._buffer), self._buffer):
+        entries = [
+            Entry(
+                layout,
+                _on_host(samples),
+                pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, kept),
+                pytree.treespec_dumps(structure),
+            )
+            for layout, samples, kept, structure in self._buffer
+        ]
+        if self._sink and entries and not self._sink(self._calls - len(entries), entries):
             self._sink = None
         self._buffer, self._bytes, self._flushed_at = [], 0, time.monotonic()
 

@@ -1,67 +1,63 @@
 """The engine's loop. A turn is one job's own work, or one denoiser call: replayed, or computed and recorded."""
 
-import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from farm_worker.engine import faults, stacking
-from farm_worker.engine.journal import Journal
 from farm_worker.engine.pace import Pace
-from farm_worker.engine.seam import Call, Pause
-from farm_worker.engine.strand import Answer, Finished, Strand
+from farm_worker.engine.seam import Call
+from farm_worker.engine.stopwatch import Stopwatch
+from farm_worker.engine.strand import Answer, Finished
+from farm_worker.engine.task import Setting, Task, next_up
 
-Compute = Callable[[list[Call], bool], list[Any]]
-"""Runs calls as one. The flag asks for the plain, uncompiled model."""
+NEWCOMERS_EACH_CALL = 2
+
+
+class Model(Protocol):
+    def adopt(self, setting: Setting) -> None: ...
+
+    def launch(self, call: Call, short: bool) -> Callable[[], Any]:
+        """Start a call, and return the way to get its output. A `short` one may be replayed as a CUDA graph."""
 
 
 class Stopped(BaseException):
     """Raised in a job's thread to end it. Not an Exception, so that no pipeline catches it."""
 
 
-@dataclass(eq=False)
-class Task:
-    """A job as the loop sees it."""
-
-    strand: Strand
-    journal: Journal
-    exact: bool
-    state: Answer | Call | Pause | Finished
-    sizes: set[Hashable] = field(default_factory=set)
-    computed: int = 0
-    replayed: int = 0
-    max_batch: int = 0
-
-
 class Loop:
-    def __init__(self, device: torch.device, pace: Pace, compute: Compute, note: Callable[[str], None]) -> None:
+    def __init__(self, device: torch.device, pace: Pace, model: Model, note: Callable[[str], None]) -> None:
         self.tasks: list[Task] = []
-        self._device, self._pace, self._compute, self._note = device, pace, compute, note
-
-    def add(self, body: Callable[[], None], journal: Journal, exact: bool) -> Task:
-        self.tasks.append(task := Task(Strand(body, self._device), journal, exact, Answer()))
-        return task
+        self._device, self._pace, self._model, self._note = device, pace, model, note
+        self._running: list[tuple[Hashable, int, Stopwatch]] = []
 
     def stop(self, task: Task) -> None:
-        task.state = Answer(error=Stopped())
+        if task in self.tasks:
+            self._resume(task, Answer(error=Stopped()))
 
     def turn(self) -> bool:
         """Returns whether there was anything to do. A task that finishes leaves `tasks`."""
-        for task in self.tasks:
-            if isinstance(task.state, Pause) and task.state.until():
-                task.state = Answer()
-            if isinstance(task.state, Answer):
-                self._resume(task, task.state)
-                return True
-        parked = {task: task.state for task in self.tasks if isinstance(task.state, Call)}
-        if parked:
-            self._answer(self._gather(parked))
-        return bool(parked)
+        if not (tasks := next_up(self.tasks)):
+            return False
+        try:
+            self._model.adopt(tasks[0].setting)
+        except Exception as error:  # noqa: BLE001 - the job boundary: its LoRA may be wrong in any way
+            self._resume(tasks[0], Answer(error=error))
+            return True
+        newcomers = [task for task in tasks if not task.begun]
+        parked = {task: task.state for task in tasks if isinstance(task.state, Call)}
+        if answered := [task for task in tasks if task.begun and task not in parked]:
+            self._resume(answered[0])
+        elif parked:
+            self._answer(self._gather(parked), newcomers[:NEWCOMERS_EACH_CALL])
+        else:
+            self._resume(newcomers[0])
+        return True
 
-    def _resume(self, task: Task, answer: Answer) -> None:
-        task.state = task.strand.resume(answer)
+    def _resume(self, task: Task, answer: Answer | None = None) -> None:
+        task.begun = True
+        task.state = task.strand.resume(answer or (task.state if isinstance(task.state, Answer) else Answer()))
         if isinstance(task.state, Finished):
             self.tasks.remove(task)
         elif isinstance(task.state, Call):
@@ -73,32 +69,42 @@ class Loop:
     def _gather(self, parked: dict[Task, Call]) -> dict[Task, Call]:
         """The call that has waited longest, and those that can ride with it."""
         (leader, call), *others = parked.items()
-        group = {leader: call}
-        for task, other in others:
-            if len(group) >= self._pace.company(call.size) or leader.exact:
-                break
-            if not task.exact and stacking.compatible(call, other):
-                group[task] = other
-        return group
+        most = 1 if leader.setting.quality == "exact" else self._pace.company(call.size)
+        riders = [(task, other) for task, other in others if most > 1 and stacking.compatible(call, other)]
+        return dict([(leader, call), *riders][: min(most, self._pace.group(1 + len(riders)))])
 
-    def _answer(self, group: dict[Task, Call]) -> None:
+    def _answer(self, group: dict[Task, Call], newcomers: list[Task]) -> None:
+        """Newcomers encode their prompts while the call runs, and the group takes its next step before it ends."""
         leader, calls = next(iter(group)), list(group.values())
-        started = time.perf_counter()
+        size, watch = calls[0].size, Stopwatch(self._device)
+        short = self._pace.is_short(size)
         try:
-            outputs = self._compute(calls, leader.exact)
-            faults.synchronize(self._device)
+            land = self._model.launch(stacking.stack(calls), short and not leader.alone)
+            for task in newcomers if short else []:
+                self._resume(task)
+            outputs = stacking.split(land(), calls)
         except Exception as error:  # noqa: BLE001 - the job boundary
             faults.raise_if_fatal(error, self._device)
             if len(group) == 1:
                 leader.state = Answer(error=error)
             else:  # they stay parked, and go again in smaller groups until the fault is one job's own
-                self._pace.too_many(calls[0].size, len(group))
+                self._pace.too_many(size, len(group))
                 self._note(f"Stacking fewer than {len(group)} jobs of one size, after {type(error).__name__}.")
             return
-        self._pace.observe(calls[0].size, len(group), time.perf_counter() - started)
+        watch.stop()
+        self._running.append((size, len(group), watch))
         for (task, call), output in zip(group.items(), outputs, strict=True):
             task.journal.record(call, output)
             task.state = Answer(output)
             task.computed += 1
             task.max_batch = max(task.max_batch, len(group))
         self.tasks.sort(key=group.__contains__)
+        self._wait(ahead=int(short))
+        for task in [] if short else newcomers:
+            self._resume(task)
+
+    def _wait(self, ahead: int) -> None:
+        """A cancel or an urgent job must wait for every call that is queued on the GPU, so few may be."""
+        while len(self._running) > ahead:
+            size, jobs, watch = self._running.pop(0)
+            self._pace.observe(size, jobs, watch.seconds())

@@ -1,20 +1,26 @@
 """The one place where the farm enters a pipeline: a job that calls its denoiser is parked, and the loop answers."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
 
 import torch
 from torch.utils import _pytree as pytree
 
 from farm_worker.engine import strand
 
+PLAIN = (bool, int, float, str, type(None))
+_here = threading.local()
+
 
 @dataclass(frozen=True)
 class Denoiser:
     name: str
+    kind: str
     forward: Callable[..., Any]
     positional: list[str]
     device_type: str
@@ -32,6 +38,13 @@ class Call:
         with torch.no_grad(), torch.autocast(self.denoiser.device_type, self.autocast, self.autocast is not None):
             return self.denoiser.forward(*self.args, **self.kwargs)
 
+    def with_arguments(self, **changed: Any) -> Self:
+        return replace(self, kwargs=self.kwargs | changed)
+
+    def with_leaves(self, leaves: list[Any]) -> Self:
+        args, kwargs = pytree.tree_unflatten(leaves, self.flat[1])
+        return replace(self, args=args, kwargs=kwargs)
+
     @cached_property
     def flat(self) -> tuple[list[Any], pytree.TreeSpec]:
         return pytree.tree_flatten((self.args, self.kwargs))
@@ -39,6 +52,11 @@ class Call:
     @cached_property
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in self.flat[0] if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def is_plain(self) -> bool:
+        """Any other argument, such as a cache of keys and values, could be changed by the call."""
+        return all(isinstance(leaf, (torch.Tensor, *PLAIN)) for leaf in self.flat[0])
 
     @cached_property
     def size(self) -> tuple[str, tuple[int, ...]]:
@@ -48,6 +66,29 @@ class Call:
     @property
     def timestep(self) -> Any:
         return (dict(zip(self.denoiser.positional, self.args, strict=False)) | self.kwargs).get("timestep")
+
+
+Ask = Callable[[Call], Any]
+
+
+@contextmanager
+def answered_by(helper: Callable[[Call, Ask], Any]) -> Iterator[None]:
+    """On this thread, calls go to the helper first, along with the way to ask further."""
+    further = getattr(_here, "ask", _park)
+    _here.ask = partial(_through, helper, further)
+    try:
+        yield
+    finally:
+        _here.ask = further
+
+
+def _through(helper: Callable[[Call, Ask], Any], further: Ask, call: Call) -> Any:
+    return helper(call, further)
+
+
+def _park(call: Call) -> Any:
+    job = strand.current()
+    return job.park(call) if job else call.denoiser.forward(*call.args, **call.kwargs)
 
 
 @dataclass(frozen=True)
@@ -63,12 +104,11 @@ def pause(until: Callable[[], bool]) -> None:
 
 def install(name: str, module: torch.nn.Module, device: torch.device) -> None:
     """This wraps `_call_impl`, since offload hooks replace `forward` and modular pipelines read its signature."""
-    denoiser = Denoiser(name, module._call_impl, list(inspect.signature(module.forward).parameters), device.type)
+    positional = list(inspect.signature(module.forward).parameters)
+    denoiser = Denoiser(name, type(module).__name__, module._call_impl, positional, device.type)
 
     def parking(*args: Any, **kwargs: Any) -> Any:
-        if (job := strand.current()) is None:
-            return denoiser.forward(*args, **kwargs)
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        return job.park(Call(denoiser, args, kwargs, autocast))
+        return getattr(_here, "ask", _park)(Call(denoiser, args, kwargs, autocast))
 
     vars(module)["_call_impl"] = parking

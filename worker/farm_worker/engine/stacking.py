@@ -1,13 +1,12 @@
 """Runs several jobs' denoiser calls as one. Nothing is ever padded, since padding changes results."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from farm_worker.engine.seam import Call
+from farm_worker.engine.seam import PLAIN, Call
 
 
 def _rows(call: Call) -> int:
@@ -15,10 +14,10 @@ def _rows(call: Call) -> int:
 
 
 def _per_row(leaf: Any, call: Call) -> bool:
-    """A scalar timestep counts, since it can be spread over the rows."""
+    """A single timestep counts, since it can be spread over the rows."""
     if not isinstance(leaf, torch.Tensor):
         return False
-    return leaf.shape[0] == _rows(call) if leaf.ndim else leaf is call.timestep
+    return leaf.shape[:1] == (_rows(call),) or (leaf.numel() == 1 and leaf.ndim < 2 and leaf is call.timestep)
 
 
 def compatible(one: Call, other: Call) -> bool:
@@ -36,20 +35,27 @@ def _agree(a: Any, b: Any, per_row: bool) -> bool:
     return a is b or (isinstance(a, bool | int | float | str) and type(a) is type(b) and a == b)
 
 
-def run_together(calls: Sequence[Call]) -> list[Any]:
+def stack(calls: Sequence[Call]) -> Call:
     first, rows = calls[0], _rows(calls[0])
     if len(calls) == 1:
-        return [first.run()]
+        return first
     leaves = [
-        torch.cat([leaf if leaf.ndim else leaf.expand(rows) for leaf in column])
-        if _per_row(column[0], first)
-        else column[0]
+        torch.cat([leaf.expand(rows, *leaf.shape[1:]) for leaf in column]) if _per_row(column[0], first) else column[0]
         for column in zip(*(call.flat[0] for call in calls), strict=True)
     ]
-    args, kwargs = pytree.tree_unflatten(leaves, first.flat[1])
-    output = replace(first, args=args, kwargs=kwargs).run()
+    return first.with_leaves(leaves)
 
-    def share(index: int) -> Any:
-        return pytree.tree_map_only(torch.Tensor, lambda t: t.unflatten(0, (len(calls), rows))[index], output)
 
-    return [share(index) for index in range(len(calls))]
+def split(output: Any, calls: Sequence[Call]) -> list[Any]:
+    if len(calls) == 1:
+        return [output]
+    leaves, structure = pytree.tree_flatten(output)
+    if not all(isinstance(leaf, (torch.Tensor, *PLAIN)) for leaf in leaves):
+        raise TypeError("The output holds something, such as a cache, that can't be split by rows.")
+    shares = [
+        leaf.unflatten(0, (len(calls), _rows(calls[0]))).unbind()
+        if isinstance(leaf, torch.Tensor)
+        else [leaf] * len(calls)
+        for leaf in leaves
+    ]
+    return [pytree.tree_unflatten(share, structure) for share in zip(*shares, strict=True)]

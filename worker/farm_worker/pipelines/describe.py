@@ -1,87 +1,98 @@
 """Reads a pipeline into a card. All guessing at third-party attributes happens here, once for each load."""
 
-import inspect
 import math
-import re
 from typing import Any
 
-from farm.models.resolve import FIELDS
-from farm.spec.card import Abilities, Card, JsonType, Motion, Options, Parameter
-from farm.spec.errors import SetupError, suggest
+from farm.spec.card import Abilities, Card, InputKind, Motion, Options, Parameter, Sound
+from farm.spec.errors import SetupError
+from farm_worker.pipelines.calling import Arguments
 from farm_worker.pipelines.load import Pipeline, denoisers
+from farm_worker.pipelines.parameters import LENGTH_ARGUMENTS, RATE_ARGUMENTS, parameters_of
+from farm_worker.pipelines.variants import Variant
 
-RATE_ARGUMENTS = ("frame_rate", "fps")
-FARM_OWNED = re.compile(r"output_type|return_dict|batch_size|num_\w+_per_prompt|callback\w*|frame_rate|fps")
-TYPE_WORDS: dict[str, JsonType] = {"bool": "boolean", "int": "integer", "float": "number", "str": "string"}
-CONTAINER_WORDS = {"list", "List", "tuple", "Tuple"}
-FILLER_WORDS = {"None", "NoneType", "Optional", "Union", "typing", "class"}
 UNPROVEN = Abilities(interleaves=False, stacks=False, resumes=False)
-
-
-def arguments(pipeline: Pipeline) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(pipeline.__call__).parameters)
+USUAL_SOUND_SECONDS = 10
 
 
 def sound_rate(pipeline: Pipeline) -> int | None:
-    """Samples a second, if it returns sound with its frames."""
-    config = getattr(getattr(pipeline, "vocoder", None), "config", None)
-    rate: int | None = _first(config, "output_sampling_rate") or _first(pipeline, "audio_sampling_rate")
-    return rate
+    """Samples a second, if it returns sound."""
+    configs = [getattr(getattr(pipeline, name, None), "config", None) for name in ("vocoder", "vae")]
+    names = ("output_sampling_rate", "audio_sampling_rate", "sampling_rate", "sample_rate")
+    return next(filter(None, (_first(owner, *names) for owner in (configs[0], pipeline, configs[1]))), None)
 
 
-def describe(pipeline: Pipeline, options: Options, revision: str) -> Card:
-    taken = arguments(pipeline)
-    parameters = _parameters(taken, options)
+def describe(variants: list[Variant], continuer: Variant, options: Options, revision: str) -> Card:
+    pipeline, taken = variants[0].pipeline, variants[0].arguments
+    every = {name: argument for variant in reversed(variants) for name, argument in variant.arguments.items()}
+    parameters = parameters_of(every, options)
     motion = _motion(pipeline, options, taken, parameters) if "num_frames" in taken else None
-    side = _usual_side(pipeline)
+    sound = None if motion else _sound(pipeline, taken)
+    side = None if sound else _usual_side(pipeline)
     for name in ("width", "height"):
         if name in parameters and parameters[name].default is None:
             parameters[name] = parameters[name].model_copy(update={"default": side})
-    inputs = {"image"} & taken.keys()
+    sets = [variant.inputs for variant in variants]
     if motion and motion.continuation and motion.continuation.style != "native":
-        inputs = {"image", "video"}
-    needs_image = "image" in taken and taken["image"].default is inspect.Parameter.empty
+        sets = _chained_inputs(variants[0], continuer)
+    kinds = {name: kind for inputs in sets for name, kind in inputs.items()}
+    sized = "width" in taken or bool(variants[0].required)
     return Card(
         revision=revision,
         pipeline=type(pipeline).__name__,
-        kind="video" if motion else "image",
+        kind="video" if motion else "audio" if sound else "image",
         parameters=parameters,
-        inputs=sorted(inputs),
-        required_inputs=["image"] * needs_image,
-        sizes=options.sizes or ([(side, side)] if side and "width" not in taken else None),
-        size_multiple=options.size_multiple or (_size_multiple(pipeline) if "width" in taken else 1),
+        inputs=sorted(kinds),
+        input_kinds=kinds,
+        input_sets=[sorted(inputs) for inputs in sets],
+        input_needs=_needs(variants, parameters, kinds) | options.needs,
+        required_inputs=sorted(variants[0].required),
+        sizes=options.sizes or ([(side, side)] if side and not sized else None),
+        size_multiple=options.size_multiple or (_size_multiple(pipeline) if sized and not sound else 1),
         motion=motion,
+        sound=sound,
+        loras="none"
+        if not hasattr(pipeline, "load_lora_weights")
+        else "experts"
+        if _has_experts(pipeline)
+        else "single",
+        outputs_latents="output_type" in taken and "vae" in pipeline.components,
+        limits=options.limits,
         abilities=UNPROVEN,
     )
 
 
-def _parameters(taken: dict[str, inspect.Parameter], options: Options) -> dict[str, Parameter]:
-    plain = {name: types for name, argument in taken.items() if (types := _types(name, argument))}
-    plain = {name: types for name, types in plain.items() if not FARM_OWNED.fullmatch(name)}
-    for name in options.defaults.keys() - plain.keys():
-        raise SetupError(
-            f"The model's options give a default for '{name}', which it doesn't take. {suggest(name, plain)}"
-        )
-    defaults = {name: argument.default for name, argument in taken.items() if argument.default is not argument.empty}
-    defaults |= options.defaults
-    return {
-        name: Parameter(types=types, default=defaults.get(name))
-        for name, types in plain.items()
-        if name not in options.refused
-    }
+def _has_experts(pipeline: Pipeline) -> bool:
+    return denoisers(pipeline).keys() >= {"transformer", "transformer_2"}
 
 
-def _types(name: str, argument: inspect.Parameter) -> list[JsonType]:
-    """The JSON types that an argument takes, or none if it wants tensors, pictures or code."""
-    annotation = type(argument.default) if argument.annotation is argument.empty else argument.annotation
-    words = set(re.findall(r"\w+", str(annotation))) - FILLER_WORDS
-    if words - TYPE_WORDS.keys() - CONTAINER_WORDS and name not in FIELDS:
-        return []
-    if "str" in words:
-        return ["string"]  # a list of texts would be a batch, and a job is one sample
-    outside_lists = set(re.findall(r"\w+", re.sub(r"(?i)(list|tuple)\[.*?\]", "", str(annotation))))
-    types = [kind for word, kind in TYPE_WORDS.items() if word in outside_lists]
-    return [*types, "array"] if words & CONTAINER_WORDS else types or (["number"] if name in FIELDS else [])
+def _chained_inputs(main: Variant, continuer: Variant) -> list[dict[str, InputKind]]:
+    """The chain itself fills a continuing pipeline's picture, video and mask."""
+    sets: list[dict[str, InputKind]] = [{} if main is continuer else main.inputs]
+    sets.append({name: kind for name, kind in continuer.inputs.items() if name != "mask"})
+    return [*filter(None, sets[:1]), sets[1] | {"image": "image", "video": "video"}]
+
+
+def _needs(
+    variants: list[Variant], parameters: dict[str, Parameter], kinds: dict[str, InputKind]
+) -> dict[str, list[str]]:
+    """What only a sibling takes has no effect without the inputs that choose that sibling."""
+    needs = {}
+    for name in (parameters.keys() | kinds.keys()) - variants[0].arguments.keys() - {"width", "height"}:
+        required = next((variant.required for variant in variants if name in variant.arguments), frozenset[str]())
+        needs[name] = sorted(required - {name})
+    if (strength := parameters.get("true_cfg_scale")) and (strength.default or 0) <= 1:
+        needs |= {"negative_prompt": ["true_cfg_scale"], "true_cfg_scale": ["negative_prompt"]}
+    return {name: wanted for name, wanted in sorted(needs.items()) if wanted}
+
+
+def _sound(pipeline: Pipeline, taken: Arguments) -> Sound | None:
+    length, rate = next((taken[name] for name in LENGTH_ARGUMENTS if name in taken), None), sound_rate(pipeline)
+    if not (length and rate):
+        return None
+    latents, hop = _first(_denoiser_config(pipeline), "sample_size"), _first(pipeline.vae, "hop_length")
+    most = latents * hop / rate if isinstance(latents, int) and hop else None
+    usual = length.default if isinstance(length.default, int | float) else USUAL_SOUND_SECONDS
+    return Sound(sample_rate=rate, seconds=min(usual, most or usual), most_seconds=most)
 
 
 def _first(owner: Any, *names: str) -> Any:
@@ -108,9 +119,7 @@ def _size_multiple(pipeline: Pipeline) -> int:
     return math.lcm(8, packed, _latent_scale(pipeline) * (patch if isinstance(patch, int) else patch[-1]))
 
 
-def _motion(
-    pipeline: Pipeline, options: Options, taken: dict[str, inspect.Parameter], parameters: dict[str, Parameter]
-) -> Motion:
+def _motion(pipeline: Pipeline, options: Options, taken: Arguments, parameters: dict[str, Parameter]) -> Motion:
     rates = (taken[name].default for name in RATE_ARGUMENTS if name in taken)
     step = _first(pipeline, "vae_scale_factor_temporal", "vae_temporal_compression_ratio") or 1
     usual = taken["num_frames"].default if isinstance(taken["num_frames"].default, int) else 0

@@ -1,39 +1,71 @@
 """Gets a model's files onto this machine, and names their revision."""
 
 import hashlib
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from diffusers import DiffusionPipeline
+from diffusers.loaders.single_file_utils import fetch_diffusers_config
+from safetensors.torch import load_file
 
 from farm.models import presets
-from farm.models.entry import Entry
+from farm.models.entry import UPLOADED, Entry
 from farm.spec.errors import SetupError
+from farm_worker.pipelines import hub
+from farm_worker.protocol import Downloading, Sender
 
 REMEMBER_FROM_BYTES = 2**26
+INDEXES = ("model_index.json", hub.MODULAR_INDEX)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    folder: Path
+    parts: Path | str
+    """The folder with the index and the parts' configs. For a single file it may be a Hub id."""
+    index: dict[str, Any]
     revision: str
+    size: int
+    file: Path | None = None
 
 
-def fetch(entry: Entry) -> Snapshot:
+def fetch(entry: Entry, local: Path | None, send: Sender) -> Snapshot:
     """A Hub model stays on the commit that its card names, so that every worker has the same weights."""
-    if entry.source == presets.DEMO_SOURCE or entry.source.startswith("/"):
-        folder = presets.DEMO_FOLDER if entry.source == presets.DEMO_SOURCE else Path(entry.source)
-        if not (folder / "model_index.json").is_file():
-            raise SetupError("The model's folder has no model_index.json on this worker. Mount it at the same path.")
-        return Snapshot(folder, _digest(folder))
-    wanted = entry.card.revision if entry.card else entry.options.revision
-    found = DiffusionPipeline.download(
-        entry.source, revision=wanted, variant=entry.options.variant, use_safetensors=True
-    )
-    return Snapshot(Path(found), Path(found).name)
+
+    def progress(done: int, total: int) -> None:
+        send(Downloading(entry.name, done, total))
+
+    source, wanted = entry.source, entry.card.revision if entry.card else entry.options.revision
+    if local:
+        path, revision = local, source.removeprefix(UPLOADED)[:40]
+    elif source == presets.DEMO_SOURCE or source.startswith("/"):
+        path = presets.DEMO_FOLDER if source == presets.DEMO_SOURCE else Path(source)
+        if not path.exists():
+            raise SetupError("Its files are not on this worker. Mount them at the same path, or add it with --upload.")
+        revision = _digest(path) if path.is_dir() else _hash(path)[:40]
+    elif source.endswith(".safetensors"):
+        owner, repository, name = source.split("/", 2)
+        path, revision = hub.download_file(f"{owner}/{repository}", name, wanted, progress)
+    else:
+        path = hub.download_folder(source, wanted, entry.options.variant, progress)
+        revision = path.name
+    if path.is_dir():
+        size = sum(file.stat().st_size for file in path.rglob("*.safetensors"))
+        return Snapshot(path, _index(path, entry.options.pipeline), revision, size)
+    config = entry.options.config or fetch_diffusers_config(load_file(path))["pretrained_model_name_or_path"]
+    parts = Path(config) if config.startswith("/") else config
+    return Snapshot(parts, DiffusionPipeline.load_config(parts), revision, path.stat().st_size, path)
+
+
+def _index(folder: Path, pipeline: str | None) -> dict[str, Any]:
+    for name in INDEXES[::-1] if "Modular" in (pipeline or "") else INDEXES:
+        if (folder / name).is_file():
+            return dict(json.loads((folder / name).read_bytes()))
+    raise SetupError(f"The model's folder has no {' or '.join(INDEXES)}, so it is not a diffusers pipeline.")
 
 
 def _digest(folder: Path) -> str:

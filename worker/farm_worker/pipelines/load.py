@@ -1,52 +1,96 @@
-"""Builds stock pipelines: from files, as a sibling on the same weights, and as one job's private copy."""
+"""Builds stock pipelines from files. Safetensors only, and no code from the model's own files."""
 
-import copy
 import inspect
 import re
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from diffusers.loaders.single_file_utils import SingleFileComponentError
 
-from farm.spec.card import Options
+from farm.spec.card import Configured, Options
+from farm.spec.errors import SetupError, suggest
+from farm_worker.pipelines.fetch import Snapshot
 
 Pipeline = Any
 SMALL_MODEL_BYTES = 2 * 2**30
+DENOISER = re.compile(r"transformer|unet|^prior$|^decoder$")
 
 for library in (diffusers, transformers):
     library.utils.logging.disable_progress_bar()
 
 
-def read_pipeline(folder: Path, options: Options, device: torch.device) -> Pipeline:
-    """Safetensors only, and no code from the model's own files. It stays on the CPU."""
-    size = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
-    usual = options.dtype or ("bfloat16" if device.type == "cuda" and size > SMALL_MODEL_BYTES else "float32")
+def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) -> Pipeline:
+    """It stays on the CPU, unless a quantizer puts it elsewhere."""
+    usual = options.dtype or ("bfloat16" if device.type == "cuda" and snapshot.size > SMALL_MODEL_BYTES else "float32")
     dtypes = {name: getattr(torch, dtype) for name, dtype in {"default": usual, **options.component_dtypes}.items()}
-    return diffusers.DiffusionPipeline.from_pretrained(
-        folder, dtype=dtypes, variant=options.variant, use_safetensors=True, trust_remote_code=False
-    )
+    quantized = {name: configured(choice, name) for name, choice in options.quantization.items()}
+    for name in quantized.keys() - snapshot.index.keys():
+        raise SetupError(f"quantization: The model has no part '{name}'. {suggest(name, snapshot.index)}")
+    kind = find_class(options.pipeline or snapshot.index["_class_name"])
+    reading = {"dtype": dtypes, "variant": options.variant, "use_safetensors": True, "trust_remote_code": False}
+    if issubclass(kind, diffusers.ModularPipeline):
+        pipeline = _modular(kind, snapshot, reading | ({"quantization_config": quantized} if quantized else {}))
+    else:
+        if quantized:
+            reading["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=quantized)
+        pipeline = (
+            _single_file(kind, snapshot, reading) if snapshot.file else kind.from_pretrained(snapshot.parts, **reading)
+        )
+    if choice := options.scheduler:
+        solver = find_class(choice.name)
+        for name in choice.config.keys() - (known := inspect.signature(solver).parameters.keys()):
+            raise SetupError(f"scheduler: {choice.name} has no setting '{name}'. {suggest(name, known)}")
+        vars(pipeline)["scheduler"] = solver.from_config(pipeline.scheduler.config, **choice.config)
+    return pipeline
+
+
+def _modular(kind: Any, snapshot: Snapshot, reading: dict[str, Any]) -> Pipeline:
+    """Diffusers only logs a part that fails to load."""
+    pipeline = kind(pretrained_model_name_or_path=str(snapshot.parts))
+    pipeline.load_components(**reading)
+    for name in pipeline.null_component_names:
+        if (snapshot.index.get(name) or [None])[0]:
+            raise SetupError(f"Its {name} could not be loaded. The worker's log says why.")
+    return pipeline
+
+
+def _single_file(kind: Any, snapshot: Snapshot, reading: dict[str, Any]) -> Pipeline:
+    """A checkpoint holds a whole pipeline, or only a denoiser, and then the other parts come with the configs."""
+    file, config, dtypes = str(snapshot.file), str(snapshot.parts), reading["dtype"]
+    if "quantization_config" in reading:
+        raise SetupError("quantization: It works on a model in diffusers' folder layout, not on a single file.")
+    try:
+        pipeline = kind.from_single_file(file, config=config, dtype=dtypes["default"])
+    except (SingleFileComponentError, AttributeError):
+        name = next(name for name in snapshot.index if DENOISER.search(name))
+        part = find_class(snapshot.index[name][1])
+        denoiser = part.from_single_file(file, config=config, subfolder=name, dtype=dtypes.get(name, dtypes["default"]))
+        return kind.from_pretrained(config, **reading, **{name: denoiser})
+    for name in dtypes.keys() & pipeline.components.keys():
+        pipeline.components[name].to(dtypes[name])
+    return pipeline
+
+
+def find_class(name: str, library: Any = diffusers) -> Any:
+    if not isinstance(found := getattr(library, name, None), type):
+        raise SetupError(f"{library.__name__} {library.__version__} has no class {name}. {suggest(name, dir(library))}")
+    return found
+
+
+def configured(choice: Configured, part: str = "") -> Any:
+    """Text encoders take transformers' own configs. TorchAO's config holds another, named in the same way."""
+    config = dict(choice.config)
+    if isinstance(inner := config.get("quant_type"), dict):
+        config["quant_type"] = getattr(import_module("torchao.quantization"), inner["name"])(**inner.get("config", {}))
+    return find_class(choice.name, transformers if part.startswith("text_encoder") else diffusers)(**config)
+
+
+def modules(pipeline: Pipeline) -> dict[str, Any]:
+    return {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
 
 
 def denoisers(pipeline: Pipeline) -> dict[str, Any]:
-    return {
-        name: part
-        for name, part in pipeline.components.items()
-        if isinstance(part, torch.nn.Module) and re.search(r"transformer|unet|^prior$|^decoder$", name)
-    }
-
-
-def sibling(pipeline: Pipeline, class_name: str) -> Pipeline:
-    """Not through `from_pipe`, which would cast the shared weights to float32."""
-    kind = getattr(diffusers, class_name)
-    offered = {**pipeline.config, **pipeline.components}
-    return kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})
-
-
-def private_copy(pipeline: Pipeline, **overrides: Any) -> Pipeline:
-    """It shares the weights, but has its own solver state, and can't reset the model under other jobs as it ends."""
-    clone = copy.copy(pipeline)
-    stateful = {name: part for name, part in vars(pipeline).items() if isinstance(part, diffusers.SchedulerMixin)}
-    vars(clone).update(copy.deepcopy(stateful), maybe_free_model_hooks=lambda: None, **overrides)
-    return clone
+    return {name: part for name, part in modules(pipeline).items() if DENOISER.search(name)}

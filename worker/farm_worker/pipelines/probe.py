@@ -10,16 +10,23 @@ from PIL import Image
 
 from farm.models.plan import call_frames
 from farm.spec.card import Abilities, Card
-from farm_worker.engine import faults, stacking
+from farm.spec.thrift import Thrift
+from farm_worker.engine import faults
 from farm_worker.engine.journal import Entry, Journal
-from farm_worker.engine.loop import Loop, Task
+from farm_worker.engine.loop import Loop
 from farm_worker.engine.pace import Pace
-from farm_worker.engine.strand import Finished
+from farm_worker.engine.seam import Call
+from farm_worker.engine.steps import Steps
+from farm_worker.engine.strand import Finished, Strand
+from farm_worker.engine.task import Setting, Task
+from farm_worker.pipelines import calling
 from farm_worker.pipelines.describe import UNPROVEN
-from farm_worker.pipelines.load import Pipeline, private_copy
-from farm_worker.render.frames import frames_of
+from farm_worker.pipelines.model import Model
+from farm_worker.pipelines.parameters import LENGTH_ARGUMENTS
+from farm_worker.pipelines.variants import Variant
+from farm_worker.render.frames import frames_of, sound_of
 
-JOBS = [("a red circle moving left", 2), ("a blue square moving up", 3)]
+JOBS = [("a red circle moving left", 3), ("a blue square moving up", 2)]
 STACKED_TOLERANCE = 0.05
 """Relative L2 on the frames. Half-precision rounding stays well under it; a mixed-up row is far beyond."""
 log = structlog.get_logger()
@@ -34,9 +41,31 @@ class Greedy(Pace):
         return 1 if self._ceilings else len(JOBS)
 
 
-def probe(pipeline: Pipeline, card: Card, fixed: dict[str, Any], device: torch.device) -> Abilities:
-    """A pipeline that fails here still renders: one job at a time, and from the top after a crash."""
-    render = partial(_render, pipeline, card, fixed)
+class Stock:
+    """The model as it was loaded, whatever the quality."""
+
+    def adopt(self, setting: Setting) -> None:
+        return
+
+    def launch(self, call: Call, short: bool) -> Callable[[], Any]:
+        output = call.run()
+        return lambda: output
+
+
+def probe(variant: Variant, card: Card, fixed: dict[str, Any], model: Model, device: torch.device) -> Abilities:
+    """A pipeline that fails here still renders: one job at a time, and from the top after a crash.
+
+    Given a picture, some denoisers keep a cache of it from call to call, so a picture that is optional is tried too.
+    """
+    with model.lent(Setting(), Thrift.NONE, "exact"):
+        found = _try(partial(_render, variant, card, fixed, variant.required), device)
+        if found.resumes and "image" in variant.inputs.keys() - variant.required:
+            pictured = _try(partial(_render, variant, card, fixed, variant.required | {"image"}), device)
+            return found.model_copy(update={"resumes": pictured.resumes or not pictured.interleaves})
+    return found
+
+
+def _try(render: Render, device: torch.device) -> Abilities:
     try:
         plain = [render(job) for job in range(len(JOBS))]
         recorded: list[Entry] = []
@@ -47,10 +76,10 @@ def probe(pipeline: Pipeline, card: Card, fixed: dict[str, Any], device: torch.d
 
         journals = [Journal(device, 0) for _ in JOBS]
         journals[0].open(iter(()), keep)
-        interleaved = list(_through_loop(render, journals, device, exact=True))
-        stacked = list(_through_loop(render, [Journal(device, 0) for _ in JOBS], device, exact=False))
+        interleaved = list(_through_loop(render, journals, device, Setting("exact")))
+        stacked = list(_through_loop(render, [Journal(device, 0) for _ in JOBS], device, Setting("lossless")))
         journals[0].open(iter(recorded[:-1]), None)
-        [(resumed, task)] = _through_loop(render, journals[:1], device, exact=True)
+        [(resumed, task)] = _through_loop(render, journals[:1], device, Setting("exact"))
     except Exception as error:  # noqa: BLE001 - a pipeline may refuse a size this small in any way
         faults.raise_if_fatal(error, device)
         log.warning("probe_failed", cause=faults.describe(error))
@@ -68,18 +97,18 @@ def probe(pipeline: Pipeline, card: Card, fixed: dict[str, Any], device: torch.d
 
 
 def _through_loop(
-    render: Render, journals: list[Journal], device: torch.device, exact: bool
+    render: Render, journals: list[Journal], device: torch.device, setting: Setting
 ) -> Iterator[tuple[torch.Tensor, Task]]:
     """Each job's frames, or an empty tensor if it raised. The second job joins a call late."""
-    loop = Loop(device, Greedy(len(JOBS)), lambda calls, plain: stacking.run_together(calls), lambda note: None)
+    loop = Loop(device, Greedy(len(JOBS)), Stock(), lambda note: None)
     results: dict[int, torch.Tensor] = {}
 
     def body(job: int) -> None:
         results[job] = render(job)
 
-    tasks = []
-    for job, journal in enumerate(journals):
-        tasks.append(task := loop.add(partial(body, job), journal, exact))
+    tasks = [Task(Strand(partial(body, job), device), journal, setting) for job, journal in enumerate(journals)]
+    for task in tasks:
+        loop.tasks.append(task)
         while not task.computed and not isinstance(task.state, Finished):
             loop.turn()
     while loop.turn():
@@ -87,16 +116,19 @@ def _through_loop(
     return ((results.get(job, torch.empty(0)), task) for job, task in enumerate(tasks))
 
 
-def _render(pipeline: Pipeline, card: Card, fixed: dict[str, Any], job: int) -> torch.Tensor:
+def _render(variant: Variant, card: Card, fixed: dict[str, Any], inputs: frozenset[str], job: int) -> torch.Tensor:
     side = card.size_multiple * max(2, -(-64 // card.size_multiple))
     width, height = card.sizes[0] if card.sizes else (side, side)
     prompt, steps = JOBS[job]
-    wanted: dict[str, Any] = {"prompt": prompt, "num_inference_steps": steps, "width": width, "height": height}
-    if card.motion:
-        wanted["num_frames"] = call_frames(2, card.motion)
-    given = {name: value for name, value in wanted.items() if name in card.parameters}
-    given |= {name: Image.new("RGB", (width, height), "gray") for name in card.required_inputs}
+    count = call_frames(2, card.motion) if card.motion else 1
+    given = fixed | {"prompt": prompt, "num_inference_steps": steps, "width": width, "height": height}
+    given |= {"num_frames": count, "strength": 0.99, "generator": torch.Generator().manual_seed(job)}
+    given |= dict.fromkeys(LENGTH_ARGUMENTS, min(1.0, card.sound.seconds)) if card.sound else {}
+    for name in inputs:
+        picture = Image.new("RGB", (width, height), "gray")
+        given[name] = [picture] * count if variant.inputs[name] == "video" else picture
     torch.manual_seed(job)
-    clone = private_copy(pipeline)
-    clone.set_progress_bar_config(disable=True)
-    return frames_of(clone(**fixed | given, generator=torch.Generator().manual_seed(job)))
+    result = calling.call(
+        variant.pipeline, {name: given[name] for name in given.keys() & variant.arguments}, Steps().bar
+    )
+    return torch.from_numpy(sound_of(result, 0).samples) if card.sound else frames_of(result)

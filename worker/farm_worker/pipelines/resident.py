@@ -1,5 +1,6 @@
 """A model that is loaded, probed and ready for jobs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,66 +9,70 @@ import torch
 from farm.models import presets
 from farm.models.entry import Entry
 from farm.spec.card import Card
-from farm_worker.engine import seam
 from farm_worker.engine.loop import Loop
 from farm_worker.engine.pace import Pace
 from farm_worker.pipelines import describe, load
-from farm_worker.pipelines.accelerate import Accelerator
-from farm_worker.pipelines.fetch import fetch
-from farm_worker.pipelines.load import Pipeline
-from farm_worker.pipelines.memory import Placement
+from farm_worker.pipelines.fetch import Snapshot
+from farm_worker.pipelines.model import Model
+from farm_worker.pipelines.parameters import RATE_ARGUMENTS
 from farm_worker.pipelines.probe import probe
+from farm_worker.pipelines.variants import Variant, continuer, variants
 from farm_worker.protocol import Configure, Note, Sender
 
 
 @dataclass(frozen=True)
 class Resident:
+    version: int
     card: Card
-    pipeline: Pipeline
-    continuer: Pipeline
-    """The pipeline that goes on from given frames: a sibling, or the same one."""
+    variants: list[Variant]
+    continuer: Variant
     fixed: dict[str, Any]
-    """Arguments of every call, unless a request overrides them."""
+    """Arguments of every call that takes them, unless a request overrides them."""
     sound_rate: int | None
+    block_cached: bool
     device: torch.device
-    placement: Placement
-    accelerator: Accelerator
+    model: Model
     pace: Pace
     loop: Loop
 
 
-def load_resident(entry: Entry, device: torch.device, config: Configure, send: Sender) -> Resident:
-    snapshot = fetch(entry)
-    options = presets.effective_options(snapshot.folder, entry.options)
-    pipeline = load.read_pipeline(snapshot.folder, options, device)
-    card = describe.describe(pipeline, options, snapshot.revision)
-    denoisers = load.denoisers(pipeline)
-    for name, module in denoisers.items():
-        seam.install(name, module, device)
-    placement = Placement(pipeline, device)
-    rates = {name: round(card.motion.fps) for name in describe.RATE_ARGUMENTS} if card.motion else {}
-    taken = describe.arguments(pipeline)
-    fixed = options.defaults | {name: value for name, value in (rates | {"output_type": "pt"}).items() if name in taken}
+def load_resident(
+    entry: Entry,
+    snapshot: Snapshot,
+    device: torch.device,
+    config: Configure,
+    send: Sender,
+    make_room: Callable[[int], None],
+) -> Resident:
+    def note(text: str) -> None:
+        send(Note(text))
 
-    probed = entry.card.abilities if entry.card and entry.card.revision == card.revision else None
-    card = card.model_copy(update={"abilities": probed or probe(pipeline, card, fixed, device)})
-    if placement.offloaded:
-        send(Note("The weights don't fit the GPU together, so each part moves there only while it runs."))
-
+    options = presets.effective_options(snapshot.index, snapshot.parts, entry.options)
+    pipeline = load.read_pipeline(snapshot, options, device)
+    found = variants(pipeline, options)
+    going_on = continuer(found[0], options)
+    card = describe.describe(found, going_on, options, snapshot.revision)
     # On a CPU the compiler costs more than a small job takes.
-    wanted = config.compile == "on" or (config.compile == "auto" and device.type == "cuda" and options.compile)
-    accelerator = Accelerator(denoisers, wanted, send)
-    pace = Pace(config.max_batch if card.abilities.stacks and not placement.offloaded else 1)
-    sibling = options.continuation and options.continuation.pipeline
+    compiles = config.compile == "on" or (config.compile == "auto" and device.type == "cuda" and options.compile)
+    model = Model(pipeline, options, device, compiles, note)
+    make_room(model.placement.weights_bytes)
+    model.placement.enter()
+
+    rates = {name: round(card.motion.fps) for name in RATE_ARGUMENTS} if card.motion else {}
+    fixed = options.defaults | rates | {"output_type": "pt"}
+    probed = entry.card.abilities if entry.card and entry.card.revision == card.revision else None
+    abilities = probed or probe(found[0], card, fixed, model, device)
+    pace = Pace(config.max_batch if abilities.stacks and model.placement.offload == "none" else 1)
     return Resident(
-        card=card,
-        pipeline=pipeline,
-        continuer=load.sibling(pipeline, sibling) if sibling else pipeline,
+        version=entry.version,
+        card=card.model_copy(update={"abilities": abilities, "weights_mb": model.placement.weights_bytes // 2**20}),
+        variants=found,
+        continuer=going_on,
         fixed=fixed,
         sound_rate=describe.sound_rate(pipeline),
+        block_cached=bool(options.block_cache),
         device=device,
-        placement=placement,
-        accelerator=accelerator,
+        model=model,
         pace=pace,
-        loop=Loop(device, pace, accelerator.compute, lambda text: send(Note(text))),
+        loop=Loop(device, pace, model, note),
     )

@@ -2,27 +2,20 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from safetensors.torch import save_file
 
 from farm_worker.engine import faults, journal
-from farm_worker.protocol import Ended, Journalled, Rendered, Sender, Workspace
+from farm_worker.protocol import Ended, Journalled, Previewed, Rendered, Sender, Workspace
 from farm_worker.render.chain import Carry
-from farm_worker.render.frames import Pixels
+from farm_worker.render.frames import Pixels, Sound
 
 WINDOWS_AHEAD = 3
 JOURNAL_LAG_BYTES = 2**31
-
-
-@dataclass(frozen=True)
-class Sound:
-    samples: NDArray[np.float32]
-    """Channels by time."""
-    rate: int
 
 
 class Handoff:
@@ -49,11 +42,12 @@ class Handoff:
         self._post(path, write, Journalled(self._ticket, part, first_call, len(entries)))
         return True
 
-    def window(self, part: int, pixels: Pixels, carry: Carry | None, sound: Sound | None) -> None:
+    def window(self, part: int, pixels: Pixels | None, carry: Carry | None, sound: Sound | None) -> None:
         workspace = self._workspace
 
         def write() -> None:
-            np.save(workspace.frames(part), pixels)
+            if pixels is not None:
+                np.save(workspace.frames(part), pixels)
             if carry:
                 carry.save(workspace.carry(part))
             if sound:
@@ -61,10 +55,18 @@ class Handoff:
 
         self._post(workspace.frames(part), write, Rendered(self._ticket, part))
 
+    def latents(self, part: int, latents: torch.Tensor) -> None:
+        path = self._workspace.latents(part)
+        self._post(path, partial(save_file, {"latents": latents}, path), Rendered(self._ticket, part))
+
+    def preview(self, number: int, picture: Pixels) -> None:
+        path = self._workspace.preview(number)
+        self._post(path, partial(np.save, path, picture), Previewed(self._ticket, number))
+
     def end(self, ended: Ended) -> None:
         self._writer.submit(self._send, ended)
 
-    def _post(self, path: Path, write: Callable[[], None], report: Journalled | Rendered) -> None:
+    def _post(self, path: Path, write: Callable[[], None], report: Journalled | Rendered | Previewed) -> None:
         def task() -> None:
             try:
                 write()

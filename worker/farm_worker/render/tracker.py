@@ -3,22 +3,28 @@
 import statistics
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-from tqdm import tqdm
+from collections.abc import Callable
 
 from farm.models.plan import Plan
 from farm.spec.job import Progress, Stage
+from farm_worker.engine.steps import Steps
 
 STEPS_SHARE = 0.92
 """Of a window's progress. The rest stands for decoding."""
 
 
 class Tracker:
-    def __init__(self, plan: Plan, first_part: int, on_change: Callable[[], None], replayed: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        first_part: int,
+        report: Callable[[bool], None],
+        replayed: Callable[[], int],
+        settle: Callable[[], None],
+    ) -> None:
+        """`report` is told whether the stage has changed. `settle` waits for the calls in flight."""
         self.seconds: dict[str, float] = defaultdict(float)
-        self._on_change, self._replayed = on_change, replayed
+        self._report, self._replayed, self._settle = report, replayed, settle
         self._plan, self._first_part = plan, first_part
         self._passes = plan.outputs * sum(window.passes for window in plan.windows)
         self._part = first_part
@@ -30,23 +36,27 @@ class Tracker:
         self._replays_seen = 0
         self._step_seconds: deque[float] = deque(maxlen=9)
 
+    def begin(self) -> None:
+        """The wait for its first turn is no stage of the job's own."""
+        self._since = time.monotonic()
+
     def enter(self, stage: Stage | None) -> None:
         """None is the time between pipeline calls, in which the GPU waits for the farm."""
         now = time.monotonic()
         self.seconds[self._stage or "handoff"] += now - self._since
         self._stage, self._since, self._stepped_at = stage, now, now
-        self._on_change()
+        self._report(True)
 
     def finish_part(self) -> None:
         self._passes_before += self._plan.window(self._part).passes
         self._part, self._step = self._part + 1, 0
 
-    def progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> "StepBar":
-        """Stands in for the pipeline's own, which is how it tells its steps."""
-        items = None if iterable is None else list(iterable)
-        self._steps = len(items) if items is not None else total
+    def new_steps(self) -> Steps:
+        return Steps(self._open, self._count)
+
+    def _open(self, steps: int) -> None:
+        self._steps = steps
         self.enter("denoising")
-        return StepBar(items, self._count)
 
     def _count(self, steps: int) -> None:
         now, replays = time.monotonic(), self._replayed()
@@ -55,9 +65,10 @@ class Tracker:
         most = (self._steps or 0) * self._plan.window(self._part).passes
         self._step, self._stepped_at, self._replays_seen = min(self._step + steps, most), now, replays
         if self._step == most:
+            self._settle()
             self.enter("decoding")
         else:
-            self._on_change()
+            self._report(False)
 
     def progress(self) -> Progress:
         stage = self._stage or ("publishing" if self._part == self._plan.parts else "decoding")
@@ -74,25 +85,7 @@ class Tracker:
         parts_done, parts_left = self._part - self._first_part, self._plan.parts - self._part
         if len(self._step_seconds) < 2 or (parts_left > 1 and not parts_done):
             return None
-        each_step = statistics.median_low(self._step_seconds)
+        each_step = statistics.mean(sorted(self._step_seconds)[:-1])  # less the slowest, which may have compiled
         around_steps = sum(self.seconds.values()) - self.seconds["denoising"]
         each_part = around_steps / parts_done if parts_done else (1 - STEPS_SHARE) * each_step * (self._steps or 0)
         return round((total - step) * each_step + parts_left * each_part, 1)
-
-
-class StepBar(tqdm):  # type: ignore[misc]
-    """A silent bar that counts."""
-
-    monitor_interval = 0
-
-    def __init__(self, items: list[Any] | None, count: Callable[[int], None]) -> None:
-        super().__init__(items, disable=True)
-        self._count = count
-
-    def update(self, n: int = 1) -> None:
-        self._count(n)
-
-    def __iter__(self) -> Iterator[Any]:
-        for item in self.iterable:
-            yield item
-            self._count(1)

@@ -1,15 +1,12 @@
-"""Real diffusers pipelines, small and with random weights."""
-
-import shutil
+"""Pipelines that make video or sound."""
 
 import diffusers as d
-import pytest
-import torch
 import transformers as t
 
 from farm.models.presets import DEMO_FOLDER
+from tests.support.tiny.parts import CLIP, LAYERS, language_model, t5, tokenizer
 
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+VAE = {"block_out_channels": (8,) * 4, "latent_channels": 4, "layers_per_block": 1, "norm_num_groups": 2}
 WAN = {
     "num_attention_heads": 2,
     "attention_head_dim": 12,
@@ -18,10 +15,6 @@ WAN = {
     "ffn_dim": 32,
     "num_layers": 2,
 }
-
-
-def tokenizer(**settings):
-    return t.AutoTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer", **settings)
 
 
 def _wan_parts():
@@ -52,11 +45,10 @@ def skyreels():
 
 
 def ltx():
-    text = t.T5Config(vocab_size=40, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
     ones, eights = (1,) * 5, (8,) * 4
     return d.LTXPipeline(
         tokenizer=tokenizer(model_max_length=128),
-        text_encoder=t.T5EncoderModel(text),
+        text_encoder=t5(),
         scheduler=d.FlowMatchEulerDiscreteScheduler(),
         vae=d.AutoencoderKLLTXVideo(
             latent_channels=8, block_out_channels=eights, decoder_block_out_channels=eights,
@@ -73,10 +65,9 @@ def ltx2():
     """It returns sound with its frames."""
     from diffusers.pipelines.ltx2 import LTX2TextConnectors, LTX2Vocoder
 
-    layers = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = t.Gemma3Config(
-        text_config={**layers, "vocab_size": 40, "num_key_value_heads": 1, "head_dim": 8},
-        vision_config={**layers, "image_size": 8, "patch_size": 4},
+        text_config={**LAYERS, "vocab_size": 40, "num_key_value_heads": 1, "head_dim": 8},
+        vision_config={**LAYERS, "image_size": 8, "patch_size": 4},
         mm_tokens_per_image=1, image_token_index=39,
     )  # fmt: skip
     connector = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "num_learnable_registers": None}
@@ -101,51 +92,59 @@ def ltx2():
     )  # fmt: skip
 
 
-def stable_diffusion(filtered=False):
-    """With an ancestral sampler, which draws noise at every step. `filtered` adds a checker that blocks everything."""
-    from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
-
-    layers = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = t.CLIPTextConfig(**layers, vocab_size=40, bos_token_id=0, eos_token_id=1, pad_token_id=0)
-    guard = {"safety_checker": None, "feature_extractor": None}
-    if filtered:
-        vision = {**layers, "image_size": 8, "patch_size": 4}
-        checker = StableDiffusionSafetyChecker(t.CLIPConfig(text_config=text.to_dict(), vision_config=vision))
-        checker.concept_embeds_weights.data.fill_(-2)
-        guard = {"safety_checker": checker, "feature_extractor": t.CLIPImageProcessor(size=8, crop_size=8)}
-    return d.StableDiffusionPipeline(
-        tokenizer=tokenizer(model_max_length=16),
-        text_encoder=t.CLIPTextModel(text),
-        scheduler=d.EulerAncestralDiscreteScheduler(steps_offset=1),
-        vae=_image_vae(4),
-        unet=d.UNet2DConditionModel(
-            sample_size=16, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=2, cross_attention_dim=16,
-            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        ),
-        requires_safety_checker=False,
-        **guard,
-    )  # fmt: skip
+def wan_i2v():
+    return d.WanImageToVideoPipeline(**_wan_parts(), transformer=d.WanTransformer3DModel(**WAN, in_channels=36))
 
 
-def flux():
-    sd, second = stable_diffusion(), ltx()
-    return d.FluxPipeline(
-        tokenizer=sd.tokenizer, text_encoder=sd.text_encoder, tokenizer_2=second.tokenizer,
-        text_encoder_2=second.text_encoder, scheduler=second.scheduler, vae=_image_vae(1, shift_factor=0.1),
-        transformer=d.FluxTransformer2DModel(
-            in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
-            joint_attention_dim=16, pooled_projection_dim=16, axes_dims_rope=[4, 4, 8],
+def wan_two_experts():
+    experts = {name: d.WanTransformer3DModel(**WAN) for name in ("transformer", "transformer_2")}
+    return d.WanPipeline(**_wan_parts(), **experts, boundary_ratio=0.8)
+
+
+def modular_wan():
+    pipeline = d.WanModularPipeline()
+    pipeline.update_components(**_wan_parts(), transformer=d.WanTransformer3DModel(**WAN))
+    return pipeline
+
+
+def cogvideox():
+    """With a solver that draws noise at every step."""
+    return d.CogVideoXPipeline(
+        tokenizer=tokenizer(), text_encoder=t5(), scheduler=d.CogVideoXDPMScheduler(),
+        vae=d.AutoencoderKLCogVideoX(**VAE),
+        transformer=d.CogVideoXTransformer3DModel(
+            num_attention_heads=4, attention_head_dim=8, in_channels=4, out_channels=4, time_embed_dim=4,
+            text_embed_dim=16, num_layers=1, sample_width=4, sample_height=4, sample_frames=9,
         ),
     )  # fmt: skip
 
 
-def _image_vae(channels, **more):
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
-    return d.AutoencoderKL(block_out_channels=(4, 8), norm_num_groups=2, latent_channels=channels, **blocks, **more)
+def hunyuan_video():
+    return d.HunyuanVideoPipeline(
+        tokenizer=tokenizer(), text_encoder=language_model(t.LlamaModel, 3), tokenizer_2=tokenizer(),
+        text_encoder_2=t.CLIPTextModel(CLIP), scheduler=d.FlowMatchEulerDiscreteScheduler(shift=7.0),
+        vae=d.AutoencoderKLHunyuanVideo(**VAE),
+        transformer=d.HunyuanVideoTransformer3DModel(
+            in_channels=4, out_channels=4, num_attention_heads=2, attention_head_dim=10, num_layers=1,
+            num_single_layers=1, num_refiner_layers=1, text_embed_dim=16, pooled_projection_dim=16,
+            rope_axes_dim=(2, 4, 4),
+        ),
+    )  # fmt: skip
 
 
-def saved(build, folder, seed=0):
-    torch.manual_seed(seed)
-    build().save_pretrained(folder)
-    return folder
+def stable_audio():
+    """Up to two seconds of stereo, at 512 samples a second."""
+    return d.StableAudioPipeline(
+        tokenizer=tokenizer(model_max_length=16), text_encoder=t5(),
+        scheduler=d.EDMDPMSolverMultistepScheduler(prediction_type="v_prediction"),
+        projection_model=d.StableAudioProjectionModel(16, 8, min_value=0, max_value=2),
+        vae=d.AutoencoderOobleck(
+            encoder_hidden_size=12, downsampling_ratios=[4, 8], channel_multiples=[1, 2], decoder_channels=4,
+            decoder_input_channels=6, sampling_rate=512,
+        ),
+        transformer=d.StableAudioDiTModel(
+            sample_size=32, in_channels=6, out_channels=6, num_layers=1, attention_head_dim=8, num_attention_heads=2,
+            num_key_value_attention_heads=2, cross_attention_dim=8, time_proj_dim=8, global_states_input_dim=16,
+            cross_attention_input_dim=8,
+        ),
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""What makes `lossless` and `fast` quicker than the stock model. None of it acts on an `exact` job."""

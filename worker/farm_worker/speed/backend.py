@@ -1,0 +1,38 @@
+"""The compiler backend: it rewrites a traced graph, then hands it to Inductor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch._inductor.choices import InductorChoices
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule
+
+from farm_worker.speed.rewrites import Kernels, rewrite
+
+ROW_IN_REGISTERS = 8192
+# Kernels that are chosen by timing them round differently from one worker to the next, on the same GPU.
+INDUCTOR = {"deterministic": True}
+
+
+class WholeRows(InductorChoices):
+    """Inductor reads a row of over 1,024 channels once for each pass of a norm. A model's rows fit in registers."""
+
+    @staticmethod
+    def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+        fits = V.graph.sizevars.statically_known_leq(features.reduction_numel, ROW_IN_REGISTERS)
+        if fits and features.get_reduction_hint().name == "INNER":
+            return True
+        return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Torch keeps compiled code for as long as an equal backend asks for it, so a reloaded model compiles nothing."""
+
+    kernels: Kernels
+
+    def __call__(self, module: GraphModule, inputs: list[Any]) -> Any:
+        rewrite(module, self.kernels)
+        with V.set_choices_handler(WholeRows()):
+            return compile_fx(module, inputs, config_patches=INDUCTOR)

@@ -1,0 +1,49 @@
+"""Other ways to write common layers, with the same mathematics, from which the compiler makes much better kernels.
+
+They run on traced values.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    values = values if weight is None else values * weight
+    return values if bias is None else values + bias
+
+
+def _inverse_spread(mean: Tensor, square: Tensor, eps: float) -> Tensor:
+    """From two sums in single precision, where the compiler's own way divides at every element."""
+    return ((square - mean * mean).clamp_min(0) + eps).rsqrt()
+
+
+def layer_norm(inputs: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    wide = inputs.float()
+    mean, square = wide.mean(-1, keepdim=True), (wide * wide).mean(-1, keepdim=True)
+    return _scaled((wide - mean) * _inverse_spread(mean, square, eps), weight, bias)
+
+
+def group_norm(pictures: Tensor, groups: int, channels: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Reads and writes channels-last, as the convolutions on either side do. Each line is summed first."""
+    wide = pictures.permute(0, 2, 3, 1).float()
+    mean, square = (part.mean(2).unflatten(2, (groups, -1)).mean((1, 3)) for part in (wide, wide * wide))
+    gain = _inverse_spread(mean, square, eps).repeat_interleave(channels // groups, 1) * weight
+    shift = bias - mean.repeat_interleave(channels // groups, 1) * gain
+    return (wide * gain[:, None, None] + shift[:, None, None]).permute(0, 3, 1, 2)
+
+
+def gelu(inputs: Tensor) -> Tensor:
+    """The tanh form, through the cheaper sigmoid."""
+    wide = inputs.float()
+    return wide * (wide * (1 + 0.044715 * wide * wide) * math.sqrt(8 / math.pi)).sigmoid()
+
+
+def rotate_pairs(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary embedding of neighbouring bfloat16 channels. A pair is read as one word, so that no access is strided."""
+    words = heads.contiguous().view(torch.int32)
+    even, odd = (words << 16).view(torch.float32), (words & -65536).view(torch.float32)
+    turned = even * cos - odd * sin, even * sin + odd * cos
+    low, high = (part.to(torch.bfloat16).view(torch.int16).int() for part in turned)
+    return ((high << 16) | (low & 65535)).view(torch.bfloat16)

@@ -1,0 +1,49 @@
+"""Linear layers and attention in FP8, arranged so that outliers cost no more accuracy than ordinary values.
+
+These run on traced values, and the compiler fuses the scaling into the kernels on either side.
+"""
+
+import torch
+from torch import Tensor
+
+from farm_worker.speed.kernels import FP8, FP8_MAX, TINY
+
+ops = torch.ops.farm
+
+
+def _quantize(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    unit = largest.float().clamp_min(TINY) / FP8_MAX
+    return (values.float() * unit.reciprocal()).to(FP8), unit
+
+
+def linear(inputs: Tensor, bound: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each token has its own unit, so a huge one can't flush the rest, nor one job's values round another's.
+
+    The unit goes back on after the product, which lets that be cuBLAS's fastest kind.
+    """
+    small, unit = _quantize(inputs, bound.abs().amax(-1, keepdim=True))
+    product: Tensor = ops.linear_fp8.default(small, weight) * unit
+    return product if bias is None else product + bias
+
+
+def _by_head(heads: Tensor) -> tuple[Tensor, Tensor]:
+    small, unit = _quantize(heads, heads.abs().amax(3, keepdim=True).amax(1, keepdim=True))
+    return small, unit.flatten(1)
+
+
+def _usual(heads: Tensor) -> Tensor:
+    """The mean of a sample of the tokens, which is near enough."""
+    return heads[:, ::61].float().mean(1, keepdim=True)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, channels: int) -> Tensor:
+    """On rows by tokens by heads by channels.
+
+    What all keys share leaves the softmax as it is, and what all values share can be added afterwards. Left in, the
+    first would use up FP8's three bits, and the second would be cut short by the tensor cores' narrow sums.
+    """
+    key, shared = ops.spread.default(key), _usual(value)
+    (query, query_unit), (key, key_unit) = _by_head(ops.spread.default(query)), _by_head(key - _usual(key))
+    value, value_unit = _by_head(value - shared)
+    output: Tensor = ops.flash.default(query, key, value, scale / channels, query_unit, key_unit, value_unit)
+    return output + shared

@@ -6,7 +6,6 @@ import numpy as np
 
 from farm.models import presets
 from farm.spec.errors import RenderFailed
-from farm_worker.protocol import Note
 from tests.support import clips, tiny
 from tests.support.studio import Studio
 
@@ -61,26 +60,3 @@ def test_the_demo_draws_every_combination_of_its_words(demo):
 def test_the_shipped_card_is_what_probing_the_demo_gives(tmp_path):
     assert Studio(presets.DEMO_FOLDER, tmp_path).card == presets.demo_card()
     assert sum(path.stat().st_size for path in presets.DEMO_FOLDER.rglob("*.*")) <= 10_000_000
-
-
-@tiny.needs_compiler
-def test_a_compiled_model_is_close_at_lossless_and_plain_at_exact(studio_of):
-    from torch._dynamo.utils import counters
-
-    studio, folder = studio_of(tiny.wan, compile="on")
-    job = {"prompt": "red", "num_inference_steps": 3, "seed": 0, **VIDEO}
-    graphs = counters["stats"]["unique_graphs"]
-    assert distance(studio.render(**job), clips.plain(folder, **job)) <= 1
-    assert counters["stats"]["unique_graphs"] == graphs + 1, "both blocks should share one graph"
-    assert distance(studio.render(**job, quality="exact"), clips.plain(folder, **job)) == 0
-    assert studio.resident.model.accelerator.compiled
-
-
-def test_a_failing_compiler_means_an_eager_render_and_a_note(studio_of):
-    from torch._inductor import config
-
-    studio, folder = studio_of(tiny.wan, compile="on")
-    job = {"prompt": "red", "num_inference_steps": 2, "seed": 0, **VIDEO, "width": 48}
-    with config.patch({"cpp.cxx": (None, "/bin/false"), "force_disable_caches": True}):
-        assert distance(studio.render(**job), clips.plain(folder, **job)) == 0
-    assert any("compiling failed" in report.text for report in studio.reports if isinstance(report, Note))

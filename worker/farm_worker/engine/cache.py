@@ -24,7 +24,7 @@ ORDER = 1
 
 @lru_cache(64)
 def computed_steps(steps: int, share: float | None) -> frozenset[int]:
-    count = min(steps, max(2, round(share * steps)) if share else max(FEWEST_STEPS, round(USUAL_SHARE * steps)))
+    count = min(steps, max(3, round(share * steps)) if share else max(FEWEST_STEPS, round(USUAL_SHARE * steps)))
     spare = steps - count
     return frozenset(i + round(spare * (max(0, i - 1) / max(1, count - 2)) ** CROWDING) for i in range(count))
 

@@ -43,7 +43,7 @@ def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) ->
         solver = find_class(choice.name)
         for name in choice.config.keys() - (known := inspect.signature(solver).parameters.keys()):
             raise SetupError(f"scheduler: {choice.name} has no setting '{name}'. {suggest(name, known)}")
-        vars(pipeline)["scheduler"] = solver.from_config(pipeline.scheduler.config, **choice.config)
+        pipeline.scheduler = solver.from_config(pipeline.scheduler.config, **choice.config)
     return pipeline
 
 

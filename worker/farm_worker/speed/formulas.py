@@ -31,7 +31,7 @@ def group_norm(pictures: Tensor, groups: int, channels: int, weight: Tensor, bia
     mean, square = (part.mean(2).unflatten(2, (groups, -1)).mean((1, 3)) for part in (wide, wide * wide))
     gain = _inverse_spread(mean, square, eps).repeat_interleave(channels // groups, 1) * weight
     shift = bias - mean.repeat_interleave(channels // groups, 1) * gain
-    return (wide * gain[:, None, None] + shift[:, None, None]).permute(0, 3, 1, 2)
+    return torch.permute(wide * gain[:, None, None] + shift[:, None, None], (0, 3, 1, 2))
 
 
 def gelu(inputs: Tensor) -> Tensor:

@@ -1,0 +1,161 @@
+"""Each quicker path gives the stock result, or nearly; and a path that fails is left, with a note."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from farm.spec.card import Options
+from farm_worker.engine.cache import computed_steps
+from farm_worker.engine.pace import Pace
+from farm_worker.speed import fp8, kernels
+from farm_worker.speed.decoder import Decoder
+from farm_worker.speed.means import Means
+from farm_worker.speed.rewrites import Kernels, rewrite
+from tests.support import clips, tiny
+
+PROMPT = "a red circle moving left"
+
+
+@kernels.flash.register_kernel("cpu")
+def _flash_on_a_cpu(query, key, value, scale, *units):
+    """The same sums from the same rounded inputs, so that all around the GPU's kernel can be tested without one."""
+    heads = [part.float() for part in (query, key, value)]
+    for part, unit in zip(heads, units, strict=False):
+        part *= 1 if unit is None else unit[:, None, :, None]
+    wide = functional.scaled_dot_product_attention(*(part.transpose(1, 2) for part in heads), scale=scale)
+    return wide.transpose(1, 2).bfloat16().contiguous()
+
+
+def error(found, wanted):
+    return float((found.float() - wanted.float()).norm() / wanted.float().norm())
+
+
+def rewritten(model, allowed, *args, **kwargs):
+    """Its output with the rewrites but no compiler behind them, and the code that they left."""
+    code = []
+
+    def backend(module, inputs):
+        rewrite(module, allowed)
+        code.append(module.code)
+        return module
+
+    with torch.no_grad():
+        return torch.compile(model, backend=backend, fullgraph=True)(*args, **kwargs)[0], "".join(code)
+
+
+def test_a_rewritten_transformer_is_as_near_to_single_precision_as_the_stock_one():
+    torch.manual_seed(0)
+    model = WanTransformer3DModel(num_attention_heads=1, attention_head_dim=64, ffn_dim=64, num_layers=1, text_dim=8)
+    video, step, text = torch.randn(1, 16, 8, 32, 32), torch.tensor([500]), torch.randn(1, 4, 8)
+    with torch.no_grad():
+        truth = model(video, step, text)[0]
+        halved = model.bfloat16(), video.bfloat16(), step, text.bfloat16()
+        stock = model(*halved[1:])[0]
+    found, code = rewritten(model, Kernels(flash=True), *halved[1:], return_dict=False)
+    assert all(sign in code for sign in ("farm.flash", "<< 16", ".sigmoid()", ".rsqrt()"))
+    assert error(found, truth) < 1.1 * error(stock, truth) < 0.02
+
+
+def test_a_rewritten_unet_gives_the_stock_result():
+    unet, arguments = tiny.stable_diffusion().unet, (torch.randn(2, 4, 8, 12) + 3, torch.ones(2), torch.randn(2, 3, 16))
+    found, code = rewritten(unet, Kernels(), *arguments, return_dict=False)
+    assert "repeat_interleave" in code
+    assert error(found, unet(*arguments)[0].detach()) < 1e-5
+
+
+@pytest.mark.parametrize("outliers", ["none", "channels", "tokens", "weights"])
+def test_an_fp8_layer_is_as_accurate_on_every_token_with_outliers_as_without(outliers):
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(1, 32, 256), torch.randn(64, 256) / 16
+    inputs[..., :3] *= 100 if outliers == "channels" else 1
+    inputs[:, 0] *= 1e6 if outliers == "tokens" else 1
+    weight[0, 0] *= 300 if outliers == "weights" else 1
+    found, wanted = fp8.linear(inputs, inputs, weight, None)[0, :, 1:], (inputs @ weight.T)[0, :, 1:]
+    assert max(map(error, found, wanted)) < 0.06
+
+
+@pytest.mark.parametrize("outliers", ["none", "channels", "shift", "tokens"])
+def test_fp8_attention_is_as_accurate_with_outliers_as_without(outliers):
+    query, key, value = torch.randn(3, 1, 1024, 1, 128, generator=torch.Generator().manual_seed(0))
+    for heads in (query, key, value):
+        heads[..., :3] *= 8 if outliers == "channels" else 1
+    for heads in (key, value):
+        heads[..., :4] += 30 if outliers == "shift" else 0
+    value[:, 1::100] *= 3000 if outliers == "tokens" else 1
+    scale = 2 / float((query[0, :, 0] @ (key - key.mean(1))[0, :, 0].T).std())
+    heads = [part.bfloat16() for part in (query, key, value)]
+    wanted, centre = kernels.flash(*heads, scale), value.mean(1) * (outliers == "shift")
+    assert error(fp8.attention(*heads, scale, 128) - centre, wanted - centre) < 0.1
+
+
+@pytest.mark.parametrize("build", [tiny.wan, tiny.stable_diffusion])
+def test_the_half_precision_decoder_is_close_and_gives_way_when_it_overflows(build):
+    torch.manual_seed(0)
+    pipeline, notes = build(), []
+    vae, means = pipeline.vae, Means(False, Kernels(), None, steady=True)
+    latents = torch.randn((1, 16, 2, 4, 4) if build is tiny.wan else (1, 4, 8, 8))
+    decode = Decoder(vae, pipeline, Options(), means, notes.append).stand_in().decode
+    with torch.no_grad():
+        assert 0 < error(decode(latents)[0], vae.decode(latents)[0]) < 0.01
+        assert not notes
+        assert torch.equal(decode(latents * 1e6)[0], vae.decode(latents * 1e6)[0])
+    assert "overflowed" in notes[0]
+
+
+@given(st.integers(1, 1000), st.none() | st.floats(0.1, 1))
+def test_the_step_cache_keeps_to_its_budget_and_computes_both_ends(steps, share):
+    computed = computed_steps(steps, share)
+    assert computed <= set(range(steps))
+    assert {0, min(1, steps - 1), steps - 1} <= computed
+    assert len(computed) == min(steps, max(3, round(share * steps)) if share else max(10, round(0.45 * steps)))
+
+
+def test_fast_skips_what_it_says_beside_other_jobs_and_after_a_crash(demo):
+    job = {"prompt": PROMPT, "num_inference_steps": 20, "quality": "fast", "compute_share": 0.5}
+    take = demo.start(**job)
+    frames, metrics = take.frames(), take.metrics()
+    assert (metrics.computed_calls, metrics.cached_calls) == (20, 20)
+    assert clips.meaning(frames) == ("red", "left")
+    assert np.abs(frames.astype(int) - demo.render(prompt=PROMPT, num_inference_steps=20)).mean() < 2
+
+    resumed = demo.start(take.chunks()[:11], **job)
+    assert np.array_equal(resumed.frames(), frames)
+    assert (resumed.task.replayed, resumed.task.computed) == (11, 9)
+    other, again = demo.start(**job | {"prompt": "blue", "num_inference_steps": 14}), demo.start(**job)
+    assert np.abs(again.frames().astype(int) - frames).max() <= 2
+    assert other.task.max_batch == 2
+
+
+def test_a_prompt_is_encoded_once(demo):
+    calls = []
+    demo.resident.variants[0].pipeline.text_encoder.encoder.register_forward_hook(lambda *_: calls.append(1))
+    first, again, _ = (demo.render(prompt=words, num_inference_steps=1) for words in (PROMPT, PROMPT, "blue"))
+    assert np.array_equal(first, again)
+    assert len(calls) == 3  # two prompts, and the empty one for guidance
+
+
+def test_jobs_are_stacked_only_while_that_measures_faster():
+    pace = Pace(16)
+    for size, alone, each_of_four in [("light", 0.01, 0.004), ("flat", 0.01, 0.01), ("heavy", 0.1, 0.1)]:
+        pace.observe(size, 1, alone)
+        assert pace.company(size) == (1 if size == "heavy" else 16)
+        for _ in range(10):
+            pace.observe(size, 4, 4 * each_of_four)
+        assert pace.company(size) == (16 if size == "light" else 1)
+
+
+@tiny.needs_compiler
+def test_a_failing_compiler_means_an_eager_render_and_a_note(studio_of):
+    from torch._inductor import config
+
+    studio, folder = studio_of(tiny.flux, compile="on")
+    job = {"prompt": "red", "num_inference_steps": 2, "seed": 0, "width": 32, "height": 32}
+    with config.patch({"cpp.cxx": (None, "/bin/false"), "force_disable_caches": True}):
+        take = studio.start(**job)
+        assert np.array_equal(take.frames(), clips.plain(folder, **job))
+    assert not take.metrics().compiled
+    assert "compiling failed" in studio.notes()[0]

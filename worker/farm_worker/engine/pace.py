@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 CALL_SECONDS = 0.25
-"""A stacked call may take about this long. One job whose calls take a third of it fills the GPU alone."""
+"""A stacked call may take about this long. A job whose calls leave room for no `fewest` fills the GPU alone."""
 GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 """Each number of jobs costs kernel plans and a CUDA graph. Whoever is left over leads the next call."""
 TRIALS, LEAST_GAIN = 8, 1.03
 
 
 class Pace:
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, fewest: int = 2) -> None:
+        self._most, self._fewest = most, fewest
         self._each: dict[Hashable, dict[int, float]] = defaultdict(dict)
         self._trials: Counter[tuple[Hashable, int]] = Counter()
         self._ceilings: dict[Hashable, int] = {}
@@ -37,7 +37,7 @@ class Pace:
         fitting = int(CALL_SECONDS / min(each.values(), default=CALL_SECONDS))
         tried = {jobs: seconds for jobs, seconds in each.items() if self._trials[size, jobs] >= TRIALS}
         in_vain = max(tried, default=1) > 1 and 1 in each and each[1] < LEAST_GAIN * min(each.values())
-        return 1 if fitting < 3 or in_vain else self.group(min(fitting, self._ceilings.get(size, self._most)))
+        return 1 if fitting < self._fewest or in_vain else self.group(min(fitting, self._ceilings.get(size, self._most)))
 
     @staticmethod
     def group(jobs: int) -> int:

@@ -62,7 +62,8 @@ def load_resident(
     fixed = options.defaults | rates | {"output_type": "pt"}
     probed = entry.card.abilities if entry.card and entry.card.revision == card.revision else None
     abilities = probed or probe(found[0], card, fixed, model, device)
-    pace = Pace(config.max_batch if abilities.stacks and model.placement.offload == "none" else 1)
+    most = config.max_batch if abilities.stacks and model.placement.offload == "none" else 1
+    pace = Pace(most, fewest=3 if compiles else 2)  # a pair gains too little to compile the model again for
     return Resident(
         version=entry.version,
         card=card.model_copy(update={"abilities": abilities, "weights_mb": model.placement.weights_bytes // 2**20}),

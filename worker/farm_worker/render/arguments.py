@@ -47,7 +47,7 @@ def choose(start: Start, plan: Plan, part: int, resident: Resident, continuing: 
 
 
 def _read(name: str, kind: InputKind, workspace: Workspace, device: torch.device, dtype: torch.dtype | None) -> Any:
-    if kind == "tensor":
+    if workspace.tensors(name).exists():  # a refiner takes another job's latents as its picture
         return _tensors(name, load_file(workspace.tensors(name), str(device)), None if "latents" in name else dtype)
     values = np.load(workspace.opening(name))
     if kind == "audio":

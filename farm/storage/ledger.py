@@ -24,6 +24,14 @@ def record(tx: Tx, key: str, job_id: str | None = None, attempt: int | None = No
     )
 
 
+def postpone(tx: Tx, key: str, seconds: float) -> None:
+    tx.run(
+        "UPDATE objects SET sweep_at = now() + make_interval(secs => %(wait)s) WHERE key = %(key)s",
+        key=key,
+        wait=seconds,
+    )
+
+
 def sweep(db: Database, bucket: Bucket, most: int = 200) -> bool:
     """Delete recorded objects that nothing refers to. Returns whether more may be waiting."""
     with db.begin() as tx:

@@ -56,3 +56,4 @@ def test_a_stalled_store_holds_up_nothing_and_then_gets_only_the_newest_preview(
     shown = Image.open(io.BytesIO(httpx2.get(desk.client.get(job).preview_url, trust_env=False).content))
     assert (shown.format, shown.size, shown.getpixel((0, 0))) == ("JPEG", (24, 16), (150, 150, 150))
     assert (keys, len(desk.sql("SELECT FROM artifacts"))) == (["preview-0.jpg", "preview-3.jpg"], 1)
+    assert desk.sql("SELECT FROM objects WHERE job_id = %(job)s AND sweep_at > now()", job=job) == [{}]

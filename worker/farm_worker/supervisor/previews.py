@@ -14,15 +14,21 @@ from farm.jobs.artifacts import Artifact
 from farm.jobs.lease import Lease, hold
 from farm.services import Services
 from farm.spec.errors import FarmError, LeaseLost, Unavailable
+from farm.storage import ledger
 from farm_worker.protocol import Workspace
 from farm_worker.supervisor.transfers import Transfers
 
 LONGEST_SIDE = 1024
+LINGER_SECONDS = 30
+"""A client may just have been given the link to the preview that is replaced."""
 
 
 def _replace(tx: Tx, lease: Lease, preview: Artifact) -> None:
     hold(tx, lease)
+    earlier = artifacts.of(tx, lease.job_id, ["preview"])
     artifacts.drop(tx, lease.job_id, ["preview"])
+    for old in earlier:
+        ledger.postpone(tx, old.key, LINGER_SECONDS)
     artifacts.add(tx, lease.job_id, [preview])
     records.notify(tx, lease.job_id)
 

@@ -62,7 +62,7 @@ def describe(job: Job) -> str:
         return f"waiting: {job.waiting}"
     if progress.stage == "loading":
         return f"loading {job.model}"
-    eta = "" if progress.eta_seconds is None else f", {duration(round(progress.eta_seconds))} left"
+    eta = f", {duration(left)} left" if (left := round(progress.eta_seconds or 0)) else ""
     if job.status == "queued":
         return f"queued{f' at number {job.queue_position}' if job.queue_position else ''}{eta}"
     return f"{progress.stage}{f' {progress.step}/{progress.total_steps}' if progress.total_steps else ''}{eta}"

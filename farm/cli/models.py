@@ -50,7 +50,7 @@ def _card_facts(card: Card) -> dict[str, object]:
         "Makes": card.kind,
         "Pipeline": card.pipeline,
         "Revision": card.revision,
-        "Sizes": ", ".join(sizes) or "any",
+        "Sizes": None if card.sound else ", ".join(sizes) or "any",
         "Clip": motion and f"up to {motion.window} frames at {motion.fps:g} fps",
         "Long video": motion and ("yes" if motion.continuation else "no"),
         "Inputs": ", ".join(name + " (required)" * (name in card.required_inputs) for name in card.inputs),

@@ -1,7 +1,9 @@
 """The commands that operators give about weights, workers and accounts."""
 
 import asyncio
+import gzip
 import hashlib
+import json
 import shutil
 
 import pytest
@@ -83,7 +85,7 @@ def test_a_paused_model_shows_in_the_queue(desk):
         assert said(desk, "models", "resume", "demo")["paused"] is False
 
 
-def test_a_worker_is_drained_and_woken(farm):
+def test_a_worker_is_drained_woken_and_profiled(farm, tmp_path):
     [worker] = [worker["id"] for worker in said(farm, "workers", "list")]
     try:
         assert said(farm, "workers", "drain", worker)["status"] == "done"
@@ -92,6 +94,8 @@ def test_a_worker_is_drained_and_woken(farm):
         assert run(farm, "workers", "wake", worker).stdout == f"{worker} takes jobs again.\n"
     assert said(farm, "workers", "preload", worker, "demo")["status"] == "done"
     run(farm, "workers", "sleep", "nobody", code=4)
+    run(farm, "workers", "profile", worker, "--seconds", 0, "-o", trace := tmp_path / "trace.json.gz")
+    assert "traceEvents" in json.loads(gzip.decompress(trace.read_bytes()))
 
 
 def test_an_account_gets_a_key_and_limits_and_sees_its_usage(farm):

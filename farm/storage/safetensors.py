@@ -33,11 +33,16 @@ class Tensor(BaseModel):
 TENSORS = TypeAdapter(dict[str, Tensor])
 
 
+def begins_one(opening: bytes) -> bool:
+    """By a file's first nine bytes."""
+    return opening[8:9] == b"{" and int.from_bytes(opening[:8], "little") <= HEADER_BYTES
+
+
 def tensor_names(param: str, size: int, read_start: Callable[[int], bytes]) -> list[str]:
     """`read_start(n)` gives the file's first n bytes. A refusal blames `param`."""
     opening = read_start(9)
     length = int.from_bytes(opening[:8], "little")
-    if opening[8:] != b"{" or length > HEADER_BYTES:
+    if not begins_one(opening):
         causes = (cause for marks, cause in LOOKALIKES.items() if opening.startswith(marks))
         raise refused(param, next(causes, "It is not a safetensors file."))
     try:

@@ -1,10 +1,10 @@
 """Puts each of a job's inputs in its workspace, in the form that the engine reads."""
 
-import os
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import av
@@ -49,9 +49,11 @@ class InputReader:
     def take(self, name: str, path: Path) -> None:
         """The file is used up."""
         kind, param = self._kind(name), f"inputs.{name}"
-        if kind == "tensor":
-            with path.open("rb") as file:
-                safetensors.tensor_names(param, path.stat().st_size, lambda count: os.pread(file.fileno(), count, 0))
+        read_start = partial(_read_start, path)
+        # As a refiner does, an image-to-image pipeline may go on from latents in place of a picture.
+        refines = name == "image" and self._card.kind == "image" and self._card.outputs_latents
+        if kind == "tensor" or (refines and safetensors.begins_one(read_start(9))):
+            safetensors.tensor_names(param, path.stat().st_size, read_start)
             path.rename(self._workspace.tensors(name))
             return
         with _blaming(param, EXPECTED[kind]):
@@ -115,6 +117,11 @@ class InputReader:
                 raise refused(f"inputs.{name}", f"It sets the size, and is over {most} pixels. Scale it down.")
             self._size = picture.size
         return self._size
+
+
+def _read_start(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
 
 
 @contextmanager

@@ -34,6 +34,7 @@ def png(pixels):
 
 
 def test_it_creates_polls_lists_downloads_and_deletes_a_video(client):
+    assert "demo" in [model.id for model in client.models.list()]
     made = client.videos.create(prompt="a red circle moving left", seconds="2", size="128x128", extra_body={"seed": 1})
     assert (made.object, made.model, made.seconds, made.size) == ("video", "demo", "2", "128x128")
     done = client.videos.poll(made.id, poll_interval_ms=50)
@@ -77,3 +78,15 @@ def test_it_generates_and_edits_pictures(farm, client, tmp_path):
         picture(client.images.generate(**asked, response_format="url", output_format="webp").data[0]).format == "WEBP"
     )
     assert list(client.videos.list()) == []
+
+    dark, light = (np.full((48, 32, 3), level, np.uint8) for level in (0, 255))
+    edits = [client.images.edit(**asked, image=[("in.png", png(given))]).data[0] for given in (dark, light, dark)]
+    assert edits[0].b64_json == edits[2].b64_json != edits[1].b64_json
+    holes = [np.dstack([light, np.full((48, 32), 255, np.uint8)]) for _ in range(2)]
+    holes[0][:24, :, 3] = holes[1][24:, :, 3] = 0
+    repainted = [client.images.edit(**asked, image=png(dark), mask=png(hole)).data[0].b64_json for hole in holes]
+    assert len({edits[0].b64_json, *repainted}) == 3
+
+    with pytest.raises(openai.UnprocessableEntityError, match=r"inputs\.image"):
+        client.images.edit(**asked, image=("in.png", b"not a picture"))
+    assert len(farm.sql("SELECT id FROM jobs WHERE model = 'painter' AND status = 'failed'")) == 1

@@ -61,9 +61,8 @@ def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, desk,
     add_lora(desk, "ink", "file")
     add_lora(desk, "two-part", "high")
     sign_in(page, desk)
-    assert page.locator(".lora").count() == 0
     page.get_by_label("Model").select_option("choir")
-    expect(page.get_by_label("Size")).to_have_count(0)
+    expect(page.locator(".lora, [name=size]")).to_have_count(0)
     assert (page.get_by_label("Seconds").get_attribute("placeholder"), page.get_by_label("Width").count()) == ("1", 0)
 
     page.get_by_label("Model").select_option("canvas")

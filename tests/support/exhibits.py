@@ -33,6 +33,7 @@ CARDS = {
     "choir": STILL
     | {
         "kind": "audio",
+        "loras": "none",
         "sound": Sound(sample_rate=8000, seconds=1, most_seconds=10),
         "parameters": {"prompt": DEMO.parameters["prompt"]},
     },

@@ -18,6 +18,7 @@ from pathlib import Path
 import boto3
 import httpx2
 import redis
+from PIL import Image
 from standardwebhooks import Webhook
 
 from bench.rig import Receiver, Servers, Site, until
@@ -26,10 +27,12 @@ LEASE = 3
 WORKERS = ["worker-1", "worker-2"]
 EXACT = {"quality": "exact", "format": "frames"}
 KINDS = {
-    "short": (90, {"num_inference_steps": 2}),
+    "short": (80, {"num_inference_steps": 2}),
     "journalled": (4, {"num_inference_steps": 50}),
     "long": (4, {"num_inference_steps": 2, "seconds": 7}),
     "several": (2, {"num_inference_steps": 2, "n": 2}),
+    "from a file": (5, {"num_inference_steps": 2}),
+    "a stage": (5, {"num_inference_steps": 2}),
 }
 REQUESTS = {
     (kind, colour): {"prompt": f"a {colour} circle moving left", "seed": seed, **EXACT, **fields}
@@ -101,25 +104,36 @@ def digests(job):
 def run(folder, jobs, seed, calm_seconds):
     """The counts. Every kind of fault happens at least once, and faults go on until the queue is empty."""
     dice, done = random.Random(seed), Counter()
-    chosen = dice.choices(list(REQUESTS), [KINDS[kind][0] for kind, _ in REQUESTS], k=jobs)
+    chosen = [*REQUESTS, *dice.choices(list(REQUESTS), [KINDS[kind][0] for kind, _ in REQUESTS], k=jobs)][:jobs]
+    dice.shuffle(chosen)
     settings = {"lease_seconds": LEASE, "journal_seconds": 0.3, "max_batch": 4, "OMP_NUM_THREADS": 1}
     with Servers(folder) as servers, Site(servers, **settings) as site, Receiver() as receiver:
         site.start(*WORKERS, "api", "keeper")
         secret = site.client.request("GET", "/v1/webhooks/secret")["secret"]
         finals = defaultdict(list)
 
-        def verify(request):
+        def verify(post):
             """On arrival, since a signature is good for five minutes."""
-            event = Webhook(secret).verify(request.body, dict(request.headers))
-            finals[event["data"]["id"]].append(request.headers["webhook-id"])
+            event = Webhook(secret).verify(post.body, dict(post.headers))
+            finals[event["data"]["id"]].append(post.headers["webhook-id"])
 
         receiver.answer = verify
-        undisturbed = dict(zip(REQUESTS, map(digests, site.client.generate_batch(REQUESTS.values())), strict=True))
+        Image.effect_mandelbrot((128, 128), (-2, -1, 1, 1), 20).save(folder / "still.png")
+        still = site.client.upload(folder / "still.png")
+
+        def request(key):
+            """A stage's source is submitted just before it, and has no webhook."""
+            if key[0] == "a stage":
+                return REQUESTS[key] | {"inputs": {"video": site.client.submit(**REQUESTS[key] | {"format": "mov"}).id}}
+            return REQUESTS[key] | {"inputs": {"image": still} if key[0] == "from a file" else {}}
+
+        calm = site.client.generate_batch(map(request, REQUESTS))
+        undisturbed = dict(zip(REQUESTS, map(digests, calm), strict=True))
         faults, waiting, submitted = Faults(servers, site, receiver, dice), iter(chosen), []
 
         def submit(key):
             time.sleep(0.02)
-            return site.client.submit(**REQUESTS[key], webhook={"url": receiver.url}).id
+            return site.client.submit(**request(key), webhook={"url": receiver.url}).id
 
         def unfinished():
             return site.client.request("GET", "/v1/jobs?status=queued")["data"] or not all(f.done() for f in submitted)
@@ -164,8 +178,10 @@ def tally(site, accepted, undisturbed, finals):
         aws_secret_access_key=s3.s3_secret_key.get_secret_value(),
     )
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=s3.s3_bucket)
-    held = {row["key"] for row in site.sql("SELECT key FROM artifacts")}
+    held = {row["key"] for row in site.sql("SELECT key FROM artifacts UNION SELECT key FROM files")}
+    [counted] = site.sql("SELECT coalesce(sum(queued + blocked), 0) AS n FROM tallies")
     damage = {
+        "miscounted as queued": abs(int(counted["n"]) - len(site.sql("SELECT 1 FROM jobs WHERE status = 'queued'"))),
         "lost": len(accepted.keys() - stored),
         "made twice": len(stored - accepted.keys()),
         "stuck": sum(not job.done for job in jobs),

@@ -1,13 +1,30 @@
 """What `farm migrate` does to a database that is in use."""
 
 import pytest
+from alembic import command
 
+from farm.db import migrate
 from farm.db.migrate import require_migrated
+from farm.fleet import signals
+from farm.jobs import transitions
 from farm.models import registry
 from farm.prepare import prepare_database
 from farm.spec.card import NewModel
 from farm.spec.errors import SetupError
+from farm.spec.request import JobRequest
 from tests.support.clerk import Clerk
+
+FIRST_RELEASE = """
+WITH account AS (INSERT INTO accounts (name, link_secret, webhook_secret) VALUES ('admin', 'a', 'b')),
+     model AS (INSERT INTO models (name, source, options, preset) VALUES ('demo', 'builtin:demo', '{}', true)),
+     worker AS (INSERT INTO workers VALUES ('old', 'rendering', 'cpu', 0, 'demo', '[]', '{}', '{}', now()))
+INSERT INTO jobs (id, account_id, model, shape, request, priority, status, lease_until)
+VALUES ('job_queued', 1, 'demo', '', %(request)s, 0, 'queued', NULL),
+       ('job_running', 1, 'demo', '', %(request)s, 0, 'running', now())"""
+FIRST_RELEASE_SUCCEEDS = """
+INSERT INTO objects (key) VALUES ('clip');
+INSERT INTO artifacts VALUES ('job_running', 'output', 0, 0, 'clip', '{}');
+UPDATE jobs SET status = 'succeeded', lease_until = NULL, finished_at = now() WHERE id = 'job_running'"""
 
 
 def test_migrating_again_keeps_jobs_keys_and_an_admins_models(site):
@@ -18,6 +35,25 @@ def test_migrating_again_keeps_jobs_keys_and_an_admins_models(site):
     before = [site.sql(f"SELECT * FROM {table} ORDER BY 1") for table in tables]
     assert prepare_database(site.db, None) is None
     assert [site.sql(f"SELECT * FROM {table} ORDER BY 1") for table in tables] == before
+
+
+def test_a_queue_of_the_first_release_goes_on_and_its_workers_writes_keep_stages_and_tallies_right(site):
+    with site.db.begin() as tx:
+        tx.run("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    with site.db.engine.begin() as connection:
+        (config := migrate._config()).attributes["connection"] = connection
+        command.upgrade(config, "0001")
+    with site.db.begin() as tx:
+        tx.run(FIRST_RELEASE, request=JobRequest(prompt="red", model="demo", format="mp4").model_dump_json())
+    prepare_database(site.db, site.key)
+    clerk = Clerk(site)
+    sequel = clerk.submit(inputs={"video": "job_running"})
+    assert [getattr(clerk.do(signals.queue, 300), name) for name in ("queued", "blocked", "running")] == [1, 1, 1]
+    assert clerk.claim().job_id == "job_queued"
+    assert site.sql("SELECT id FROM jobs WHERE status = 'queued' AND not_before <= now()") == [], "it must skip a stage"
+    clerk.do(lambda tx: tx.run(FIRST_RELEASE_SUCCEEDS))
+    assert [job["id"] for job in clerk.do(transitions.advance_stages)] == [sequel]
+    assert (clerk.claim().job_id, clerk.do(signals.queue, 300).queued) == (sequel, 0)
 
 
 def test_a_newer_database_is_left_alone_and_an_empty_one_is_named(site):

@@ -60,7 +60,7 @@ class EngineSlot:
         self, services: Services, config: Configure, deliver: Callable[[Report | Died | Fetched], None], health: Health
     ) -> None:
         self._services, self._config, self._deliver, self._health = services, config, deliver, health
-        self._false_starts, self._told = 0, False
+        self._false_starts = 0
         self._loaded: dict[str, Loaded] = {}
         self._wake_seconds: dict[str, float] = {}
         self.process = EngineProcess(config, deliver)
@@ -122,7 +122,6 @@ class EngineSlot:
     def send_load(self) -> None:
         if self.loading and self.loading.fetched:
             self.process.send(self.loading.fetched)
-            self.places = self.places if self._told else {}
             self.loading = replace(self.loading, fetched=None, sent_at=time.monotonic())
 
     def unload(self, model: str) -> None:
@@ -145,7 +144,7 @@ class EngineSlot:
             case Downloading():
                 self.download = Download(**vars(report))
             case Holding(places, memory_mb):
-                self.places, self.memory_mb, self._told = places, memory_mb, True
+                self.places, self.memory_mb = places, memory_mb
                 weights.keep_only({*places, *([self.loading.entry.name] if self.loading else [])})
             case Loaded():
                 self._on_loaded(report)
@@ -179,8 +178,6 @@ class EngineSlot:
         else:
             self._loaded[name] = replace(loaded, seconds=loaded.seconds or seconds)
             self.new_cards += [loaded] * (loaded.card != loaded.entry.card)
-        if not self._told:
-            self.places = {name: "device"}
         self.loading, self.download, self.latest, self.settled_at = None, None, name, now
         self._health.loaded(loaded.entry)
         log.info("loaded", model=name, seconds=round(seconds, 3), abilities=loaded.card.abilities.model_dump())

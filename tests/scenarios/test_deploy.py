@@ -1,0 +1,61 @@
+"""The Kubernetes manifests against the farm's own names, and one command for a machine's cards."""
+
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from bench.rig import Processes, until
+from farm.cli.roles import COMMANDS
+from farm.local.children import Program
+from farm.settings import Settings
+
+FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
+
+
+def test_the_manifests_name_real_commands_settings_routes_and_fields(desk):
+    files = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
+    found = [document for name in files for document in yaml.safe_load_all((FOLDER / name).read_text())]
+    pods = {
+        each["metadata"]["name"]: each["spec"]["template"]["spec"] for each in found if each["kind"] == "Deployment"
+    }
+    containers = [container for pod in pods.values() for container in pod.get("initContainers", []) + pod["containers"]]
+    assert {container["command"][1] for container in containers} == {"migrate", "api", "keeper", "worker"}
+    for container in containers:
+        assert container["command"][1] in {command.name for command in COMMANDS}
+        assert {variable["name"][5:].lower() for variable in container.get("env", [])} <= Settings.model_fields.keys()
+    for probe in ("readinessProbe", "livenessProbe"):
+        assert desk.http.get(pods["farm-api"]["containers"][0][probe]["httpGet"]["path"]).is_success
+
+    [scaler] = [each["spec"] for each in found if each["kind"] == "ScaledObject"]
+    asked = scaler["triggers"][0]["metadata"]
+    key = desk.client.request("POST", "/v1/keys", json={"name": "autoscaler"})["key"]
+    desk.client.submit("red")
+    reply = desk.http.get(asked["url"].partition(":8700")[2], headers={"Authorization": f"Bearer {key}"})
+    assert (reply.json()[asked["valueLocation"]], scaler["scaleTargetRef"]["name"] in pods) == (1, True)
+
+
+def test_one_command_runs_a_worker_for_each_card_and_replaces_one_that_dies(desk, tmp_path):
+    command = [sys.executable, "-m", "farm", "worker", "--gpus", "0,1", "--models", "demo"]
+    (running := Processes(tmp_path)).launch(Program("crew", command, options={"env": desk.environment()}))
+    crew = running.process("crew")
+
+    def cards():
+        with suppress(psutil.NoSuchProcess):
+            found = {child.cmdline()[-1]: child for child in crew.children() if "farm_worker" in child.cmdline()}
+            return found.keys() == {"0", "1"} and found
+
+    try:
+        first = until(cards)
+        assert first["1"].environ()["FARM_MODELS"] == "demo"
+        first["1"].kill()
+        second = until(lambda: (now := cards()) and now["1"] != first["1"] and now)
+        assert second["0"] == first["0"]
+        crew.send_signal(signal.SIGTERM)
+        assert (crew.wait(30), any(worker.is_running() for worker in second.values())) == (0, False)
+    finally:
+        running.kill("crew")
+        running.children.close()

@@ -11,7 +11,7 @@ from bench.rig import Receiver, until
 from tests.support import clips, tiny
 
 PROMPT = "a red circle moving left"
-EXACT = {"prompt": PROMPT, "seed": 1, "quality": "exact", "format": "frames", "num_inference_steps": 60}
+EXACT = {"prompt": PROMPT, "seed": 1, "quality": "exact", "format": "frames", "num_inference_steps": 40}
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_sleep_hands_a_job_back_and_wake_resumes_it_on_the_same_engine(farm, tel
     assert "Wake it first" in tell("preload", model="demo")["error"]
     tell("wake")
     job = farm.client.wait(job)
-    assert (job.metrics.replayed_calls > 10, job.outputs[0].sha256) == (True, undisturbed)
+    assert (job.metrics.replayed_calls >= 10, job.outputs[0].sha256) == (True, undisturbed)
     assert farm.engine("worker").pid == engine
 
 

@@ -1,18 +1,16 @@
 """The worker's attempts and their way through the engine: who may enter, who is paused, and whose time it is."""
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import replace
 
 import structlog
 
 from farm.spec.job import Failure
-from farm.spec.thrift import Thrift
 from farm_worker.protocol import Ended, JobReport, Start, Stepped, Stop
 from farm_worker.supervisor.attempt import Attempt
 from farm_worker.supervisor.dispatch import Work
 from farm_worker.supervisor.engine_slot import EngineSlot
+from farm_worker.supervisor.seat import Seat, foremost, room
 
 FETCH_SECONDS, MOST_FETCHING = 3, 4
 """A job that is still fetching its inputs after this long gives up its place, and waits for one when it has them."""
@@ -21,54 +19,6 @@ PAUSE_SECONDS = 10
 MOST_PUBLISHING = 8
 KNOWN_SHAPES = 1000
 log = structlog.get_logger()
-
-
-@dataclass(eq=False)
-class Seat:
-    attempt: Attempt
-    company: int
-    state: Literal["fetching", "ready", "inside", "out"] = "fetching"
-    since: float = field(default_factory=time.monotonic)
-    """When it was claimed; once inside, when it last had turns."""
-    start: Start | None = None
-    decoding: bool = False
-    """Its last window. Nothing else of it needs the GPU."""
-    stopping: bool = False
-    closed: bool = False
-    gpu_seconds: float = 0
-
-    @property
-    def priority(self) -> int:
-        return self.attempt.claim.priority
-
-    @property
-    def kind(self) -> tuple[str, str]:
-        return self.attempt.claim.model, self.attempt.claim.shape
-
-    @property
-    def shares(self) -> bool:
-        """Other jobs may be in the engine with it."""
-        return self.attempt.claim.thrift < Thrift.ALONE and self.attempt.model.card.abilities.interleaves
-
-    @property
-    def resumes(self) -> bool:
-        return self.attempt.model.card.abilities.resumes
-
-    def hand_back(self) -> None:
-        if not (self.stopping or self.decoding):
-            self.stopping = True
-            self.attempt.stop()
-
-
-def _foremost(seats: Iterable[Seat]) -> list[Seat]:
-    seats = list(seats)
-    top = max((seat.priority for seat in seats), default=0)
-    return [seat for seat in seats if seat.priority == top]
-
-
-def _room(seats: list[Seat]) -> int:
-    """Jobs share the engine only when they can share its calls."""
-    return max(0, min(seat.company if seat.shares else 1 for seat in seats) - len(seats))
 
 
 class Floor:
@@ -153,15 +103,16 @@ class Floor:
         self._meter()
         if (loading := self._engine.loading) and loading.fetched:
             replacing = not loading.parked and self.renders(loading.entry.name)
+            brief = self._engine.cost(loading.entry) < PAUSE_SECONDS
             # A model that has a job can't be dropped to make room, so even a decode is waited for.
-            if not replacing and not self.decoding() and self.make_way(loading.priority, shares=True):
+            if not replacing and not self.decoding() and self._make_way(loading.priority, True, brief):
                 self._engine.send_load()
         for seat in sorted(self.those("ready"), key=lambda seat: -seat.priority):
             if self._engine.mid_load:
                 break
             if not self._engine.holds(seat.attempt.model.entry):
                 self._turn_away(seat)
-            elif seat.start and (self._can_join(seat) or self.make_way(seat.priority, seat.shares)):
+            elif seat.start and (self._can_join(seat) or self._make_way(seat.priority, seat.shares, True)):
                 seat.state, seat.since = "inside", time.monotonic()
                 self._engine.start(seat.start)
                 log.info("attempt_started", job=seat.attempt.claim.lease.job_id, model=seat.attempt.claim.model)
@@ -169,12 +120,17 @@ class Floor:
             if seat.resumes and time.monotonic() - seat.since > PAUSE_SECONDS:
                 seat.hand_back()
 
-    def make_way(self, priority: int, shares: bool) -> bool:
-        """Whether work of that priority may enter. Lesser jobs that can't be paused in place are handed back."""
+    def _make_way(self, priority: int, shares: bool, brief: bool) -> bool:
+        """Whether work of that priority may enter. Lesser jobs are paused in place, or else handed back.
+
+        The engine can't hand a job back in the middle of a load, so a long one is not `brief`.
+        """
         in_the_way = [
             seat
             for seat in self.those("inside")
-            if not (shares and seat.shares and (seat.priority < priority or seat.decoding))
+            if not (
+                shares and seat.shares and (seat.decoding or (seat.priority < priority and (brief or not seat.resumes)))
+            )
         ]
         for seat in in_the_way:
             if seat.priority < priority and seat.resumes:
@@ -185,10 +141,10 @@ class Floor:
         """Paused jobs count too, since they go on when the others end."""
         now = time.monotonic()
         placed = [s for s in self.those("fetching", "ready", "inside") if not (s.decoding or self._slow(s, now))]
-        if not (seats := _foremost(placed)):
+        if not (seats := foremost(placed)):
             return None
         yields = all(seat.shares or seat.resumes for seat in placed)
-        return Work(*seats[0].kind, seats[0].priority, len(seats), _room(seats), now - self._turned_at, yields)
+        return Work(*seats[0].kind, seats[0].priority, len(seats), room(seats), now - self._turned_at, yields)
 
     def is_swamped(self) -> bool:
         """With jobs that are off the GPU. A stack's worth may end at once, and that must not hold up the next."""
@@ -211,9 +167,9 @@ class Floor:
         return seat.state == "fetching" and now - seat.since > FETCH_SECONDS
 
     def _can_join(self, seat: Seat) -> bool:
-        peers = _foremost(other for other in self.those("inside") if not other.decoding)
+        peers = foremost(other for other in self.those("inside") if not other.decoding)
         alike = bool(peers) and all((peer.kind, peer.priority) == (seat.kind, seat.priority) for peer in peers)
-        return alike and seat.shares and all(other.shares for other in self.those("inside")) and _room(peers) > 0
+        return alike and seat.shares and all(other.shares for other in self.those("inside")) and room(peers) > 0
 
     def _turn_away(self, seat: Seat) -> None:
         seat.state = "out"
@@ -221,10 +177,10 @@ class Floor:
 
     def _meter(self) -> None:
         """The time since the last call goes, in equal parts, to the jobs that had the turns."""
-        now, foremost = time.monotonic(), _foremost(self.those("inside"))
-        for seat in foremost:
+        now, first = time.monotonic(), foremost(self.those("inside"))
+        for seat in first:
             seat.since = now
-        payers = [] if self._engine.mid_load else self.decoding() or foremost
+        payers = [] if self._engine.mid_load else self.decoding() or [s for s in first if s.quality == first[0].quality]
         for seat in payers:
             seat.gpu_seconds += (now - self._metered_at) / len(payers)
         self._metered_at = now

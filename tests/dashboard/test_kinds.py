@@ -68,6 +68,7 @@ def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, desk,
     page.get_by_label("Model").select_option("canvas")
     page.get_by_label("Width").wait_for()
     page.get_by_text("More settings").click()
+    page.get_by_text("Pipeline arguments").click()
     assert page.locator(".lora").all_inner_texts() == ["ink"]
     page.get_by_role("checkbox", name="ink").check()
     typed = {"Prompt": "\n7", "Scale of ink": "0.5", "Eta": "0.25", "Prompt 2": "true", "Sigmas": "[1, 0.5]"}

@@ -13,7 +13,7 @@ from farm.spec.job import FILE_TYPES, Metrics
 from tests.support.clerk import Clerk
 
 DEMO = presets.demo_card()
-STILL = {"motion": None, "sizes": None, "inputs": []}
+STILL = {"motion": None, "sizes": None, "inputs": [], "input_sets": [], "input_needs": {}}
 CARDS = {
     "canvas": STILL
     | {

@@ -8,6 +8,7 @@ from farm.spec import limits
 from farm.spec.card import Card, InputKind, Parameter
 from farm.spec.request import Format
 
+USUAL_INPUTS = ("inputs.image", "inputs.mask_image", "inputs.video")
 PICKERS: dict[InputKind, str] = {
     "image": "image/*,.heic",
     "mask": "image/*",
@@ -43,18 +44,21 @@ class Offer:
     inputs: list[Control]
     common: list[Control]
     more: list[Control]
+    arguments: list[Control]
+    """The pipeline's other arguments and inputs, of which there may be dozens."""
 
 
 def offer(card: Card | None, max_priority: int) -> Offer:
     continuation = card and card.motion and card.motion.continuation
     inputs = [_input(name, card) for name in (card.inputs if card else ["image"])]
-    shown = [control for control in inputs if control.param in ("inputs.image", "inputs.video") or control.required]
+    shown = [control for control in inputs if control.param in USUAL_INPUTS or control.required]
     return Offer(
         prompt=not card or "prompt" in card.parameters,
         scenes=bool(continuation and continuation.style != "native"),
         inputs=shown,
         common=[*_size(card), *_length(card), Control("n", "Outputs", 1), Control("seed", "Seed", hint="Random")],
-        more=[*_sampling(card), *(control for control in inputs if control not in shown), *_output(card, max_priority)],
+        more=[*_sampling(card), *_output(card, max_priority)],
+        arguments=[*_arguments(card), *(control for control in inputs if control not in shown)],
     )
 
 
@@ -96,7 +100,8 @@ def _argument(name: str, parameter: Parameter) -> Control:
     if parameter.types == ["boolean"]:
         return Control(f"params.{name}", _label(name), parameter.default, choices=["true", "false"])
     numeric = set(parameter.types) <= {"integer", "number"}
-    return Control(f"params.{name}", _label(name), parameter.default, "number" if numeric else "text")
+    hint = "[…]" if parameter.types == ["array"] else ""
+    return Control(f"params.{name}", _label(name), parameter.default, "number" if numeric else "text", hint)
 
 
 def _sampling(card: Card | None) -> list[Control]:
@@ -105,10 +110,11 @@ def _sampling(card: Card | None) -> list[Control]:
         Control("num_inference_steps", "Steps", _default(card, "num_inference_steps")),
         Control("guidance_scale", "Guidance", _default(card, "guidance_scale")),
     ]
-    if card is None:
-        return usual
-    others = [_argument(name, parameter) for name, parameter in card.parameters.items() if name not in FIELDS]
-    return [*(control for control in usual if control.param in card.parameters), *others]
+    return [control for control in usual if not card or control.param in card.parameters]
+
+
+def _arguments(card: Card | None) -> list[Control]:
+    return [_argument(name, value) for name, value in card.parameters.items() if name not in FIELDS] if card else []
 
 
 def _output(card: Card | None, max_priority: int) -> list[Control]:

@@ -13,6 +13,7 @@ from bench.fleet import sleeper
 from bench.fleet.stage import options, say, stage
 from bench.rig import until
 from farm import Client
+from farm.jobs import transitions
 
 CONNECTIONS, PROCESSES = 16, 2
 
@@ -60,10 +61,13 @@ async def beside_streams(port, key, jobs, target, seconds):
 
 def reads(site, baseline, folder, seconds):
     ours = {"finished": site.client.generate(model="sleeper", num_inference_steps=1).id}
+    ours["running"] = site.client.submit("red").id
+    with site.db.begin() as tx:
+        transitions.start(tx, [ours["running"]], "nobody", 3600)
     ours["queued"] = site.client.submit("red").id
     theirs = {"finished": baseline.submit([{"model": folder}])[0]["id"]}
     site.sql("UPDATE baseline_jobs SET status = 'succeeded' RETURNING 1")
-    theirs["queued"] = baseline.submit([{"model": folder}])[0]["id"]
+    theirs["running"] = theirs["queued"] = baseline.submit([{"model": folder}])[0]["id"]
     port = urlsplit(site.url).port
     for kind in ours:
         target = (port, request(f"/v1/jobs/{ours[kind]}", site.key))

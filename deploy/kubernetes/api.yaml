@@ -11,12 +11,6 @@ spec:
       # Kubernetes would set FARM_API_PORT and the like for each Service, among the farm's own settings.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # Migrations take a lock, and do nothing the second time. Other roles of a new release restart until they have run.
-      initContainers:
-        - name: migrate
-          image: farm-server
-          command: [farm, migrate]
-          envFrom: [{ secretRef: { name: farm } }]
       containers:
         - name: api
           image: farm-server

@@ -9,6 +9,12 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
+      # Migrations take a lock, and do nothing the second time. A new release's other roles restart until they are done.
+      initContainers:
+        - name: migrate
+          image: farm-server
+          command: [farm, migrate]
+          envFrom: [{ secretRef: { name: farm } }]
       containers:
         - name: keeper
           image: farm-server

@@ -10,7 +10,8 @@ import psycopg
 import sqlalchemy
 import structlog
 from psycopg.rows import dict_row
-from pydantic_core import to_jsonable_python
+from psycopg.types.json import set_json_loads
+from pydantic_core import from_json, to_jsonable_python
 from sqlalchemy.exc import DisconnectionError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
@@ -30,11 +31,13 @@ SET enable_sort = off;
 SET jit = off
 """
 NETWORK = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "keepalives_interval": 2}
+STALE_STATEMENT = psycopg.errors.FeatureNotSupported
+"""What a prepared `SELECT *` raises after a migration has widened its table."""
 OUTAGES = (
     psycopg.OperationalError,
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,  # a standby, during a failover
-    psycopg.errors.FeatureNotSupported,  # a prepared statement whose table a migration has just widened
+    STALE_STATEMENT,
     PoolTimeout,
 )
 
@@ -107,7 +110,8 @@ class Database:
 
     def connect(self) -> psycopg.Connection[Any]:
         """A connection of the caller's own, outside the pool."""
-        connection = psycopg.connect(self._address, autocommit=True)
+        connection = psycopg.connect(self._address, autocommit=True, fallback_application_name="diffusion-farm")
+        set_json_loads(from_json, connection)
         connection.execute(SESSION)
         return connection
 
@@ -126,7 +130,11 @@ class Database:
     def _borrow(self) -> Iterator[psycopg.Connection[Any]]:
         try:
             with self.engine.raw_connection() as pooled:
-                yield cast(psycopg.Connection[Any], pooled.driver_connection)
+                try:
+                    yield cast(psycopg.Connection[Any], pooled.driver_connection)
+                except STALE_STATEMENT:
+                    pooled.invalidate()
+                    raise
         except OUTAGES as error:
             log.warning("database_unavailable", cause=str(error).partition("\n")[0])
             raise Unavailable("The farm's database is unavailable. Try again shortly.") from error

@@ -5,9 +5,15 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 from alembic.script import ScriptDirectory
+from psycopg.errors import DeadlockDetected, LockNotAvailable
+from sqlalchemy.exc import OperationalError
 
 from farm.db import Database
 from farm.spec.errors import SetupError
+
+TRIES = 3
+CONTENTION = (DeadlockDetected, LockNotAvailable)
+"""With a farm that is running meanwhile."""
 
 
 def _config() -> Config:
@@ -31,6 +37,18 @@ def _known() -> list[str]:
 def migrate(db: Database) -> None:
     if _revision(db) not in [None, *_known()]:
         raise SetupError("A newer release of diffusion-farm has migrated this database. Upgrade this one.")
+    for tries_left in reversed(range(TRIES)):
+        try:
+            _upgrade(db)
+            break
+        except OperationalError as error:
+            if not isinstance(error.orig, CONTENTION):
+                raise
+            if not tries_left:
+                raise SetupError("Other sessions keep the tables locked. Nothing was changed; try again.") from None
+
+
+def _upgrade(db: Database) -> None:
     config = _config()
     with db.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection, connection.begin():
         connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('farm migrate'))")

@@ -7,6 +7,7 @@ from farm.db import Row, Tx, as_json, planned_once
 from farm.jobs import artifacts, records
 from farm.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.jobs.lease import Lease, hold
+from farm.jobs.stored import stored
 from farm.spec.job import Metrics, Progress
 from farm.spec.request import JobRequest
 from farm.webhooks import outbox
@@ -29,7 +30,7 @@ def begin(tx: Tx, lease: Lease, request: JobRequest, edition: str) -> list[Artif
     tx.run(
         "UPDATE jobs SET request = %(request)s, edition = %(edition)s WHERE id = %(id)s",
         id=lease.job_id,
-        request=request.model_dump_json(),
+        request=stored(request),
         edition=edition,
     )
     return artifacts.of(tx, lease.job_id, ["input", "journal", *SEGMENT_ROLES])

@@ -15,6 +15,7 @@ from farm.fleet.timings import work_of
 from farm.jobs import artifacts, records, stages
 from farm.jobs.inputs import Binder, Bound
 from farm.jobs.lanes import NEVER
+from farm.jobs.stored import stored
 from farm.models import loras, registry
 from farm.models.resolve import resolve, shape_of
 from farm.outbound.policy import Policy, Refused
@@ -95,7 +96,7 @@ def new_row(bound: Bound, card: Card | None) -> Row:
         "shape": _shape(request, card),
         "work": work_of(request, card),
         "needs_mb": int(request.generator_device == "cuda"),
-        "request": request.model_dump_json(),
+        "request": stored(request),
         "priority": request.priority,
         "deadline": request.deadline_seconds,
         "blocked": bool(bound.waits),

@@ -144,6 +144,11 @@ CREATE TABLE invites (
     created_at timestamptz NOT NULL DEFAULT now(),
     revoked boolean NOT NULL DEFAULT false
 );
+
+-- The first release's processes hold prepared `SELECT *` statements, which fail once a table is wider. They ride out
+-- a closed connection, so close theirs. They alone have no application name; psql and pg_dump give one.
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user
+AND backend_type = 'client backend' AND application_name = '' AND pid <> pg_backend_pid();
 """
 
 

@@ -10,7 +10,7 @@ from farm.jobs import transitions
 from farm.models import registry
 from farm.prepare import prepare_database
 from farm.spec.card import NewModel
-from farm.spec.errors import SetupError
+from farm.spec.errors import SetupError, Unavailable
 from farm.spec.request import JobRequest
 from tests.support.clerk import Clerk
 
@@ -49,11 +49,26 @@ def test_a_queue_of_the_first_release_goes_on_and_its_workers_writes_keep_stages
     clerk = Clerk(site)
     sequel = clerk.submit(inputs={"video": "job_running"})
     assert [getattr(clerk.do(signals.queue, 300), name) for name in ("queued", "blocked", "running")] == [1, 1, 1]
+    [row] = site.sql("SELECT request FROM jobs WHERE id = %(id)s", id=sequel)
+    assert not row["request"].keys() & {"loras", "previews", "compute_share"}, "an older worker would refuse it"
     assert clerk.claim().job_id == "job_queued"
     assert site.sql("SELECT id FROM jobs WHERE status = 'queued' AND not_before <= now()") == [], "it must skip a stage"
     clerk.do(lambda tx: tx.run(FIRST_RELEASE_SUCCEEDS))
     assert [job["id"] for job in clerk.do(transitions.advance_stages)] == [sequel]
     assert (clerk.claim().job_id, clerk.do(signals.queue, 300).queued) == (sequel, 0)
+
+
+def test_a_process_outlives_a_migration_that_widens_a_table_it_has_been_reading(site):
+    def read():
+        with site.db.read() as tx:
+            return tx.one("SELECT * FROM accounts")
+
+    assert [read()["name"] for _ in range(10)] == ["admin"] * 10  # often enough to be prepared
+    with site.db.connect() as other:
+        other.execute("ALTER TABLE accounts ADD newer int")
+    with pytest.raises(Unavailable):
+        read()
+    assert "newer" in read()
 
 
 def test_a_newer_database_is_left_alone_and_an_empty_one_is_named(site):

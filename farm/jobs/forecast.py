@@ -13,7 +13,7 @@ POSITION_LIMIT = 1000
 OUTLOOK = f"""
 SELECT ARRAY(SELECT seq FROM jobs WHERE {READY} AND account_id = %(account)s AND (-priority, seq) <= (%(rank)s, %(seq)s)
              ORDER BY -priority, seq LIMIT {POSITION_LIMIT}) AS own,
-       (SELECT json_agg(s) FROM ({SUPPLY} WHERE m.name = ANY({planned_once('models')})) s) AS supplies,
+       (SELECT json_agg(s) FROM ({SUPPLY} WHERE m.name = ANY({planned_once("models")})) s) AS supplies,
        (SELECT max_running FROM accounts WHERE id = %(account)s AND max_running > 0
         AND max_running <= {RUNNING.format(account="%(account)s")}) AS cap,
        (SELECT json_agg(l) FROM (

@@ -84,6 +84,12 @@ def test_embeddings_go_in_and_latents_pass_from_a_base_model_to_a_refiner(studio
     embedded = studio.render(**JOB | {"prompt": None}, inputs=inputs, quality="exact")
     assert np.array_equal(embedded, clips.plain(folder, **JOB))
 
+    wrong = studio.start(
+        **JOB | {"prompt": None}, inputs=inputs | {"prompt_embeds": {"x": torch.ones(1, 16, 7)}}
+    ).finish()
+    assert isinstance(wrong, InvalidRequest)
+    assert wrong.message.startswith("inputs.prompt_embeds")
+
     base = studio.start(**JOB, params={"denoising_end": 0.6}, format="latents", quality="exact")
     latents = load_file(base.file())
     wanted = stock(

@@ -17,16 +17,13 @@ from farm_worker.engine.steps import Lanes, Position
 USUAL_SHARE = 0.45
 FEWEST_STEPS = 10
 """The usual share never leaves fewer: a model that is made for a few steps has none to spare."""
-CROWDING = 1.3
-"""Computed steps crowd towards the start, where the picture takes shape."""
-ORDER = 1
 
 
 @lru_cache(64)
 def computed_steps(steps: int, share: float | None) -> frozenset[int]:
+    """The first two, which give a line to follow, and then evenly up to the last."""
     count = min(steps, max(3, round(share * steps)) if share else max(FEWEST_STEPS, round(USUAL_SHARE * steps)))
-    spare = steps - count
-    return frozenset(i + round(spare * (max(0, i - 1) / max(1, count - 2)) ** CROWDING) for i in range(count))
+    return frozenset([0, *(1 + round(i * (steps - 2) / max(1, count - 2)) for i in range(count - 1))])
 
 
 class StepCache:
@@ -44,7 +41,7 @@ class StepCache:
         if len(known) == 2 and at.step < at.steps and at.step not in computed_steps(at.steps, self._share):
             self.hits += 1
             (before, older), (last, newer) = known
-            onward = 1 + ORDER * (at.step - last) / (last - before)
+            onward = 1 + (at.step - last) / (last - before)
             return pytree.tree_map(lambda a, b: a.float().lerp(b.float(), onward).to(b.dtype), older, newer)
         output = ask(call)
         if call.is_plain and all(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(output)):

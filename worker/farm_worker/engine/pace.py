@@ -37,7 +37,9 @@ class Pace:
         fitting = int(CALL_SECONDS / min(each.values(), default=CALL_SECONDS))
         tried = {jobs: seconds for jobs, seconds in each.items() if self._trials[size, jobs] >= TRIALS}
         in_vain = max(tried, default=1) > 1 and 1 in each and each[1] < LEAST_GAIN * min(each.values())
-        return 1 if fitting < self._fewest or in_vain else self.group(min(fitting, self._ceilings.get(size, self._most)))
+        return (
+            1 if fitting < self._fewest or in_vain else self.group(min(fitting, self._ceilings.get(size, self._most)))
+        )
 
     @staticmethod
     def group(jobs: int) -> int:

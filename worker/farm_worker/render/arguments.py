@@ -1,5 +1,7 @@
 """Chooses the pipeline for one window of a job, and works out what to call it with."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from farm.models.plan import Plan
 from farm.models.resolve import SAMPLING
 from farm.spec.card import InputKind
 from farm.spec.errors import InvalidRequest
+from farm_worker.engine import faults
 from farm_worker.pipelines.load import denoisers
 from farm_worker.pipelines.parameters import LENGTH_ARGUMENTS
 from farm_worker.pipelines.resident import Resident
@@ -44,6 +47,18 @@ def choose(start: Start, plan: Plan, part: int, resident: Resident, continuing: 
         raise InvalidRequest(f"params.{name}: It has no effect with these inputs. Leave it out.")
     dtype = next((denoiser.dtype for denoiser in denoisers(variant.pipeline).values()), None)
     return variant, {name: _read(name, variant.inputs[name], start.workspace, resident.device, dtype) for name in names}
+
+
+@contextmanager
+def blaming_tensors(start: Start) -> Iterator[None]:
+    """Only the model can tell that a tensor has the wrong shape, and then another attempt would fare no better."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
+        given = [f"inputs.{name}" for name in start.request.inputs if start.workspace.tensors(name).exists()]
+        if not given or faults.is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            raise
+        raise InvalidRequest(f"{', '.join(given)}: The model can't use it. {faults.describe(error)}") from None
 
 
 def _read(name: str, kind: InputKind, workspace: Workspace, device: torch.device, dtype: torch.dtype | None) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import diffusers
 import numpy as np
+import structlog
 import torch
 import transformers
 
@@ -35,6 +36,7 @@ from farm_worker.render.tracker import Tracker
 # Less the build tag, such as +cu130: workers on other hardware may take over.
 LIBRARIES = [library.__version__.partition("+")[0] for library in (torch, diffusers, transformers)]
 REPORT_SECONDS = 0.1
+log = structlog.get_logger()
 
 
 class RenderJob:
@@ -130,7 +132,8 @@ class RenderJob:
                 stack.enter_context(seam.answered_by(cache))
             if skippable and request.previews and part == 0:
                 stack.enter_context(seam.answered_by(Previewer(request.previews, steps, run, self._handoff.preview)))
-            result = run(steps)
+            with arguments.blaming_tensors(self._start):
+                result = run(steps)
         faults.wait_for_stream(resident.device)
         return result
 
@@ -162,4 +165,6 @@ class RenderJob:
             max_batch=task.max_batch,
             compiled=resident.model.accelerator.compiled and task.setting.quality != "exact",
         )
-        self._send(Stepped(self._start.ticket, self._tracker.progress(), metrics, company))
+        self._send(Stepped(self._start.ticket, progress := self._tracker.progress(), metrics, company))
+        if progress.stage == "denoising" and not task.sizes:
+            log.info("denoising", job=self._start.ticket.rpartition("-")[0])

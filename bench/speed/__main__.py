@@ -1,0 +1,60 @@
+"""Plain diffusers, tuned diffusers and the farm, on one GPU. Real architectures, random weights.
+
+./run python -m bench.speed sd15,sdxl,1.3b 5b flux 14b
+
+Cases that are joined by commas compile at the same time, so they must fit the card together. Each is then timed alone.
+"""
+
+import argparse
+import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from bench.rig import Servers
+from bench.speed.cases import CASES, LargeWan
+
+
+def prepare(case):
+    case.build()
+    with ThreadPoolExecutor(1 if isinstance(case, LargeWan) else 2) as pool:
+        for warming in [pool.submit(case.warm_stock), pool.submit(case.warm_farm)]:
+            warming.result()
+
+
+def run(servers, names, toy):
+    """Returns how many failed. A failure doesn't keep the rest from being timed."""
+    cases, failures = [CASES[name][0](servers, name, toy, CASES[name][1]) for name in names], 0
+    with ThreadPoolExecutor() as pool:
+        prepared = [pool.submit(prepare, case) for case in cases]
+    for case, ready in zip(cases, prepared, strict=True):
+        try:
+            ready.result()
+            case.measure()
+        except Exception:  # noqa: BLE001
+            failures += 1
+            print(
+                traceback.format_exc(),
+                *(case.site.log(name)[-4000:] for name in case.site.programs),
+                sep="\n",
+                flush=True,
+            )
+        finally:
+            case.close()
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("groups", nargs="+", help=", ".join(CASES))
+    parser.add_argument("--toy", action="store_true", help="tiny models, to try the script out")
+    args = parser.parse_args()
+    print(f"torch {torch.__version__}", flush=True)
+    with tempfile.TemporaryDirectory() as scratch, Servers(Path(scratch)) as servers:
+        raise SystemExit(sum(run(servers, group.split(","), args.toy) for group in args.groups))
+
+
+if __name__ == "__main__":
+    main()

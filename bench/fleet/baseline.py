@@ -91,7 +91,7 @@ def pipeline_for(folder):
         torch.cuda.empty_cache()
         on_gpu = torch.cuda.is_available()
         dtypes = {"default": torch.bfloat16 if on_gpu else torch.float32} | (
-            {"vae": torch.float32} if "wan" in folder else {}
+            {"vae": torch.float32} if "/wan" in folder else {}
         )
         pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtypes).to("cuda" if on_gpu else "cpu")
         pipeline.set_progress_bar_config(disable=True)

@@ -15,7 +15,7 @@ import time
 from bench.fleet import sleeper, zoo
 from bench.fleet.stage import command, options, say, span, stage
 
-WAN = {"prompt": "a red circle", "width": 832, "height": 480, "num_frames": 9}
+WAN = {"prompt": "a red circle", "guidance_scale": 5.0, "width": 832, "height": 480, "num_frames": 9}
 TOY_CALL_SECONDS = 0.2
 
 
@@ -35,7 +35,7 @@ def live_and_die(site, names, lives, enlist, after_kill):
 
 
 def main():
-    args = options(__doc__, toy=False, kills=13, job_seconds=9.0)
+    args = options(__doc__, toy=False, kills=13, job_seconds=8.0)
     ours, theirs = ([f"{kind}-{n}" for n in range(args.kills)] for kind in ("worker", "celery"))
     # In about the proportion that the defaults bear to a job of two minutes.
     with stage(lease_seconds=1, journal_seconds=args.job_seconds / 24, max_batch=1) as (site, baseline, scratch):

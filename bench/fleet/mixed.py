@@ -44,7 +44,10 @@ def urgent(site, image, video):
 
 def main():
     args = options(__doc__, toy=False, each=6, room_gb=36, baseline_seconds=45)
-    calls = {name: call | {"prompt": "a red circle"} | (TOY if args.toy else {}) for name, call in CALLS.items()}
+    calls = {
+        name: call | {"prompt": "a red circle", "guidance_scale": 5.0} | (TOY if args.toy else {})
+        for name, call in CALLS.items()
+    }
     queue = random.Random(1).sample(list(calls) * args.each, 3 * args.each)
     with stage() as (site, baseline, scratch), multiprocessing.get_context("spawn").Pool(3) as pool:
         building = pool.starmap_async(zoo.save, [(name, scratch / name, args.toy) for name in calls])

@@ -2,10 +2,12 @@
 
 ./run python -m bench.cpu first-clip    `farm render` from a stopped farm and on a running one
 ./run python -m bench.cpu length        time, memory and first segment, at one minute and at ten
+./run python -m bench.cpu eight         eight jobs through the farm, and in a plain diffusers loop
 ./run python -m bench.cpu api           accepting and reading a small and a large batch
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -16,6 +18,7 @@ from pathlib import Path
 
 from bench.rig import Receiver, Servers, Site, until
 from farm.local.identity import free_port
+from farm.models import presets
 
 FARM = [sys.executable, "-m", "farm"]
 PROMPT = "a red circle moving left"
@@ -63,6 +66,35 @@ def length(scratch):
             site.kill(name)
 
 
+def eight(scratch):
+    """Both end with stored MP4s. They take turns, so that the machine's moods fall on both."""
+    import torch
+    from diffusers import WanPipeline
+    from diffusers.utils.export_utils import encode_video
+
+    pipeline = WanPipeline.from_pretrained(presets.DEMO_FOLDER)
+    pipeline.set_progress_bar_config(disable=True)
+    call = json.loads((presets.DEMO_FOLDER / "farm.json").read_text())["defaults"]
+
+    def plain(jobs):
+        for job in jobs:
+            frames = pipeline(job["prompt"], **call, generator=torch.Generator().manual_seed(job["seed"])).frames[0]
+            encode_video(frames, fps=8, output_path=str(scratch / "plain.mp4"))
+
+    with Servers(scratch) as servers, Site(servers) as site:
+        site.start("worker", "api", "keeper")
+        for count in (8, 1):
+            spans = {plain: [], site.client.generate_batch: []}
+            for turn in range(8):
+                jobs = [{"prompt": PROMPT + " moving" * (8 * turn + i + count), "seed": i} for i in range(count)]
+                for render, taken in spans.items():
+                    started = time.perf_counter()
+                    render(jobs)
+                    taken.append(time.perf_counter() - started)
+            stock, farm = (statistics.median(taken[1:]) for taken in spans.values())
+            print(f"{count} at once: plain {stock:.2f} s, the farm {farm:.2f} s: {stock / farm:.2f}x")
+
+
 def peak_mb(process):
     status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) // 1024
@@ -82,7 +114,7 @@ def api(scratch):
 
 
 def main():
-    benches = {"first-clip": first_clip, "length": length, "api": api}
+    benches = {"first-clip": first_clip, "length": length, "eight": eight, "api": api}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("which", choices=benches)
     bench = benches[parser.parse_args().which]

@@ -24,9 +24,9 @@ def prepare(case):
             warming.result()
 
 
-def run(servers, names, toy):
+def run(servers, shelf, names, toy):
     """Returns how many failed. A failure doesn't keep the rest from being timed."""
-    cases, failures = [CASES[name][0](servers, name, toy, CASES[name][1]) for name in names], 0
+    cases, failures = [CASES[name][0](servers, shelf, name, toy, CASES[name][1]) for name in names], 0
     with ThreadPoolExecutor() as pool:
         prepared = [pool.submit(prepare, case) for case in cases]
     for case, ready in zip(cases, prepared, strict=True):
@@ -50,10 +50,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("groups", nargs="+", help=", ".join(CASES))
     parser.add_argument("--toy", action="store_true", help="tiny models, to try the script out")
+    parser.add_argument("--shelf", help="where to save the models, which take up to 35 GB at a time")
     args = parser.parse_args()
     print(f"torch {torch.__version__}", flush=True)
-    with tempfile.TemporaryDirectory() as scratch, Servers(Path(scratch)) as servers:
-        raise SystemExit(sum(run(servers, group.split(","), args.toy) for group in args.groups))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryDirectory(dir=args.shelf) as shelf,
+        Servers(Path(scratch)) as servers,
+    ):
+        raise SystemExit(sum(run(servers, Path(shelf), group.split(","), args.toy) for group in args.groups))
 
 
 if __name__ == "__main__":

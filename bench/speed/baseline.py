@@ -41,11 +41,11 @@ def tune(whole):
     else:
         denoiser.to(memory_format=torch.channels_last)
         pipeline.vae.to(memory_format=torch.channels_last)
-        pipeline.vae.decoder.compile(fullgraph=True)
+        pipeline.vae.decoder.compile()
     if whole:
-        denoiser.compile(mode="reduce-overhead", fullgraph=True)
+        denoiser.compile(mode="reduce-overhead")
     else:
-        denoiser.compile_repeated_blocks(fullgraph=True)
+        denoiser.compile_repeated_blocks()
 
 
 def untune():

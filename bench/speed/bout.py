@@ -44,15 +44,19 @@ def utilisation():
         readings += map(float, sampler.stdout.read().split())
 
 
+def latents_of(job):
+    return load(httpx2.get(job.outputs[0].url).content)["latents"].float().numpy()
+
+
 def distance(found, wanted):
     return f"{np.linalg.norm(found - wanted) / np.linalg.norm(wanted):.2%}"
 
 
 class Bout:
-    def __init__(self, servers, name, toy, dtype="bfloat16"):
+    def __init__(self, servers, shelf, name, toy, dtype):
         self.name, self.toy, self.dtype = name, toy, dtype
         self.site = Site(servers)
-        self.folder = self.site.folder.path / "model"
+        self.folder = shelf / name
         self.client, self.worker = self.site.client, "worker-0"
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
@@ -101,7 +105,7 @@ class Bout:
         """As the baseline's `denoise`: the engine's seconds from the first step to the latents, and those."""
         done, _ = self.farm(job, format="latents", **more)
         seconds = sum(done.metrics.stage_seconds.get(stage, 0) for stage in ("denoising", "decoding"))
-        return seconds, load(httpx2.get(done.outputs[0].url).content)["latents"].float().numpy()
+        return seconds, latents_of(done)
 
     def farm_queue(self, jobs, gaps=None):
         """Seconds from the first submission to the last file, how busy the GPU was meanwhile, and the jobs."""

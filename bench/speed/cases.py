@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from bench.speed.bout import ON_GPU, Bout, distance, used_mb
+from bench.speed.bout import ON_GPU, Bout, distance, latents_of, used_mb
 
 PROMPT = "a red circle moving left"
 FP8_ALONE = {"quality": "fast", "compute_share": 1}
@@ -180,9 +180,10 @@ class Flux(Case):
 
 
 class Mix(Case):
-    """64 jobs that arrive within about three seconds. Plain diffusers is timed on the first 16, which are typical."""
+    """64 jobs that arrive within about three seconds. A baseline may be timed on the first few, which are typical."""
 
-    size, toy_size, whole, tuned_jobs = {"width": 512, "height": 512}, Flux.toy_size, True, 64
+    size, toy_size = {"width": 512, "height": 512}, Flux.toy_size
+    whole, tuned_jobs, plain_jobs = True, 64, 32
 
     def qualities(self):
         return [{}]
@@ -208,23 +209,27 @@ class Mix(Case):
         for count in (16, 12, 8, 4):
             self.farm_queue([job | {"num_inference_steps": 6 + i % 8} for i, job in enumerate(self.mix(0, count))])
 
+    def scaled(self, first):
+        return [seconds * 64 / len(first) for seconds in self.stock("render", first[:2] if self.toy else first)]
+
     def measure(self):
         jobs, gaps = self.mix(1), list(np.random.default_rng(0).exponential(0.045, 64))
-        tuned = [each * 64 / self.tuned_jobs for each in self.stock("render", jobs[: self.tuned_jobs])]
+        tuned = self.scaled(jobs[: self.tuned_jobs])
         self.stock("untune")
         self.stock("render", [self.job(2)])
-        plain, call = [4 * each for each in self.stock("render", jobs[:16])], self.stock("denoise", self.job(25))
+        plain, call = self.scaled(jobs[: self.plain_jobs]), self.stock("denoise", self.job(25))
         self.end_stock()
         seconds, busy, done = self.farm_queue(jobs, gaps)
         self.report("64 jobs", seconds, plain=plain, tuned=tuned)
         self.say(f"    GPU {busy:.1f}% busy; up to {max(job.metrics.max_batch for job in done)} jobs a call")
-        off = distance(self.farm_denoise(self.job(25))[1], call[1])
-        self.say(f"one job alone: {self.farm(self.job(25))[1]:.3f} s; {off} off")
+        among = self.farm_queue([job | {"format": "latents"} for job in (*jobs[:3], self.job(25), *jobs[3:5])])[2][3]
+        self.say(f"a job among {among.metrics.max_batch} ends {distance(latents_of(among), call[1])} off")
+        self.say(f"one job alone: {self.farm(self.job(25))[1]:.3f} s; plain {call[0]:.3f} s up to its latents")
         self.say(f"from submission to the first call: {self.first_call_ms(self.job(2)):.1f} ms")
 
 
 class LargeMix(Mix):
-    size, whole, tuned_jobs = Flux.size, False, 8
+    size, whole, tuned_jobs, plain_jobs = Flux.size, False, 8, 8
 
 
 CASES = {

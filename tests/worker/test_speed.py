@@ -98,7 +98,7 @@ def test_the_half_precision_decoder_is_close_and_gives_way_when_it_overflows(bui
     pipeline, notes = build(), []
     vae, means = pipeline.vae, Means(False, Kernels(), None, steady=True)
     latents = torch.randn((1, 16, 2, 4, 4) if build is tiny.wan else (1, 4, 8, 8))
-    decode = Decoder(vae, pipeline, Options(), means, notes.append).stand_in().decode
+    decode = Decoder(vae, pipeline, Options(), means, notes.append).stand_in(stock=False).decode
     with torch.no_grad():
         assert 0 < error(decode(latents)[0], vae.decode(latents)[0]) < 0.01
         assert not notes

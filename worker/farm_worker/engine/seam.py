@@ -32,11 +32,10 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     autocast: torch.dtype | None
-    """The mode that the job's thread was in, which the loop's thread doesn't share."""
 
     def run(self) -> Any:
-        with torch.no_grad(), torch.autocast(self.denoiser.device_type, self.autocast, self.autocast is not None):
-            return self.denoiser.forward(*self.args, **self.kwargs)
+        work = partial(self.denoiser.forward, *self.args, **self.kwargs)
+        return strand.Errand(work, self.denoiser.device_type, self.autocast).run()
 
     def with_arguments(self, **changed: Any) -> Self:
         return replace(self, kwargs=self.kwargs | changed)
@@ -108,7 +107,6 @@ def install(name: str, module: torch.nn.Module, device: torch.device) -> None:
     denoiser = Denoiser(name, type(module).__name__, module._call_impl, positional, device.type)
 
     def parking(*args: Any, **kwargs: Any) -> Any:
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        return getattr(_here, "ask", _park)(Call(denoiser, args, kwargs, autocast))
+        return getattr(_here, "ask", _park)(Call(denoiser, args, kwargs, strand.autocast_mode(device.type)))
 
     vars(module)["_call_impl"] = parking

@@ -54,6 +54,8 @@ class Shelf:
         for name, resident in self.residents.items():
             if name != but:
                 resident.model.park()
+        if but is None and self._device.type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()  # no CUDA graph is left that could use them
         free_memory()
         self.tell()
 

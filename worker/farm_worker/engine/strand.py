@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -27,8 +28,25 @@ class Answer:
     error: BaseException | None = None
 
 
+@dataclass(frozen=True)
+class Errand:
+    work: Callable[[], Any]
+    device_type: str
+    autocast: torch.dtype | None
+    """The mode that the job's thread was in, which the loop's thread doesn't share."""
+
+    def run(self) -> Any:
+        with torch.no_grad(), torch.autocast(self.device_type, self.autocast, self.autocast is not None):
+            return self.work()
+
+
+def autocast_mode(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
 class Strand:
     def __init__(self, body: Callable[[], None], device: torch.device) -> None:
+        self.device_type = device.type
         self._inward: SimpleQueue[Answer] = SimpleQueue()
         self._outward: SimpleQueue[Any] = SimpleQueue()
         self._generators = [torch.default_generator]
@@ -42,7 +60,11 @@ class Strand:
         for generator, state in zip(self._generators, self._random, strict=True):
             generator.set_state(state)
         self._inward.put(answer)
-        parked = self._outward.get()
+        while isinstance(parked := self._outward.get(), Errand):
+            try:
+                self._inward.put(Answer(parked.run()))
+            except Exception as error:  # noqa: BLE001 - it is raised again in the job's thread
+                self._inward.put(Answer(error=error))
         self._random = [generator.get_state() for generator in self._generators]
         return parked
 
@@ -73,3 +95,10 @@ class Strand:
 def current() -> Strand | None:
     strand: Strand | None = getattr(_here, "strand", None)
     return strand
+
+
+def on_loop_thread(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a job's heavy work. Each thread would otherwise plan its own kernels, and start its own team of threads."""
+    if (job := current()) is None:
+        return work(*args, **kwargs)
+    return job.park(Errand(partial(work, *args, **kwargs), job.device_type, autocast_mode(job.device_type)))

@@ -47,9 +47,9 @@ class Placement:
         self.offload: Offload = "none"
         if device.type == "cuda":
             self.offload = options.offload or least_offload(list(sizes.values()), faults.capacity(device))
-        if self.offload != "none" and is_modular(pipeline):
-            self.offload = "group"  # the only kind that needs nothing of the pipeline
-        staying = {"none": parts.keys(), "group": parts.keys() & {"vae"}}.get(self.offload, set())
+        if self.offload == "model" and is_modular(pipeline):
+            self.offload = "group"  # which needs nothing of the pipeline
+        staying = {"none": parts.keys(), "model": set()}.get(self.offload, parts.keys() & {"vae"})
         self.weights_bytes = sum(sizes.values())
         self.on_device = False
         self._staying = {name: parts[name] for name in staying}
@@ -62,10 +62,13 @@ class Placement:
         }
         if self.offload == "model":
             pipeline.enable_model_cpu_offload(device=device)
-        elif self.offload == "sequential":
-            pipeline.enable_sequential_cpu_offload(device=device)
-        for name in parts.keys() - staying if self.offload == "group" else []:
-            apply_group_offloading(parts[name], device, offload_type="leaf_level", use_stream=True, record_stream=True)
+            return
+        # Both go layer by layer. Accelerate's way of doing that hides the weights from a LoRA.
+        ahead = self.offload == "group"
+        for name in parts.keys() - staying:
+            apply_group_offloading(
+                parts[name], device, offload_type="leaf_level", use_stream=ahead, record_stream=ahead
+            )
 
     def enter(self) -> None:
         for part in self._staying.values():

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 
 from farm.spec.card import Options
 from farm.spec.errors import SetupError
@@ -41,7 +42,7 @@ class Model:
         self.prompts = PromptCache(load.modules(pipeline))
         self._adapters = Adapters(pipeline, device, self.accelerator.weight_changed)
         vae = pipeline.components.get("vae")
-        self._decoder = Decoder(vae, pipeline, options, means, note) if hasattr(vae, "decode") else None
+        self._decoder = Decoder(vae, pipeline, options, means, note) if isinstance(vae, ModelMixin) else None
         self._setting: Setting | None = Setting()
 
     def adopt(self, setting: Setting) -> None:
@@ -83,4 +84,4 @@ class Model:
             for denoiser in self._cacheable if self._block_cache and setting.quality == "fast" else []:
                 denoiser.enable_cache(self._block_cache)
                 undo.callback(denoiser.disable_cache)
-            yield {"vae": self._decoder.stand_in()} if self._decoder and setting.quality != "exact" else {}
+            yield {"vae": self._decoder.stand_in(setting.quality == "exact")} if self._decoder else {}

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from farm_worker.speed.rewrites import Kernels, rewrite
 
-ROW_IN_REGISTERS = 8192
+ROW_IN_REGISTERS = 16384
 # Kernels that are chosen by timing them round differently from one worker to the next, on the same GPU.
 INDUCTOR = {"deterministic": True}
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 from farm.spec.card import Options
 from farm.spec.errors import SetupError
 from farm_worker.engine import faults
+from farm_worker.engine.strand import on_loop_thread
 from farm_worker.speed.backend import Backend
 from farm_worker.speed.means import Means
 from farm_worker.speed.regions import COMPILER_ERRORS, Regions, blocks_of
@@ -34,10 +36,11 @@ class Decoder:
         self._twin: Any = None
         self._too_large: set[torch.Size] = set()
 
-    def stand_in(self) -> Any:
-        """The VAE for a job's copy of the pipeline. Only its decoding differs."""
+    def stand_in(self, stock: bool) -> Any:
+        """The VAE for a job's copy of the pipeline. Only its decoding differs, and not even that for `stock`."""
         vae = copy.copy(self._vae)
-        vars(vae)["decode"] = self._decode
+        vars(vae)["decode"] = partial(on_loop_thread, self._vae.decode if stock else self._decode)
+        vars(vae)["encode"] = partial(on_loop_thread, self._vae.encode)
         return vae
 
     def release(self) -> None:

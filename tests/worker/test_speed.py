@@ -13,6 +13,7 @@ from farm_worker.engine.cache import computed_steps
 from farm_worker.engine.pace import Pace
 from farm_worker.speed import fp8, kernels
 from farm_worker.speed.decoder import Decoder
+from farm_worker.speed.echo import Echo
 from farm_worker.speed.means import Means
 from farm_worker.speed.rewrites import Kernels, rewrite
 from tests.support import clips, tiny
@@ -128,6 +129,18 @@ def test_fast_skips_what_it_says_beside_other_jobs_and_after_a_crash(demo):
     other, again = demo.start(**job | {"prompt": "blue", "num_inference_steps": 14}), demo.start(**job)
     assert np.abs(again.frames().astype(int) - frames).max() <= 2
     assert other.task.max_batch == 2
+
+
+def test_only_a_calls_first_attention_is_reused_and_only_for_equal_inputs():
+    echo, attended = Echo(), []
+    one, other = torch.randn(2, 4, 8).bfloat16()
+    for heads in (one, one, one, other):
+        echo.listening = True
+        for _ in range(2):
+            output = echo(lambda heads=heads: attended.append(1) or heads * 2, [heads], None)
+            assert torch.equal(output, heads * 2)
+            output.zero_()
+    assert len(attended) == 7
 
 
 def test_a_prompt_is_encoded_once(demo):

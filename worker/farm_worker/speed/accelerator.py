@@ -11,6 +11,7 @@ from farm_worker.engine import faults
 from farm_worker.engine.seam import Call
 from farm_worker.speed import kernels
 from farm_worker.speed.backend import Backend
+from farm_worker.speed.echo import first_attention
 from farm_worker.speed.graphs import Graphs
 from farm_worker.speed.means import Means
 from farm_worker.speed.regions import COMPILER_ERRORS, Regions, blocks_of, declared_blocks
@@ -50,6 +51,7 @@ class Accelerator:
         """Let go of all that it holds on the device."""
         self.use("exact")
         self._forms, self._graphs, self._fp8 = None, {}, None
+        first_attention.forget()
 
     def weight_changed(self, weight: Tensor) -> None:
         kernels.forget_fp8(weight)
@@ -77,6 +79,7 @@ class Accelerator:
         return lambda: output
 
     def _launch_compiled(self, call: Call, short: bool) -> Callable[[], Any]:
+        first_attention.listening = not short
         if short and self._means.steady:
             if self._quality not in self._graphs:
                 self._graphs[self._quality] = Graphs(self._note)

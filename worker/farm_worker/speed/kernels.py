@@ -1,12 +1,14 @@
 """The library kernels that the compiler doesn't reach by itself, as operators that it can call."""
 
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.library import custom_op
+
+from farm_worker.speed.echo import first_attention
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TINY = 1e-12
@@ -21,10 +23,10 @@ def flash(
     query_unit: Tensor | None = None, key_unit: Tensor | None = None, value_unit: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """FlashAttention-3, on rows by tokens by heads by channels. FP8 inputs bring a unit for each row and head."""
-    output: Tensor = import_module("fa3_fwd_interface").flash_attn_func(
-        query, key, value, scale, q_descale=query_unit, k_descale=key_unit, v_descale=value_unit
-    )
-    return output.contiguous()
+    attend = partial(import_module("fa3_fwd_interface").flash_attn_func, query, key, value, scale)
+    units = {"q_descale": query_unit, "k_descale": key_unit, "v_descale": value_unit}
+    inputs = [part for part in (query, key, value, *units.values()) if part is not None]
+    return first_attention(lambda: attend(**units).contiguous(), inputs, scale)
 
 
 @flash.register_fake

@@ -15,7 +15,7 @@ class Echo:
     def __call__(self, attend: Callable[[], Tensor], inputs: Sequence[Tensor], scale: float | None) -> Tensor:
         if not self.listening:
             return attend()
-        sums = torch.stack([part.contiguous().view(torch.int32).sum(dtype=torch.int32) for part in inputs]).tolist()
+        sums = torch.stack([part.reshape(-1).view(torch.int32).sum(dtype=torch.int32) for part in inputs]).tolist()
         mark, heard = (sums, [part.shape for part in inputs], scale), self._heard
         self.forget()
         if heard and heard[0] == mark:

@@ -1,5 +1,6 @@
 """Assembles the Flask app."""
 
+import gc
 import pkgutil
 from collections.abc import Iterator
 from datetime import timedelta
@@ -60,4 +61,8 @@ def create_app(services: Services) -> OpenAPI:
 
 def serve() -> OpenAPI:
     configure_logs("api")
-    return create_app(Services.connect(load(Settings)))
+    app = create_app(Services.connect(load(Settings)))
+    # A large batch makes enough objects to set off full collections, which took a third of its time.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    return app

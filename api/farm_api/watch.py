@@ -12,6 +12,8 @@ from farm.jobs import records
 from farm.services import repeat
 
 RECHECK_SECONDS = 10
+FRONT, SLOW_FACTOR = 100, 6
+"""Nothing announces a move up the queue, so jobs near its front are read again. The rest are, but less often."""
 
 
 class Watcher:
@@ -41,10 +43,12 @@ class Watcher:
                 changed.clear()
                 with self._db.read() as tx:
                     record = records.get(tx, account_id, job_id)
-                yield record
-                if record["finished_at"] or (left := deadline - time.monotonic()) <= 0:
-                    return
-                changed.wait(min(left, RECHECK_SECONDS))
+                for _ in range(1 if 0 < (record["queue_position"] or 0) <= FRONT else SLOW_FACTOR):
+                    yield record
+                    if record["finished_at"] or (left := deadline - time.monotonic()) <= 0:
+                        return
+                    if changed.wait(min(left, RECHECK_SECONDS)) or left <= RECHECK_SECONDS:
+                        break
         finally:
             self._waiting[job_id].discard(changed)
             if not self._waiting[job_id]:

@@ -17,7 +17,7 @@ SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.request, j.cr
        NULL AS queue_position, false AS loading, {READY} AS ready,
        CASE WHEN j.status = 'queued' THEN {JOB_SECONDS} END AS seconds,
        CASE WHEN j.not_before = {NEVER} THEN (
-           SELECT 'It waits for the output of ' || string_agg(DISTINCT source_id, ' and ') || '.'
+           SELECT 'It waits for the output of ' || string_agg(source_id, ' and ') || '.'
            FROM waits WHERE job_id = j.id) END AS waiting,
        (SELECT count(*) FROM artifacts WHERE job_id = j.id AND role = 'stream') AS segments,
        (SELECT coalesce(json_agg(json_build_object('role', role, 'part', part, 'key', key, 'facts', facts)

@@ -29,8 +29,9 @@ def _events(updates: Iterator[Row], shown: Presenter) -> Iterator[str]:
     before = None
     with suppress(FarmError):  # the stream ends, and the client's next request gets the reason
         for record in updates:
-            data = shown.job(record).model_dump_json()
-            yield "".join(f"event: {name}\ndata: {data}\n\n" for name in _changes(before, record)) or ": alive\n\n"
+            names = _changes(before, record)
+            data = shown.job(record).model_dump_json() if names else None
+            yield "".join(f"event: {name}\ndata: {data}\n\n" for name in names) or ": alive\n\n"
             before = record
 
 

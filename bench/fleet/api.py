@@ -15,7 +15,7 @@ from bench.rig import until
 from farm import Client
 from farm.jobs import transitions
 
-CONNECTIONS, PROCESSES = 16, 2
+CONNECTIONS, PROCESSES, ROUND_SECONDS = 16, 2, 0.5
 
 
 def request(path, key):
@@ -23,11 +23,14 @@ def request(path, key):
 
 
 async def reads_per_second(port, message, seconds):
-    """On bare sockets, since the client shares the cores with the servers."""
+    """On bare sockets, since the client shares the cores with the servers.
+
+    It connects anew every so often, because gunicorn may hand all the connections to one process.
+    """
 
     async def reader():
         incoming, outgoing = await asyncio.open_connection("127.0.0.1", port)
-        count, deadline = 0, time.monotonic() + seconds
+        count, deadline = 0, time.monotonic() + ROUND_SECONDS
         while time.monotonic() < deadline:
             outgoing.write(message)
             head = (await incoming.readuntil(b"\r\n\r\n")).lower()
@@ -37,7 +40,10 @@ async def reads_per_second(port, message, seconds):
         outgoing.close()
         return count
 
-    return sum(await asyncio.gather(*(reader() for _ in range(CONNECTIONS)))) / seconds
+    started, count = time.monotonic(), 0
+    while time.monotonic() < started + seconds:
+        count += sum(await asyncio.gather(*(reader() for _ in range(CONNECTIONS))))
+    return count / (time.monotonic() - started)
 
 
 async def rates(targets, seconds):

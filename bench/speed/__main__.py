@@ -8,25 +8,29 @@ Cases that are joined by commas compile at the same time, so they must fit the c
 import argparse
 import tempfile
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
 
 from bench.rig import Servers
+from bench.speed.bout import used_mb
 from bench.speed.cases import CASES, LargeWan
 
 
 def prepare(case):
     case.build()
     with ThreadPoolExecutor(1 if isinstance(case, LargeWan) else 2) as pool:
-        for warming in [pool.submit(case.warm_stock), pool.submit(case.warm_farm)]:
-            warming.result()
+        for warming in as_completed([pool.submit(case.warm_stock), pool.submit(case.warm_farm)]):
+            if error := warming.exception():
+                case.say(f"failed: {error!r}")
+                raise error
 
 
 def run(servers, shelf, names, toy):
     """Returns how many failed. A failure doesn't keep the rest from being timed."""
     cases, failures = [CASES[name][0](servers, shelf, name, toy, CASES[name][1]) for name in names], 0
+    print(f"{used_mb()} MB of the GPU are in use", flush=True)
     with ThreadPoolExecutor() as pool:
         prepared = [pool.submit(prepare, case) for case in cases]
     for case, ready in zip(cases, prepared, strict=True):

@@ -97,3 +97,9 @@ def denoise(job):
     del pipeline.progress_bar
     torch.cuda.empty_cache()
     return seconds, latents
+
+
+def leave_free(size):
+    """Takes the rest of the card, for as long as this process lives."""
+    if DEVICE == "cuda":
+        held["ballast"] = torch.empty(torch.cuda.mem_get_info()[0] - size, dtype=torch.uint8, device=DEVICE)

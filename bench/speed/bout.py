@@ -20,12 +20,17 @@ from bench.speed import baseline
 from farm.client.client import succeeded
 
 STARTED = time.monotonic()
+PATIENCE = 240
 ON_GPU = bool(shutil.which("nvidia-smi"))
 
 
 def smi(what, *more):
     query = ["nvidia-smi", "--id=0", f"--query-gpu={what}", "--format=csv,noheader,nounits", *more]
     return query if ON_GPU else ["echo", "1"]
+
+
+def fresh_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def used_mb():
@@ -58,7 +63,7 @@ class Bout:
         self.site = Site(servers)
         self.folder = shelf / name
         self.client, self.worker = self.site.client, "worker-0"
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process = fresh_process()
 
     def say(self, text):
         print(f"[{time.monotonic() - STARTED:4.0f} s] {self.name}: {text}", flush=True)
@@ -71,7 +76,7 @@ class Bout:
         self.say("built")
 
     def stock(self, action, *arguments):
-        return self._process.submit(getattr(baseline, action), *arguments).result()
+        return self._process.submit(getattr(baseline, action), *arguments).result(PATIENCE)
 
     def end_stock(self):
         self._process.shutdown(cancel_futures=True)
@@ -95,10 +100,17 @@ class Bout:
         lines = self.site.log(self.worker).splitlines()
         return [json.loads(line) for line in lines if line.startswith("{") and f'"event": "{name}"' in line]
 
+    def finished(self, job):
+        """A job that needed a second attempt would spoil the figures, and means that something is wrong."""
+        done = succeeded(self.client.wait(job, PATIENCE))
+        if len(done.attempts) > 1:
+            raise RuntimeError(f"{used_mb()} MB of the GPU are in use, and a job went like this: {done.attempts}")
+        return done
+
     def farm(self, job, **more):
         """The job, and the seconds from submitting it until the client knows that its file is stored."""
         started = time.perf_counter()
-        done = succeeded(self.client.wait(self.client.submit(model="model", **job | more)))
+        done = self.finished(self.client.submit(model="model", **job | more))
         return done, time.perf_counter() - started
 
     def farm_denoise(self, job, **more):
@@ -114,7 +126,7 @@ class Bout:
             for job, gap in zip(jobs, gaps or [0] * len(jobs), strict=True):
                 submitted.append(self.client.submit(model="model", **job))
                 time.sleep(gap)
-            done = [succeeded(self.client.wait(job)) for job in submitted]
+            done = [self.finished(job) for job in submitted]
         seconds = (max(job.finished_at for job in done) - done[0].created_at).total_seconds()
         return seconds, statistics.mean(readings or [0]), done
 

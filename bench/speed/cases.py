@@ -5,9 +5,9 @@ import time
 from itertools import product
 
 import numpy as np
-import torch
 
-from bench.speed.bout import ON_GPU, Bout, distance, latents_of, used_mb
+from bench.speed import baseline
+from bench.speed.bout import Bout, distance, fresh_process, latents_of, used_mb
 
 PROMPT = "a red circle moving left"
 FP8_ALONE = {"quality": "fast", "compute_share": 1}
@@ -145,14 +145,12 @@ class MiddleWan(Case):
     def on_a_24_gb_card(self):
         self.site.kill(self.worker)
         time.sleep(2)
-        spare = torch.cuda.mem_get_info()[0] - 24 * 2**30 if ON_GPU else 0
-        ballast = torch.empty(spare, dtype=torch.uint8, device="cuda" if ON_GPU else "cpu")
-        self.start_worker()
-        done, seconds = self.farm(self.job(2))
+        with fresh_process() as ballast:
+            ballast.submit(baseline.leave_free, 24 * 2**30).result()
+            self.start_worker()
+            done, seconds = self.farm(self.job(2))
         outcomes = [attempt.outcome for attempt in done.attempts]
         self.say(f"with 24 GiB free: {outcomes} in {seconds:.0f} s; {done.metrics.model_dump(exclude_defaults=True)}")
-        del ballast
-        torch.cuda.empty_cache()
 
 
 class Flux(Case):

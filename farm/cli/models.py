@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from farm.cli.compare import compare
 from farm.cli.completion import model_names
 from farm.cli.connect import connect, connected
 from farm.cli.follow import upload_meter
@@ -157,3 +158,6 @@ def resume(client: Client, name: str, as_json: bool) -> None:
 def remove(client: Client, name: str) -> None:
     """Remove a model that has no unfinished jobs."""
     client.remove_model(name)
+
+
+models.add_command(compare)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import EulerDiscreteScheduler
+from diffusers import DiffusionPipeline, EulerDiscreteScheduler, PipelineQuantizationConfig, TorchAoConfig
 from safetensors.torch import load_file, save_file
 
 from farm.spec.errors import InvalidRequest, SetupError
@@ -12,7 +12,7 @@ from farm_worker.pipelines import hub
 from farm_worker.pipelines.memory import least_offload
 from farm_worker.protocol import Holding, Previewed
 from tests.support import clips, tiny
-from tests.support.studio import Studio
+from tests.support.studio import Studio, lora
 
 JOB = {"prompt": "red", "num_inference_steps": 3, "width": 32, "height": 32, "seed": 0}
 VIDEO = JOB | {"num_frames": 5}
@@ -165,3 +165,18 @@ def test_a_download_counts_one_variant_of_each_part_and_checks_the_disk(tmp_path
     monkeypatch.setattr(hub, "_listing", lambda *_: sizes | {"unet/model.safetensors": 10**17})
     with pytest.raises(SetupError, match="point HF_HOME at a larger disk"):
         hub.download_folder("owner/name", None, None, print)
+
+
+def test_a_quantized_denoiser_is_diffusers_own_and_takes_a_lora(studio_of, tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    choice = {"name": "TorchAoConfig", "config": {"quant_type": {"name": "Int8WeightOnlyConfig"}}}
+    studio, folder = studio_of(tiny.flux, quantization={"transformer": choice})
+    config = PipelineQuantizationConfig(quant_mapping={"transformer": TorchAoConfig(Int8WeightOnlyConfig())})
+    stock = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+    wanted = stock("red", num_inference_steps=3, width=32, height=32, generator=torch.Generator().manual_seed(0)).images
+    file = lora(tiny.lora_file(tmp_path / "style.safetensors", {"transformer": stock.transformer}))
+    assert not np.array_equal(studio.render(**JOB, loras=[file]), wanted)
+    studio.engine.obey(protocol.Sleep())
+    assert np.array_equal(studio.render(**JOB, quality="exact"), wanted)
+    assert not np.array_equal(clips.plain(folder, **JOB), wanted)

@@ -39,6 +39,10 @@ try:
 
     send = Sender(connection)
     configure_compiler(lambda compiling: send(Pulse(compiling)))
+    if device.type == "cuda":
+        from farm_worker.speed.backend import find_cache_keys
+
+        threading.Thread(target=find_cache_keys, daemon=True).start()
     send(hello)
     Engine(config, device, send).serve(commands)
 except BaseException:  # noqa: BLE001 - parked threads would keep the process from exiting

@@ -4,24 +4,28 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 CALL_SECONDS = 0.25
-"""A stacked call may take about this long. A job whose calls leave room for no `fewest` fills the GPU alone."""
+"""A stacked call may take about this long."""
 GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-"""Each number of jobs costs kernel plans and a CUDA graph. Whoever is left over leads the next call."""
-TRIALS, LEAST_GAIN = 8, 1.03
+"""In a compiled model, each number of jobs costs kernel plans and a CUDA graph. Those left over lead the next call."""
+TRIALS, LEAST_GAIN = 16, 1.03
+RETRIAL_CALLS = 256
+"""Stacking that gained nothing is tried again after this many calls, in case the machine was only busy."""
 
 
 class Pace:
-    def __init__(self, most: int, fewest: int = 2) -> None:
-        self._most, self._fewest = most, fewest
+    def __init__(self, most: int, compiled: bool = False) -> None:
+        self._most, self._compiled = most, compiled
         self._each: dict[Hashable, dict[int, float]] = defaultdict(dict)
-        self._trials: Counter[tuple[Hashable, int]] = Counter()
+        self._trials: Counter[Hashable] = Counter()
+        self._calls: Counter[Hashable] = Counter()
         self._ceilings: dict[Hashable, int] = {}
 
     def observe(self, size: Hashable, jobs: int, seconds: float) -> None:
         """The best time is kept, since a slow call is usually one that compiled or was interrupted."""
         each = self._each[size]
         each[jobs] = min(each.get(jobs, seconds), seconds / jobs)
-        self._trials[size, jobs] += 1
+        self._calls[size] += 1
+        self._trials[size] = self._trials[size] + (jobs > 1) if self._calls[size] % RETRIAL_CALLS else 0
 
     def too_many(self, size: Hashable, jobs: int) -> None:
         self._ceilings[size] = jobs // 2
@@ -30,17 +34,18 @@ class Pace:
         return bool(self._each[size])
 
     def is_short(self, size: Hashable) -> bool:
-        return min(self._each[size].values(), default=CALL_SECONDS) < CALL_SECONDS
+        return self._best(size) < CALL_SECONDS
 
     def company(self, size: Hashable) -> int:
-        each = self._each[size]
-        fitting = int(CALL_SECONDS / min(each.values(), default=CALL_SECONDS))
-        tried = {jobs: seconds for jobs, seconds in each.items() if self._trials[size, jobs] >= TRIALS}
-        in_vain = max(tried, default=1) > 1 and 1 in each and each[1] < LEAST_GAIN * min(each.values())
-        return (
-            1 if fitting < self._fewest or in_vain else self.group(min(fitting, self._ceilings.get(size, self._most)))
-        )
+        """A pair gains too little to compile the model again for."""
+        fitting, alone = int(CALL_SECONDS / self._best(size)), self._each[size].get(1)
+        in_vain = self._trials[size] >= TRIALS and alone is not None and alone < LEAST_GAIN * self._best(size)
+        if in_vain or fitting < 2 + self._compiled:
+            return 1
+        return self.group(min(fitting, self._ceilings.get(size, self._most)))
 
-    @staticmethod
-    def group(jobs: int) -> int:
-        return max((group for group in GROUPS if group <= jobs), default=1)
+    def group(self, jobs: int) -> int:
+        return max(1, max((group for group in GROUPS if group <= jobs), default=1) if self._compiled else jobs)
+
+    def _best(self, size: Hashable) -> float:
+        return min(self._each[size].values(), default=CALL_SECONDS)

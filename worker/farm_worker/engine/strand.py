@@ -5,7 +5,6 @@ Greenlets would be lighter, but a C++ error inside one takes the process down, a
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -13,7 +12,6 @@ from typing import Any
 
 import torch
 
-_pool = ThreadPoolExecutor(4096, "job")
 _here = threading.local()
 
 
@@ -53,7 +51,8 @@ class Strand:
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
         self._random = [generator.get_state() for generator in self._generators]
-        _pool.submit(self._run, body)
+        # Not from a pool: a thread that has done wide work keeps an OpenMP team, which slows every other team.
+        threading.Thread(target=self._run, args=(body,), name="job", daemon=True).start()
 
     def resume(self, answer: Answer) -> Any:
         """Run the job until it parks or finishes, on its own global random state, which some pipelines draw from."""
@@ -88,8 +87,6 @@ class Strand:
             self._outward.put(Finished(error))
         else:
             self._outward.put(Finished(None))
-        finally:
-            _here.strand = None
 
 
 def current() -> Strand | None:

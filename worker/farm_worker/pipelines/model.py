@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from farm.spec.request import Quality
 from farm.spec.thrift import Thrift
 from farm_worker.engine import seam
 from farm_worker.engine.seam import Call
+from farm_worker.engine.strand import on_loop_thread
 from farm_worker.engine.task import Setting
 from farm_worker.pipelines import load
 from farm_worker.pipelines.load import Pipeline
@@ -34,8 +36,11 @@ class Model:
             raise SetupError("block_cache: Diffusers has none for this model. `fast` works without one.")
         self._block_cache = options.block_cache and load.configured(options.block_cache)
         self._perturbs = hasattr(pipeline, "set_pag_applied_layers")
-        for name, module in self._denoisers.items():
-            seam.install(name, module, device)
+        for name, module in load.modules(pipeline).items():
+            if name in self._denoisers:
+                seam.install(name, module, device)
+            elif name != "vae":
+                vars(module)["_call_impl"] = partial(on_loop_thread, module._call_impl)
         self.placement = Placement(pipeline, options, device)
         means = choose_means(options, compile, self.placement.offload, device, note)
         self.accelerator = Accelerator(self._denoisers, means, device, note)

@@ -9,7 +9,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from farm_worker.engine.seam import PLAIN
-from farm_worker.engine.strand import on_loop_thread
 
 MOST_BYTES = 2**28
 
@@ -30,7 +29,7 @@ class PromptCache:
         self._bytes = 0
         for name, part in parts.items():
             if name.startswith("text_encoder"):
-                vars(part)["_call_impl"] = partial(self._encode, name, partial(on_loop_thread, part._call_impl))
+                vars(part)["_call_impl"] = partial(self._encode, name, part._call_impl)
 
     def clear(self) -> None:
         self._known.clear()

@@ -63,7 +63,7 @@ def load_resident(
     probed = entry.card.abilities if entry.card and entry.card.revision == card.revision else None
     abilities = probed or probe(found[0], card, fixed, model, device)
     most = config.max_batch if abilities.stacks and model.placement.offload == "none" else 1
-    pace = Pace(most, fewest=3 if compiles else 2)  # a pair gains too little to compile the model again for
+    pace = Pace(most, compiles)
     return Resident(
         version=entry.version,
         card=card.model_copy(update={"abilities": abilities, "weights_mb": model.placement.weights_bytes // 2**20}),

@@ -10,11 +10,10 @@ from farm.spec.request import Quality
 from farm_worker.engine import faults
 from farm_worker.engine.seam import Call
 from farm_worker.speed import kernels
-from farm_worker.speed.backend import Backend
 from farm_worker.speed.echo import first_attention
 from farm_worker.speed.graphs import Graphs
 from farm_worker.speed.means import Means
-from farm_worker.speed.regions import COMPILER_ERRORS, Regions, blocks_of, declared_blocks
+from farm_worker.speed.regions import COMPILER_ERRORS, Regions, blocks_of
 from farm_worker.speed.rewrites import Kernels
 
 FP8_HEADROOM_BYTES = 8 * 2**30
@@ -25,7 +24,7 @@ class Accelerator:
         self, denoisers: dict[str, Any], means: Means, device: torch.device, note: Callable[[str], None]
     ) -> None:
         self._models, self._means, self._device, self._note = list(denoisers.values()), means, device, note
-        self._regions = Regions(block for model in self._models for block in blocks_of(model, declared_blocks(model)))
+        self._regions = Regions(block for model in self._models for block in blocks_of(model))
         self.compiled = means.compile and bool(self._regions.blocks)
         if means.compile and not self.compiled:
             note("Running uncompiled: this model declares no repeated blocks.")
@@ -38,8 +37,8 @@ class Accelerator:
         """`exact` is the model as it was loaded."""
         self._quality, stock = quality, quality == "exact"
         allowed = self._means.kernels
-        backend = Backend(allowed if quality == "fast" and self._room_for_fp8() else Kernels(allowed.flash))
-        self._regions.use(backend if self.compiled and not stock else None)
+        chosen = allowed if quality == "fast" and self._room_for_fp8() else Kernels(allowed.flash)
+        self._regions.use(chosen if self.compiled and not stock else None)
         if self._forms is None and not stock and self.compiled and self._means.steady:
             self._forms = [form for model in self._models for form in _quicker_forms(model)]
         for tensor, as_loaded, quicker in self._forms or []:

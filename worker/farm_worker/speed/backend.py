@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch._inductor.choices import InductorChoices
+from torch._inductor.codecache import CacheBase, torch_key
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
@@ -13,6 +14,12 @@ from farm_worker.speed.rewrites import Kernels, rewrite
 ROW_IN_REGISTERS = 16384
 # Kernels that are chosen by timing them round differently from one worker to the next, on the same GPU.
 INDUCTOR = {"deterministic": True}
+
+
+def find_cache_keys() -> None:
+    """These hash torch's and Triton's own files, which can go on while a model loads."""
+    torch_key()
+    CacheBase.get_system()
 
 
 class WholeRows(InductorChoices):

@@ -12,7 +12,6 @@ from farm.spec.card import Options
 from farm.spec.errors import SetupError
 from farm_worker.engine import faults
 from farm_worker.engine.strand import on_loop_thread
-from farm_worker.speed.backend import Backend
 from farm_worker.speed.means import Means
 from farm_worker.speed.regions import COMPILER_ERRORS, Regions, blocks_of
 from farm_worker.speed.rewrites import Kernels
@@ -75,8 +74,8 @@ class Decoder:
                     # They pad a copy of each frame, which the convolution can do as it reads.
                     width, _, height, _, *time = layer._padding
                     layer.padding, layer._padding = (0, height, width), (0, 0, 0, 0, *time)
-            if self._compiled:
-                Regions(blocks_of(twin)).use(Backend(Kernels()))
+            if self._compiled and hasattr(twin, "decoder"):
+                Regions(blocks_of(twin.decoder)).use(Kernels())
             self._twin = twin
         return self._twin
 

@@ -1,6 +1,6 @@
 """The farm on one GPU, through HTTP, Postgres, Celery, S3 and a webhook. Real architectures, random weights.
 
-./run python -m bench.gpu render    Wan2.1-1.3B beside plain diffusers; kill -9; the journal's cost; a small GPU
+./run python -m bench.gpu render    Wan2.1-1.3B: kill -9; the journal's cost; a small GPU
 ./run python -m bench.gpu long      20 s from Wan2.2-5B, and how long the GPU waits for the farm
 """
 
@@ -8,22 +8,20 @@ import argparse
 import gc
 import io
 import statistics
-import subprocess
 import tempfile
 import time
 import zipfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
 import numpy as np
 import torch
 from diffusers import WanPipeline
-from diffusers.utils.export_utils import encode_video
 from PIL import Image
 
 from bench import models
 from bench.rig import Receiver, Servers, Site, until
+from bench.speed.bout import utilisation
 from farm.client.client import succeeded
 from farm.models.presets import DEMO_FOLDER
 
@@ -51,16 +49,6 @@ def stock(folder, dtype):
     pipeline = WanPipeline.from_pretrained(folder, dtype=dtypes).to(DEVICE)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
-
-
-def plain(folder, call, scratch):
-    pipeline = stock(folder, torch.bfloat16)
-    pipeline(**call | {"num_inference_steps": 1})
-    started = time.perf_counter()
-    frames = pipeline(**call, generator=torch.Generator().manual_seed(1)).frames[0]
-    rendered = time.perf_counter()
-    encode_video(frames, fps=16, output_path=str(scratch / "plain.mp4"))
-    return rendered - started, time.perf_counter() - rendered
 
 
 def warm_two_workers(site, request, scratch):
@@ -114,7 +102,7 @@ def render(site, receiver, scratch, toy):
     call = {"prompt": PROMPT, "num_inference_steps": 300 if toy else 50, **size}
     request = {"model": "wan", "seed": 1, **call}
     one_step = request | {"num_inference_steps": 1}
-    site.add_model("wan", folder := models.save("1.3b", scratch / "model", toy))
+    site.add_model("wan", models.save("1.3b", scratch / "model", toy))
     warm_two_workers(site, one_step, scratch)
 
     whole, farm_seconds = timed(site, receiver, **request)
@@ -131,22 +119,7 @@ def render(site, receiver, scratch, toy):
 
     for worker in WORKERS:
         site.kill(worker)
-    rendering, export = plain(folder, call, scratch)
-    say(f"plain: {rendering:.2f} s + {export:.2f} s export; the farm is {(rendering + export) / farm_seconds:.3f}x")
     on_a_small_gpu(site, one_step)
-
-
-@contextmanager
-def utilisation():
-    """Fills a list with the driver's own readings, ten a second."""
-    readings = []
-    query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "100"]
-    with subprocess.Popen(query if DEVICE == "cuda" else ["echo", "0"], stdout=subprocess.PIPE) as sampler:
-        try:
-            yield readings
-        finally:
-            sampler.terminate()
-        readings += map(float, sampler.stdout.read().split())
 
 
 def long(site, receiver, scratch, toy):

@@ -120,6 +120,14 @@ def test_a_missing_attention_backend_is_reported_and_tiling_spares_exact(studio_
     assert np.array_equal(studio.render(**job, quality="exact"), clips.plain(folder, **job))
 
 
+def test_a_chosen_attention_backend_serves_all_but_exact(studio_of):
+    studio, folder = studio_of(tiny.flux, attention="_native_math")
+    processor = studio.resident.variants[0].pipeline.transformer.transformer_blocks[0].attn.processor
+    assert np.abs(studio.render(**JOB).astype(int) - clips.plain(folder, **JOB)).max() <= 1
+    assert (processor._attention_backend, studio.notes()) == ("_native_math", [])
+    assert np.array_equal(studio.render(**JOB, quality="exact"), clips.plain(folder, **JOB))
+
+
 def test_previews_approach_the_result_and_leave_it_as_it_is(demo):
     job = {"prompt": "a green square moving up", "quality": "exact"}
     take = demo.start(**job, previews=3)

@@ -24,7 +24,12 @@ def check_kernels(device: torch.device) -> None:
     say("Compiler", bool(compiler), compiler or "Triton needs a C compiler.", "Install gcc, or models run uncompiled.")
     if kernels.is_hopper(device):
         fault = kernels.flash_fault(device)
-        say("Attention", not fault, fault or "FlashAttention-3 works.", "pip install 'diffusion-farm[hopper]'")
+        say(
+            "Attention",
+            not fault,
+            fault or "FlashAttention-3 works.",
+            "Install a fa3-fwd that was built for this torch and CUDA.",
+        )
     else:
         say("Attention", True, "Torch's own. FlashAttention-3 is for Hopper GPUs.")
     say("FP8", kernels.has_fp8(device) or None, "`fast` uses it on Ada, Hopper and later GPUs.")

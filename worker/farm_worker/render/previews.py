@@ -15,6 +15,8 @@ from farm_worker.engine.seam import Ask, Call
 from farm_worker.engine.steps import Lanes, Position, Steps
 from farm_worker.render.frames import Pixels, frames_of, to_pixels
 
+MOST_BYTES = 2**31
+"""Of answers, which wait on the host. A job that has more gets no further previews."""
 Run = Callable[[Steps], Any]
 """Calls the pipeline from the top."""
 
@@ -22,13 +24,14 @@ Run = Callable[[Steps], Any]
 class Previewer:
     def __init__(self, count: int, steps: Steps, run: Run, show: Callable[[int, Pixels], None]) -> None:
         self._count, self._steps, self._run, self._show = count, steps, run, show
-        self._lanes, self._shown = Lanes(), 0
+        self._lanes, self._shown, self._bytes = Lanes(), 0, 0
         self._answers: dict[Position, dict[Hashable, Any]] = defaultdict(dict)
 
     def __call__(self, call: Call, ask: Ask) -> Any:
         at = self._steps.position()
-        if not call.is_plain:
+        if not call.is_plain or self._bytes > MOST_BYTES:
             self._count = 0
+            self._answers.clear()
         due = min(self._count, at.step * (self._count + 1) // max(1, at.steps))
         if at.run <= 1 and self._answers and due > self._shown:
             self._shown = due
@@ -36,6 +39,7 @@ class Previewer:
         output = ask(call)
         if self._shown < self._count and at.run <= 1:
             self._answers[at][self._lanes.of(call, at)] = _copied(output, torch.device("cpu"))
+            self._bytes += sum(leaf.nbytes for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor))
         return output
 
     def _preview(self, device: torch.device) -> None:

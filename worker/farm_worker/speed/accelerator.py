@@ -28,6 +28,8 @@ class Accelerator:
         self.compiled = means.compile and bool(self._regions.blocks)
         if means.compile and not self.compiled:
             note("Running uncompiled: this model declares no repeated blocks.")
+        # A LoRA can't be merged into quantized weights, and a graph would not see its layers come and go.
+        self._quantized = any(getattr(model, "hf_quantizer", None) for model in self._models)
         self._quality: Quality = "exact"
         self._forms: list[tuple[Tensor, Tensor, Tensor]] | None = None
         self._graphs: dict[Quality, Graphs] = {}
@@ -37,7 +39,8 @@ class Accelerator:
         """`exact` is the model as it was loaded."""
         self._quality, stock = quality, quality == "exact"
         allowed = self._means.kernels
-        chosen = allowed if quality == "fast" and self._room_for_fp8() else Kernels(allowed.flash)
+        fp8 = quality == "fast" and not self._quantized and self._room_for_fp8()
+        chosen = allowed if fp8 else Kernels(allowed.flash)
         self._regions.use(chosen if self.compiled and not stock else None)
         if self._forms is None and not stock and self.compiled and self._means.steady:
             self._forms = [form for model in self._models for form in _quicker_forms(model)]
@@ -79,7 +82,7 @@ class Accelerator:
 
     def _launch_compiled(self, call: Call, short: bool) -> Callable[[], Any]:
         first_attention.listening = not short
-        if short and self._means.steady:
+        if short and self._means.steady and not self._quantized:
             if self._quality not in self._graphs:
                 self._graphs[self._quality] = Graphs(self._note)
             return self._graphs[self._quality].launch(call)

@@ -68,7 +68,11 @@ class Graphs:
             if self._sightings[key] < 2 or not self._never_waits(call):
                 return None
             del self._sightings[key]
-            self._graphs[key] = self._capture(call)
+            try:
+                self._graphs[key] = self._capture(call)
+            except RuntimeError as error:
+                self._refuse(call, faults.describe(error))
+                return None
             if len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)
@@ -82,11 +86,14 @@ class Graphs:
         except RuntimeError as error:
             if "synchronizing" not in str(error):
                 raise
-            self._refused.add(call.denoiser.name)
-            self._note(f"No CUDA graphs for the {call.denoiser.name}: it waits for the GPU part way through a call.")
+            self._refuse(call, "It waits for the GPU part way through a call.")
         finally:
             torch.cuda.set_sync_debug_mode("default")
         return call.denoiser.name not in self._refused
+
+    def _refuse(self, call: Call, cause: str) -> None:
+        self._refused.add(call.denoiser.name)
+        self._note(f"No CUDA graphs for the {call.denoiser.name}. {cause}")
 
     def _capture(self, call: Call) -> Graph:
         """Not through `torch.cuda.graph`, which collects garbage and empties the allocator first."""

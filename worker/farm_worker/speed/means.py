@@ -35,10 +35,10 @@ def choose_means(
         note(f"Not using the attention backend {attention}. {fault}")
         attention = None
     if flash and not attention and (fault := kernels.flash_fault(device)):
-        note(f"Not using FlashAttention-3, which is faster on this GPU (pip install fa3-fwd). {fault}")
+        note(f"Not using FlashAttention-3, which is faster on this GPU. {fault}")
         flash = False
     flash, steady = flash and not attention, offload == "none" and device.type == "cuda"
-    fp8 = steady and options.fp8 and not options.quantization and kernels.has_fp8(device)
+    fp8 = steady and options.fp8 and kernels.has_fp8(device)
     return Means(compile, Kernels(flash, fp8, fp8 and flash and options.fp8_attention), attention, steady)
 
 

@@ -1,0 +1,61 @@
+"""On a Hopper GPU: FP8 attention's error on activations with outliers, and where a call of Wan2.1-1.3B goes.
+
+./run python -m bench.speed.kernels
+"""
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch.nn.functional import scaled_dot_product_attention
+
+from bench.models import WANS
+from farm_worker.speed import fp8, kernels
+from farm_worker.speed.regions import Regions, blocks_of, configure_compiler
+from farm_worker.speed.rewrites import Kernels
+
+
+def distance(found, wanted):
+    return f"{(found.float() - wanted.float()).norm() / wanted.float().norm():.1%}"
+
+
+def attention_error(outliers):
+    """The scale is set so that the scores always spread as widely, by two."""
+    query, key, value = torch.randn(3, 1, 16384, 2, 128, device="cuda")
+    if outliers == "channels":
+        query[..., :3] *= 8
+        key[..., :3] *= 8
+        value[..., :3] *= 50
+    if outliers == "shift":
+        key[..., :4] += 30
+        value[..., :4] += 30
+    if outliers == "tokens":
+        key[:, ::1000] *= 3
+        value[:, ::1000] *= 300
+    scale = 2 / float((query[0, :512, 0] @ (key - key.mean(1))[0, :, 0].T).std())
+    heads = [part.bfloat16() for part in (query, key, value)]
+    wanted = scaled_dot_product_attention(*(part.float().transpose(1, 2) for part in heads), scale=scale).transpose(
+        1, 2
+    )
+    cast = kernels.flash(*(part.clamp(-kernels.FP8_MAX, kernels.FP8_MAX).to(kernels.FP8) for part in heads), scale)
+    print(f"{outliers}: {distance(fp8.attention(*heads, scale, 128), wanted)}; a bare cast {distance(cast, wanted)}")
+
+
+def profile():
+    model = WanTransformer3DModel(**WANS["1.3b"][0] | {"num_layers": 6}).to("cuda", torch.bfloat16)
+    call = [
+        part.cuda().bfloat16() for part in (torch.randn(1, 16, 21, 60, 104), torch.ones(1), torch.randn(1, 512, 4096))
+    ]
+    wanted, regions = model(*call)[0], Regions(blocks_of(model))
+    for allowed in (Kernels(flash=True), Kernels(flash=True, fp8_linear=True, fp8_attention=True)):
+        regions.use(allowed)
+        print(f"{allowed}: {distance(model(*call)[0], wanted)} from plain")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
+            model(*call)[0].sum().item()
+        print(recorded.key_averages().table("device_time_total", row_limit=16))
+
+
+if __name__ == "__main__":
+    configure_compiler(lambda compiling: None)
+    with torch.no_grad():
+        for kind in ("none", "channels", "shift", "tokens"):
+            attention_error(kind)
+        profile()

@@ -61,6 +61,7 @@ def _card_facts(card: Card) -> dict[str, object]:
             f"{name}: {' or '.join(p.types)}"
             + f" = {json.dumps(p.default, ensure_ascii=False)}" * (p.default is not None)
             for name, p in card.parameters.items()
+            if name not in card.ignored
         ],
     }
 

@@ -35,6 +35,8 @@ def check_needs(request: JobRequest, card: Card, fields: dict[str, object]) -> N
     asked |= {name: f"inputs.{name}" for name in request.inputs}
     present = {*fields, *request.params, *_at_hand(request, card)}
     for name, param in asked.items():
+        if name in card.ignored:
+            raise refused(param, f"It has no effect on {request.model}. Leave it out.")
         for need in card.input_needs.get(name, []):
             if need not in present:
                 place = "inputs." if need in card.inputs else "" if need in JobRequest.model_fields else "params."

@@ -119,6 +119,8 @@ class Card(Value):
     """Each is what one pipeline takes together, so a job's inputs must all be in one. Empty: any go together."""
     input_needs: dict[str, list[str]] = {}
     """For an input or a parameter: the inputs or parameters without which it has no effect."""
+    ignored: list[str] = []
+    """Parameters that have no effect with these weights or this scheduler, and so may only keep their defaults."""
     sound: Sound | None = None
     loras: Literal["none", "single", "experts"] = "none"
     """`experts`: it has two denoisers, so each file of a LoRA must say which one it is for."""

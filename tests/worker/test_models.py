@@ -62,6 +62,7 @@ def test_flow_shift_is_one_jobs_own(studio_of):
     ("asked", "cause"),
     [
         ({"negative_prompt": "blue"}, "without params.true_cfg_scale"),
+        ({"guidance_scale": 2}, "no effect on model"),
         ({"params": {"strength": 0.5}}, "without inputs.image"),
         ({"inputs": {"mask_image": PHOTO}}, "without inputs.image"),
         ({"inputs": {"ip_adapter_image": PHOTO}}, "no such input"),

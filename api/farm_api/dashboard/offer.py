@@ -110,11 +110,13 @@ def _sampling(card: Card | None) -> list[Control]:
         Control("num_inference_steps", "Steps", _default(card, "num_inference_steps")),
         Control("guidance_scale", "Guidance", _default(card, "guidance_scale")),
     ]
-    return [control for control in usual if not card or control.param in card.parameters]
+    return [control for control in usual if not card or control.param in card.parameters.keys() - card.ignored]
 
 
 def _arguments(card: Card | None) -> list[Control]:
-    return [_argument(name, value) for name, value in card.parameters.items() if name not in FIELDS] if card else []
+    if card is None:
+        return []
+    return [_argument(name, value) for name, value in card.parameters.items() if name not in (*FIELDS, *card.ignored)]
 
 
 def _output(card: Card | None, max_priority: int) -> list[Control]:

@@ -1,5 +1,6 @@
 """Reads a pipeline into a card. All guessing at third-party attributes happens here, once for each load."""
 
+import inspect
 import math
 from typing import Any
 
@@ -45,6 +46,7 @@ def describe(variants: list[Variant], continuer: Variant, options: Options, revi
         input_kinds=kinds,
         input_sets=[sorted(inputs) for inputs in sets],
         input_needs=_needs(variants, parameters, kinds) | options.needs,
+        ignored=sorted(_ignored(pipeline, taken) & parameters.keys()),
         required_inputs=sorted(variants[0].required),
         sizes=options.sizes or ([(side, side)] if side and not sized else None),
         size_multiple=options.size_multiple or (_size_multiple(pipeline) if sized and not sound else 1),
@@ -59,6 +61,18 @@ def describe(variants: list[Variant], continuer: Variant, options: Options, revi
         limits=options.limits,
         abilities=UNPROVEN,
     )
+
+
+def _ignored(pipeline: Pipeline, taken: Arguments) -> set[str]:
+    """Beside `true_cfg_scale`, `guidance_scale` only feeds an embedding, which a model may lack."""
+    unembedded = "true_cfg_scale" in taken and getattr(_denoiser_config(pipeline), "guidance_embeds", None) is False
+    step = getattr(getattr(pipeline, "scheduler", None), "step", None)
+    ignored = {
+        "guidance_scale": unembedded or pipeline.config.get("is_distilled"),
+        "guidance_scale_2": not _has_experts(pipeline),
+        "eta": step and "eta" not in inspect.signature(step).parameters,
+    }
+    return {name for name, is_so in ignored.items() if is_so}
 
 
 def _has_experts(pipeline: Pipeline) -> bool:

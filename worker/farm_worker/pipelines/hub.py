@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from diffusers import DiffusionPipeline
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
 from farm.spec.errors import SetupError
+from farm_worker.engine import faults
 
 MODULAR_INDEX = "modular_model_index.json"
 SMALL_FILES = (".json", ".txt", ".model", ".jinja")
@@ -63,6 +64,17 @@ def _listing(repository: str, revision: str | None) -> dict[str, int]:
     return {}
 
 
+def _explained(error: BaseException, repository: str) -> SetupError:
+    """Diffusers buries the Hub's own answer under a guess about the network."""
+    while not isinstance(error, HfHubHTTPError) and (deeper := error.__cause__):
+        error = deeper
+    if isinstance(error, GatedRepoError):
+        return SetupError(f"{repository} is gated. Accept its terms on the Hub, and give workers HF_TOKEN.")
+    if isinstance(error, RepositoryNotFoundError):
+        return SetupError(f"The Hub has no {repository}. Check the name; if it is private, give workers HF_TOKEN.")
+    return SetupError(f"{repository} could not be downloaded. {faults.describe(error)}")
+
+
 @contextmanager
 def _watched(repository: str, total: int, progress: Progress) -> Iterator[None]:
     (cache := Path(constants.HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
@@ -70,13 +82,13 @@ def _watched(repository: str, total: int, progress: Progress) -> Iterator[None]:
 
     def held() -> int:
         with suppress(FileNotFoundError):  # a finished file has just been renamed
-            return min(total, sum(path.stat().st_size for path in blobs.iterdir()))
+            return sum(path.stat().st_size for path in blobs.iterdir())
         return 0
 
     def watch() -> None:
-        while not done.wait(1):
+        while not done.wait(0.25):
             if now := held():
-                progress(now, total)
+                progress(now, max(now, total))  # a mirror may give no sizes
 
     if (missing := total - held()) > (free := shutil.disk_usage(cache).free):
         raise SetupError(
@@ -87,6 +99,8 @@ def _watched(repository: str, total: int, progress: Progress) -> Iterator[None]:
     watcher.start()
     try:
         yield
+    except (OSError, HfHubHTTPError) as error:
+        raise _explained(error, repository) from error
     finally:
         done.set()
         watcher.join()

@@ -60,12 +60,15 @@ def test_a_hub_model_at_exact_equals_plain_diffusers_alone_and_among_others(farm
     alone = farm.client.generate(**exact, n=2)
     for index in range(2):
         assert np.array_equal(clips.frames_of(alone, index), clips.plain(DDPM, 3 + index, num_inference_steps=8))
-    others = [{"model": "ddpm", "num_inference_steps": steps, "seed": 1} for steps in (12, 15)]
-    *stacked, among = farm.client.generate_batch([*others, exact])
+    others = [{"model": "ddpm", "num_inference_steps": steps, "seed": 1} for steps in (20, 23)]
+    stacked = farm.client.submit_batch(others).jobs
+    farm.reaches(stacked[1], 0.01)
+    among = farm.client.generate(**exact, priority=1)
+    stacked = [farm.client.wait(job) for job in stacked]
     assert among.outputs[0].sha256 == alone.outputs[0].sha256
     assert among.started_at < min(job.finished_at for job in stacked)
     assert stacked[0].metrics.max_batch == 2
-    assert np.abs(clips.frames_of(stacked[0]).astype(int) - clips.plain(DDPM, 1, num_inference_steps=12)).max() <= 1
+    assert np.abs(clips.frames_of(stacked[0]).astype(int) - clips.plain(DDPM, 1, num_inference_steps=20)).max() <= 1
     refused = farm.http.post("/v1/jobs", json={"model": "ddpm", "prompt": "a cat"})
     assert (refused.status_code, refused.json()["error"]["param"]) == (422, "prompt")
 

@@ -104,7 +104,7 @@ def new_row(bound: Bound, card: Card | None) -> Row:
 
 
 def _shape(request: JobRequest, card: Card | None) -> str:
-    """Jobs with other LoRAs or arithmetic can't share a call, however alike their sizes."""
+    """Jobs with other LoRAs or another quality can't share a call, however alike their sizes."""
     shape = shape_of(request, card) + f" {request.quality}" * (request.quality != "lossless")
     return f"{shape} {hashlib.sha256(repr(request.loras).encode()).hexdigest()[:12]}" if request.loras else shape
 

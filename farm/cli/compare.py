@@ -54,9 +54,13 @@ def _metrics(job: Job) -> Metrics:
 
 def _ways(client: Client, request: dict[str, Any], share: float | None, seeds: int, folder: Path) -> Iterator[Way]:
     """Jobs go one at a time, so that each is timed alone."""
+
+    def generate(**changes: Any) -> Job:
+        return client.generate(**request | changes)
+
     for quality in ("lossless", "fast"):
         say(f"Warming up {quality}.")
-        [made] = client.generate(**request | {"num_inference_steps": 2}, quality=quality).outputs
+        [made] = generate(num_inference_steps=2, quality=quality).outputs
     if not made.width:
         raise InvalidRequest(f"{request['model']} makes no pictures to compare.")
     request["format"] = "frames" if made.fps else "png"
@@ -64,7 +68,7 @@ def _ways(client: Client, request: dict[str, Any], share: float | None, seeds: i
 
     def render(name: str, **changes: Any) -> Way:
         say(f"Rendering {name}.")
-        jobs = [client.generate(**request | changes | {"seed": seed}) for seed in range(seeds)]
+        jobs = [generate(**changes, seed=seed) for seed in range(seeds)]
         suffix = FILE_TYPES[request["format"]][0]
         paths = [client.download(job, folder / f"{name}-{seed}{suffix}") for seed, job in enumerate(jobs)]
         seconds = statistics.median(sum(_metrics(job).stage_seconds[stage] for stage in GPU_STAGES) for job in jobs)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -11,7 +12,7 @@ from torch.nn import functional
 from farm.spec.card import Options
 from farm_worker.engine.cache import computed_steps
 from farm_worker.engine.pace import Pace
-from farm_worker.speed import fp8, kernels
+from farm_worker.speed import fp8, kernels, regions
 from farm_worker.speed.decoder import Decoder
 from farm_worker.speed.echo import Echo
 from farm_worker.speed.means import Means
@@ -129,6 +130,13 @@ def test_fast_skips_what_it_says_beside_other_jobs_and_after_a_crash(demo):
     other, again = demo.start(**job | {"prompt": "blue", "num_inference_steps": 14}), demo.start(**job)
     assert np.abs(again.frames().astype(int) - frames).max() <= 2
     assert other.task.max_batch == 2
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 1, 3, 4), (2, 6, 4, 3, 5), (3, 6, 4, 5)])
+def test_a_norm_over_channels_is_the_same_on_a_list_of_positions(shape):
+    norm, pictures = WanRMS_norm(6, images=len(shape) == 4), torch.randn(shape)
+    torch.nn.init.normal_(norm.gamma)
+    assert torch.allclose(regions._by_position(norm, pictures), norm(pictures), atol=1e-6)
 
 
 def test_only_a_calls_first_attention_is_reused_and_only_for_equal_inputs():

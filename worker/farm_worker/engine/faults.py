@@ -52,6 +52,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
+def raise_if_the_devices(error: BaseException) -> None:
+    """No other way of doing the same work is a remedy for these."""
+    if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+        raise error
+
+
 def describe(error: BaseException) -> str:
     """Fit for a job's record: short, and storable."""
     text = error.message if isinstance(error, FarmError) else f"{type(error).__name__}: {error}"

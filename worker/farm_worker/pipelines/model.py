@@ -30,7 +30,7 @@ class Model:
     def __init__(
         self, pipeline: Pipeline, options: Options, device: torch.device, compile: bool, note: Callable[[str], None]
     ) -> None:
-        self._options, self._denoisers = options, load.denoisers(pipeline)
+        self._denoisers = load.denoisers(pipeline)
         self._cacheable = [denoiser for denoiser in self._denoisers.values() if hasattr(denoiser, "enable_cache")]
         if options.block_cache and not self._cacheable:
             raise SetupError("block_cache: Diffusers has none for this model. `fast` works without one.")

@@ -56,7 +56,8 @@ def blaming_tensors(start: Start) -> Iterator[None]:
         yield
     except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
         given = [f"inputs.{name}" for name in start.request.inputs if start.workspace.tensors(name).exists()]
-        if not given or faults.is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+        faults.raise_if_the_devices(error)
+        if not given:
             raise
         raise InvalidRequest(f"{', '.join(given)}: The model can't use it. {faults.describe(error)}") from None
 

@@ -13,7 +13,7 @@ from farm_worker.speed import kernels
 from farm_worker.speed.echo import first_attention
 from farm_worker.speed.graphs import Graphs
 from farm_worker.speed.means import Means
-from farm_worker.speed.regions import COMPILER_ERRORS, Regions, blocks_of
+from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of
 from farm_worker.speed.rewrites import Kernels
 
 FP8_HEADROOM_BYTES = 8 * 2**30
@@ -64,9 +64,8 @@ class Accelerator:
         if self.compiled and self._quality != "exact":
             try:
                 return self._launch_compiled(_without_repeats(call), short)
-            except COMPILER_ERRORS as error:
-                if faults.is_out_of_memory(error):
-                    raise
+            except SPEED_ERRORS as error:
+                faults.raise_if_the_devices(error)
                 cause = faults.describe(error)
             self._regions.use(None)
             try:

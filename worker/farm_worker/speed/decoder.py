@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from farm.spec.errors import SetupError
 from farm_worker.engine import faults
 from farm_worker.engine.strand import on_loop_thread
 from farm_worker.speed.means import Means
-from farm_worker.speed.regions import COMPILER_ERRORS, Regions, blocks_of
+from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of
 from farm_worker.speed.rewrites import Kernels
 
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -44,6 +45,7 @@ class Decoder:
 
     def release(self) -> None:
         self._twin = None
+        self._too_large.clear()
 
     def _decode(self, latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._twinned:
@@ -55,9 +57,13 @@ class Decoder:
                 if latents.isfinite().all():
                     self._twinned, self._twin = False, None
                     self._note("Decoding in the model's own precision, since half precision overflowed.")
-            except COMPILER_ERRORS as error:
-                self._compiled, self._twin = False, None
-                self._note(f"Decoding uncompiled, since compiling failed. {faults.describe(error)}")
+            except SPEED_ERRORS as error:
+                faults.raise_if_the_devices(error)
+                output = self._fitting(self._vae, (latents, *args), kwargs)  # if this raises too, the job is at fault
+                self._twinned, self._compiled, self._twin = self._compiled, False, None
+                how = "uncompiled" if self._twinned else "in the model's own precision"
+                self._note(f"Decoding {how}, since the quicker way failed. {faults.describe(error)}")
+                return output
         return self._fitting(self._vae, (latents, *args), kwargs)
 
     def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -67,7 +73,7 @@ class Decoder:
     def _made_twin(self) -> Any:
         if self._twin is None:
             twin = copy.deepcopy(self._vae)
-            for weight in twin.parameters():
+            for weight in filter(torch.is_floating_point, chain(twin.parameters(), twin.buffers())):
                 weight.data = weight.data.to(self._dtype, memory_format=LAYOUTS.get(weight.ndim, torch.preserve_format))
             for layer in twin.modules():
                 if type(layer).__name__ in ("WanCausalConv3d", "QwenImageCausalConv3d"):

@@ -11,10 +11,11 @@ from torch.nn import GroupNorm, Module
 
 from farm_worker.speed.rewrites import Kernels
 
-COMMON_BLOCKS = re.compile(r"ResnetBlock2D|GroupNorm|\w*RMS_norm")
+COMMON_BLOCKS = re.compile(r"ResnetBlock2D|GroupNorm|\w*(RMS_norm|DiTBlock)")
 """Worth compiling in any model, beside the blocks that it declares."""
 RECOMPILE_LIMIT = 256
-COMPILER_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+SPEED_ERRORS = (RuntimeError, torch._dynamo.exc.FailOnRecompileLimitHit)
+"""What a quicker path may raise, in compiling or in running, where the stock one would not."""
 
 
 def configure_compiler(on_compiling: Callable[[bool], None]) -> None:

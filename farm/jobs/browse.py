@@ -6,7 +6,6 @@ from farm.db import Row, Tx
 from farm.fleet import tallies
 from farm.jobs import records
 from farm.jobs.lanes import RUNNING
-from farm.spec.errors import NotFound
 
 
 def of_models(
@@ -14,13 +13,7 @@ def of_models(
 ) -> list[Row]:
     """Newest first, or oldest. The records have no place in the queue."""
     conditions = ["j.account_id = %(account)s", "j.model = ANY(%(models)s)", *["j.status = %(status)s"] * bool(status)]
-    cursor = None
-    if after:
-        cursor = tx.first(
-            "SELECT seq FROM jobs WHERE id = %(id)s AND account_id = %(account)s", id=after, account=account_id
-        )
-        if cursor is None:
-            raise NotFound("The job named by `after` doesn't exist.", "after")
+    if cursor := records.cursor_at(tx, account_id, after):
         conditions.append(f"j.seq {'>' if oldest else '<'} %(seq)s")
     return tx.all(
         f"{records.MANY} WHERE {' AND '.join(conditions)} ORDER BY j.seq {'' if oldest else 'DESC'} LIMIT %(limit)s",
@@ -28,7 +21,7 @@ def of_models(
         models=list(models),
         status=status,
         limit=limit,
-        **(cursor or {}),
+        **cursor,
     )
 
 

@@ -61,20 +61,24 @@ def of_batch(tx: Tx, account_id: int, batch_id: str) -> list[Row]:
     return rows
 
 
+def cursor_at(tx: Tx, account_id: int, after: str | None) -> Row:
+    """The `seq` that a page goes on from; nothing for the first page."""
+    if not after:
+        return {}
+    statement = "SELECT seq FROM jobs WHERE id = %(id)s AND account_id = %(account)s"
+    if cursor := tx.first(statement, id=after, account=account_id):
+        return cursor
+    raise NotFound("The job named by `after` doesn't exist.", "after")
+
+
 def page(tx: Tx, account_id: int, limit: int, after: str | None, **equal: str | None) -> list[Row]:
     """Newest first. `equal` holds columns to filter by; their names come from code, never from users."""
     conditions = [f"j.{column} = %({column})s" for column, value in equal.items() if value]
-    cursor = None
-    if after:
-        cursor = tx.first(
-            "SELECT seq FROM jobs WHERE id = %(id)s AND account_id = %(account)s", id=after, account=account_id
-        )
-        if cursor is None:
-            raise NotFound("The job named by `after` doesn't exist.", "after")
+    if cursor := cursor_at(tx, account_id, after):
         conditions.append("j.seq < %(seq)s")
     where = " AND ".join(["j.account_id = %(account)s", *conditions])
     statement = f"{MANY} WHERE {where} ORDER BY j.seq DESC LIMIT %(limit)s"
-    rows = tx.all(statement, account=account_id, limit=limit, **equal, **(cursor or {}))
+    rows = tx.all(statement, account=account_id, limit=limit, **equal, **cursor)
     forecast.annotate(tx, account_id, rows)
     return rows
 

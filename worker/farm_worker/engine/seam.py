@@ -74,15 +74,11 @@ Ask = Callable[[Call], Any]
 def answered_by(helper: Callable[[Call, Ask], Any]) -> Iterator[None]:
     """On this thread, calls go to the helper first, along with the way to ask further."""
     further = getattr(_here, "ask", _park)
-    _here.ask = partial(_through, helper, further)
+    _here.ask = lambda call: helper(call, further)
     try:
         yield
     finally:
         _here.ask = further
-
-
-def _through(helper: Callable[[Call, Ask], Any], further: Ask, call: Call) -> Any:
-    return helper(call, further)
 
 
 def _park(call: Call) -> Any:

@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from farm.models import presets
 from farm.models.entry import UPLOADED, Entry
 from farm.spec.errors import SetupError
+from farm.spec.weights import INDEXES
 from farm_worker.pipelines import hub
 from farm_worker.protocol import Downloading, Sender
 
 REMEMBER_FROM_BYTES = 2**26
-INDEXES = ("model_index.json", hub.MODULAR_INDEX)
 
 
 @dataclass(frozen=True)

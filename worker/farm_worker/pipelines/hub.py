@@ -12,9 +12,10 @@ from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
 from farm.spec.errors import SetupError
+from farm.spec.weights import INDEXES
 from farm_worker.engine import faults
 
-MODULAR_INDEX = "modular_model_index.json"
+INDEX, MODULAR_INDEX = INDEXES
 SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 Progress = Callable[[int, int], None]
 
@@ -30,7 +31,7 @@ def download_folder(repository: str, revision: str | None, variant: str | None, 
     """The folder is named for its commit."""
     files = needed(_listing(repository, revision), variant)
     with _watched(repository, sum(files.values()), progress):
-        if MODULAR_INDEX not in files or "model_index.json" in files:
+        if MODULAR_INDEX not in files or INDEX in files:
             try:
                 return Path(
                     DiffusionPipeline.download(repository, revision=revision, variant=variant, use_safetensors=True)

@@ -22,13 +22,13 @@ def request(path, key):
     return f"GET {path} HTTP/1.1\r\nHost: farm\r\nAuthorization: Bearer {key}\r\n\r\n".encode()
 
 
-async def reads_per_second(port, message, seconds):
-    """On bare sockets, since the client shares the cores with the servers.
+async def reads_per_second(port, messages, seconds):
+    """On bare sockets, since the client shares the cores with the servers. Each connection reads a job of its own.
 
     It connects anew every so often, because gunicorn may hand all the connections to one process.
     """
 
-    async def reader():
+    async def reader(message):
         incoming, outgoing = await asyncio.open_connection("127.0.0.1", port)
         count, deadline = 0, time.monotonic() + ROUND_SECONDS
         while time.monotonic() < deadline:
@@ -42,7 +42,7 @@ async def reads_per_second(port, message, seconds):
 
     started, count = time.monotonic(), 0
     while time.monotonic() < started + seconds:
-        count += sum(await asyncio.gather(*(reader() for _ in range(CONNECTIONS))))
+        count += sum(await asyncio.gather(*map(reader, messages)))
     return count / (time.monotonic() - started)
 
 
@@ -66,25 +66,29 @@ async def beside_streams(port, key, jobs, target, seconds):
 
 
 def reads(site, baseline, folder, seconds):
-    ours = {"finished": site.client.generate(model="sleeper", num_inference_steps=1).id}
-    ours["running"] = site.client.submit("red").id
+    def submit(**fields):
+        return [job.id for job in site.client.submit_batch([fields] * CONNECTIONS).jobs]
+
+    def submit_theirs():
+        return [job["id"] for job in baseline.submit([{"model": folder}] * CONNECTIONS)]
+
+    ours = {"finished": [site.client.wait(job).id for job in submit(model="sleeper", num_inference_steps=1)]}
+    ours |= {"running": submit(prompt="red"), "queued": submit(prompt="red")}
     with site.db.begin() as tx:
-        transitions.start(tx, [ours["running"]], "nobody", 3600)
-    ours["queued"] = site.client.submit("red").id
-    theirs = {"finished": baseline.submit([{"model": folder}])[0]["id"]}
+        transitions.start(tx, ours["running"], "nobody", 3600)
+    theirs = {"finished": submit_theirs()}
     site.sql("UPDATE baseline_jobs SET status = 'succeeded' RETURNING 1")
-    theirs["running"] = theirs["queued"] = baseline.submit([{"model": folder}])[0]["id"]
+    theirs["running"] = theirs["queued"] = submit_theirs()
     port = urlsplit(site.url).port
-    for kind in ours:
-        target = (port, request(f"/v1/jobs/{ours[kind]}", site.key))
-        found = asyncio.run(
-            rates({"farm": target, "baseline": (baseline.port, request(f"/jobs/{theirs[kind]}", ""))}, seconds)
-        )
+    targets = {kind: (port, [request(f"/v1/jobs/{job}", site.key) for job in jobs]) for kind, jobs in ours.items()}
+    for kind, target in targets.items():
+        other = (baseline.port, [request(f"/jobs/{job}", "") for job in theirs[kind]])
+        found = asyncio.run(rates({"farm": target, "baseline": other}, seconds))
         say(
             f"status of a {kind} job: {found['farm']:.0f}/s; baseline {found['baseline']:.0f}/s; "
             f"{found['farm'] / found['baseline']:.2f}x"
         )
-    target = (port, request(f"/v1/jobs/{ours['finished']}", site.key))
+    target = targets["finished"]
     watched = site.client.submit_batch([{"prompt": "red"}] * 1000).jobs
     alone = asyncio.run(reads_per_second(*target, 22))
     crowded = asyncio.run(beside_streams(port, site.key, watched, target, 22))

@@ -1,5 +1,7 @@
 """For queued jobs: the place in the queue, the time until they should be done, and what holds them up."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,9 +11,12 @@ from farm.fleet.timings import MODEL_RATE
 from farm.jobs.lanes import READY, RUNNING, SERVED
 
 POSITION_LIMIT = 1000
+PRIORITY_STEP = 2**48
+"""More than any `seq`, so that one number gives a job's turn in its account."""
 
 OUTLOOK = f"""
-SELECT ARRAY(SELECT seq FROM jobs WHERE {READY} AND account_id = %(account)s AND (-priority, seq) <= (%(rank)s, %(seq)s)
+SELECT ARRAY(SELECT seq - priority * {PRIORITY_STEP} FROM jobs
+             WHERE {READY} AND account_id = %(account)s AND (-priority, seq) < (%(rank)s, %(seq)s)
              ORDER BY -priority, seq LIMIT {POSITION_LIMIT}) AS own,
        (SELECT json_agg(s) FROM ({SUPPLY} WHERE m.name = ANY({planned_once("models")})) s) AS supplies,
        (SELECT max_running FROM accounts WHERE id = %(account)s AND max_running > 0
@@ -38,20 +43,28 @@ class Line:
     each_seconds: float
 
 
-def annotate(tx: Tx, account_id: int, records: Sequence[Row]) -> None:
-    """Fill in the records of one account's jobs."""
-    if not (ready := [record for record in records if record["ready"]]):
-        return
+def annotate(tx: Tx, records: Sequence[Row]) -> None:
+    """Fill in the records of the jobs that are ready to run, at one statement for each account."""
+    ready = defaultdict(list)
+    for record in records:
+        if record["ready"]:
+            ready[record["account_id"]].append(record)
+    for account_id, own in ready.items():
+        _annotate(tx, account_id, own)
+
+
+def _annotate(tx: Tx, account_id: int, ready: Sequence[Row]) -> None:
     rank, seq = max((-record["priority"], record["seq"]) for record in ready)
     found = tx.one(OUTLOOK, account=account_id, rank=rank, seq=seq, models=list({record["model"] for record in ready}))
     supplies = {supply["model"]: Supply(**supply) for supply in found["supplies"]}
     lines = sorted((Line(**line) for line in found["lines"] or []), key=lambda line: (line.served_at, line.account_id))
-    ranks = dict(zip(found["own"], range(POSITION_LIMIT), strict=False))
     capped = found["cap"] and f"This account may run {found['cap']} at once."
     for record in ready:
+        # The job itself may have left the queue since its record was read.
+        ahead = bisect_left(found["own"], record["seq"] - record["priority"] * PRIORITY_STEP)
         supply, position, seconds = supplies[record["model"]], POSITION_LIMIT, 0.0
-        if record["seq"] in ranks:
-            position, seconds = place(lines, account_id, record["priority"], ranks[record["seq"]])
+        if ahead < POSITION_LIMIT:
+            position, seconds = place(lines, account_id, record["priority"], ahead)
         obstacle = supply.obstacle(record["needs_mb"])
         record |= {"queue_position": position, "waiting": obstacle or capped, "loading": supply.loading > 0}
         if record["seconds"] and position < POSITION_LIMIT and not obstacle:

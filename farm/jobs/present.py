@@ -4,7 +4,7 @@ import hmac
 import re
 import time
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from farm.db import Row
 from farm.spec.job import FILE_TYPES, Job, Output
@@ -55,7 +55,7 @@ class Presenter:
         poster = next(posters, None)
         return Output(
             **file["facts"],
-            url_expires_at=datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=self.link_seconds),
+            url_expires_at=datetime.fromtimestamp(int(time.time()) + self.bucket.lasting(self.link_seconds), UTC),
             url=self.bucket.link(file["key"], self.link_seconds, stem + suffix),
             poster_url=poster and self.bucket.link(poster, self.link_seconds, f"{stem}.jpg"),
         )

@@ -3,7 +3,9 @@
 `account_id + 0` keeps the planner from choosing the account's index where another column is narrower.
 """
 
-from farm.db import Row, Tx
+from collections.abc import Iterable
+
+from farm.db import Row, Tx, planned_once
 from farm.fleet.timings import JOB_SECONDS
 from farm.jobs import forecast
 from farm.jobs.lanes import NEVER, READY
@@ -13,7 +15,7 @@ CHANNEL = "farm_jobs"
 
 MANY = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.request, j.created_at, j.started_at, j.finished_at,
-       j.expires_at, j.error, j.progress, j.metrics, j.seq, j.priority, j.needs_mb,
+       j.expires_at, j.error, j.progress, j.metrics, j.account_id, j.seq, j.priority, j.needs_mb,
        NULL AS queue_position, false AS loading, {READY} AS ready,
        CASE WHEN j.status = 'queued' THEN {JOB_SECONDS} END AS seconds,
        CASE WHEN j.not_before = {NEVER} THEN (
@@ -33,32 +35,39 @@ def notify(tx: Tx, job_id: str) -> None:
     tx.run("SELECT pg_notify(%(channel)s, %(id)s)", channel=CHANNEL, id=job_id)
 
 
+def _read(tx: Tx, clauses: str, /, **values: object) -> list[Row]:
+    rows = tx.all(f"{MANY} {clauses}", **values)
+    forecast.annotate(tx, rows)
+    return rows
+
+
+def by_id(tx: Tx, job_ids: Iterable[str]) -> dict[str, Row]:
+    """Of any account: pass each through `owned`."""
+    return {row["id"]: row for row in _read(tx, f"WHERE j.id = ANY({planned_once('ids')})", ids=list(job_ids))}
+
+
+def owned(row: Row | None, account_id: int) -> Row:
+    if row is None or row["account_id"] != account_id:
+        raise NotFound("There is no such job.")
+    return row
+
+
 def get(tx: Tx, account_id: int, job_id: str) -> Row:
-    if row := tx.first(f"{MANY} WHERE j.id = %(id)s AND j.account_id + 0 = %(account)s", id=job_id, account=account_id):
-        forecast.annotate(tx, account_id, [row])
-        return row
-    raise NotFound("There is no such job.")
+    return owned(by_id(tx, [job_id]).get(job_id), account_id)
 
 
 def lock(tx: Tx, account_id: int, job_id: str) -> Row:
     """The job's bare row."""
     statement = "SELECT * FROM jobs WHERE id = %(id)s AND account_id + 0 = %(account)s FOR NO KEY UPDATE"
-    if row := tx.first(statement, id=job_id, account=account_id):
-        return row
-    raise NotFound("There is no such job.")
+    return owned(tx.first(statement, id=job_id, account=account_id), account_id)
 
 
 def of_batch(tx: Tx, account_id: int, batch_id: str) -> list[Row]:
     """In the order submitted."""
-    rows = tx.all(
-        f"{MANY} WHERE j.batch_id = %(id)s AND j.account_id + 0 = %(account)s ORDER BY j.seq",
-        id=batch_id,
-        account=account_id,
-    )
-    if not rows:
-        raise NotFound("There is no such batch.")
-    forecast.annotate(tx, account_id, rows)
-    return rows
+    clauses = "WHERE j.batch_id = %(id)s AND j.account_id + 0 = %(account)s ORDER BY j.seq"
+    if rows := _read(tx, clauses, id=batch_id, account=account_id):
+        return rows
+    raise NotFound("There is no such batch.")
 
 
 def cursor_at(tx: Tx, account_id: int, after: str | None) -> Row:
@@ -77,18 +86,14 @@ def page(tx: Tx, account_id: int, limit: int, after: str | None, **equal: str | 
     if cursor := cursor_at(tx, account_id, after):
         conditions.append("j.seq < %(seq)s")
     where = " AND ".join(["j.account_id = %(account)s", *conditions])
-    statement = f"{MANY} WHERE {where} ORDER BY j.seq DESC LIMIT %(limit)s"
-    rows = tx.all(statement, account=account_id, limit=limit, **equal, **cursor)
-    forecast.annotate(tx, account_id, rows)
-    return rows
+    clauses = f"WHERE {where} ORDER BY j.seq DESC LIMIT %(limit)s"
+    return _read(tx, clauses, account=account_id, limit=limit, **equal, **cursor)
 
 
 def next_up(tx: Tx, account_id: int, limit: int) -> list[Row]:
     """Its queued jobs that will start first."""
-    statement = f"{MANY} WHERE j.account_id = %(account)s AND {READY} ORDER BY -j.priority, j.seq LIMIT %(limit)s"
-    rows = tx.all(statement, account=account_id, limit=limit)
-    forecast.annotate(tx, account_id, rows)
-    return rows
+    clauses = f"WHERE j.account_id = %(account)s AND {READY} ORDER BY -j.priority, j.seq LIMIT %(limit)s"
+    return _read(tx, clauses, account=account_id, limit=limit)
 
 
 def stream_access(tx: Tx, job_id: str) -> Row | None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
-from urllib.parse import quote
+from urllib.parse import parse_qs, quote
 
 import boto3
 from boto3.exceptions import RetriesExceededError
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
+from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from farm.settings import Settings
@@ -18,7 +22,7 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 
-def _client(settings: Settings, endpoint: str | None) -> "S3Client":
+def _client(session: boto3.Session, endpoint: str | None) -> "S3Client":
     config = Config(
         signature_version="s3v4",
         s3={"addressing_style": "path" if endpoint else "auto"},
@@ -31,8 +35,6 @@ def _client(settings: Settings, endpoint: str | None) -> "S3Client":
         retries={"mode": "standard", "total_max_attempts": 2},
         max_pool_connections=64,
     )
-    secret = settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None
-    session = boto3.Session(settings.s3_access_key, secret, region_name=settings.s3_region)
     return session.client("s3", endpoint_url=endpoint, config=config)
 
 
@@ -57,10 +59,10 @@ class Bucket:
     def __init__(self, settings: Settings) -> None:
         self._name = settings.s3_bucket
         self._prefix = settings.s3_prefix.strip("/")
-        self._s3 = _client(settings, settings.s3_endpoint)
-        # The host is part of a signature, so links are signed for the address that users reach.
-        public = settings.s3_public_endpoint
-        self._signer = _client(settings, public) if public else self._s3
+        secret = settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None
+        self._session = boto3.Session(settings.s3_access_key, secret, region_name=settings.s3_region)
+        self._s3 = _client(self._session, settings.s3_endpoint)
+        self._public = settings.s3_public_endpoint
 
     def key(self, *parts: object) -> str:
         return "/".join(filter(None, [self._prefix, *map(str, parts)]))
@@ -101,6 +103,27 @@ class Bucket:
             self._s3.delete_object(Bucket=self._name, Key=key)
 
     def link(self, key: str, seconds: int, filename: str) -> str:
-        disposition = f"inline; filename*=UTF-8''{quote(filename, safe='')}"
-        target = {"Bucket": self._name, "Key": key, "ResponseContentDisposition": disposition}
-        return self._signer.generate_presigned_url("get_object", target, seconds)
+        """What `generate_presigned_url` gives, less the work of finding the bucket's address again for each link."""
+        address, region, service = self._scope
+        disposition = quote(f"inline; filename*=UTF-8''{quote(filename, safe='')}", safe="")
+        request = AWSRequest("GET", f"{address}{quote(key)}?response-content-disposition={disposition}")
+        credentials: Any = self._session.get_credentials()
+        S3SigV4QueryAuth(credentials.get_frozen_credentials(), service, region, seconds).add_auth(request)
+        return str(request.url)
+
+    def lasting(self, seconds: int) -> int:
+        """How long a link made now is sure to work. One that a role's temporary credentials signed ends with them."""
+        credentials = self._session.get_credentials()
+        while isinstance(credentials, RefreshableCredentials) and seconds and credentials.refresh_needed(seconds):
+            seconds = seconds * 3 // 4
+        return seconds
+
+    @cached_property
+    def _scope(self) -> tuple[str, str, str]:
+        """The host is part of a signature, so links are signed for the address that users reach."""
+        client = _client(self._session, self._public) if self._public else self._s3
+        with _translated():
+            sample = client.generate_presigned_url("get_object", {"Bucket": self._name, "Key": "x"})
+        address, _, query = sample.partition("x?")
+        region, service = parse_qs(query)["X-Amz-Credential"][0].split("/")[-3:-1]
+        return address, region, service

@@ -110,6 +110,20 @@ def test_another_accounts_ids_are_404_wherever_they_appear(desk, account, tmp_pa
             stranger.request(*route.split())
 
 
+def test_reads_that_arrive_together_each_get_their_own_job_as_it_now_is(desk, account):
+    def cancel_and_read(client, stranger):
+        job = client.submit("red").id
+        before = client.get(job)
+        with pytest.raises(NotFound):
+            stranger.get(job)
+        client.cancel(job)
+        return before.id == job, before.status, client.get(job).status
+
+    clients = [desk.client, account[0]] * 20
+    with ThreadPoolExecutor(16) as pool:
+        assert set(pool.map(cancel_and_read, clients, reversed(clients))) == {(True, "queued", "canceled")}
+
+
 def test_keys_are_stored_hashed_and_rotate_without_orphaning_jobs(desk, account):
     old, issued = account
     job = old.submit("red")

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from farm import Client, workers
 from farm.fleet import commands, tallies, usage
-from farm.jobs import batches, claim, lanes, transitions
+from farm.jobs import batches, claim, forecast, lanes, records, transitions
 from farm.spec.admin import Worker
 from farm.spec.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from farm.spec.job import Failure
@@ -45,6 +45,14 @@ def test_accounts_take_turns_and_positions_foretell_the_order(desk, clerk):
     order = [few[0], many[1], few[1], many[2], many[3]]
     assert [clients[job not in many].get(job).queue_position for job in order] == [1, 2, 3, 4, 5]
     assert [clerk.claim().job_id for _ in order] == [job.id for job in order]
+
+
+def test_a_job_that_is_claimed_while_it_is_being_read_keeps_its_place(clerk):
+    job = clerk.submit()
+    record = clerk.do(lambda tx: tx.one(f"{records.MANY} WHERE id = %(id)s", id=job))
+    clerk.claim()
+    clerk.do(forecast.annotate, [record])
+    assert record["queue_position"] == 1
 
 
 def test_a_cap_holds_however_many_workers_claim_at_once(desk, clerk):

@@ -117,8 +117,12 @@ class Card(Value):
     input_kinds: dict[str, InputKind] = {"image": "image", "video": "video"}
     input_sets: list[list[str]] = []
     """Each is what one pipeline takes together, so a job's inputs must all be in one. Empty: any go together."""
+    input_defaults: list[dict[str, Any]] = []
+    """For each of `input_sets`: the defaults in which its pipeline differs from `parameters`."""
     input_needs: dict[str, list[str]] = {}
     """For an input or a parameter: the inputs or parameters without which it has no effect."""
+    thresholds: dict[str, tuple[str, float]] = {}
+    """For an input or a parameter: another parameter, and the value that it must pass for the first to have effect."""
     ignored: list[str] = []
     """Parameters that have no effect with these weights or this scheduler, and so may only keep their defaults."""
     sound: Sound | None = None

@@ -1,4 +1,15 @@
-"""Every change of a job's status. Each locks the job's row, and writes the outbox in the same transaction."""
+"""Every change of a job's status. Each locks the job's row, and writes the outbox in the same transaction.
+
+queued  -> running    start
+running -> queued     set_back, expire_leases
+running -> succeeded  succeed
+running -> failed     fail; set_back or expire_leases, once `setbacks` allows no more
+queued  -> failed     fail_unservable, advance_stages
+either  -> failed     fail_overdue
+either  -> canceled   cancel
+
+The database itself refuses to leave a final state.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -52,11 +63,11 @@ def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics,
     if job["attempt"] == 1:
         timings.observe(tx, job, metrics.gpu_seconds)
     progress = Progress(fraction=1, step=steps or 0, total_steps=steps, eta_seconds=0)
-    _finish(tx, job | {"metrics": metrics.model_dump()}, "succeeded", progress=progress)
+    _finish(tx, [job | {"metrics": metrics.model_dump()}], "succeeded", progress=progress)
 
 
 def fail(tx: Tx, lease: Lease, failure: Failure) -> None:
-    _finish(tx, hold(tx, lease), "failed", failure)
+    _finish(tx, [hold(tx, lease)], "failed", failure)
 
 
 def set_back(tx: Tx, lease: Lease, setback: Setback, cause: Failure, *, shared: bool = False) -> None:
@@ -75,7 +86,7 @@ def set_back(tx: Tx, lease: Lease, setback: Setback, cause: Failure, *, shared: 
     if after.failure and setback == "out_of_memory" and (more := workers.outgrown(tx, attempt["worker"], job["model"])):
         after, needs_mb = replace(before, thrift=Thrift.ALONE), more
     if after.failure:
-        _finish(tx, job, "failed", after.failure)
+        _finish(tx, [job], "failed", after.failure)
         return
     usage.charge(tx, job, _used(job), succeeded=False)
     tx.run(
@@ -96,7 +107,7 @@ def cancel(tx: Tx, account_id: int, job_id: str) -> bool:
     """It takes effect here and now. Returns whether a worker had the job, and will find its lease gone."""
     job = records.lock(tx, account_id, job_id)
     if job["finished_at"] is None:
-        _finish(tx, job, "canceled")
+        _finish(tx, [job], "canceled")
     return bool(job["status"] == "running")
 
 
@@ -115,20 +126,14 @@ def expire_leases(tx: Tx, lease_seconds: float) -> list[Row]:
 
 def fail_overdue(tx: Tx) -> list[Row]:
     jobs = _sweep(tx, "finished_at IS NULL AND deadline_at < now()")
-    for job in jobs:
-        _finish(tx, job, "failed", LATE)
+    _finish(tx, jobs, "failed", LATE)
     return jobs
 
 
 def fail_unservable(tx: Tx, model: str, cause: str) -> list[Row]:
     jobs = _sweep(tx, f"{READY} AND model = %(model)s", model=model)
-    for job in jobs:
-        _finish(tx, job, "failed", Failure(code="model_unavailable", message=f"No worker can run {model}. {cause}"))
+    _finish(tx, jobs, "failed", Failure(code="model_unavailable", message=f"No worker can run {model}. {cause}"))
     return jobs
-
-
-def _sweep(tx: Tx, condition: str, **values: object) -> list[Row]:
-    return tx.all(f"SELECT * FROM jobs WHERE {condition} LIMIT {SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED", **values)
 
 
 def advance_stages(tx: Tx) -> list[Row]:
@@ -142,13 +147,21 @@ def advance_stages(tx: Tx) -> list[Row]:
     return seen
 
 
+def _sweep(tx: Tx, condition: str, **values: object) -> list[Row]:
+    return tx.all(f"SELECT * FROM jobs WHERE {condition} LIMIT {SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED", **values)
+
+
 def _used(job: Row) -> float:
     """By its open attempt, as of the last renewal."""
     return float((job["metrics"] or {}).get("gpu_seconds", 0)) if job["status"] == "running" else 0
 
 
-def _finish(tx: Tx, job: Row, status: Status, failure: Failure | None = None, progress: Progress | None = None) -> None:
-    if _close(tx, job, status, failure, progress):
+def _finish(
+    tx: Tx, jobs: Sequence[Row], status: Status, failure: Failure | None = None, progress: Progress | None = None
+) -> None:
+    """All are closed first: one may be a stage of another, and SKIP LOCKED doesn't skip this transaction's locks."""
+    awaited = [_close(tx, job, status, failure, progress) for job in jobs]
+    if any(awaited):
         advance_stages(tx)
 
 

@@ -90,3 +90,11 @@ def test_retrying_a_stage_follows_the_retry_of_its_source(desk):
     assert desk.client.retry(sequel).request["inputs"] == {"video": again.id}
     clerk.finish()
     assert clerk.claim()
+
+
+def test_a_source_and_its_stage_may_run_out_of_time_together(desk):
+    source = (clerk := Clerk(desk)).submit(deadline_seconds=0.001)
+    sequel = clerk.submit(inputs={"video": source}, deadline_seconds=0.001)
+    until(lambda: desk.sql("SELECT bool_and(deadline_at < now()) AS late FROM jobs")[0]["late"])
+    clerk.do(transitions.fail_overdue)
+    assert [desk.client.get(job).error.code for job in (source, sequel)] == ["deadline_exceeded"] * 2

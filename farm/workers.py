@@ -30,7 +30,7 @@ class Rivals:
 def report(
     tx: Tx, worker: Worker, unfit_versions: dict[str, int], lease_seconds: float, busy_seconds: float | None = None
 ) -> None:
-    """Being unfit holds for one version of a model, so that adding it again gives it a new chance at once."""
+    """`unfit_versions` are those that it failed to load. Adding a model again gives it a new chance at once."""
     tx.run(
         f"""INSERT INTO workers SELECT * FROM jsonb_populate_record(NULL::workers,
                 %(row)s::jsonb || jsonb_build_object('alive_until', now() + make_interval(secs => %(lease)s)))
@@ -108,7 +108,7 @@ def outgrown(tx: Tx, worker: str, model: str) -> int | None:
 
 
 def unservable(tx: Tx) -> dict[str, str]:
-    """The models for which every live worker that would take them is unfit, each with one worker's cause."""
+    """The models that every live worker that would take them has failed to load, each with one worker's cause."""
     rows = tx.all(
         f"""SELECT m.name, min(w.unfit->>m.name) AS cause
             FROM workers w JOIN models m ON (w.unfit_versions->>m.name)::int = m.version

@@ -1,6 +1,7 @@
 """Taking jobs from a lane."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from farm.db import Row, Tx
 from farm.jobs import transitions
@@ -30,6 +31,12 @@ class Claim:
     shape: str
     thrift: Thrift
     priority: int
+    account_id: int
+
+    @classmethod
+    def of(cls, job: Row) -> Self:
+        lease, thrift = Lease(job["id"], job["attempt"]), Thrift(job["thrift"])
+        return cls(lease, job["model"], job["request"], job["shape"], thrift, job["priority"], job["account_id"])
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,4 @@ def take(tx: Tx, worker: Claimant, lane: Lane, joining: str | None = None, most:
         running = tx.one(f"SELECT {RUNNING.format(account='%(id)s')} AS n", id=lane.account_id)["n"]
         most = max(0, min(most, lane.cap - running))
     ids = [row["id"] for row in tx.all(TAKE, **vars(lane), gpu_mb=worker.gpu_mb, joining=joining, most=most)]
-    jobs = transitions.start(tx, ids, worker.id, worker.lease_seconds) if ids else []
-    return [
-        Claim(Lease(j["id"], j["attempt"]), j["model"], j["request"], j["shape"], Thrift(j["thrift"]), j["priority"])
-        for j in jobs
-    ]
+    return [Claim.of(job) for job in transitions.start(tx, ids, worker.id, worker.lease_seconds)] if ids else []

@@ -8,6 +8,8 @@ from farm.spec.thrift import Thrift
 MOST_CRASHES = 3
 MOST_LOSSES = 20
 LONGEST_WAIT = 30
+UNFIT, UNFIT_LOSSES = "worker_unfit", 4
+"""A worker's trouble counts as that many lost leases. The job may be its cause: it may be what fills every disk."""
 MEMORY_ADVICE = (
     "The job ran out of memory even alone and with weights offloaded. "
     "Ask for a smaller size or fewer frames, or add a worker with more memory."
@@ -32,6 +34,9 @@ def judge(before: Standing, setback: Setback, cause: Failure, *, advanced: bool,
         return replace(before, thrift=Thrift(thrift))
     if setback == "crashed" and shared:
         return replace(before, thrift=max(before.thrift, Thrift.ALONE))
+    if cause.code == UNFIT and not advanced:
+        losses = before.losses + UNFIT_LOSSES
+        return replace(before, losses=losses, failure=cause if losses >= MOST_LOSSES else None)
     if setback == "released" or advanced:
         return before
     if setback == "lost":

@@ -7,7 +7,7 @@ sends one byte at a time hold a thread for ever.
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from functools import cache
 from pathlib import Path
@@ -86,7 +86,9 @@ def post(policy: Policy, url: str, headers: Mapping[str, str], body: bytes, seco
     return asyncio.run(exchange(policy.screen(url)))
 
 
-def download(policy: Policy, url: str, path: Path, most_bytes: int, seconds: float) -> None:
+def download(policy: Policy, url: str, path: Path, most_bytes: int, seconds: float, check: Callable[[], None]) -> None:
+    """`check` is called a few times a second, and may raise to break the download off."""
+
     async def exchange(target: httpx2.URL) -> None:
         async with _client(seconds, target) as client:
             for _ in range(REDIRECTS + 1):
@@ -96,12 +98,18 @@ def download(policy: Policy, url: str, path: Path, most_bytes: int, seconds: flo
                     target = policy.screen(str(target.join(reply.headers["Location"])))
             raise InvalidRequest(f"The URL redirects more than {REDIRECTS} times.")
 
-    asyncio.run(exchange(policy.screen(url)))
+    async def watched() -> None:
+        task = asyncio.create_task(exchange(policy.screen(url)))
+        while not (await asyncio.wait([task], timeout=0.2))[0]:
+            check()
+        task.result()
+
+    asyncio.run(watched())
 
 
 async def _save(reply: httpx2.Response, host: str, path: Path, most_bytes: int) -> None:
     if not reply.is_success:
-        passing = reply.is_server_error or reply.status_code == 429
+        passing = reply.is_server_error or reply.status_code in (408, 429)
         raise (Unreachable if passing else InvalidRequest)(f"{host} answered {reply.status_code}.")
     too_large = InvalidRequest(f"The file is larger than the limit of {most_bytes} bytes.")
     if int(reply.headers.get("Content-Length", 0)) > most_bytes:

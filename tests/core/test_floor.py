@@ -20,7 +20,7 @@ class Scene:
         self.floor = floors.Floor(self.engine)
 
     def arrive(self, ticket, priority=0, thrift=Thrift.NONE, resumes=True):
-        claim = Claim(Lease(ticket, 1), "demo", {"quality": "lossless"}, "shape", thrift, priority)
+        claim = Claim(Lease(ticket, 1), "demo", {"quality": "lossless"}, "shape", thrift, priority, 1)
         attempt = Mock(ticket=ticket, claim=claim, latest=None)
         attempt.model.card.abilities = SimpleNamespace(interleaves=True, resumes=resumes)
         self.floor.add(attempt)
@@ -71,6 +71,13 @@ def test_a_job_that_must_be_alone_leaves_before_an_urgent_one_enters(scene):
     assert (scene.started(), alone.stop.called) == (["alone"], True)
     scene.floor.on_left("alone"), scene.floor.tend()
     assert scene.started() == ["alone", "urgent"]
+
+
+def test_slow_inputs_stop_a_worker_from_taking_their_own_accounts_jobs_only(scene):
+    for number, account in enumerate([7] * (floors.MOST_SLOW + 1) + [8]):
+        scene.floor.add(Mock(ticket=number, claim=Claim(Lease("job", 1), "demo", {}, "shape", Thrift.NONE, 0, account)))
+        scene.floor.seats[number].since = -floors.FETCH_SECONDS - 1
+    assert (scene.floor.work(), scene.floor.is_swamped(), scene.floor.stalled_accounts()) == (None, False, {7})
 
 
 def test_stacked_jobs_share_the_time_and_a_whole_stack_may_be_publishing(scene):

@@ -74,7 +74,7 @@ def test_the_address_that_was_checked_is_the_one_that_is_used(receiver, monkeypa
 )
 def test_a_download_is_checked_at_every_hop_and_capped(tmp_path, answer, complaint):
     with Receiver(answer) as server, pytest.raises(InvalidRequest, match=complaint):
-        http.download(LOCAL, server.url, tmp_path / "file", 100, 5)
+        http.download(LOCAL, server.url, tmp_path / "file", 100, 5, lambda: None)
 
 
 def test_a_server_that_drips_runs_out_of_time_and_the_error_keeps_the_urls_secret():

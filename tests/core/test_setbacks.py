@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from farm.jobs.setbacks import MOST_LOSSES, Standing, judge
+from farm.jobs.setbacks import MOST_LOSSES, UNFIT, Standing, judge
 from farm.spec.job import Failure
 from farm.spec.thrift import Thrift
 
@@ -26,6 +26,13 @@ def test_a_job_that_never_advances_always_ends(setbacks, shared):
 def test_an_attempt_that_advanced_is_free(setback):
     worn = Standing(2, MOST_LOSSES - 1, Thrift.ALONE)
     assert judge(worn, setback, CAUSE, advanced=True, shared=False) == worn
+
+
+def test_a_job_on_which_worker_after_worker_turns_unfit_ends_at_the_fifth():
+    standing, full, failures = FRESH, Failure(code=UNFIT, message="No space left."), []
+    for _ in range(5):
+        failures.append((standing := judge(standing, "released", full, advanced=False, shared=False)).failure)
+    assert failures == [None] * 4 + [full]
 
 
 def test_memory_is_spared_rung_by_rung():

@@ -102,11 +102,12 @@ def test_compiling_costs_neither_the_engine_nor_the_lease(site, tmp_path):
     assert (outcomes(job), job.metrics.compiled) == (["succeeded"], True)
 
 
-def test_a_full_disk_makes_a_worker_unfit_and_costs_the_job_nothing(site):
+def test_a_full_disk_makes_a_worker_unfit_and_fails_no_job(site):
     site.start("worker-full", "worker-spare", "api", "keeper", lease_seconds=60)
     site.send("worker-spare", signal.SIGSTOP)
     site.process("worker-full").rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
     job = site.client.submit("red", num_inference_steps=2, format="frames")
     assert "File too large" in until(lambda: site.worker("worker-full")["unfit"])["demo"]
+    assert site.worker("worker-full")["unfit_versions"] == {}, "with no other worker, the keeper would fail the queue"
     site.send("worker-spare", signal.SIGCONT)
     assert outcomes(site.client.wait(job)) == ["released", "succeeded"]

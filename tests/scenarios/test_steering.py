@@ -104,14 +104,17 @@ def test_stages_and_a_batchs_webhook_go_through_the_whole_farm(farm, receiver):
     assert clips.meaning(clips.frames_of(farm.client.get(batch["jobs"][0]["id"]))) == ("red", "left")
 
 
-def test_a_slow_input_url_doesnt_hold_the_gpu(farm):
+def test_a_slow_input_url_doesnt_hold_the_gpu_nor_outlast_a_cancel(farm):
     picture, release = (
         httpx2.get(farm.client.generate(PROMPT, num_inference_steps=1).outputs[0].poster_url),
         threading.Event(),
     )
     with Receiver(lambda request: release.wait(60) and request.reply(200, picture.content)) as slow:
         stuck = farm.client.submit(PROMPT, inputs={"image": slow.url}, num_inference_steps=1, priority=1)
+        dropped = farm.client.submit(PROMPT, inputs={"image": slow.url}, num_inference_steps=1, priority=1)
         farm.client.generate(PROMPT, num_inference_steps=1)
-        assert farm.client.get(stuck).status == "running"
+        assert [farm.client.get(job).status for job in (stuck, dropped)] == ["running"] * 2
+        farm.client.cancel(dropped)
+        until(lambda: farm.worker("worker")["jobs"] == [stuck.id], 30)
         release.set()
         assert [attempt.outcome for attempt in farm.client.wait(stuck).attempts] == ["succeeded"]

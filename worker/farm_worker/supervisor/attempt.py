@@ -3,8 +3,8 @@
 import shutil
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -13,10 +13,12 @@ import structlog
 
 from farm.jobs import transitions
 from farm.jobs.claim import Claim
+from farm.jobs.setbacks import UNFIT
 from farm.models.resolve import resolve
-from farm.outbound.http import Unreachable
+from farm.outbound import http
 from farm.outbound.policy import Policy
 from farm.services import Services
+from farm.spec import limits
 from farm.spec.errors import FarmError, LeaseLost, SetupError, Unavailable
 from farm.spec.job import Failure, Setback
 from farm.spec.request import JobRequest
@@ -38,6 +40,7 @@ from farm_worker.supervisor.previews import Previews
 from farm_worker.supervisor.publisher import Publisher
 from farm_worker.supervisor.transfers import Transfers
 
+URL_SECONDS = 300
 HANDED_BACK = Failure(code="released", message="The worker handed the job back.")
 SETBACKS: dict[Ending, Setback] = {"errored": "errored", "crashed": "crashed", "out_of_memory": "out_of_memory"}
 
@@ -93,42 +96,59 @@ class Attempt:
         ended = self._outcome()
         self._previews.close()
         self.stop()
-        with suppress(LeaseLost, Unavailable):  # then the lease runs out, and the keeper requeues the job
-            self._transfers.abandon()
+        try:
+            self._record(ended)
+        except Exception:  # noqa: BLE001 - the task boundary. An attempt that never closed would be renewed for ever.
+            self._log.exception("ending_not_recorded", effect="the lease runs out")
+        self._log.info("attempt_ended", how=ended.how, cause=ended.cause and ended.cause.message)
+        shutil.rmtree(self._workspace.path, ignore_errors=True)
+        on_close(Closed(ended))
+
+    def _record(self, ended: Ended) -> None:
+        try:
             if ended.how == "failed" and ended.cause:
                 self._transfers.write(transitions.fail, ended.cause)
             elif ended.how != "rendered":
                 setback = SETBACKS.get(ended.how, "released")
                 self._transfers.write(transitions.set_back, setback, ended.cause or HANDED_BACK, shared=ended.shared)
-        self._log.info("attempt_ended", how=ended.how, cause=ended.cause and ended.cause.message)
-        shutil.rmtree(self._workspace.path, ignore_errors=True)
-        on_close(Closed(ended))
+        except LeaseLost:
+            self._transfers.abandon()
 
     def _outcome(self) -> Ended:
-        stopped = Ended(self.ticket, "stopped")
+        how: Ending
         try:
             return self._render()
         except LeaseLost:
-            return stopped
+            return Ended(self.ticket, "stopped")
+        except SetupError as error:
+            how, cause = "unfit", Failure(code=UNFIT, message=error.message)
         except FarmError as error:
-            blame: dict[type, Ending] = {Unavailable: "stopped", SetupError: "unfit", Unreachable: "errored"}
+            blame: dict[type, Ending] = {Unavailable: "stopped", http.Unreachable: "errored"}
             how, cause = blame.get(type(error), "failed"), Failure(code=error.code, message=error.message)
         except OSError as error:
-            how, cause = "unfit", Failure(code="worker_unfit", message=f"Its scratch disk failed: {error.strerror}.")
+            how, cause = "unfit", Failure(code=UNFIT, message=f"The worker's scratch disk failed: {error.strerror}.")
         except Exception as error:  # noqa: BLE001 - the task boundary
             self._log.exception("attempt_failed")
             how, cause = "errored", Failure(code="render_failed", message=f"The worker hit {type(error).__name__}.")
-        return replace(stopped, how=how, cause=cause)
+        return Ended(self.ticket, how, cause)
 
     def _render(self) -> Ended:
         request = resolve(JobRequest.read(self.claim.request), self.model.card)
         self._workspace.path.mkdir(parents=True)
         publisher = Publisher(request, self.model.card, self._workspace, self._transfers)
-        first_part = publisher.prepare(self.model.edition, Policy(self._services.settings.outbound_allow))
+        first_part = publisher.prepare(self.model.edition, self._fetch)
         ended = Ended(self.ticket, "rendered") if first_part is None else self._begin(request, publisher, first_part)
         if ended.how == "rendered":
             publisher.publish(self.latest)
         return ended
+
+    def _fetch(self, url: str, path: Path) -> None:
+        def still_wanted() -> None:
+            if self._stopping.is_set():
+                raise LeaseLost("The attempt was stopped.")
+
+        policy = Policy(self._services.settings.outbound_allow)
+        http.download(policy, url, path, limits.FILE_BYTES, URL_SECONDS, still_wanted)
 
     def _begin(self, request: JobRequest, publisher: Publisher, first_part: int) -> Ended:
         claim = self.claim

@@ -1,6 +1,7 @@
 """The worker's attempts and their way through the engine: who may enter, who is paused, and whose time it is."""
 
 import time
+from collections import Counter
 from dataclasses import replace
 
 import structlog
@@ -12,8 +13,10 @@ from farm_worker.supervisor.dispatch import Work
 from farm_worker.supervisor.engine_slot import EngineSlot
 from farm_worker.supervisor.seat import Seat, foremost, room
 
-FETCH_SECONDS, MOST_FETCHING = 3, 4
+FETCH_SECONDS = 3
 """A job that is still fetching its inputs after this long gives up its place, and waits for one when it has them."""
+MOST_SLOW, MOST_SLOW_IN_ALL = 4, 32
+"""Past that many such jobs, the worker takes no more from their account, or from any."""
 PAUSE_SECONDS = 10
 """A job that has been paused this long is handed back, for any worker to resume."""
 MOST_PUBLISHING = 8
@@ -139,8 +142,8 @@ class Floor:
 
     def work(self) -> Work | None:
         """Paused jobs count too, since they go on when the others end."""
-        now = time.monotonic()
-        placed = [s for s in self.those("fetching", "ready", "inside") if not (s.decoding or self._slow(s, now))]
+        now, slow = time.monotonic(), self._slow()
+        placed = [seat for seat in self.those("fetching", "ready", "inside") if not (seat.decoding or seat in slow)]
         if not (seats := foremost(placed)):
             return None
         yields = all(seat.shares or seat.resumes for seat in placed)
@@ -148,9 +151,13 @@ class Floor:
 
     def is_swamped(self) -> bool:
         """With jobs that are off the GPU. A stack's worth may end at once, and that must not hold up the next."""
-        out, now = self.those("out"), time.monotonic()
+        out = self.those("out")
         most_out = max([MOST_PUBLISHING, *(4 * seat.company for seat in out[-1:])])
-        return len(out) >= most_out or sum(self._slow(seat, now) for seat in self.those("fetching")) > MOST_FETCHING
+        return len(out) >= most_out or len(self._slow()) > MOST_SLOW_IN_ALL
+
+    def stalled_accounts(self) -> set[int]:
+        counts = Counter(seat.attempt.claim.account_id for seat in self._slow())
+        return {account for account, count in counts.items() if count > MOST_SLOW}
 
     def busy_seconds(self) -> float | None:
         """Until it could take another job, if that is known."""
@@ -163,8 +170,8 @@ class Floor:
         if seat.closed and seat.state != "inside":
             del self.seats[seat.attempt.ticket]
 
-    def _slow(self, seat: Seat, now: float) -> bool:
-        return seat.state == "fetching" and now - seat.since > FETCH_SECONDS
+    def _slow(self) -> list[Seat]:
+        return [seat for seat in self.those("fetching") if time.monotonic() - seat.since > FETCH_SECONDS]
 
     def _can_join(self, seat: Seat) -> bool:
         peers = foremost(other for other in self.those("inside") if not other.decoding)

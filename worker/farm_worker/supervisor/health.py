@@ -19,6 +19,8 @@ class Unfit:
     version: int
     cause: str
     until: float
+    loading: bool
+    """The model wouldn't load. Only that can fail its whole queue: trouble in an attempt may be one job's doing."""
 
 
 class Health:
@@ -33,8 +35,8 @@ class Health:
     def unfit(self) -> dict[str, Unfit]:
         return {model: mark for model, mark in list(self._unfit.items()) if mark.until > time.monotonic()}
 
-    def mark_unfit(self, entry: Entry, cause: str) -> None:
-        self._unfit[entry.name] = Unfit(entry.version, cause, time.monotonic() + UNFIT_SECONDS)
+    def mark_unfit(self, entry: Entry, cause: str, loading: bool = True) -> None:
+        self._unfit[entry.name] = Unfit(entry.version, cause, time.monotonic() + UNFIT_SECONDS, loading)
 
     def loaded(self, entry: Entry) -> None:
         self._load_crashes.pop(entry.name, None)
@@ -51,7 +53,7 @@ class Health:
             self._failed_jobs.clear()
             self._rests = 0
         elif ended.cause and ended.how == "unfit":
-            self.mark_unfit(entry, ended.cause.message)
+            self.mark_unfit(entry, ended.cause.message, loading=False)
         elif ended.cause and ended.cause.code in ("engine_crashed", "render_failed", "non_finite_output"):
             self._failed_jobs += [] if ended.shared and ended.how == "crashed" else [job_id]
             self._last_cause = ended.cause.message

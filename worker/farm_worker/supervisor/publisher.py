@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +10,7 @@ from pathlib import Path
 from farm.jobs import checkpoints, transitions
 from farm.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.models.plan import make_plan
-from farm.outbound import http
-from farm.outbound.policy import Policy
-from farm.spec import limits
+from farm.outbound.http import Unreachable
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Metrics
@@ -22,7 +20,7 @@ from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Journalled, Stepped, Workspace
 from farm_worker.supervisor.transfers import Transfers
 
-FETCH_SECONDS = 300
+Fetch = Callable[[str, Path], None]
 
 
 class Publisher:
@@ -34,7 +32,7 @@ class Publisher:
         self._seconds: dict[str, float] = defaultdict(float)
         self._earlier: list[Artifact] = []
 
-    def prepare(self, edition: str, policy: Policy) -> int | None:
+    def prepare(self, edition: str, fetch: Fetch) -> int | None:
         """Fetch what the engine needs. Returns the first part to render, or None if all are done."""
         transfers, workspace = self._transfers, self._workspace
         self._earlier = transfers.write(checkpoints.begin, self._request, edition)
@@ -51,17 +49,17 @@ class Publisher:
             to_open = first <= self._plan.parts - len(self._plan.windows)
             for name in self._reader.names:
                 if to_open or name != self._plan.opening:
-                    self._fetch_input(name, policy)
+                    self._fetch_input(name, fetch)
         return first
 
-    def _fetch_input(self, name: str, policy: Policy) -> None:
+    def _fetch_input(self, name: str, fetch: Fetch) -> None:
         path = self._workspace.path / "input"
         if held := [found for found in self._earlier if found.role == "input" and found.facts["name"] == name]:
             self._transfers.download(held[0].key, path)
         else:
             try:
-                http.download(policy, self._request.inputs[name], path, limits.FILE_BYTES, FETCH_SECONDS)
-            except (InvalidRequest, http.Unreachable) as error:
+                fetch(self._request.inputs[name], path)
+            except (InvalidRequest, Unreachable) as error:
                 raise type(error)(f"inputs.{name}: {error.message}") from None
         self._reader.take(name, path)
 

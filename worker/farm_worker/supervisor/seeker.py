@@ -78,14 +78,15 @@ class Seeker:
             return any_above(tx, work.priority)
 
     def _haul(self) -> Haul:
-        engine, catalogue, claimer = self._engine, self._catalogue, self._claimer
+        engine, catalogue, stalled = self._engine, self._catalogue, self._floor.stalled_accounts()
         claimant = Claimant(self._worker, engine.gpu_mb, self._services.settings.lease_seconds)
         with self._services.db.begin() as tx:
-            lanes = open_to(tx, claimant.gpu_mb)
+            lanes = [lane for lane in open_to(tx, claimant.gpu_mb) if lane.account_id not in stalled]
             self._refresh(tx, not all(catalogue.knows(lane.model, lane.version) for lane in lanes))
             lanes = [lane for lane in lanes if catalogue.knows(lane.model, lane.version) and self._takes(lane.model)]
             costs = {lane.model: engine.cost(catalogue.entries[lane.model]) for lane in lanes}
-            return claimer.act(tx, claimant, lanes, self._floor.work(), costs, time.monotonic() - engine.settled_at)
+            settled = time.monotonic() - engine.settled_at
+            return self._claimer.act(tx, claimant, lanes, self._floor.work(), costs, settled)
 
     def _refresh(self, tx: Tx, stale: bool) -> None:
         if stale or time.monotonic() >= self._refresh_at:

@@ -162,12 +162,8 @@ class Supervisor:
                     transitions.set_back(tx, attempt.claim.lease, "released", HANDED_BACK)
 
     def _status(self) -> Status:
-        engine, unfit, resting, attempts = (
-            self._engine,
-            self._health.unfit(),
-            self._health.resting(),
-            self._floor.attempts(),
-        )
+        engine, attempts = self._engine, self._floor.attempts()
+        unfit, resting = self._health.unfit(), self._health.resting()
         hello, loading, held = engine.hello, engine.loading, engine.shown()
         state: WorkerState = "loading" if loading else "rendering" if attempts else "idle"
         if not loading and (not engine.greeted or self._seeker.preload):
@@ -187,4 +183,5 @@ class Supervisor:
             jobs=[attempt.claim.lease.job_id for attempt in attempts],
             profiling=engine.profiling,
         )
-        return Status(worker, {model: mark.version for model, mark in unfit.items()}, self._floor.busy_seconds())
+        unloadable = {model: mark.version for model, mark in unfit.items() if mark.loading}
+        return Status(worker, unloadable, self._floor.busy_seconds())

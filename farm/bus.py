@@ -15,6 +15,8 @@ from farm.settings import NO_REDIS, Settings
 
 WAKE_TASK = "farm.wake"
 WEBHOOK_QUEUE = "farm.webhooks"
+MOST_PROMPTS = 256
+"""In one queue. A busy worker consumes none, so a busy farm would otherwise keep one for every job that it is given."""
 log = structlog.get_logger()
 
 
@@ -28,9 +30,20 @@ class Bus:
     def __init__(self, settings: Settings) -> None:
         url = settings.redis_url.get_secret_value()
         self.off = url == NO_REDIS
-        self.app = Celery("farm", broker="memory://" if self.off else url, set_as_current=False)
+        broker = "memory://" if self.off else url
+        self.app = Celery("farm", set_as_current=False)
         self.app.conf.update(
-            broker_transport_options={"socket_timeout": 3, "socket_connect_timeout": 1, "max_retries": 0},
+            # These two, since another program's CELERY_BROKER_URL would win over `broker_url`.
+            broker_read_url=broker,
+            broker_write_url=broker,
+            # Left to itself, kombu checks no certificate.
+            broker_use_ssl=url.startswith("rediss:") and {"ssl_cert_reqs": "required"},
+            broker_transport_options={
+                "socket_timeout": 3,
+                "socket_connect_timeout": 1,
+                "max_retries": 0,
+                "ack_emulation": False,  # it keeps messages under keys that every Celery app on that Redis shares
+            },
             broker_connection_retry_on_startup=True,
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,
@@ -46,7 +59,14 @@ class Bus:
 
     def wake(self, queue_name: str) -> None:
         """Have one consumer of that queue look for work."""
-        self._post(partial(self.app.send_task, WAKE_TASK, queue=queue_name))
+
+        def send() -> None:
+            producer: Any
+            with self.app.producer_or_acquire() as producer:
+                self.app.send_task(WAKE_TASK, queue=queue_name, producer=producer)
+                producer.channel.client.ltrim(queue_name, 0, MOST_PROMPTS - 1)
+
+        self._post(send)
 
     def recheck_leases(self, worker: str | None = None) -> None:
         """Have a worker, or all of them, renew now, and so learn of a cancel or a command."""

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 import psycopg
@@ -26,19 +27,9 @@ RIGHTS = {
     "SELECT, INSERT, DELETE": "artifacts",
     "SELECT (job_id, type, sending_until), INSERT, DELETE": "deliveries",
 }
-REDIS_KEYS = ["~*farm*", "~_kombu.binding*", "~unacked*"]
-REDIS_COMMANDS = [
-    "+time",
-    "+@read",
-    "+@write",
-    "+@transaction",
-    "+@connection",
-    "+@scripting",
-    "+@pubsub",
-    "-@dangerous",
-]
-BROADCASTS = ["-publish", "-spublish", "&/{db}.farm.pidbox"]
-"""It hears Celery's control messages, and can't send them."""
+REDIS_RULES = """~farm* ~_kombu.binding*.farm.* ~_kombu.binding_deadlines &/{db}.farm.pidbox
++time +@read +@write +@transaction +@connection +@scripting +@pubsub -@dangerous -publish -spublish"""
+"""It reaches no other Celery app's messages. It hears the farm's broadcasts, and can't send them."""
 
 
 def add_role(tx: Tx, role: str, password: str) -> None:
@@ -72,42 +63,31 @@ def drop_role(db: Database, role: str) -> None:
         tx.run(f"DROP ROLE {role}")
 
 
-@contextmanager
-def _redis(settings: Settings) -> Iterator[Any]:
+def _acl(settings: Settings, *words: str) -> Any:
+    """The reply. None if there is no Redis, or if it refuses: a managed service may not let its clients make users."""
+    if (url := settings.redis_url.get_secret_value()) == NO_REDIS:
+        return None
     try:
-        with redis.Redis.from_url(settings.redis_url.get_secret_value(), socket_timeout=3) as client:
-            yield client
+        with redis.Redis.from_url(url, socket_timeout=3, decode_responses=True) as client:
+            return client.execute_command("ACL", *words)
     except redis.ResponseError:
-        return  # a managed service may not let its clients make users
+        return None
     except redis.RedisError:
         raise Unavailable("Redis is unavailable. Try again shortly.") from None
 
 
-def _has_redis(settings: Settings) -> bool:
-    return settings.redis_url.get_secret_value() != NO_REDIS
-
-
 def add_redis_user(settings: Settings, name: str, sha256: str) -> bool:
     """Returns whether Redis would."""
-    if _has_redis(settings):
-        with _redis(settings) as client:
-            broadcasts = [rule.format(db=client.get_connection_kwargs().get("db", 0)) for rule in BROADCASTS]
-            rules = ["reset", "on", f"#{sha256}", *REDIS_KEYS, *REDIS_COMMANDS, *broadcasts]
-            return bool(client.execute_command("ACL SETUSER", name, *rules))
-    return False
+    rules = REDIS_RULES.format(db=urlsplit(settings.redis_url.get_secret_value()).path.strip("/") or 0)
+    return bool(_acl(settings, "SETUSER", name, "reset", "on", f"#{sha256}", *rules.split()))
 
 
 def missing_redis_users(settings: Settings, names: Collection[str]) -> set[str]:
-    if _has_redis(settings):
-        with _redis(settings) as client:
-            return set(names) - set(client.acl_users())
-    return set()
+    return set(names) - set(_acl(settings, "USERS") or names)
 
 
 def drop_redis_user(settings: Settings, name: str) -> None:
-    if _has_redis(settings):
-        with _redis(settings) as client:
-            client.acl_deluser(name)
+    _acl(settings, "DELUSER", name)
 
 
 @contextmanager

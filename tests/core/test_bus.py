@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
-from bench.rig import Servers, Site
+import redis
+
+from bench.rig import Servers, Site, until
+from farm import bus
+from farm.settings import Settings
 
 SCRIPT = """
 import os, queue, sys
@@ -41,3 +45,19 @@ def test_tasks_and_broadcasts_arrive_and_do_so_again_after_redis_restarts(tmp_pa
                     servers.kill("valkey")
             finally:
                 child.kill()
+
+
+def test_a_queue_that_nobody_consumes_stays_short_whatever_another_celery_app_set(desk, monkeypatch):
+    monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
+    monkeypatch.setattr(bus, "MOST_PROMPTS", 3)
+    sender = bus.Bus(desk.settings)
+    for name in [*["farm.model.unheard"] * 10, "farm.model.last"]:
+        sender.wake(name)
+    with redis.from_url(desk.env["FARM_REDIS_URL"]) as server:
+        until(lambda: server.llen("farm.model.last"), 30)
+        assert server.llen("farm.model.unheard") == 3
+
+
+def test_a_tls_connection_checks_the_servers_certificate():
+    settings = Settings(database_url="unused", s3_bucket="unused", redis_url="rediss://127.0.0.1:1/0")
+    assert bus.Bus(settings).app.connection_for_write().ssl == {"ssl_cert_reqs": "required"}

@@ -112,6 +112,7 @@ def test_an_invite_holds_none_of_the_farms_secrets_and_cant_administer_it(desk, 
             "UPDATE keys SET admin = true",
             "SELECT * FROM sessions",
             "SELECT webhook_secret FROM accounts",
+            "SELECT link_secret FROM accounts",
             "UPDATE accounts SET max_running = 1",
             "UPDATE models SET source = 'someone/else'",
             "UPDATE commands SET action = 'sleep'",
@@ -122,7 +123,8 @@ def test_an_invite_holds_none_of_the_farms_secrets_and_cant_administer_it(desk, 
         ]:
             with pytest.raises(psycopg.errors.InsufficientPrivilege):
                 db.execute(statement)
-        for command in ["FLUSHDB", "ACL USERS", "CONFIG GET *", "GET another-apps-key", "PUBLISH /0.farm.pidbox {}"]:
+        another_apps = ["GET my-farm-key", "HGETALL unacked", "SMEMBERS _kombu.binding.celery"]
+        for command in ["FLUSHDB", "ACL USERS", "CONFIG GET *", "PUBLISH /0.farm.pidbox {}", *another_apps]:
             with pytest.raises(redis.exceptions.NoPermissionError):
                 bus.execute_command(*command.split())
 

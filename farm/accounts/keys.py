@@ -31,12 +31,12 @@ def new_secret() -> str:
     return f"farm_{secrets.token_hex(24)}"
 
 
-def _digest(secret: str) -> str:
+def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
 def authenticate(tx: Tx, secret: str) -> Caller | None:
-    return _caller(tx, "sha256", _digest(secret))
+    return _caller(tx, "sha256", digest(secret))
 
 
 def caller_of(tx: Tx, key_id: str) -> Caller | None:
@@ -60,7 +60,7 @@ def issue(tx: Tx, account: str, admin: bool, secret: str | None = None) -> Issue
            VALUES (%(id)s, %(account)s, %(digest)s, %(hint)s, %(admin)s)""",
         id=key_id,
         account=accounts.ensure(tx, account),
-        digest=_digest(secret),
+        digest=digest(secret),
         hint=secret[-4:],
         admin=admin,
     )
@@ -71,7 +71,7 @@ def ensure_admin(tx: Tx, secret: str | None) -> str | None:
     """Register the given admin key. With none given, make one if the farm has none, and return it."""
     if secret is None and tx.first(f"SELECT 1 AS found FROM keys k WHERE admin AND {LIVE}"):
         return None
-    if secret and tx.first("SELECT 1 AS found FROM keys WHERE sha256 = %(digest)s", digest=_digest(secret)):
+    if secret and tx.first("SELECT 1 AS found FROM keys WHERE sha256 = %(digest)s", digest=digest(secret)):
         return None
     issued = issue(tx, "admin", True, secret)
     accounts.set_limits(tx, "admin", AccountLimits(max_priority=PRIORITY))

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import psycopg
 import sqlalchemy
@@ -18,13 +19,19 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 from farm.spec.errors import SetupError, Unavailable
 
 Row = dict[str, Any]
+Item = TypeVar("Item")
 log = structlog.get_logger()
 
 SESSION = """
 -- A process that froze inside a transaction would hold its job's row for ever, and its lease could never expire.
 SET idle_in_transaction_session_timeout = '5s';
 SET lock_timeout = '10s';
+-- Whatever the server's defaults. Code that locks a row and then reads again needs each statement to see the latest
+-- commits, and psycopg reads times in these styles only.
+SET default_transaction_isolation = 'read committed';
 SET timezone = 'UTC';
+SET datestyle = ISO;
+SET intervalstyle = postgres;
 -- A queue's statistics are always stale. After a large batch the planner would scan or sort all of it.
 SET enable_seqscan = off;
 SET enable_sort = off;
@@ -70,15 +77,27 @@ class Tx:
         (row,) = self.all(statement, **values)
         return row
 
+    def paced(self, items: Iterable[Item]) -> Iterator[Item]:
+        """For a long loop with no statement in it, which the server would take for a frozen process."""
+        spoke = time.monotonic()
+        for item in items:
+            if time.monotonic() - spoke > 0.1:
+                self.run("SELECT")
+                spoke = time.monotonic()
+            yield item
+
     def hash_password(self, role: str, password: str) -> str:
         """As Postgres stores it, so that the password itself is in no statement and no log."""
         return self._cursor.connection.pgconn.encrypt_password(password.encode(), role.encode()).decode()
 
+    def lock(self, name: str, scope: int = 0) -> None:
+        """Until the transaction ends."""
+        self.run("SELECT pg_advisory_xact_lock(hashtextextended(%(name)s, %(scope)s))", name=name, scope=scope)
+
     def try_lock(self, name: str) -> bool:
-        """Until the transaction ends. Returns False at once if another has it."""
-        return bool(
-            self.one("SELECT pg_try_advisory_xact_lock(hashtextextended(%(name)s, 0)) AS got", name=name)["got"]
-        )
+        """Returns False at once if another has it."""
+        row = self.one("SELECT pg_try_advisory_xact_lock(hashtextextended(%(name)s, 0)) AS got", name=name)
+        return bool(row["got"])
 
 
 def _refuse_if_closed(connection: psycopg.Connection[Any], *_: object) -> None:

@@ -1,10 +1,10 @@
 """Lets another machine join as a worker, with a Postgres role, a Redis user and an S3 key that are its own."""
 
-import hashlib
 import secrets
 import shlex
 from urllib.parse import quote, urlencode, urlsplit
 
+from farm.accounts import keys
 from farm.db import Tx
 from farm.fleet import grants
 from farm.services import Services
@@ -22,7 +22,7 @@ def issue(services: Services, new: NewInvite) -> IssuedInvite:
     if bool(new.s3_access_key) != bool(new.s3_secret_key):
         raise refused("s3_secret_key", "Give both halves of the S3 key, or neither.")
     passwords = secrets.token_hex(24), secrets.token_hex(24)
-    digest = hashlib.sha256(passwords[1].encode()).hexdigest()
+    digest = keys.digest(passwords[1])
     garage_key = f"GK{secrets.token_hex(12)}" if settings.garage_admin_url and not new.s3_access_key else None
     with services.db.begin() as tx:
         grants.add_role(tx, invite_id, passwords[0])

@@ -1,6 +1,6 @@
 """A batch as a whole: its progress and cost, and the webhook for its end."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from farm.db import Row, Tx
 from farm.fleet.timings import JOB_SECONDS
@@ -56,6 +56,15 @@ def webhook_of(tx: Tx, batch_id: str) -> str | None:
     return row["url"] if row else None
 
 
+def forget_emptied(tx: Tx, batch_ids: Collection[str]) -> None:
+    """A webhook's URL often holds a secret, so it goes with the batch's last job."""
+    tx.run(
+        """DELETE FROM batch_webhooks b WHERE batch_id = ANY(%(ids)s) AND announced
+           AND NOT EXISTS (SELECT FROM jobs WHERE batch_id = b.batch_id)""",
+        ids=list(batch_ids),
+    )
+
+
 def announce_finished(tx: Tx) -> int:
     """The keeper does this, since two last jobs that end together would each see the other as running."""
     finished = tx.all(
@@ -69,5 +78,6 @@ def announce_finished(tx: Tx) -> int:
             ended = summary(tx, batch["account_id"], batch["batch_id"])
         except NotFound:  # all of its jobs were deleted
             ended = BatchSummary(id=batch["batch_id"], counts={}, fraction=1)
+            forget_emptied(tx, [ended.id])
         outbox.add(tx, batch["account_id"], ended.id, "batch.finished", batch["url"], ended)
     return len(finished)

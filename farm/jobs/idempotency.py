@@ -21,7 +21,7 @@ class Idempotency:
 
     def earlier(self, tx: Tx) -> Row | None:
         """The first job that this key made. A second use of the key waits here until the first has committed."""
-        tx.run("SELECT pg_advisory_xact_lock(hashtextextended(%(key)s, %(account_id)s))", **vars(self))
+        tx.lock(self.key, self.account_id)
         row = tx.first(
             """SELECT i.digest, j.id, j.batch_id FROM idempotency_keys i JOIN jobs j ON j.id = i.job_id
                WHERE i.account_id = %(account_id)s AND i.key = %(key)s""",

@@ -1,22 +1,28 @@
 """Deleting finished jobs. Their objects go at the keeper's next sweep, unless another job holds them."""
 
-from farm.db import Tx
-from farm.jobs import records, transitions
+from farm.db import Row, Tx
+from farm.jobs import batches, records, transitions
 
 
 def delete(tx: Tx, account_id: int, job_id: str) -> bool:
     """A job that hasn't ended is cancelled first. Returns whether a worker had it."""
     was_running = transitions.cancel(tx, account_id, job_id)
-    tx.run("DELETE FROM jobs WHERE id = %(id)s", id=job_id)
+    _forget_batches(tx, tx.all("DELETE FROM jobs WHERE id = %(id)s RETURNING batch_id", id=job_id))
     records.notify(tx, job_id)
     return was_running
 
 
 def delete_expired(tx: Tx) -> bool:
     """Returns whether more may be waiting."""
-    count = tx.run(
+    gone = tx.all(
         """DELETE FROM jobs WHERE id IN
-           (SELECT id FROM jobs WHERE expires_at <= now() LIMIT %(most)s FOR UPDATE SKIP LOCKED)""",
+           (SELECT id FROM jobs WHERE expires_at <= now() LIMIT %(most)s FOR UPDATE SKIP LOCKED) RETURNING batch_id""",
         most=transitions.SWEEP_ROWS,
     )
-    return count == transitions.SWEEP_ROWS
+    _forget_batches(tx, gone)
+    return len(gone) == transitions.SWEEP_ROWS
+
+
+def _forget_batches(tx: Tx, gone: list[Row]) -> None:
+    if ids := {job["batch_id"] for job in gone} - {None}:
+        batches.forget_emptied(tx, ids)

@@ -29,7 +29,7 @@ def job(tx: Tx, intake: Intake, caller: Caller, job_id: str) -> list[Row]:
 def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_id: str) -> list[Row]:
     """Jobs that have been retried are left out, so that asking twice doesn't render twice."""
     batches.summary(tx, caller.account_id, batch_id)
-    tx.run("SELECT pg_advisory_xact_lock(hashtextextended(%(id)s, 0))", id=batch_id)
+    tx.lock(batch_id)
     old = tx.all(
         f"""{OLD} AND batch_id = %(id)s AND status = ANY(%(retriable)s)
             AND NOT EXISTS (SELECT FROM jobs WHERE retry_of = j.id OFFSET 0) ORDER BY seq FOR KEY SHARE""",
@@ -48,7 +48,7 @@ def _again(tx: Tx, intake: Intake, caller: Caller, old: Sequence[Row], batch_id:
     check_room(tx, caller, len(old))
     entry_of, successor = cache(partial(registry.get, tx)), cache(partial(_successor, tx))
     binder, kept, jobs = Binder(tx, caller.account_id), _kept(tx, old), []
-    for row in old:
+    for row in tx.paced(old):
         request = JobRequest.read(row["request"])
         intake.screen(request, caller)
         held = {artifact.facts["name"] for artifact in kept[row["id"]] if artifact.role == "input"}

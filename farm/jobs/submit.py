@@ -55,7 +55,7 @@ class Intake:
         entry_of, binder = cache(partial(registry.get, tx)), Binder(tx, caller.account_id)
         default = cache(partial(registry.default_name, tx, self.default_model))
         jobs = []
-        for index, request in enumerate(requests):
+        for index, request in enumerate(tx.paced(requests)):
             with blaming(index, batch_id is not None):
                 self.screen(request, caller)
                 entry = entry_of(request.model or default())

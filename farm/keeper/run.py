@@ -1,6 +1,7 @@
 """The keeper's process. It keeps no state of its own, so it may be stopped at any moment."""
 
 import os
+import resource
 import signal
 import socket
 from typing import NoReturn
@@ -10,12 +11,15 @@ import structlog
 from farm.bus import WEBHOOK_QUEUE, Consumer
 from farm.keeper.sweeps import Sweeps
 from farm.services import Services, repeat
-from farm.webhooks.courier import Courier
+from farm.webhooks.courier import MOST_IN_FLIGHT, Courier
 
 
 def run(services: Services) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
+    # A delivery in flight holds four descriptors. Under the usual limit of 1,024, slow receivers could take them all.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8 * MOST_IN_FLIGHT)), hard))
     courier, sweeps = Courier(services.settings, services.db, services.bucket), Sweeps(services)
     repeat(courier.dispatch, 0.5, courier.wake)
     repeat(sweeps.leases, 0.5)

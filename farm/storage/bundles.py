@@ -80,7 +80,7 @@ def store_piece(db: Database, bucket: Bucket, sha256: str, chunks: Iterable[byte
         content.seek(0)
         bucket.upload(key, content)
     with db.begin() as tx:
-        tx.run("SELECT pg_advisory_xact_lock(hashtextextended(%(sha256)s, 0))", sha256=sha256)
+        tx.lock(sha256)
         tx.run(
             f"""UPDATE objects SET sha256 = %(sha256)s, bytes = %(size)s, {KEEP}
                 WHERE key = %(key)s AND NOT EXISTS (SELECT FROM objects WHERE sha256 = %(sha256)s)""",

@@ -5,7 +5,7 @@ import io
 import pytest
 
 from bench.rig import Site, until
-from farm.jobs import checkpoints, removal, transitions
+from farm.jobs import batches, checkpoints, removal, transitions
 from farm.spec.errors import NotFound
 from farm.storage import ledger
 from tests.support.clerk import Clerk
@@ -60,6 +60,20 @@ def test_an_input_outlives_its_source_for_as_long_as_a_job_needs_it(desk):
         desk.client.request("DELETE", f"/v1/jobs/{job}")
         sweep(clerk)
         assert exists(clerk, output) == remains
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_a_batchs_webhook_is_announced_once_and_forgotten_with_its_last_job(desk, announced):
+    clerk, body = Clerk(desk), {"jobs": [{"prompt": "red"}] * 2, "webhook": {"url": "http://127.0.0.1:9/secret"}}
+    batch = desk.client.request("POST", "/v1/batches", json=body)
+    for job in batch["jobs"]:
+        assert desk.sql("SELECT FROM batch_webhooks WHERE batch_id = %(id)s", id=batch["id"])
+        if announced:
+            desk.client.request("POST", f"/v1/batches/{batch['id']}/cancel"), clerk.do(batches.announce_finished)
+        desk.client.request("DELETE", f"/v1/jobs/{job['id']}")
+    clerk.do(batches.announce_finished)
+    assert desk.sql("SELECT FROM batch_webhooks WHERE batch_id = %(id)s", id=batch["id"]) == []
+    assert len(desk.sql("SELECT FROM deliveries WHERE subject = %(id)s", id=batch["id"])) == 1
 
 
 def test_a_farm_with_a_fresh_database_touches_nothing_in_the_bucket(desk, servers):

@@ -1,6 +1,7 @@
 """Reads what ships with the farm: presets, family knowledge, and the demo model's folder."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,18 @@ from farm.spec.card import Card, NewModel, Options
 HERE = Path(__file__).parent
 DEMO, DEMO_SOURCE, DEMO_FOLDER = "demo", "builtin:demo", HERE / "demo"
 DEMO_CARD = HERE / "demo-card.json"
+FOLDER_OPTIONS = "farm.json"
+MERGED_BY_KEY = ("defaults", "component_dtypes", "needs", "limits")
 
 
 def presets() -> list[NewModel]:
     table = tomllib.loads((HERE / "presets.toml").read_text())
     table[DEMO]["about"] = _folder_options(DEMO_FOLDER)["about"]
-    return [NewModel(name=name, source=entry.pop("source"), options=Options(**entry)) for name, entry in table.items()]
+    shared = table.pop("shared")
+    return [
+        NewModel(name=name, source=entry.pop("source"), options=_merged(shared.get(entry.pop("like", ""), {}), entry))
+        for name, entry in table.items()
+    ]
 
 
 def demo_card() -> Card:
@@ -24,17 +31,28 @@ def demo_card() -> Card:
 
 
 def effective_options(index: dict[str, Any], folder: Path | str, own: Options) -> Options:
-    """The registry's options over the folder's farm.json over the family's. Defaults merge argument by argument."""
-    index = index | ({"_class_name": own.pipeline} if own.pipeline else {})
-    families = tomllib.loads((HERE / "families.toml").read_text())["family"]
-    layers = [family for family in families if family.pop("when").items() <= index.items()]
+    """The registry's options over the folder's farm.json over the families'."""
+    kind = own.pipeline or str(index["_class_name"])
+    families = [
+        family
+        for family in tomllib.loads((HERE / "families.toml").read_text())["family"]
+        if re.match(family.pop("classes"), kind) and family.pop("when", {}).items() <= index.items()
+    ]
+    return _merged(*families, _folder_options(folder), own.model_dump(exclude_unset=True))
+
+
+def _merged(*layers: dict[str, Any]) -> Options:
+    """Setting one part's dtype, or refusing one more argument, leaves the others as they were."""
     merged: dict[str, Any] = {}
-    for layer in [*layers, _folder_options(folder), own.model_dump(exclude_unset=True)]:
-        merged |= layer | {"defaults": merged.get("defaults", {}) | layer.get("defaults", {})}
+    for layer in layers:
+        for name, value in layer.items():
+            if name in MERGED_BY_KEY:
+                value = merged.get(name, {}) | value
+            merged[name] = [*merged.get(name, []), *value] if name == "refused" else value
     return Options(**merged)
 
 
 def _folder_options(folder: Path | str) -> dict[str, Any]:
     """A Hub id has none."""
-    held = isinstance(folder, Path) and (folder / "farm.json").exists()
-    return dict(json.loads(Path(folder, "farm.json").read_bytes())) if held else {}
+    held = isinstance(folder, Path) and (folder / FOLDER_OPTIONS).exists()
+    return dict(json.loads(Path(folder, FOLDER_OPTIONS).read_bytes())) if held else {}

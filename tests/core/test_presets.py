@@ -1,12 +1,15 @@
 """The presets' weights are too large to test with, so their settings are held against diffusers' own code."""
 
 import inspect
+import re
 import tomllib
 
 import diffusers
 import pytest
 
 from farm.models import presets
+from farm.spec.card import Options
+from farm_worker.pipelines.calling import SHIFT
 
 INDEXES = {
     "wan2.2-5b": {"_class_name": "WanPipeline", "expand_timesteps": True},
@@ -20,9 +23,21 @@ INDEXES = {
     "qwen-image": {"_class_name": "QwenImagePipeline"},
     "sdxl": {"_class_name": "StableDiffusionXLPipeline"},
 }
+PRESETS = {model.name: model.options for model in presets.presets() if model.name != presets.DEMO}
 FAMILIES = tomllib.loads((presets.HERE / "families.toml").read_text())["family"]
-CASES = [(INDEXES[model.name], model.options) for model in presets.presets() if model.name != presets.DEMO]
-CASES += [(family["when"], presets.Options()) for family in FAMILIES]
+
+
+def members(family):
+    return [name for name in dir(diffusers) if name.endswith("Pipeline") and re.match(family["classes"], name)]
+
+
+CASES = [(INDEXES[name], options) for name, options in PRESETS.items()]
+CASES += [
+    ({"_class_name": name, **family.get("when", {})}, Options())
+    for family in FAMILIES
+    if family.keys() & {"defaults", "refused", "continuation"}
+    for name in members(family)
+]
 
 
 @pytest.mark.parametrize(("index", "own"), CASES)
@@ -30,7 +45,33 @@ def test_options_name_only_what_the_pipeline_has(tmp_path, index, own):
     options = presets.effective_options(index, tmp_path, own)
     kinds = filter(None, [index["_class_name"], options.continuation and options.continuation.pipeline])
     taken = {name for kind in kinds for name in inspect.signature(getattr(diffusers, kind).__call__).parameters}
-    assert {*options.defaults, *options.refused} <= taken
+    assert {*options.defaults, *options.refused} <= {*taken, SHIFT}
     if (continuation := options.continuation) and continuation.style != "native":
         continuer = getattr(diffusers, continuation.pipeline or index["_class_name"])
         assert continuation.style.removeprefix("masked_") in inspect.signature(continuer.__call__).parameters
+
+
+def test_each_family_names_pipelines_that_exist():
+    patterns = [pattern for family in FAMILIES for pattern in re.split(r"\|(?![^(]*\))", family["classes"])]
+    assert [pattern for pattern in patterns if not members({"classes": pattern})] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [
+        ("z-image-turbo", "num_inference_steps"),
+        ("z-image-turbo", "guidance_scale"),
+        ("flux.1-schnell", "num_inference_steps"),
+        ("wan2.2-5b", "negative_prompt"),
+    ],
+)
+def test_a_default_is_that_of_diffusers_example(name, argument):
+    example = getattr(diffusers, INDEXES[name]["_class_name"]).__call__.__doc__
+    assert re.search(rf'{argument} ?= ?"?{re.escape(str(PRESETS[name].defaults[argument]))}[",]', example)
+
+
+def test_an_admins_options_add_to_the_familys(tmp_path):
+    own = Options(pipeline="WanImageToVideoPipeline", component_dtypes={"text_encoder": "float16"}, refused=["latents"])
+    options = presets.effective_options(INDEXES["wan2.2-5b"], tmp_path, own)
+    assert (options.fps, options.window, options.component_dtypes["vae"]) == (24, 121, "float32")
+    assert {"last_image", "latents"} <= set(options.refused)

@@ -50,8 +50,9 @@ def plain(source, seed, **arguments):
     """What diffusers itself gives, as PIL pictures."""
     import torch
 
+    stock = pipeline(str(source))  # before seeding, since loading draws from the global generator
     torch.manual_seed(seed)
-    result = pipeline(str(source))(**arguments, generator=torch.Generator().manual_seed(seed), output_type="pil")
+    result = stock(**arguments, generator=torch.Generator().manual_seed(seed), output_type="pil")
     return np.stack(result.frames[0] if "frames" in result else result.images)
 
 

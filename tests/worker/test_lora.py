@@ -1,9 +1,12 @@
 """A LoRA acts on the job that names it as it would in plain diffusers, and on nothing else."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from diffusers import DiffusionPipeline
+from safetensors.torch import load_file, save_file
 
 from farm.spec.errors import InvalidRequest
 from farm_worker.pipelines import lora as adapters
@@ -80,6 +83,25 @@ def test_one_for_another_model_fails_its_job_alone(studio_of, tmp_path, other):
     assert isinstance(error := wrong.finish(), InvalidRequest)
     assert error.message.startswith("loras: wrong")
     assert np.array_equal(bystander.frames(), plain(folder, [], **JOB))
+
+
+def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha_and_a_dora_is_refused(studio_of, tmp_path):
+    studio, folder = studio_of(tiny.flux)
+    bare = lora(made(studio, tmp_path / "bare.safetensors", "transformer"))
+    config = {"transformer.r": 4, "transformer.lora_alpha": 1, "transformer.target_modules": ["to_q", "to_v"]}
+    layers = load_file(bare.path)
+    save_file(layers, weak := tmp_path / "weak.safetensors", {"lora_adapter_metadata": json.dumps(config)})
+    wanted = plain(folder, [lora(weak)], **JOB)
+    assert not np.array_equal(wanted, plain(folder, [bare], **JOB))
+    assert np.array_equal(studio.render(**JOB, loras=[lora(weak)], quality="exact"), wanted)
+
+    stock = DiffusionPipeline.from_pretrained(folder)
+    stock.load_lora_weights(str(weak), adapter_name="weak")
+    stock.transformer.save_lora_adapter(tmp_path, "weak", weight_name="own.safetensors")
+    assert np.array_equal(studio.render(**JOB, loras=[lora(tmp_path / "own.safetensors")], quality="exact"), wanted)
+
+    save_file(layers | {"transformer.to_q.dora_scale": torch.ones(1)}, dora := tmp_path / "dora.safetensors")
+    assert "is a DoRA" in studio.start(**JOB, loras=[lora(dora)]).finish().message
 
 
 def test_the_least_recently_used_is_read_again_but_a_pinned_one_never(studio_of, tmp_path, monkeypatch):

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers.utils.peft_utils import recurse_remove_peft_layers
 from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors.torch import load_file
+from safetensors import safe_open
 
 from farm.spec.errors import InvalidRequest
 from farm_worker.engine import faults
@@ -92,41 +91,49 @@ class Adapters:
         return patches
 
     def _read(self, file: LoraFile) -> list[Patch]:
+        names = safe_open(file.path, "pt").offset_keys()
+        if any(name.endswith("dora_scale") for name in names):
+            raise InvalidRequest(f"loras: {file.name} is a DoRA, whose magnitudes diffusers would drop.")
         # PEFT freezes the model, which would make compiled code compile again.
         thawed = [weight for part in self._parts.values() for weight in part.parameters() if weight.requires_grad]
-        second = {"load_into_transformer_2": True} if file.expert == "low" else {}
         try:
-            self._pipeline.load_lora_weights(load_file(file.path), adapter_name=NAME, **second)
-            if any(getattr(part, "_transformer_norm_layers", None) for part in self._parts.values()):
-                raise ValueError("It replaces some of the model's own weights.")
-            patches = [
-                Patch(name, path, layer)
-                for name, part in self._parts.items()
-                for path, layer in part.named_modules()
-                if isinstance(layer, BaseTunerLayer)
-            ]
+            patches = self._load(file, {name.partition(".")[0] for name in names})
         except (ValueError, RuntimeError, KeyError, IndexError) as error:
             if faults.is_out_of_memory(error):
                 raise
             raise InvalidRequest(f"loras: {file.name} doesn't fit this model. {faults.describe(error)[:300]}") from None
         finally:
-            self._unload()
+            self._pipeline.unload_lora_weights()
             for weight in thawed:
                 weight.requires_grad_(True)
         if not patches:
-            raise InvalidRequest(f"loras: {file.name} matches no layer of this model.")
+            advice = "If it was trained for this one, save it with the pipeline's save_lora_weights."
+            raise InvalidRequest(
+                f"loras: {file.name} names no layer of this model in a form that diffusers reads. {advice}"
+            )
         for patch in patches:
             _move(patch.layer, torch.device("cpu"))
         return patches
 
-    def _unload(self) -> None:
-        """The pipeline's own way undoes what it changed beside layers, but overlooks a second expert."""
-        self._pipeline.unload_lora_weights()
-        for part in self._parts.values():
-            if hasattr(part, "peft_config"):
-                recurse_remove_peft_layers(part)
-                del part.peft_config
-                part._hf_peft_config_loaded = None
+    def _load(self, file: LoraFile, roots: set[str]) -> list[Patch]:
+        """By its path, since its alpha may be in the file's header. `roots`: how its tensors' names begin."""
+        low, reading = file.expert == "low", {"adapter_name": NAME, "use_safetensors": True}
+        self._pipeline.load_lora_weights(str(file.path), **reading, **{"load_into_transformer_2": True} if low else {})
+        if any(getattr(part, "_transformer_norm_layers", None) for part in self._parts.values()):
+            raise ValueError("It replaces some of the model's own weights.")
+        # A file that a denoiser saved by itself names no part, and the pipeline passes over it.
+        denoiser = self._parts.get("transformer_2" if low else "transformer", self._parts.get("unet"))
+        if not self._found() and denoiser is not None and roots <= dict(denoiser.named_children()).keys():
+            denoiser.load_lora_adapter(str(file.path), prefix=None, _pipeline=self._pipeline, **reading)
+        return self._found()
+
+    def _found(self) -> list[Patch]:
+        return [
+            Patch(name, path, layer)
+            for name, part in self._parts.items()
+            for path, layer in part.named_modules()
+            if isinstance(layer, BaseTunerLayer)
+        ]
 
 
 def _move(layer: Any, device: torch.device) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffusers import DiffusionPipeline
 from diffusers.loaders.single_file_utils import fetch_diffusers_config
 from safetensors.torch import load_file
 
@@ -21,6 +20,7 @@ from farm_worker.pipelines import hub
 from farm_worker.protocol import Downloading, Sender
 
 REMEMBER_FROM_BYTES = 2**26
+FP8_SCALES = (".scale_weight", ".weight_scale")
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,13 @@ def fetch(entry: Entry, local: Path | None, send: Sender) -> Snapshot:
     if path.is_dir():
         size = sum(file.stat().st_size for file in path.rglob("*.safetensors"))
         return Snapshot(path, _index(path, entry.options.pipeline), revision, size)
-    config = entry.options.config or fetch_diffusers_config(load_file(path))["pretrained_model_name_or_path"]
+    checkpoint = load_file(path)
+    if any(name.endswith(FP8_SCALES) for name in checkpoint):
+        raise SetupError("It holds scaled FP8 weights, whose scales diffusers would drop. Use the 16-bit file.")
+    config = entry.options.config or fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
     parts = Path(config) if config.startswith("/") else config
-    return Snapshot(parts, DiffusionPipeline.load_config(parts), revision, path.stat().st_size, path)
+    folder = parts if isinstance(parts, Path) else hub.download_file(parts, hub.INDEX, None, progress)[0].parent
+    return Snapshot(parts, _index(folder, None), revision, path.stat().st_size, path)
 
 
 def _index(folder: Path, pipeline: str | None) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import inspect
 import re
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from diffusers.loaders.single_file import FromSingleFileMixin
 from diffusers.loaders.single_file_utils import SingleFileComponentError
 
 from farm.spec.card import Configured, Options
@@ -20,16 +22,19 @@ DENOISER = re.compile(r"transformer|unet|^prior$|^decoder$")
 
 for library in (diffusers, transformers):
     library.utils.logging.disable_progress_bar()
+    library.utils.logging.disable_default_handler()  # so that their lines take the farm's format
+    library.utils.logging.enable_propagation()
 
 
 def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) -> Pipeline:
     """It stays on the CPU, unless a quantizer puts it elsewhere."""
-    usual = options.dtype or ("bfloat16" if device.type == "cuda" and snapshot.size > SMALL_MODEL_BYTES else "float32")
+    small = 0 < snapshot.size <= SMALL_MODEL_BYTES  # a modular index may only point at weights elsewhere
+    usual = options.dtype or ("bfloat16" if device.type == "cuda" and not small else "float32")
     dtypes = {name: getattr(torch, dtype) for name, dtype in {"default": usual, **options.component_dtypes}.items()}
     quantized = {name: configured(choice, name) for name, choice in options.quantization.items()}
     for name in quantized.keys() - snapshot.index.keys():
         raise SetupError(f"quantization: The model has no part '{name}'. {suggest(name, snapshot.index)}")
-    kind = find_class(options.pipeline or snapshot.index["_class_name"])
+    kind = find_class(options.pipeline or str(snapshot.index["_class_name"]))
     reading = {"dtype": dtypes, "variant": options.variant, "use_safetensors": True, "trust_remote_code": False}
     if issubclass(kind, diffusers.ModularPipeline):
         pipeline = _modular(kind, snapshot, reading | ({"quantization_config": quantized} if quantized else {}))
@@ -49,6 +54,8 @@ def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) ->
 
 def _modular(kind: Any, snapshot: Snapshot, reading: dict[str, Any]) -> Pipeline:
     """Diffusers only logs a part that fails to load."""
+    if snapshot.file:
+        raise SetupError("pipeline: A modular one loads from a folder, not from a single file.")
     pipeline = kind(pretrained_model_name_or_path=str(snapshot.parts))
     pipeline.load_components(**reading)
     for name in pipeline.null_component_names:
@@ -62,16 +69,18 @@ def _single_file(kind: Any, snapshot: Snapshot, reading: dict[str, Any]) -> Pipe
     file, config, dtypes = str(snapshot.file), str(snapshot.parts), reading["dtype"]
     if "quantization_config" in reading:
         raise SetupError("quantization: It works on a model in diffusers' folder layout, not on a single file.")
-    try:
-        pipeline = kind.from_single_file(file, config=config, dtype=dtypes["default"])
-    except (SingleFileComponentError, AttributeError):
-        name = next(name for name in snapshot.index if DENOISER.search(name))
-        part = find_class(snapshot.index[name][1])
-        denoiser = part.from_single_file(file, config=config, subfolder=name, dtype=dtypes.get(name, dtypes["default"]))
-        return kind.from_pretrained(config, **reading, **{name: denoiser})
-    for name in dtypes.keys() & pipeline.components.keys():
-        pipeline.components[name].to(dtypes[name])
-    return pipeline
+    name, *others = (name for name, part in snapshot.index.items() if DENOISER.search(name) and part[0])
+    if others:
+        raise SetupError("The model has several denoisers, and nothing says which the file is. Add it as a folder.")
+    if issubclass(kind, FromSingleFileMixin):
+        with suppress(SingleFileComponentError):
+            pipeline = kind.from_single_file(file, config=config, dtype=dtypes["default"])
+            for other in dtypes.keys() & modules(pipeline).keys():
+                pipeline.components[other].to(dtypes[other])
+            return pipeline
+    part = find_class(snapshot.index[name][1])
+    denoiser = part.from_single_file(file, config=config, subfolder=name, dtype=dtypes.get(name, dtypes["default"]))
+    return kind.from_pretrained(config, **reading, **{name: denoiser})
 
 
 def find_class(name: str, library: Any = diffusers) -> Any:
@@ -94,3 +103,11 @@ def modules(pipeline: Pipeline) -> dict[str, Any]:
 
 def denoisers(pipeline: Pipeline) -> dict[str, Any]:
     return {name: part for name, part in modules(pipeline).items() if DENOISER.search(name)}
+
+
+def denoiser_config(pipeline: Pipeline) -> Any:
+    return next((denoiser.config for denoiser in denoisers(pipeline).values()), None)
+
+
+def has_experts(pipeline: Pipeline) -> bool:
+    return denoisers(pipeline).keys() >= {"transformer", "transformer_2"}

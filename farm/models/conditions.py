@@ -1,5 +1,7 @@
 """Judges which of a request's inputs and arguments go together, so that none is given and then ignored."""
 
+from typing import Any
+
 from farm.models.plan import opening_input
 from farm.spec.card import Card
 from farm.spec.errors import suggest
@@ -27,10 +29,10 @@ def check_inputs(request: JobRequest, card: Card) -> None:
             raise refused(f"inputs.{name}_embeds", f"It stands in for the {name}. Give only one of them.")
 
 
-def check_needs(request: JobRequest, card: Card, fields: dict[str, object]) -> None:
+def check_needs(request: JobRequest, card: Card, fields: dict[str, Any], defaults: dict[str, Any]) -> None:
     """`fields`: the arguments outside `params`, defaults filled in. One left at its default asks for nothing."""
     fields = {name: value for name, value in fields.items() if value is not None and name in card.parameters}
-    asked = {name: name for name, value in fields.items() if value not in ("", card.parameters[name].default)}
+    asked = {name: name for name, value in fields.items() if value not in ("", defaults[name])}
     asked |= {name: f"params.{name}" for name in request.params}
     asked |= {name: f"inputs.{name}" for name in request.inputs}
     present = {*fields, *request.params, *_at_hand(request, card)}
@@ -39,8 +41,16 @@ def check_needs(request: JobRequest, card: Card, fields: dict[str, object]) -> N
             raise refused(param, f"It has no effect on {request.model}. Leave it out.")
         for need in card.input_needs.get(name, []):
             if need not in present:
-                place = "inputs." if need in card.inputs else "" if need in JobRequest.model_fields else "params."
-                raise refused(param, f"It has no effect without {place}{need}. Give both, or neither.")
+                raise refused(param, f"It has no effect without {_place(need, card)}. Give both, or neither.")
+        if name in card.thresholds:
+            switch, least = card.thresholds[name]
+            if isinstance(value := (defaults | fields | request.params)[switch], int | float) and value <= least:
+                cause = f"It has no effect unless {_place(switch, card)} is above {least:g}."
+                raise refused(param, f"{cause} Raise that, or leave this out.")
+
+
+def _place(name: str, card: Card) -> str:
+    return f"inputs.{name}" if name in card.inputs else name if name in JobRequest.model_fields else f"params.{name}"
 
 
 def _at_hand(request: JobRequest, card: Card) -> set[str]:

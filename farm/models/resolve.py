@@ -34,9 +34,9 @@ def resolve(request: JobRequest, card: Card) -> JobRequest:
     _check_arguments(request, card)
     check_inputs(request, card)
     _check_abilities(request, card)
-    defaults = {name: parameter.default for name, parameter in card.parameters.items()}
+    defaults = _defaults(request, card)
     sampling = _sampling(request, card, defaults)
-    check_needs(request, card, sampling | {"prompt": request.prompt})
+    check_needs(request, card, sampling | {"prompt": request.prompt}, defaults)
     filled = sampling | {"format": _format(request, card)}
     filled |= _sound_length(request, card.sound) if card.sound else _size(request, card, defaults)
     request = request.model_copy(update=filled)
@@ -51,6 +51,13 @@ def shape_of(request: JobRequest, card: Card | None) -> str:
         frames = call_frames(frame_counts(request, card.motion)[0], card.motion)
         return f"{request.width}x{request.height}x{frames}"
     return f"{request.width}x{request.height}x{request.num_frames or request.duration}"
+
+
+def _defaults(request: JobRequest, card: Card) -> dict[str, Any]:
+    """Those of the first pipeline that takes the request's inputs."""
+    sets = zip(card.input_sets, card.input_defaults, strict=False)
+    own: dict[str, Any] = next((defaults for inputs, defaults in sets if request.inputs.keys() <= set(inputs)), {})
+    return {name: parameter.default for name, parameter in card.parameters.items()} | own
 
 
 def _check_arguments(request: JobRequest, card: Card) -> None:

@@ -17,7 +17,7 @@ def card(defaults=DEFAULTS | SIDES, **fields):
     parameters = {name: Parameter(types=["number"], default=default) for name, default in defaults.items()}
     inputs = ["image", "mask_image", "video", "last_image", "prompt_embeds", "negative_prompt_embeds"]
     plain = {"kind": "image", "motion": None, "sizes": None, "parameters": parameters, "inputs": inputs}
-    plain |= {"input_sets": [], "input_needs": {}, "loras": "none", "outputs_latents": False}
+    plain |= {"input_sets": [], "input_needs": {}, "thresholds": {}, "loras": "none", "outputs_latents": False}
     return presets.demo_card().model_copy(update=plain | fields)
 
 

@@ -23,7 +23,7 @@ CASES = {
     "sdxl-img2img": (tiny.sdxl, {"params": {"strength": 0.99}}, {"image": PHOTO}, "StableDiffusionXLImg2ImgPipeline"),
     "sdxl-inpaint": (
         tiny.sdxl,
-        PICTURE | {"guidance_scale": 4},
+        PICTURE,
         {"image": PHOTO, "mask_image": MASK},
         "StableDiffusionXLInpaintPipeline",
     ),

@@ -44,11 +44,21 @@ def test_each_window_is_given_the_frames_before_it(studio_of, monkeypatch, famil
     assert studio.resident.continuer.pipeline.transformer is studio.resident.variants[0].pipeline.transformer
 
 
+def test_a_length_that_is_rounded_up_still_ends_on_the_last_image(studio_of):
+    studio, _ = studio_of(tiny.wan_i2v, window=9)
+    inputs = {"image": PICTURE[1], "last_image": PICTURE[1] // 2}
+    for rendered, asked in [(9, 6), (17, 15)]:
+        whole, shorter = (studio.render(**SMALL, num_frames=count, inputs=inputs) for count in (rendered, asked))
+        assert len(shorter) == asked
+        assert np.array_equal(shorter[[0, -1]], whole[[0, -1]])
+
+
 def test_a_natively_long_pipeline_runs_as_it_is(studio_of):
     studio, folder = studio_of(tiny.skyreels)
     job = {"prompt": "red", "width": 16, "height": 16, "num_inference_steps": 2}
     take = studio.start(**job, num_frames=130, quality="exact")
-    assert np.array_equal(take.frames(), clips.plain(folder, 0, **job, num_frames=133, overlap_history=17)[:130])
+    wanted = clips.plain(folder, 0, **job, num_frames=133, overlap_history=17, addnoise_condition=20)
+    assert np.array_equal(take.frames(), wanted[:130])
     assert [progress.step for progress in take.progress()][-1] == take.progress()[-1].total_steps == 4
 
 

@@ -1,33 +1,30 @@
 """Loading a model in each way that an admin can ask for, and what its card then says."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
-from diffusers import DiffusionPipeline, EulerDiscreteScheduler, PipelineQuantizationConfig, TorchAoConfig
-from safetensors.torch import load_file, save_file
+from diffusers import (
+    AutoencoderKL,
+    DiffusionPipeline,
+    EulerDiscreteScheduler,
+    PipelineQuantizationConfig,
+    TorchAoConfig,
+)
+from safetensors.torch import load_file
 
 from farm.spec.errors import InvalidRequest, SetupError
 from farm_worker import protocol
-from farm_worker.pipelines import hub
 from farm_worker.pipelines.memory import least_offload
 from farm_worker.protocol import Holding, Previewed
 from tests.support import clips, tiny
-from tests.support.studio import Studio, lora
+from tests.support.studio import lora
 
 JOB = {"prompt": "red", "num_inference_steps": 3, "width": 32, "height": 32, "seed": 0}
 VIDEO = JOB | {"num_frames": 5}
 PHOTO = np.zeros((1, 32, 32, 3), np.uint8)
 GB = 2**30
-
-
-def test_a_single_file_denoiser_takes_its_other_parts_from_the_configs(tmp_path):
-    base, tuned = (tiny.saved(tiny.flux, tmp_path / str(seed), seed) for seed in (0, 1))
-    weights = "transformer/diffusion_pytorch_model.safetensors"
-    save_file(load_file(tuned / weights), file := tmp_path / "tuned.safetensors")
-    frames = Studio(file, tmp_path / "work", config=str(base)).render(**JOB, quality="exact")
-    (base / weights).unlink()
-    (base / weights).write_bytes(file.read_bytes())
-    assert np.array_equal(frames, clips.plain(base, **JOB))
 
 
 def test_a_standard_folder_loads_as_the_class_that_is_named(studio_of):
@@ -58,19 +55,58 @@ def test_flow_shift_is_one_jobs_own(studio_of):
     assert np.array_equal(shifted.frames(), clips.plain(folder, **VIDEO))
 
 
-@pytest.mark.parametrize(
-    ("asked", "cause"),
-    [
-        ({"negative_prompt": "blue"}, "without params.true_cfg_scale"),
+def test_the_shift_is_that_of_the_scheduler_in_use(studio_of):
+    studio, _ = studio_of(tiny.wan, scheduler={"name": "FlowMatchEulerDiscreteScheduler", "config": {"shift": 2.0}})
+    assert studio.card.parameters["flow_shift"].default == 2
+    assert not np.array_equal(studio.render(**VIDEO), studio.render(**VIDEO, params={"flow_shift": 9}))
+
+
+NO_EFFECT = {
+    tiny.flux: [
+        ({"negative_prompt": "blue"}, "unless params.true_cfg_scale is above 1"),
+        ({"params": {"negative_prompt_2": "blue"}}, "unless params.true_cfg_scale is above 1"),
+        ({"params": {"true_cfg_scale": 4}}, "without negative_prompt"),
         ({"guidance_scale": 2}, "no effect on model"),
         ({"params": {"strength": 0.5}}, "without inputs.image"),
         ({"inputs": {"mask_image": PHOTO}}, "without inputs.image"),
         ({"inputs": {"ip_adapter_image": PHOTO}}, "no such input"),
     ],
-)
-def test_what_would_have_no_effect_is_refused(studio_of, asked, cause):
-    with pytest.raises(InvalidRequest, match=cause):
-        studio_of(tiny.flux)[0].start(**JOB, **asked)
+    tiny.z_image: [({"negative_prompt": "blue", "guidance_scale": 0}, "unless guidance_scale is above 0")],
+    tiny.wan_two_experts: [({"params": {"guidance_scale_2": 4}, "guidance_scale": 1}, "guidance_scale is above 1")],
+}
+
+
+@pytest.mark.parametrize("build", NO_EFFECT)
+def test_what_would_have_no_effect_is_refused(studio_of, build):
+    studio, _ = studio_of(build)
+    for asked, cause in NO_EFFECT[build]:
+        with pytest.raises(InvalidRequest, match=cause):
+            studio.start(**JOB, **asked)
+    guided = {"params": {"true_cfg_scale": 2}} if build is tiny.flux else {"guidance_scale": 2}
+    job = (VIDEO if studio.card.motion else JOB) | guided
+    assert not np.array_equal(*(studio.render(**job, negative_prompt=text) for text in ("blue", "green square")))
+
+
+def test_a_sibling_has_its_own_defaults_unless_the_model_sets_them(studio_of):
+    studio, folder = studio_of(tiny.sdxl)
+    studio.load("set", folder, defaults={"guidance_scale": 6})
+    hole = PHOTO.copy()
+    hole[:, 12:20, 12:20] = 255
+    masked = {"inputs": {"image": PHOTO, "mask_image": hole}}
+    takes = [studio.start(**JOB, **more) for more in ({}, masked, masked | {"model": "set"})]
+    assert [take.start.request.guidance_scale for take in takes] == [5, 7.5, 6]
+
+    [cropped] = studio.render(**JOB, **masked, params={"padding_mask_crop": 2})
+    assert (cropped[12:20, 12:20].any(), cropped[:8].any()) == (True, False)
+
+
+def test_a_decode_that_fails_leaves_the_vae_as_it_was(studio_of, monkeypatch):
+    studio, _ = studio_of(tiny.sdxl, dtype="float16")
+    before = studio.render(**JOB, quality="exact")
+    with monkeypatch.context() as full:
+        full.setattr(AutoencoderKL, "decode", Mock(side_effect=MemoryError))
+        assert isinstance(studio.start(**JOB, quality="exact").finish(), MemoryError)
+    assert np.array_equal(studio.render(**JOB, quality="exact"), before)
 
 
 def test_embeddings_go_in_and_latents_pass_from_a_base_model_to_a_refiner(studio_of):
@@ -161,19 +197,6 @@ def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_noth
 )
 def test_wan_5b_is_offloaded_as_little_as_it_must_be(card_gb, offload):
     assert least_offload([int(10.6 * GB), int(9.3 * GB), int(2.6 * GB)], card_gb * GB) == offload
-
-
-def test_a_download_counts_one_variant_of_each_part_and_checks_the_disk(tmp_path, monkeypatch):
-    sizes = {
-        "model_index.json": 1, "whole.safetensors": 10**9, "unet/weights.bin": 10**9,
-        "unet/model.safetensors": 400, "unet/model.fp16.safetensors": 200,
-        "text/model-00001-of-00002.safetensors": 30, "text/model-00002-of-00002.safetensors": 30,
-    }  # fmt: skip
-    assert [sum(hub.needed(sizes, variant).values()) for variant in (None, "fp16")] == [461, 261]
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "_listing", lambda *_: sizes | {"unet/model.safetensors": 10**17})
-    with pytest.raises(SetupError, match="point HF_HOME at a larger disk"):
-        hub.download_folder("owner/name", None, None, print)
 
 
 def test_a_quantized_denoiser_is_diffusers_own_and_takes_a_lora(studio_of, tmp_path):

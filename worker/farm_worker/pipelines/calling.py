@@ -25,10 +25,13 @@ def _argument(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _shift_setting(pipeline: Pipeline) -> str | None:
-    config = getattr(getattr(pipeline, "scheduler", None), "config", {})
-    if config.get("use_dynamic_shifting") or not config.get("use_flow_sigmas", True):
+    """A scheduler's config also keeps the settings of the one that it replaced, which it ignores."""
+    if (scheduler := getattr(pipeline, "scheduler", None)) is None:
         return None
-    return next((name for name in SHIFT_SETTINGS if name in config), None)
+    own = {name: scheduler.config.get(name) for name in inspect.signature(type(scheduler)).parameters}
+    if own.get("use_dynamic_shifting") or not own.get("use_flow_sigmas", True):
+        return None
+    return next((name for name in SHIFT_SETTINGS if name in own), None)
 
 
 def arguments(pipeline: Pipeline) -> Arguments:

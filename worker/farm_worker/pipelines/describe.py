@@ -1,13 +1,13 @@
-"""Reads a pipeline into a card. All guessing at third-party attributes happens here, once for each load."""
+"""Reads a pipeline into a card. Its attributes are guessed at here, once for each load."""
 
-import inspect
 import math
-from typing import Any
+from typing import Any, Literal
 
 from farm.spec.card import Abilities, Card, InputKind, Motion, Options, Parameter, Sound
 from farm.spec.errors import SetupError
+from farm_worker.pipelines import effects
 from farm_worker.pipelines.calling import Arguments
-from farm_worker.pipelines.load import Pipeline, denoisers
+from farm_worker.pipelines.load import Pipeline, denoiser_config, has_experts
 from farm_worker.pipelines.parameters import LENGTH_ARGUMENTS, RATE_ARGUMENTS, parameters_of
 from farm_worker.pipelines.variants import Variant
 
@@ -32,10 +32,15 @@ def describe(variants: list[Variant], continuer: Variant, options: Options, revi
     for name in ("width", "height"):
         if name in parameters and parameters[name].default is None:
             parameters[name] = parameters[name].model_copy(update={"default": side})
+    ignored = effects.ignored(variants[0], parameters.keys() | variants[0].inputs.keys())
+    open_to_siblings = parameters.keys() - {*options.defaults, *ignored}
     sets = [variant.inputs for variant in variants]
+    set_defaults = [_own_defaults(variant, parameters, open_to_siblings) for variant in variants]
     if motion and motion.continuation and motion.continuation.style != "native":
-        sets = _chained_inputs(variants[0], continuer)
+        sets, set_defaults = _chained_inputs(variants[0], continuer), []
     kinds = {name: kind for inputs in sets for name, kind in inputs.items()}
+    names = parameters.keys() | kinds.keys()
+    loras: Literal["single", "experts"] = "experts" if has_experts(pipeline) else "single"
     sized = "width" in taken or bool(variants[0].required)
     return Card(
         revision=revision,
@@ -45,38 +50,27 @@ def describe(variants: list[Variant], continuer: Variant, options: Options, revi
         inputs=sorted(kinds),
         input_kinds=kinds,
         input_sets=[sorted(inputs) for inputs in sets],
-        input_needs=_needs(variants, parameters, kinds) | options.needs,
-        ignored=sorted(_ignored(pipeline, taken) & parameters.keys()),
+        input_defaults=set_defaults,
+        input_needs=effects.needs(variants, names) | options.needs,
+        thresholds=effects.thresholds(variants[0], names),
+        ignored=ignored,
         required_inputs=sorted(variants[0].required),
         sizes=options.sizes or ([(side, side)] if side and not sized else None),
         size_multiple=options.size_multiple or (_size_multiple(pipeline) if sized and not sound else 1),
         motion=motion,
         sound=sound,
-        loras="none"
-        if not hasattr(pipeline, "load_lora_weights")
-        else "experts"
-        if _has_experts(pipeline)
-        else "single",
+        loras=loras if hasattr(pipeline, "load_lora_weights") else "none",
         outputs_latents="output_type" in taken and "vae" in pipeline.components,
         limits=options.limits,
         abilities=UNPROVEN,
     )
 
 
-def _ignored(pipeline: Pipeline, taken: Arguments) -> set[str]:
-    """Beside `true_cfg_scale`, `guidance_scale` only feeds an embedding, which a model may lack."""
-    unembedded = "true_cfg_scale" in taken and getattr(_denoiser_config(pipeline), "guidance_embeds", None) is False
-    step = getattr(getattr(pipeline, "scheduler", None), "step", None)
-    ignored = {
-        "guidance_scale": unembedded or pipeline.config.get("is_distilled"),
-        "guidance_scale_2": not _has_experts(pipeline),
-        "eta": step and "eta" not in inspect.signature(step).parameters,
+def _own_defaults(variant: Variant, parameters: dict[str, Parameter], names: set[str]) -> dict[str, Any]:
+    own = {name: argument.default for name, argument in variant.arguments.items() if name in names}
+    return {
+        name: own[name] for name in own if isinstance(own[name], int | float) and own[name] != parameters[name].default
     }
-    return {name for name, is_so in ignored.items() if is_so}
-
-
-def _has_experts(pipeline: Pipeline) -> bool:
-    return denoisers(pipeline).keys() >= {"transformer", "transformer_2"}
 
 
 def _chained_inputs(main: Variant, continuer: Variant) -> list[dict[str, InputKind]]:
@@ -86,24 +80,11 @@ def _chained_inputs(main: Variant, continuer: Variant) -> list[dict[str, InputKi
     return [*filter(None, sets[:1]), sets[1] | {"image": "image", "video": "video"}]
 
 
-def _needs(
-    variants: list[Variant], parameters: dict[str, Parameter], kinds: dict[str, InputKind]
-) -> dict[str, list[str]]:
-    """What only a sibling takes has no effect without the inputs that choose that sibling."""
-    needs = {}
-    for name in (parameters.keys() | kinds.keys()) - variants[0].arguments.keys() - {"width", "height"}:
-        required = next((variant.required for variant in variants if name in variant.arguments), frozenset[str]())
-        needs[name] = sorted(required - {name})
-    if (strength := parameters.get("true_cfg_scale")) and (strength.default or 0) <= 1:
-        needs |= {"negative_prompt": ["true_cfg_scale"], "true_cfg_scale": ["negative_prompt"]}
-    return {name: wanted for name, wanted in sorted(needs.items()) if wanted}
-
-
 def _sound(pipeline: Pipeline, taken: Arguments) -> Sound | None:
     length, rate = next((taken[name] for name in LENGTH_ARGUMENTS if name in taken), None), sound_rate(pipeline)
     if not (length and rate):
         return None
-    latents, hop = _first(_denoiser_config(pipeline), "sample_size"), _first(pipeline.vae, "hop_length")
+    latents, hop = _first(denoiser_config(pipeline), "sample_size"), _first(pipeline.vae, "hop_length")
     most = latents * hop / rate if isinstance(latents, int) and hop else None
     usual = length.default if isinstance(length.default, int | float) else USUAL_SOUND_SECONDS
     return Sound(sample_rate=rate, seconds=min(usual, most or usual), most_seconds=most)
@@ -117,17 +98,13 @@ def _latent_scale(pipeline: Pipeline) -> int:
     return _first(pipeline, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor") or 1
 
 
-def _denoiser_config(pipeline: Pipeline) -> Any:
-    return next((denoiser.config for denoiser in denoisers(pipeline).values()), None)
-
-
 def _usual_side(pipeline: Pipeline) -> int | None:
-    latent = _first(pipeline, "default_sample_size") or _first(_denoiser_config(pipeline), "sample_size")
+    latent = _first(pipeline, "default_sample_size") or _first(denoiser_config(pipeline), "sample_size")
     return latent * _latent_scale(pipeline) if isinstance(latent, int) else None
 
 
 def _size_multiple(pipeline: Pipeline) -> int:
-    patch = _first(_denoiser_config(pipeline), "patch_size") or 1
+    patch = _first(denoiser_config(pipeline), "patch_size") or 1
     processor = getattr(_first(pipeline, "video_processor", "image_processor"), "config", None)
     packed: int = _first(processor, "vae_scale_factor") or 1
     return math.lcm(8, packed, _latent_scale(pipeline) * (patch if isinstance(patch, int) else patch[-1]))

@@ -46,7 +46,7 @@ class Model:
         self.accelerator = Accelerator(self._denoisers, means, device, note)
         self.prompts = PromptCache(load.modules(pipeline))
         self._adapters = Adapters(pipeline, device, self.accelerator.weight_changed)
-        vae = pipeline.components.get("vae")
+        self._vae = vae = pipeline.components.get("vae")
         self._decoder = Decoder(vae, pipeline, options, means, note) if isinstance(vae, ModelMixin) else None
         self._setting: Setting | None = Setting()
 
@@ -84,9 +84,16 @@ class Model:
             if self.placement.offloads(thrift):
                 self._release()
             undo.enter_context(self.placement.sparing(thrift, quality == "exact"))
+            if self._decoder:
+                undo.callback(self._narrow_vae, self._vae.dtype)
             for denoiser in self._denoisers.values() if self._perturbs else []:
                 undo.callback(denoiser.set_attn_processor, denoiser.attn_processors)
             for denoiser in self._cacheable if self._block_cache and setting.quality == "fast" else []:
                 denoiser.enable_cache(self._block_cache)
                 undo.callback(denoiser.disable_cache)
             yield {"vae": self._decoder.stand_in(setting.quality == "exact")} if self._decoder else {}
+
+    def _narrow_vae(self, dtype: torch.dtype) -> None:
+        """SDXL widens the shared VAE to decode, and leaves it so if that fails."""
+        if self._vae.dtype != dtype:
+            self._vae.to(dtype)

@@ -29,6 +29,8 @@ def plain_arguments(start: Start, plan: Plan, part: int, resident: Resident) -> 
     given = {name: value for name, value in wanted.items() if name in resident.card.parameters and value is not None}
     if sound := resident.card.sound:
         given |= dict.fromkeys(LENGTH_ARGUMENTS, request.seconds) | {"initial_audio_sampling_rate": sound.sample_rate}
+    if "padding_mask_crop" in resident.fixed | request.params:
+        given["output_type"] = "pil"  # the only form in which diffusers pastes the crop back
     if request.format == "latents":
         given["output_type"] = "latent"
     embedded = {name.removesuffix("_embeds") for name in request.inputs if name.endswith("_embeds")}

@@ -43,6 +43,12 @@ def conditioning(carry: Carry, window: Window, continuation: Continuation | None
     return {"image": pictures[-1]}
 
 
+def ending_on_last(frames: torch.Tensor, window: Window) -> torch.Tensor:
+    """A length is rounded up to render. Trimming its end would cut off `last_image`, so the spare frames go evenly."""
+    kept = torch.linspace(len(frames) - 1, window.overlap, len(window.fresh)).round().int().flip(0).tolist()
+    return frames[[*range(window.overlap), *kept]]
+
+
 def advance(frames: torch.Tensor, window: Window, carry: Carry | None, history: int) -> tuple[Pixels, Carry]:
     """The frames that a window adds, steadied, and what the next window needs."""
     frames = frames[: window.overlap + len(window.fresh)]

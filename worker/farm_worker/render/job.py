@@ -98,6 +98,8 @@ class RenderJob:
     def _hand_over_frames(self, part: int, window: Window, result: Any, carry: Carry | None) -> Carry | None:
         request, made = self._request, frames.frames_of(result)
         frames.check(result, made, window.overlap + len(window.fresh), request.width, request.height)
+        if "last_image" in request.inputs and window is self._plan.windows[-1]:
+            made, carry = chain.ending_on_last(made, window), carry and Carry(carry.tail)  # whose look is meant
         if self._continuation and (window.overlap or len(self._plan.windows) > 1):
             pixels, carry = chain.advance(made, window, carry, self._continuation.history)
         else:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -12,7 +13,9 @@ from torch.nn import functional
 from farm.spec.card import Options
 from farm_worker.engine.cache import computed_steps
 from farm_worker.engine.pace import Pace
-from farm_worker.speed import fp8, kernels, regions
+from farm_worker.engine.seam import Pause
+from farm_worker.engine.strand import Finished
+from farm_worker.speed import fp8, kernels, regions, wan
 from farm_worker.speed.decoder import Decoder
 from farm_worker.speed.echo import Echo
 from farm_worker.speed.means import Means
@@ -76,8 +79,33 @@ def test_an_fp8_layer_is_as_accurate_on_every_token_with_outliers_as_without(out
     inputs[..., :3] *= 100 if outliers == "channels" else 1
     inputs[:, 0] *= 1e6 if outliers == "tokens" else 1
     weight[0, 0] *= 300 if outliers == "weights" else 1
-    found, wanted = fp8.linear(inputs, inputs, weight, None)[0, :, 1:], (inputs @ weight.T)[0, :, 1:]
+    found, wanted = fp8.linear(inputs, fp8.largest(inputs), weight, None)[0, :, 1:], (inputs @ weight.T)[0, :, 1:]
     assert max(map(error, found, wanted)) < 0.06
+
+
+@pytest.mark.parametrize("outliers", ["none", "ignored channels", "rows", "aligned", "bias"])
+def test_the_bound_on_a_gelu_holds_and_costs_fp8_no_accuracy(outliers):
+    torch.manual_seed(0)
+    inputs, first, second = torch.randn(1, 8, 1024), torch.randn(512, 1024) / 32, torch.randn(32, 512)
+    bias = torch.randn(512) * (1000 if outliers == "bias" else 1) - 1
+    if outliers == "ignored channels":
+        inputs[..., :4], first[:, :4] = 200, 0
+    first[:4] *= 10 if outliers == "rows" else 1
+    inputs[0, 0] = first[first.norm(dim=1).argmax()] * 1e4 if outliers == "aligned" else inputs[0, 0]
+    hidden = functional.gelu(fp8.linear(inputs, fp8.largest(inputs), first, bias))
+    bounds = fp8.most_from_linear(inputs, first, bias), fp8.largest(hidden)
+    loose, tight = (error(fp8.linear(hidden, bound, second, None), hidden @ second.T) for bound in bounds)
+    assert (bounds[0] >= bounds[1]).all()
+    assert loose < 1.25 * tight < 0.06
+
+
+def test_a_transformer_in_fp8_is_near_the_stock_one():
+    torch.manual_seed(0)
+    block = FluxSingleTransformerBlock(1024, 8, 128, mlp_ratio=1).bfloat16()
+    arguments = [torch.randn(shape).bfloat16() for shape in [(1, 8, 1024), (1, 4, 1024), (1, 1024)]]
+    found, code = rewritten(block, Kernels(fp8_linear=True), *arguments)
+    assert (code.count("farm.linear_fp8"), code.count("farm.longest_row")) == (5, 1)
+    assert 0 < error(found, block(*arguments)[0].detach()) < 0.01
 
 
 @pytest.mark.parametrize("outliers", ["none", "channels", "shift", "tokens"])
@@ -106,6 +134,33 @@ def test_the_half_precision_decoder_is_close_and_gives_way_when_it_overflows(bui
         assert not notes
         assert torch.equal(decode(latents * 1e6)[0], vae.decode(latents * 1e6)[0])
     assert "overflowed" in notes[0]
+
+
+def test_wans_vae_decodes_the_same_with_fewer_copies():
+    vae, latents = tiny.wan().vae, torch.randn(1, 16, 4, 4, 4, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        wanted = vae.decode(latents)[0]
+        wan.spare_copies(vae)
+        assert error(vae.decode(latents)[0], wanted) < 1e-3
+
+
+def test_a_job_decodes_while_the_others_next_call_is_in_flight(demo, monkeypatch):
+    launch, during = demo.resident.model.launch, []
+
+    def watched(call, short):
+        land, before = launch(call, short), brief.task.state
+
+        def landing():
+            during.append((type(before), type(brief.task.state)))
+            return land()
+
+        return landing
+
+    monkeypatch.setattr(demo.resident.model, "launch", watched)
+    monkeypatch.setattr(demo.resident.pace, "is_short", lambda size: True)
+    brief, long = (demo.start(prompt=PROMPT, num_inference_steps=steps) for steps in (2, 6))
+    assert (brief.finish(), long.finish()) == (None, None)
+    assert (Pause, Finished) in during
 
 
 @given(st.integers(1, 1000), st.none() | st.floats(0.1, 1))

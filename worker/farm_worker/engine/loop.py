@@ -12,7 +12,7 @@ from farm_worker.engine.stopwatch import Stopwatch
 from farm_worker.engine.strand import Answer, Finished
 from farm_worker.engine.task import Setting, Task, next_up
 
-NEWCOMERS_EACH_CALL = 2
+CHORES_EACH_CALL = 2
 
 
 class Model(Protocol):
@@ -45,14 +45,14 @@ class Loop:
         except Exception as error:  # noqa: BLE001 - the job boundary: its LoRA may be wrong in any way
             self._resume(tasks[0], Answer(error=error))
             return True
-        newcomers = [task for task in tasks if not task.begun]
+        chores = sorted((task for task in tasks if task.has_chore), key=lambda task: task.arrival)
         parked = {task: task.state for task in tasks if isinstance(task.state, Call)}
-        if answered := [task for task in tasks if task.begun and task not in parked]:
+        if answered := [task for task in tasks if task not in parked and not task.has_chore]:
             self._resume(answered[0])
         elif parked:
-            self._answer(self._gather(parked), newcomers[:NEWCOMERS_EACH_CALL])
+            self._answer(self._gather(parked), chores[:CHORES_EACH_CALL])
         else:
-            self._resume(newcomers[0])
+            self._resume(chores[0])
         return True
 
     def _resume(self, task: Task, answer: Answer | None = None) -> None:
@@ -73,14 +73,14 @@ class Loop:
         riders = [(task, other) for task, other in others if most > 1 and stacking.compatible(call, other)]
         return dict([(leader, call), *riders][: min(most, self._pace.group(1 + len(riders)))])
 
-    def _answer(self, group: dict[Task, Call], newcomers: list[Task]) -> None:
-        """Newcomers encode their prompts while the call runs, and the group takes its next step before it ends."""
+    def _answer(self, group: dict[Task, Call], chores: list[Task]) -> None:
+        """Other jobs encode or decode while the call runs, and the group takes its next step before it ends."""
         leader, calls = next(iter(group)), list(group.values())
         size, watch = calls[0].size, Stopwatch(self._device)
         short = self._pace.is_short(size)
         try:
             land = self._model.launch(stacking.stack(calls), short and not leader.alone)
-            for task in newcomers if short else []:
+            for task in chores if short else []:
                 self._resume(task)
             outputs = stacking.split(land(), calls)
         except Exception as error:  # noqa: BLE001 - the job boundary
@@ -100,7 +100,7 @@ class Loop:
             task.max_batch = max(task.max_batch, len(group))
         self.tasks.sort(key=group.__contains__)
         self._wait(ahead=int(short))
-        for task in [] if short else newcomers:
+        for task in [] if short else chores:
             self._resume(task)
 
     def _wait(self, ahead: int) -> None:

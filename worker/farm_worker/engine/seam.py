@@ -97,6 +97,12 @@ def pause(until: Callable[[], bool]) -> None:
         job.park(Pause(until))
 
 
+def step_aside() -> None:
+    """Before a job's own heavy work, which can then go on while the others' next call runs."""
+    if job := strand.current():
+        job.park(Pause(lambda: True))
+
+
 def install(name: str, module: torch.nn.Module, device: torch.device) -> None:
     """This wraps `_call_impl`, since offload hooks replace `forward` and modular pipelines read its signature."""
     positional = list(inspect.signature(module.forward).parameters)

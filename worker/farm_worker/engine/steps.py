@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from farm_worker.engine.seam import Call
+from farm_worker.engine.seam import Call, step_aside
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Steps:
     def _count(self, steps: int) -> None:
         self._at = replace(self._at, step=self._at.step + steps)
         self._counted(steps)
+        if self._at.step == self._at.steps:
+            step_aside()
 
 
 class StepBar(tqdm):  # type: ignore[misc]

@@ -42,6 +42,11 @@ class Task:
         return self.priority, -self.arrival
 
     @property
+    def has_chore(self) -> bool:
+        """Its next turn is heavy work of its own: encoding its prompt, or decoding."""
+        return not self.begun or isinstance(self.state, Pause)
+
+    @property
     def ready(self) -> bool:
         return not isinstance(self.state, Pause) or self.state.until()
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from farm.spec.request import Quality
 from farm_worker.engine import faults
 from farm_worker.engine.seam import Call
-from farm_worker.speed import kernels
+from farm_worker.speed import kernels, wan
 from farm_worker.speed.echo import first_attention
 from farm_worker.speed.graphs import Graphs
 from farm_worker.speed.means import Means
@@ -63,7 +63,7 @@ class Accelerator:
         """Returns the way to get its output."""
         if self.compiled and self._quality != "exact":
             try:
-                return self._launch_compiled(_without_repeats(call), short)
+                return self._launch_compiled(wan.without_repeats(call), short)
             except SPEED_ERRORS as error:
                 faults.raise_if_the_devices(error)
                 cause = faults.describe(error)
@@ -104,11 +104,3 @@ def _quicker_forms(model: torch.nn.Module) -> Iterator[tuple[Tensor, Tensor, Ten
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d) and type(module.weight) is torch.nn.Parameter:
             yield module.weight, module.weight.data, module.weight.data.to(memory_format=torch.channels_last)
-
-
-def _without_repeats(call: Call) -> Call:
-    """Wan 2.2 gives each token a timestep. Where they are all alike, one spares a pass over six times the tokens."""
-    steps = call.kwargs.get("timestep")
-    if call.denoiser.kind != "WanTransformer3DModel" or steps is None or steps.ndim != 2:
-        return call
-    return call.with_arguments(timestep=steps[:, 0]) if (steps == steps[:, :1]).all() else call

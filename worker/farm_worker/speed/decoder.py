@@ -13,6 +13,7 @@ from farm.spec.card import Options
 from farm.spec.errors import SetupError
 from farm_worker.engine import faults
 from farm_worker.engine.strand import on_loop_thread
+from farm_worker.speed import wan
 from farm_worker.speed.means import Means
 from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of
 from farm_worker.speed.rewrites import Kernels
@@ -75,11 +76,7 @@ class Decoder:
             twin = copy.deepcopy(self._vae)
             for weight in filter(torch.is_floating_point, chain(twin.parameters(), twin.buffers())):
                 weight.data = weight.data.to(self._dtype, memory_format=LAYOUTS.get(weight.ndim, torch.preserve_format))
-            for layer in twin.modules():
-                if type(layer).__name__ in ("WanCausalConv3d", "QwenImageCausalConv3d"):
-                    # They pad a copy of each frame, which the convolution can do as it reads.
-                    width, _, height, _, *time = layer._padding
-                    layer.padding, layer._padding = (0, height, width), (0, 0, 0, 0, *time)
+            wan.spare_copies(twin)
             if self._compiled and hasattr(twin, "decoder"):
                 Regions(blocks_of(twin.decoder)).use(Kernels())
             self._twin = twin

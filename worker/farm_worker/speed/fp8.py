@@ -9,11 +9,27 @@ from torch import Tensor
 from farm_worker.speed.kernels import FP8, FP8_MAX, TINY
 
 ops = torch.ops.farm
+ROUNDING = 1.15
+"""The most that a product can grow when both of its factors are rounded to FP8."""
 
 
-def _quantize(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
-    unit = largest.float().clamp_min(TINY) / FP8_MAX
+def _quantize(values: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
+    unit = bound.float().clamp_min(TINY) / FP8_MAX
     return (values.float() * unit.reciprocal()).to(FP8), unit
+
+
+def largest(tokens: Tensor) -> Tensor:
+    return tokens.abs().amax(-1, keepdim=True).float()
+
+
+def most_from_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What no output of a token can exceed, known without reading them: no dot product passes its vectors' lengths.
+
+    It is about ten times too large, which costs three of FP8's fifteen octaves and none of its precision.
+    """
+    length = (inputs.float() * inputs.float()).sum(-1, keepdim=True).sqrt()
+    most: Tensor = length * ops.longest_row.default(weight) * ROUNDING
+    return most if bias is None else most + bias.abs().max()
 
 
 def linear(inputs: Tensor, bound: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -21,7 +37,7 @@ def linear(inputs: Tensor, bound: Tensor, weight: Tensor, bias: Tensor | None) -
 
     The unit goes back on after the product, which lets that be cuBLAS's fastest kind.
     """
-    small, unit = _quantize(inputs, bound.abs().amax(-1, keepdim=True))
+    small, unit = _quantize(inputs, bound)
     product: Tensor = ops.linear_fp8.default(small, weight) * unit
     return product if bias is None else product + bias
 

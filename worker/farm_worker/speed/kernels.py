@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 from importlib import import_module
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,7 +14,15 @@ from farm_worker.speed.echo import first_attention
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TINY = 1e-12
 
-_in_fp8: WeakKeyDictionary[torch.UntypedStorage, dict[int, tuple[Tensor, Tensor, Tensor]]] = WeakKeyDictionary()
+
+class InFp8(NamedTuple):
+    matrix: Tensor
+    one: Tensor
+    unit: Tensor
+    longest_row: Tensor
+
+
+_in_fp8: WeakKeyDictionary[torch.UntypedStorage, dict[int, InFp8]] = WeakKeyDictionary()
 """Made at first use, and gone when the weight leaves the device."""
 
 
@@ -46,20 +55,36 @@ def _(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return inputs.new_empty((*inputs.shape[:-1], weight.shape[0]))
 
 
+def _fp8_copy(weight: Tensor) -> InFp8:
+    copies = _in_fp8.setdefault(weight.untyped_storage(), {})
+    if (place := weight.data_ptr()) not in copies:
+        wide = weight.float()
+        unit = wide.abs().max().clamp_min(TINY) / FP8_MAX
+        copies[place] = InFp8((wide / unit).to(FP8).T, torch.ones_like(unit), unit, wide.norm(dim=1).max())
+    return copies[place]
+
+
 @custom_op("farm::linear_fp8", mutates_args=())
 def linear_fp8(inputs: Tensor, weight: Tensor) -> Tensor:
     """FP8 inputs times the FP8 copy of a weight."""
-    copies = _in_fp8.setdefault(weight.untyped_storage(), {})
-    if (place := weight.data_ptr()) not in copies:
-        unit = weight.abs().max().float().clamp_min(TINY) / FP8_MAX
-        copies[place] = (weight.float() / unit).to(FP8).T, torch.ones_like(unit), unit
-    product = torch._scaled_mm(inputs.flatten(0, -2), *copies[place], out_dtype=torch.bfloat16, use_fast_accum=True)
+    matrix, one, unit, _ = _fp8_copy(weight)
+    product = torch._scaled_mm(inputs.flatten(0, -2), matrix, one, unit, out_dtype=torch.bfloat16, use_fast_accum=True)
     return product.view(*inputs.shape[:-1], -1)
 
 
 @linear_fp8.register_fake
 def _(inputs: Tensor, weight: Tensor) -> Tensor:
     return inputs.new_empty((*inputs.shape[:-1], weight.shape[0]), dtype=torch.bfloat16)
+
+
+@custom_op("farm::longest_row", mutates_args=())
+def longest_row(weight: Tensor) -> Tensor:
+    return _fp8_copy(weight).longest_row.clone()
+
+
+@longest_row.register_fake
+def _(weight: Tensor) -> Tensor:
+    return weight.new_empty((), dtype=torch.float32)
 
 
 def forget_fp8(weight: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
@@ -78,13 +78,23 @@ def _suits_fp8(node: Node, kernels: Kernels) -> bool:
 
 
 def _linear(node: Node, kernels: Kernels) -> Any:
-    """GELU never makes a value larger, so what goes into it bounds what comes out, at less cost."""
     if not _suits_fp8(node, kernels):
         return None
     inputs, weight, bias = _arguments(node, "input", "weight", "bias")
-    source = inputs.args[0] if inputs.target is functional.dropout else inputs
-    bound = source.args[0] if source.target is functional.gelu else inputs
-    return fp8.linear(*map(_traced, (inputs, bound, weight, bias)))
+    return fp8.linear(*map(_traced, (inputs, _bound(inputs, kernels), weight, bias)))
+
+
+def _bound(node: Node, kernels: Kernels) -> Any:
+    """For each token, a size that none of its channels exceeds. GELU never makes a value larger."""
+    if node.target in (functional.dropout, functional.gelu):
+        return _bound(_arguments(node, "input")[0], kernels)
+    if node.target is functional.linear and _suits_fp8(node, kernels):
+        return fp8.most_from_linear(*map(_traced, _arguments(node, "input", "weight", "bias")))
+    if node.target is torch.cat:
+        parts, axis = _arguments(node, "tensors", "dim")
+        if axis in (-1, _seen(node).ndim - 1):
+            return reduce(torch.maximum, [_bound(part, kernels) for part in parts])
+    return fp8.largest(_traced(node))
 
 
 def _gelu(node: Node, kernels: Kernels) -> Any:

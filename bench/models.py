@@ -1,6 +1,10 @@
 """Real architectures with random weights, saved as diffusers folders. `toy` shrinks them, to try a script out."""
 
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 
 import diffusers as d
 import torch
@@ -117,16 +121,32 @@ def sdxl(toy):
     )
 
 
-def save(name, folder, toy, dtype="bfloat16"):
-    """It changes torch's default dtype for a while, so call it where nothing else is running."""
+def dtype_of(name):
+    return "float16" if name.startswith("sd") else "bfloat16"
+
+
+def fresh_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@contextmanager
+def shelf(path):
+    """A folder that is named keeps its models for the next run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(path or scratch)
+
+
+def save(name, folder, toy):
+    """Unless it is there. This changes torch's default dtype for a while, so give it a process of its own."""
+    if (folder / "model_index.json").exists():
+        return
     torch.manual_seed(0)
-    torch.set_default_dtype(getattr(torch, dtype))
+    torch.set_default_dtype(getattr(torch, dtype_of(name)))
     try:
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             pipeline = wan(name, toy) if name in WANS else {"flux": flux, "sd15": sd15, "sdxl": sdxl}[name](toy)
     finally:
         torch.set_default_dtype(torch.float32)
-    pipeline.save_config(folder)
 
     def write(item):
         sharded = {"max_shard_size": "2GB"} if isinstance(item[1], torch.nn.Module) else {}
@@ -134,6 +154,6 @@ def save(name, folder, toy, dtype="bfloat16"):
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, [item for item in pipeline.components.items() if item[1] is not None]))
+    pipeline.save_config(folder)
     del pipeline
     torch.cuda.empty_cache()
-    return folder

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -67,6 +68,10 @@ class Processes:
 
     def log(self, name):
         return self.folder.log(name).read_text()
+
+    def logged(self, name, event):
+        lines = self.log(name).splitlines()
+        return [json.loads(line) for line in lines if line.startswith("{") and f'"event": "{event}"' in line]
 
 
 class Servers(Processes):
@@ -170,6 +175,13 @@ class Site(Processes):
 
     def reaches(self, job, fraction, seconds=90):
         return until(lambda: (now := self.client.get(job)).progress.fraction >= fraction and now, seconds)
+
+    def until_denoising(self, name, **request):
+        """Renders a job. Returns the seconds from just before its submission until its first step began."""
+        submitted = time.time()
+        job = self.client.generate(**request)
+        began = next(event for event in self.logged(name, "denoising") if event["job"] == job.id)
+        return datetime.fromisoformat(began["timestamp"]).timestamp() - submitted
 
     def add_model(self, name, source, **options):
         self.client.request("POST", "/v1/models", json={"name": name, "source": str(source), "options": options})

@@ -90,10 +90,8 @@ def pipeline_for(folder):
         gc.collect()
         torch.cuda.empty_cache()
         on_gpu = torch.cuda.is_available()
-        dtypes = {"default": torch.bfloat16 if on_gpu else torch.float32} | (
-            {"vae": torch.float32} if "/wan" in folder else {}
-        )
-        pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtypes).to("cuda" if on_gpu else "cpu")
+        dtype = (torch.float16 if "/sd" in folder else torch.bfloat16) if on_gpu else torch.float32
+        pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtype).to("cuda" if on_gpu else "cpu")
         pipeline.set_progress_bar_config(disable=True)
         if env.get("BASELINE_COMPILE"):
             (pipeline.components.get("transformer") or pipeline.unet).compile_repeated_blocks()

@@ -1,22 +1,20 @@
-"""One GPU whose worker is killed, on average, twice in the length of a job. How much work is finished?
+"""A worker that is killed, on average, twice in the length of a job. How much work is finished?
 
-./run python -m bench.fleet.kills          Wan2.1-1.3B at `exact`, so both sides run plain diffusers' kernels
-./run python -m bench.fleet.kills --toy    a sleeping pipeline
+./run python -m bench.fleet.kills
 
+The model is `demo` at `exact`, so both sides run plain diffusers' kernels, and the farm has its default settings.
 A warm spare takes over at each kill, and the baseline's task is redelivered at once. The lifetimes are evenly spaced
 quantiles of the exponential distribution, shuffled, and the same for both sides: so few random draws would mislead.
 """
 
 import math
-import multiprocessing
 import random
 import time
 
-from bench.fleet import sleeper, zoo
 from bench.fleet.stage import command, options, say, span, stage
+from farm.models.presets import DEMO_FOLDER
 
-WAN = {"prompt": "a red circle", "guidance_scale": 5.0, "width": 832, "height": 480, "num_frames": 9}
-TOY_CALL_SECONDS = 0.2
+CALL = {"prompt": "a red circle", "guidance_scale": 3.0, "width": 384, "height": 384, "num_frames": 17}
 
 
 def lifetimes(count, job_seconds):
@@ -35,20 +33,14 @@ def live_and_die(site, names, lives, enlist, after_kill):
 
 
 def main():
-    args = options(__doc__, toy=False, kills=13, job_seconds=8.0)
+    args = options(__doc__, kills=13, job_seconds=45.0)
     ours, theirs = ([f"{kind}-{n}" for n in range(args.kills)] for kind in ("worker", "celery"))
-    # In about the proportion that the defaults bear to a job of two minutes.
-    with stage(lease_seconds=1, journal_seconds=args.job_seconds / 24, max_batch=1) as (site, baseline, scratch):
-        if args.toy:
-            folder, call, extra = str(sleeper.saved(scratch / "model")), {}, sleeper.environment(TOY_CALL_SECONDS)
-        else:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                folder, call, extra = pool.apply(zoo.save, ("wan-1.3b-light", scratch / "wan", False)), WAN, {}
+    with stage(max_batch=1) as (site, baseline, _):
         site.start("api", "keeper")
         baseline.start_api()
-        site.add_model("model", folder)
-        site.start(*ours, preload="model", compile="off", **extra)
-        request = call | {"model": "model", "quality": "exact"}
+        site.add_model("model", folder := str(DEMO_FOLDER), sizes=[], size_multiple=32)
+        site.start(*ours, preload="model", compile="off")
+        request = CALL | {"model": "model", "quality": "exact"}
         for name in ours:
             command(site, name, "preload", model="model")
         for name in ours[1:]:
@@ -78,9 +70,9 @@ def main():
             f"and {kept['calls'] / job.metrics.computed_calls:.1f} more stored in journals"
         )
 
-        baseline.start_workers(*theirs, queue="spare", BASELINE_PRELOAD=folder, **extra)
+        baseline.start_workers(*theirs, queue="spare", BASELINE_PRELOAD=folder)
         baseline.wait_for(*theirs)
-        baseline.submit([call | steps | {"model": folder}] * args.kills)
+        baseline.submit([CALL | steps | {"model": folder}] * args.kills)
         their_seconds = live_and_die(site, theirs, lives, baseline.enlist, baseline.redeliver)
         their_done, expected = baseline.finished()[0], sum(life // length for life in lives)
         say(f"baseline: {their_done} jobs in {their_seconds:.1f} s; {expected:.0f} would fit whole in these lifetimes")

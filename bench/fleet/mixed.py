@@ -7,56 +7,67 @@ Both sides have loaded and compiled every model once, and the files are in the p
 in the shuffled order, so the part of the queue that it finishes in --baseline-seconds is a fair sample.
 """
 
-import multiprocessing
 import random
+import statistics
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import torch
 
-from bench.fleet import zoo
+from bench import models
 from bench.fleet.stage import command, options, say, span, stage
 from bench.rig import until
 from farm.client.client import succeeded
 
 CALLS = {
     "sdxl": {"width": 1024, "height": 1024, "num_inference_steps": 20},
-    "wan-1.3b": {"width": 832, "height": 480, "num_frames": 17, "num_inference_steps": 10},
-    "wan-5b": {"width": 832, "height": 480, "num_frames": 33, "num_inference_steps": 10},
+    "1.3b": {"width": 832, "height": 480, "num_frames": 17, "num_inference_steps": 10},
+    "5b": {"width": 832, "height": 480, "num_frames": 33, "num_inference_steps": 10},
 }
 TOY = {"width": 64, "height": 64, "num_inference_steps": 4}
 
 
 def urgent(site, image, video):
-    site.client.generate(**video | {"num_inference_steps": 1})
-    idle = [site.client.generate(**image) for _ in range(2)][-1]
-    running = site.reaches(site.client.submit(**video | {"num_inference_steps": 60}), 0.15)
-    job = site.client.generate(**image, priority=1)
+    """Images arrive at random moments of a video's calls. On an idle worker, each has the same steps to its first."""
+
+    def waits():
+        for _ in range(6):
+            time.sleep(random.uniform(0.2, 0.7))
+            yield site.until_denoising("worker", **image, priority=1)
+
+    site.client.generate(**video | {"num_inference_steps": 1, "format": "latents"})
+    site.client.generate(**image)
+    idle = statistics.median(waits())
+    running = site.reaches(site.client.submit(**video), 0.01)
+    behind = list(waits())
     running = succeeded(site.client.wait(running))
-    alone, behind = ((each.finished_at - each.created_at).total_seconds() for each in (idle, job))
+    turn = running.metrics.gpu_seconds / running.metrics.computed_calls
     say(
-        f"an urgent image: claimed after {(job.started_at - job.created_at).total_seconds():.3f} s, "
-        f"done in {behind:.2f} s, "
-        f"against {alone:.2f} s on the idle worker; one of the video's turns takes "
-        f"{running.metrics.gpu_seconds / running.metrics.computed_calls:.3f} s; its attempts: {len(running.attempts)}"
+        f"an urgent image begins {min(behind):.3f} to {max(behind):.3f} s after submission, and {idle:.3f} s on an "
+        f"idle worker; one of the video's turns takes {turn:.3f} s; its attempts: {len(running.attempts)}"
     )
 
 
 def main():
-    args = options(__doc__, toy=False, each=6, room_gb=36, baseline_seconds=45)
+    args = options(__doc__, toy=False, shelf="", each=6, room_gb=36, baseline_seconds=45)
     calls = {
         name: call | {"prompt": "a red circle", "guidance_scale": 5.0} | (TOY if args.toy else {})
         for name, call in CALLS.items()
     }
     queue = random.Random(1).sample(list(calls) * args.each, 3 * args.each)
-    with stage() as (site, baseline, scratch), multiprocessing.get_context("spawn").Pool(3) as pool:
-        building = pool.starmap_async(zoo.save, [(name, scratch / name, args.toy) for name in calls])
+    with models.shelf(args.shelf) as shelf, stage() as (site, baseline, _), ExitStack() as builders:
+        folders = {name: str(shelf / name) for name in calls}
+        building = [
+            builders.enter_context(models.fresh_process()).submit(models.save, name, shelf / name, args.toy)
+            for name in calls
+        ]
         site.start("api", "keeper")
         baseline.start_api()
         baseline.start_workers("celery", BASELINE_COMPILE="" if args.toy else 1)
         site.start("worker", wait=False)
-        folders = dict(zip(calls, building.get(), strict=True))
-        pool.terminate()
+        for built in building:
+            built.result()
+        builders.close()
         say("built")
 
         def ours(name, **changes):
@@ -67,7 +78,7 @@ def main():
 
         baseline.submit([theirs(name, num_inference_steps=2) for name in reversed(calls)])
         for name, folder in folders.items():
-            site.add_model(name, folder)
+            site.add_model(name, folder, dtype="float32" if args.toy else models.dtype_of(name))
             site.client.generate(**ours(name, num_inference_steps=2))
             for job in site.client.generate_batch([ours(name, num_inference_steps=2)] * 3):  # stacked calls compile too
                 succeeded(job)
@@ -86,7 +97,8 @@ def main():
         say(
             f"farm: {done} jobs in {seconds:.1f} s, {(rate := 3600 * done / seconds):.0f} an hour, in the order {order}"
         )
-        urgent(site, ours("sdxl"), ours("wan-1.3b"))
+        whole = {"num_inference_steps": 600} if args.toy else {"num_frames": 81, "num_inference_steps": 8}
+        urgent(site, ours("sdxl", num_inference_steps=4), ours("1.3b", **whole))
         site.kill("worker")
         del ballast
         torch.cuda.empty_cache()

@@ -6,6 +6,7 @@ Cases that are joined by commas compile at the same time, so they must fit the c
 """
 
 import argparse
+import shutil
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -13,9 +14,13 @@ from pathlib import Path
 
 import torch
 
+from bench import models
 from bench.rig import Servers
 from bench.speed.bout import used_mb
-from bench.speed.cases import CASES, LargeWan
+from bench.speed.images import Flux, LargeMix, Mix
+from bench.speed.videos import LargeWan, MiddleWan, SmallWan
+
+CASES = {"sd15": Mix, "sdxl": LargeMix, "1.3b": SmallWan, "5b": MiddleWan, "flux": Flux, "14b": LargeWan}
 
 
 def prepare(case):
@@ -27,9 +32,9 @@ def prepare(case):
                 raise error
 
 
-def run(servers, shelf, names, toy):
+def run(servers, shelf, names, toy, keep):
     """Returns how many failed. A failure doesn't keep the rest from being timed."""
-    cases, failures = [CASES[name][0](servers, shelf, name, toy, CASES[name][1]) for name in names], 0
+    cases, failures = [CASES[name](servers, shelf, name, toy) for name in names], 0
     print(f"{used_mb()} MB of the GPU are in use", flush=True)
     with ThreadPoolExecutor() as pool:
         prepared = [pool.submit(prepare, case) for case in cases]
@@ -47,6 +52,8 @@ def run(servers, shelf, names, toy):
             )
         finally:
             case.close()
+            if not keep:
+                shutil.rmtree(case.folder, ignore_errors=True)
     return failures
 
 
@@ -54,15 +61,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("groups", nargs="+", help=", ".join(CASES))
     parser.add_argument("--toy", action="store_true", help="tiny models, to try the script out")
-    parser.add_argument("--shelf", help="where to save the models, which take up to 35 GB at a time")
+    parser.add_argument("--shelf", help="a folder that keeps the models, of up to 40 GB each, for other runs")
     args = parser.parse_args()
     print(f"torch {torch.__version__}", flush=True)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        tempfile.TemporaryDirectory(dir=args.shelf) as shelf,
+        models.shelf(args.shelf) as shelf,
         Servers(Path(scratch)) as servers,
     ):
-        raise SystemExit(sum(run(servers, Path(shelf), group.split(","), args.toy) for group in args.groups))
+        raise SystemExit(sum(run(servers, shelf, group.split(","), args.toy, args.shelf) for group in args.groups))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,10 @@
 """One model, loaded by a baseline's process and by a farm's worker, and the ways to time each."""
 
-import json
-import multiprocessing
 import shutil
 import statistics
 import subprocess
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from datetime import datetime
 
 import httpx2
 import numpy as np
@@ -27,10 +23,6 @@ ON_GPU = bool(shutil.which("nvidia-smi"))
 def smi(what, *more):
     query = ["nvidia-smi", "--id=0", f"--query-gpu={what}", "--format=csv,noheader,nounits", *more]
     return query if ON_GPU else ["echo", "1"]
-
-
-def fresh_process():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def used_mb():
@@ -58,19 +50,20 @@ def distance(found, wanted):
 
 
 class Bout:
-    def __init__(self, servers, shelf, name, toy, dtype):
-        self.name, self.toy, self.dtype = name, toy, dtype
+    def __init__(self, servers, shelf, name, toy):
+        self.name, self.toy, self.dtype = name, toy, models.dtype_of(name)
         self.site = Site(servers)
         self.folder = shelf / name
         self.client, self.worker = self.site.client, "worker-0"
-        self._process = fresh_process()
+        self._process = models.fresh_process()
 
     def say(self, text):
         print(f"[{time.monotonic() - STARTED:4.0f} s] {self.name}: {text}", flush=True)
 
     def build(self):
-        self.site.start("api", wait=False)
-        self._process.submit(models.save, self.name, self.folder, self.toy, self.dtype).result()
+        self.site.start("api", "keeper", wait=False)
+        self.start_worker()
+        self._process.submit(models.save, self.name, self.folder, self.toy).result()
         self.site.wait_for("api")
         self.site.add_model("model", self.folder, **({"dtype": self.dtype} if ON_GPU else {}))
         self.say("built")
@@ -81,24 +74,20 @@ class Bout:
     def end_stock(self):
         self._process.shutdown(cancel_futures=True)
 
-    def start_worker(self, wait=True):
+    def start_worker(self):
+        """It preloads nothing, since there is no model of that name."""
         self.worker = f"worker-{len(self.site.programs)}"
-        self.site.start(self.worker, wait=wait, preload="model")
+        self.site.start(self.worker, wait=False, preload="nothing")
 
     def record(self):
         return next(worker for worker in self.client.workers() if worker.id == self.site.worker(self.worker)["id"])
 
     def close(self):
         if self.worker in self.site.programs:
-            for event in self.logged("fallback"):
+            for event in self.site.logged(self.worker, "fallback"):
                 self.say(f"the worker fell back: {event['note']}")
         self.end_stock()
         self.site.__exit__()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def logged(self, name):
-        lines = self.site.log(self.worker).splitlines()
-        return [json.loads(line) for line in lines if line.startswith("{") and f'"event": "{name}"' in line]
 
     def finished(self, job):
         """A job that needed a second attempt would spoil the figures, and means that something is wrong."""
@@ -135,7 +124,5 @@ class Bout:
         spans = []
         for _ in range(12):
             time.sleep(0.1)
-            submitted = time.time()
-            self.farm(job)
-            spans.append(datetime.fromisoformat(self.logged("denoising")[-1]["timestamp"]).timestamp() - submitted)
+            spans.append(self.site.until_denoising(self.worker, model="model", **job))
         return 1000 * statistics.median(spans[1:])

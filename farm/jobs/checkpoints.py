@@ -10,6 +10,7 @@ from farm.jobs.lease import Lease, hold
 from farm.jobs.stored import stored
 from farm.spec.job import Metrics, Progress
 from farm.spec.request import JobRequest
+from farm.storage import ledger
 from farm.webhooks import outbox
 
 PROGRESS_EVENT_SECONDS = 2
@@ -105,8 +106,7 @@ def commit_chunk(tx: Tx, lease: Lease, chunk: Artifact, calls: int) -> None:
         part=chunk.part,
         position=chunk.position,
     )
-    artifacts.add(tx, lease.job_id, [chunk])
-    _advance(tx, lease, chunk.part * CALLS_PER_PART + chunk.position + calls)
+    _advance(tx, lease, [chunk], chunk.part * CALLS_PER_PART + chunk.position + calls)
 
 
 def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
@@ -114,15 +114,16 @@ def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
     if artifacts.of(tx, lease.job_id, SEGMENT_ROLES, part):
         return  # an earlier try committed, and only its reply was lost
     artifacts.drop(tx, lease.job_id, ["journal", "carry"])
-    artifacts.add(tx, lease.job_id, segment)
-    _advance(tx, lease, (part + 1) * CALLS_PER_PART)
+    _advance(tx, lease, segment, (part + 1) * CALLS_PER_PART)
     if any(artifact.role == "stream" for artifact in segment):
         outbox.enqueue(tx, job, "job.segment")
         records.notify(tx, lease.job_id)
 
 
-def _advance(tx: Tx, lease: Lease, checkpoint: int) -> None:
-    """A high-water mark, so that an attempt which only redoes old work doesn't count as progress."""
+def _advance(tx: Tx, lease: Lease, work: Sequence[Artifact], checkpoint: int) -> None:
+    """The checkpoint is a high-water mark, so that an attempt which only redoes old work doesn't count as progress."""
+    artifacts.add(tx, lease.job_id, work)
+    ledger.hand_over(tx, (artifact.key for artifact in work))
     tx.run(
         "UPDATE jobs SET checkpoint = greatest(checkpoint, %(to)s) WHERE id = %(id)s", id=lease.job_id, to=checkpoint
     )

@@ -52,6 +52,18 @@ def test_what_a_dead_attempt_left_goes_and_its_checkpoints_stay(desk):
     assert (exists(clerk, chunk.key), exists(clerk, output)) == (False, True)
 
 
+def test_a_long_attempts_spent_journal_goes_while_it_runs_and_its_uploads_hold_up_no_sweep(desk):
+    sweep(clerk := Clerk(desk))
+    clerk.submit()
+    under_way = clerk.upload(lease := clerk.claim(), "piece")
+    clerk.do(checkpoints.commit_chunk, lease, chunk := clerk.upload(lease, "journal"), 1)
+    clerk.do(checkpoints.commit_segment, lease, [carry := clerk.upload(lease, "carry")])
+    clerk.do(checkpoints.commit_segment, lease, [stream := clerk.upload(lease, "stream", 1)])
+    while ledger.sweep(clerk.db, clerk.bucket, most=1):
+        pass
+    assert [exists(clerk, found.key) for found in (under_way, chunk, carry, stream)] == [True, False, False, True]
+
+
 def test_an_input_outlives_its_source_for_as_long_as_a_job_needs_it(desk):
     clerk = Clerk(desk)
     source, output = clerk.submit(), clerk.finish()

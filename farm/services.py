@@ -52,15 +52,18 @@ def repeat(chore: Callable[[], bool | None], seconds: float, wake: threading.Eve
     """Run a chore for ever on a plain thread: at once if it returns True, otherwise after a pause or a wake."""
 
     def loop() -> None:
-        signal = wake or threading.Event()
+        signal, last_cause = wake or threading.Event(), None
         while True:
             signal.clear()
             try:
                 if not chore():
                     signal.wait(seconds)
+                last_cause = None
                 continue
             except FarmError as error:
-                log.warning("chore_postponed", chore=chore.__name__, cause=error.message)
+                if error.message != last_cause:
+                    log.warning("chore_postponed", chore=chore.__name__, cause=error.message)
+                last_cause = error.message
             except Exception:
                 log.exception("chore_failed", chore=chore.__name__)
             time.sleep(min(seconds, 1))

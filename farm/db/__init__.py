@@ -115,6 +115,7 @@ class Database:
             self._address = psycopg.conninfo.make_conninfo(re.sub(r"^postgresql\+\w+", "postgresql", url), **NETWORK)
         except psycopg.ProgrammingError:  # its message would repeat the password
             raise SetupError("FARM_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST:5432/NAME.") from None
+        self._outage: str | None = None
         self.engine = sqlalchemy.create_engine(
             "postgresql+psycopg://",
             creator=self.connect,
@@ -155,5 +156,10 @@ class Database:
                     pooled.invalidate()
                     raise
         except OUTAGES as error:
-            log.warning("database_unavailable", cause=str(error).partition("\n")[0])
+            if (cause := str(error).partition("\n")[0]) != self._outage:
+                self._outage = cause
+                log.warning("database_unavailable", cause=cause)
             raise Unavailable("The farm's database is unavailable. Try again shortly.") from error
+        if self._outage:
+            self._outage = None
+            log.info("database_back")

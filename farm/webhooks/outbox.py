@@ -19,17 +19,14 @@ IDLE = "(sending_until IS NULL OR sending_until < now())"
 SHOWN = "id, type, status, created_at, due_at AS next_try_at, tries"
 
 
-def enqueue(tx: Tx, job: Row, event: str) -> bool:
-    """Call this with the job's row locked, after the change. Returns whether the job's webhook wants the event."""
+def enqueue(tx: Tx, job: Row, event: str) -> None:
+    """Call this with the job's row locked, after the change."""
     if (webhook := job["request"]["webhook"]) is None:
-        return False
+        return
     if event in ("job.progress", *FINAL_EVENTS):
         tx.run(f"DELETE FROM deliveries WHERE job_id = %(id)s AND type = 'job.progress' AND {IDLE}", id=job["id"])
-    if event not in webhook["events"]:
-        return False
-    record = records.get(tx, job["account_id"], job["id"])
-    add(tx, job["account_id"], job["id"], event, webhook["url"], record)
-    return True
+    if event in webhook["events"]:
+        add(tx, job["account_id"], job["id"], event, webhook["url"], records.get(tx, job["account_id"], job["id"]))
 
 
 def add(tx: Tx, account_id: int, subject: str, event: str, url: str, record: object) -> None:

@@ -3,7 +3,11 @@
 import time
 from datetime import timedelta
 
+import pytest
+from structlog.testing import capture_logs
+
 from farm.db import Database
+from farm.spec.errors import Unavailable
 
 
 def test_a_servers_own_defaults_change_nothing(site):
@@ -23,3 +27,12 @@ def test_a_long_loop_is_not_taken_for_a_frozen_process(desk):
         for pause in tx.paced([0.05] * 24):
             time.sleep(pause)
         assert tx.one("SELECT true AS alive")["alive"]
+
+
+def test_an_outage_is_logged_when_it_begins_and_when_it_ends(desk):
+    with capture_logs() as lines:
+        for _ in range(3):
+            with pytest.raises(Unavailable):
+                desk.sql("SELECT pg_terminate_backend(pg_backend_pid())")
+        desk.sql("SELECT"), desk.sql("SELECT")
+    assert [line["event"] for line in lines if "database" in line["event"]] == ["database_unavailable", "database_back"]

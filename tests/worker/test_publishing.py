@@ -3,6 +3,8 @@
 import io
 import threading
 import wave
+from queue import SimpleQueue
+from unittest.mock import Mock
 
 import httpx2
 import numpy as np
@@ -10,12 +12,15 @@ import pytest
 from PIL import Image
 
 from bench.rig import until
+from farm.jobs import transitions
+from farm.jobs.claim import Claim
 from farm.models import presets
 from farm.models.plan import make_plan
 from farm.services import Services
 from farm.spec.request import JobRequest
 from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Workspace
+from farm_worker.supervisor.attempt import Attempt
 from farm_worker.supervisor.previews import Previews
 from tests.support.clerk import Clerk
 
@@ -57,3 +62,11 @@ def test_a_stalled_store_holds_up_nothing_and_then_gets_only_the_newest_preview(
     assert (shown.format, shown.size, shown.getpixel((0, 0))) == ("JPEG", (24, 16), (150, 150, 150))
     assert (keys, len(desk.sql("SELECT FROM artifacts"))) == (["preview-0.jpg", "preview-3.jpg"], 1)
     assert desk.sql("SELECT FROM objects WHERE job_id = %(job)s AND sweep_at > now()", job=job) == [{}]
+
+
+def test_an_attempt_closes_even_if_its_ending_cant_be_written(desk, tmp_path, monkeypatch):
+    (clerk := Clerk(desk)).submit(), clerk.claim()
+    claim, closed = Claim.of(desk.sql("SELECT * FROM jobs")[0] | {"request": {"unknown": 1}}), SimpleQueue()
+    monkeypatch.setattr(transitions, "fail", lambda tx, *_: tx.run("SELECT %(cause)s", cause="\0"))
+    Attempt(Services.connect(desk.settings), claim, Mock(), Mock(), tmp_path).start(closed.put)
+    assert closed.get(timeout=30).ended.how == "failed"

@@ -37,7 +37,8 @@ class Steward:
 
     @property
     def allows_claims(self) -> bool:
-        return self.mode == "working" and not any(order.model for order in self._chores)
+        """Not until a sleep has ended, even after a wake: a job would bring back the model that it waits to see go."""
+        return self.mode == "working" and not any(order.model or order.action == "sleep" for order in self._chores)
 
     @property
     def resting_as(self) -> Literal["draining", "drained", "asleep"] | None:

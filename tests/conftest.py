@@ -64,4 +64,4 @@ def desk(_desk):
     """An API with no worker or keeper behind it, and no jobs. A test plays those parts itself."""
     yield _desk
     with _desk.db.begin() as tx:
-        tx.run("DELETE FROM deliveries; DELETE FROM jobs; DELETE FROM workers")
+        tx.run("DELETE FROM deliveries; DELETE FROM batch_webhooks; DELETE FROM jobs; DELETE FROM workers")

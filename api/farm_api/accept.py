@@ -8,7 +8,7 @@ from flask import request
 
 from farm.bus import model_queue
 from farm.db import Row, Tx
-from farm.jobs import inputs
+from farm.jobs import batches, inputs
 from farm.jobs.idempotency import Idempotency
 from farm.jobs.submit import blaming
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
@@ -43,7 +43,8 @@ def commit(idempotency: Idempotency | None, make: Callable[[Tx], list[Row]], bat
     return {"id": jobs[0]["id"], "batch_id": batch_id}
 
 
-def submit(requests: Sequence[JobRequest], key: str | None, batch_id: str | None = None) -> Row:
+def submit(requests: Sequence[JobRequest], key: str | None, batch_id: str | None = None, url: str | None = None) -> Row:
+    """`url` is told when the batch has ended."""
     context, idempotency = farm(), once(key, requests)
     if idempotency and any(job.inputs for job in requests):
         with context.db.begin() as tx:  # so that a repeat doesn't store its data URLs again
@@ -51,17 +52,22 @@ def submit(requests: Sequence[JobRequest], key: str | None, batch_id: str | None
                 return earlier
 
     made: list[str] = []
+    stored: list[JobRequest] = []
 
     def store(content: IO[bytes]) -> str:
         made.append(files.store(context.db, context.bucket, caller().account_id, content, context.intake.retention).id)
         return made[-1]
 
+    def make(tx: Tx) -> list[Row]:
+        if batch_id and url:
+            batches.watch(tx, caller().account_id, batch_id, url)
+        return context.intake.submit(tx, caller(), stored, batch_id)
+
     try:
-        stored = []
         for index, job in enumerate(requests):
             with blaming(index, batch_id is not None):
                 stored.append(inputs.without_data_urls(job, store))
-        return commit(idempotency, lambda tx: context.intake.submit(tx, caller(), stored, batch_id), batch_id)
+        return commit(idempotency, make, batch_id)
     except (Conflict, InvalidRequest, NotFound, OverLimit):
         for file_id in made:  # nobody has learnt their ids, so nobody else could delete them
             with context.db.begin() as tx:

@@ -1,6 +1,7 @@
 """Who is calling, whether they may, and how often."""
 
 import time
+from collections.abc import Callable
 
 from flask import g, request
 from flask_openapi import APIBlueprint
@@ -12,7 +13,7 @@ from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
 
 BURST_SECONDS = 2
-SESSION_REACH = {"jobs", "files", "deliveries", "workers"}
+SESSION_REACH = ("/v1/jobs", "/v1/files", "/v1/deliveries", "/v1/workers")
 """What the dashboard's buttons need. Nothing here gives a secret that would outlast the session."""
 
 _allowances: dict[int, tuple[float, float]] = {}
@@ -53,20 +54,21 @@ def by_cookie() -> keys.Caller:
     return who
 
 
-def admit(who: keys.Caller) -> None:
-    g.caller = who
-    _spend(who)
+def admit(identify: Callable[[], keys.Caller]) -> None:
+    """A request that stays open asks again who is calling."""
+    g.identify, g.caller = identify, identify()
+    _spend(caller())
 
 
 def _authenticate() -> None:
     """The dashboard's buttons call these routes too. Its cookie counts only together with its CSRF token."""
     if cookie.CSRF_HEADER in request.headers:
-        admit(by_cookie())
+        admit(by_cookie)
         cookie.require_own_page()
-        if request.path.split("/")[2] not in SESSION_REACH:
+        if not request.path.startswith(SESSION_REACH):
             raise Forbidden("This needs the key itself, not a dashboard session.")
     else:
-        admit(by_key())
+        admit(by_key)
 
 
 def require_admin() -> None:

@@ -10,6 +10,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from farm.spec import limits
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
+from farm.spec.values import refused
 
 FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 
@@ -61,7 +62,7 @@ def nested(fields: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
                 node[last] = texts if listed else texts[-1]
         except (AttributeError, TypeError, ValueError):
             param = ascii(steps[0])[1:-1][:100]
-            raise InvalidRequest(f"{param}: Its parts differ in shape. Give it as JSON text.", param) from None
+            raise refused(param, "Its parts differ in shape. Give it as JSON text.") from None
     return root
 
 

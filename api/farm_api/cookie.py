@@ -10,7 +10,7 @@ from farm.accounts import sessions
 from farm.accounts.keys import Caller
 from farm.db import Tx
 from farm.spec.errors import Forbidden
-from farm_api.context import public_url
+from farm_api.context import public_url, root
 
 CSRF_HEADER = "X-CSRF-Token"
 
@@ -43,5 +43,5 @@ def give(response: Response, new: str | None) -> Response:
     # The page's own origin tells of TLS that ends at a proxy.
     secure = request.is_secure or request.headers.get("Origin", "").startswith("https://")
     lifetime = sessions.LIFETIMES["cookie"] if new else 0
-    response.set_cookie(_name(), new or "", lifetime, secure=secure, httponly=True, samesite="Lax")
+    response.set_cookie(_name(), new or "", lifetime, path=root() or "/", secure=secure, httponly=True, samesite="Lax")
     return response

@@ -53,9 +53,16 @@ class Submission(Once, Patience):
     pass
 
 
-class JobFilter(Input, Param):
+class WhichOutput(Input, Param):
+    index: int = Field(0, ge=0, description="Which of `n` outputs.")
+
+
+class Paging(Input, Param):
     after: Label | None = Field(None, description="The `last_id` of the page before.")
     limit: int = Field(20, ge=1, le=1000)
+
+
+class JobFilter(Paging):
     status: Status | None = None
     model: Label | None = None
     batch: Label | None = None

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import cast
 
 import gevent
 import psycopg
@@ -38,7 +37,7 @@ class Watcher:
         for event in list(self._waiting.get(job_id, ())):
             event.set()
 
-    def _read(self, job_id: str) -> Row | None:
+    def read(self, account_id: int, job_id: str) -> Row:
         """Reads that arrive together share a statement. It starts after the last has arrived, so none is stale."""
         first, answer = not self._asked, self._answer
         self._asked.add(job_id)
@@ -52,7 +51,7 @@ class Watcher:
             except BaseException as error:
                 answer.set_exception(error)
                 raise
-        return cast(Row | None, answer.get().get(job_id))
+        return records.owned(answer.get().get(job_id), account_id)
 
     def follow(self, account_id: int, job_id: str, seconds: float) -> Iterator[Row]:
         """The job now, after each change and every so often, until it ends or the time is up."""
@@ -61,7 +60,7 @@ class Watcher:
         try:
             while True:
                 changed.clear()
-                record = records.owned(self._read(job_id), account_id)
+                record = self.read(account_id, job_id)
                 for _ in range(1 if 0 < (record["queue_position"] or 0) <= FRONT else SLOW_FACTOR):
                     yield record
                     if record["finished_at"] or (left := deadline - time.monotonic()) <= 0:

@@ -1,28 +1,19 @@
 """An account's jobs in the orders that pages and other clients show them. Each read costs a page, not a history."""
 
-from collections.abc import Sequence
-
 from farm.db import Row, Tx
 from farm.fleet import tallies
 from farm.jobs import records
 from farm.jobs.lanes import RUNNING
 
 
-def of_models(
-    tx: Tx, account_id: int, models: Sequence[str], status: str | None, after: str | None, limit: int, oldest: bool
-) -> list[Row]:
-    """Newest first, or oldest. The records have no place in the queue."""
-    conditions = ["j.account_id = %(account)s", "j.model = ANY(%(models)s)", *["j.status = %(status)s"] * bool(status)]
+def videos(tx: Tx, account_id: int, after: str | None, limit: int, oldest: bool) -> list[Row]:
+    """The jobs of video models, and of those with no card. Newest first, or oldest, and with no place in the queue."""
+    models = "ARRAY(SELECT name FROM models WHERE NOT removed AND coalesce(card->>'kind', 'video') = 'video')"
+    conditions = ["j.account_id = %(account)s", f"j.model = ANY({models})"]
     if cursor := records.cursor_at(tx, account_id, after):
         conditions.append(f"j.seq {'>' if oldest else '<'} %(seq)s")
-    return tx.all(
-        f"{records.MANY} WHERE {' AND '.join(conditions)} ORDER BY j.seq {'' if oldest else 'DESC'} LIMIT %(limit)s",
-        account=account_id,
-        models=list(models),
-        status=status,
-        limit=limit,
-        **cursor,
-    )
+    clauses = f"WHERE {' AND '.join(conditions)} ORDER BY j.seq {'' if oldest else 'DESC'} LIMIT %(limit)s"
+    return tx.all(f"{records.MANY} {clauses}", account=account_id, limit=limit, **cursor)
 
 
 def unfinished(tx: Tx, account_id: int) -> Row:

@@ -3,6 +3,7 @@
 import json
 import math
 import secrets
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -75,8 +76,9 @@ def _check_json(value: Any, depth: int) -> None:
 
 
 def _free_form(value: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(value, ensure_ascii=False).encode(errors="replace")) > limits.FREE_FORM_BYTES:
-        raise ValueError(f"The limit is {limits.FREE_FORM_BYTES} bytes of JSON.")
+    with suppress(RecursionError):  # the next check words it
+        if len(json.dumps(value, ensure_ascii=False).encode(errors="replace")) > limits.FREE_FORM_BYTES:
+            raise ValueError(f"The limit is {limits.FREE_FORM_BYTES} bytes of JSON.")
     _check_json(value, 0)
     return value
 

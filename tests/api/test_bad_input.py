@@ -101,6 +101,12 @@ def test_no_field_turns_an_awkward_value_into_a_500(desk):
         assert reply.status_code in (202, 404, 422), body
 
 
+def test_nesting_just_short_of_the_parsers_own_limit_is_422(desk):
+    for depth in range(950, 1000):
+        body = f'{{"metadata": {{"a": {"[" * depth}{"]" * depth}}}}}'
+        assert desk.http.post("/v1/jobs", content=body).status_code == 422
+
+
 def test_an_upload_that_is_not_a_file_is_422(desk):
     for form in ({"file": "text"}, {}):
         assert desk.http.post("/v1/files", data=form).json()["error"]["param"] == "file"

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
+from bench.rig import until
 from farm import Client, workers
+from farm.jobs import records
 from farm.spec.admin import Worker
 from farm.spec.errors import Conflict, Forbidden, NotFound, OverLimit, Unauthorized
 from tests.support.clerk import Clerk
@@ -73,6 +75,40 @@ def test_a_held_request_returns_when_the_job_ends(desk):
     assert desk.client.cancel(job).status == "succeeded"
     with pytest.raises(Conflict):
         desk.client.retry(job)
+
+
+def test_a_held_submission_outlasts_a_lost_connection_so_that_nobody_repeats_it(desk):
+    cut_off = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 'attempts'::regclass AND NOT granted"
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(desk.http.post, "/v1/jobs", json={"prompt": "red"}, headers={"Prefer": "wait=100"})
+        job_id = until(lambda: desk.sql("SELECT id FROM jobs"))[0]["id"]
+        with desk.db.connect() as blocker, blocker.transaction():
+            blocker.execute("LOCK attempts")
+            Clerk(desk).do(records.notify, job_id)
+            until(lambda: blocker.execute(cut_off).fetchall())
+        desk.client.cancel(job_id)
+        assert (held.result().status_code, held.result().json().get("status")) == (202, "canceled")
+
+
+def test_a_revoked_key_learns_nothing_more_from_a_stream_that_it_had_open(desk, account):
+    client, issued = account
+    job, headers = client.submit("red"), {"Authorization": f"Bearer {issued['key']}"}
+    with desk.http.stream("GET", f"/v1/jobs/{job.id}/events", headers=headers) as stream:
+        events = iter(httpx2.EventSource(stream))
+        assert next(events).event == "job.queued"
+        desk.client.revoke_key(issued["id"])
+        Clerk(desk).finish()
+        assert list(events) == []
+
+
+def test_a_batchs_webhook_is_part_of_what_its_idempotency_key_stands_for(desk):
+    def submit(path):
+        return desk.client.submit_batch([{"prompt": "red"}], idempotency_key="k", webhook={"url": hook + path}).id
+
+    hook = "http://127.0.0.1:9/"
+    assert submit("a") == submit("a")
+    with pytest.raises(Conflict):
+        submit("b")
 
 
 def test_an_idempotency_key_makes_one_job_and_refuses_another_body(desk, account):

@@ -34,7 +34,7 @@ def request_of(desk, reply):
 def test_json_a_form_and_the_openai_package_make_the_same_job(desk, client):
     fields = {"model": "Wan-AI/Wan2.2-T2V-A14B-Diffusers", "prompt": "123", "size": "832x480", "seconds": "4"}
     extra = {"num_frames": 33, "fps": 16, "seed": 2**62 + 1, "guidance_scale_2": 2.5, "enable_teacache": True}
-    extra |= {"user": "u", "num_outputs_per_prompt": 2, "enable_upscaling": False}
+    extra |= {"safety_identifier": "u", "num_outputs_per_prompt": 2, "enable_upscaling": False}
     extra |= {"extra_params": {"sigmas": [1, 0.5], "mode": "soft"}, "webhook": {"url": "http://127.0.0.1:9/"}}
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in (fields | extra).items()}
     replies = [
@@ -78,6 +78,9 @@ def test_a_reference_starts_or_extends_the_video(desk, client):
         ("videos", {"lora": {"name": "a", "path": "/weights/a"}}, "lora", "no path"),
         ("videos", {"input_reference": "/tmp/a.png"}, "inputs.image", "POST /v1/files"),
         ("videos", {"input_reference": "data:,a", "reference_url": "data:,b"}, "reference_url", "only one"),
+        ("videos", {"enable_teacache": True, "quality": "exact"}, "enable_teacache", "forbids"),
+        ("images/generations", {"num_frames": 9}, "num_frames", "one frame"),
+        ("images/edits", {"images": [{"image_url": "data:,a"}], "image": "data:,b"}, "images", "not both"),
         ("videos/sync", {"n": 2}, "n", "one file"),
         ("images/generations", {"stream": True}, "stream", "no such feature"),
         ("images/generations", {"background": "transparent"}, "background", "no such feature"),

@@ -79,6 +79,13 @@ def test_a_session_gets_no_secret_that_would_outlast_it(desk):
     with signed_in(desk) as admin:
         for path in ("/v1/sign-in-links", "/v1/keys", "/v1/webhooks/secret/rotate"):
             assert admin.post(path, json={"name": "a"}).status_code == 403
+        assert admin.get("/metrics").status_code == 403
+
+
+def test_under_a_proxys_path_the_cookie_and_a_jobs_location_stay_there(site):
+    site.start("api", public_url=f"{site.url}/farm")
+    assert "Path=/farm;" in site.http.post("/sign-in").headers["Set-Cookie"]
+    assert site.http.post("/v1/jobs", json={"prompt": "red"}).headers["Location"].startswith("/farm/v1/jobs/job_")
 
 
 def test_an_account_sees_only_its_own_and_a_stranger_nothing(desk, guest):

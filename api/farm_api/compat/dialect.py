@@ -10,9 +10,8 @@ from pydantic import ValidationError, model_validator
 
 from farm.models import registry
 from farm.models.entry import Entry
-from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest, LoraUse
-from farm.spec.values import FreeForm, Input, Label, invalid, refusal
+from farm.spec.values import FreeForm, Input, Label, invalid, refusal, refused
 from farm_api import bodies
 from farm_api.auth import keyed
 from farm_api.context import farm
@@ -34,6 +33,7 @@ IDLE: dict[str, tuple[str, ...]] = {
     "style": ("vivid",),
 }
 """Features that the farm lacks, each with the values that ask for nothing."""
+SYNONYMS = {"num_outputs_per_prompt": "n", "safety_identifier": "user"}
 QUALITIES = {"low": "fast"} | dict.fromkeys(["auto", "standard", "medium", "hd", "high", "xhigh", "max"], "lossless")
 
 
@@ -72,8 +72,8 @@ class Dialect(JobRequest):
             data[name] = bodies.loose(data[name])
         if isinstance(lora := data.get("lora"), dict) and lora.keys() & {"path", "local_path", "lora_path"}:
             raise refusal("lora", "Give a name and a scale, with no path. GET /v1/loras lists the names.")
-        if "num_outputs_per_prompt" in data:
-            data["n"] = data.pop("num_outputs_per_prompt")
+        for name in data.keys() & SYNONYMS.keys():
+            data[SYNONYMS[name]] = data.pop(name)
         if "num_frames" in data:  # the dialect's rule; its clients often send both
             data.pop("seconds", None)
         if isinstance(quality := data.get("quality"), str):
@@ -82,13 +82,15 @@ class Dialect(JobRequest):
 
     def entry(self) -> Entry:
         """Clients of a one-model server name it by its Hub id. A folder's path is for admins alone to know."""
-        with farm().db.begin() as tx:
+        with farm().db.read() as tx:
             name = self.model or registry.default_name(tx, farm().settings.default_model)
             if name.find("/") > 0:
                 name = next((entry.name for entry in registry.entries(tx) if entry.source == name), name)
             return registry.get(tx, name)
 
     def job(self, entry: Entry, inputs: dict[str, str], **fields: Any) -> JobRequest:
+        if self.enable_teacache and self.quality == "exact":
+            raise refused("enable_teacache", "It approximates, which the quality `exact` forbids.")
         params = self.params | self.diffusers_kwargs | self.extra_params
         params = bodies.typed(params, entry.card) if bodies.came_as_form() else params
         translated = {
@@ -110,10 +112,10 @@ class Dialect(JobRequest):
             return {}
         found = re.fullmatch(r"([0-9]{1,6})[xX*]([0-9]{1,6})", self.size.strip())
         if found is None:
-            raise InvalidRequest("size: Give WIDTHxHEIGHT, such as 1280x704, or auto.", "size")
+            raise refused("size", "Give WIDTHxHEIGHT, such as 1280x704, or auto.")
         sides = {"width": int(found[1]), "height": int(found[2])}
         if any(getattr(self, name) not in (None, side) for name, side in sides.items()):
-            raise InvalidRequest("size: It disagrees with width and height. Give one or the other.", "size")
+            raise refused("size", "It disagrees with width and height. Give one or the other.")
         return sides
 
 
@@ -121,7 +123,7 @@ def source(field: str, given: Reference | str | None) -> tuple[str, bool] | None
     """An input for a job, and whether it is a video: from an upload, an address or a file's id."""
     uploads = [*request.files.getlist(field), *request.files.getlist(f"{field}[]")]
     if len(uploads) + bool(given) > 1:
-        raise InvalidRequest(f"{field}: Give only one.", field)
+        raise refused(field, "Give only one.")
     if uploads:
         # As a data URL, an upload counts towards an Idempotency-Key by its content.
         kind = "video/*" if uploads[0].mimetype.startswith("video/") else ""
@@ -136,7 +138,7 @@ def source(field: str, given: Reference | str | None) -> tuple[str, bool] | None
 def only_uploads(*fields: str) -> None:
     for name in {name.removesuffix("[]") for name in request.files} - set(fields):
         param = ascii(name)[1:-1][:100]
-        raise InvalidRequest(f"{param}: This route takes no such file.", param)
+        raise refused(param, "This route takes no such file.")
 
 
 def _advise_on_retry(response: Response) -> Response:

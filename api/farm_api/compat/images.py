@@ -9,10 +9,9 @@ from flask import Response
 from pydantic import Field
 
 from farm.models.entry import Entry
-from farm.spec.errors import InvalidRequest
 from farm.spec.job import Job
 from farm.spec.request import ImageFormat, JobRequest
-from farm.spec.values import Value
+from farm.spec.values import Value, refused
 from farm_api.compat import waiting
 from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
 from farm_api.context import published, reply
@@ -28,13 +27,13 @@ class NewImage(Dialect):
     def kind(self, entry: Entry) -> ImageFormat:
         """A video model's picture is a video of one frame: a PNG inside its zip, and a JPEG as its poster."""
         if self.format:
-            raise InvalidRequest("format: Here it is called output_format.", "format")
+            raise refused("format", "Here it is called output_format.")
         if not (entry.card and entry.card.motion):
             return self.output_format or "png"
         offered: list[ImageFormat] = ["jpeg"] if self.response_format == "url" else ["png", "jpeg"]
         if self.output_format not in (None, *offered):
             message = f"{entry.name} is a video model, whose {self.response_format} is {' or '.join(offered)}."
-            raise InvalidRequest(f"output_format: {message}", "output_format")
+            raise refused("output_format", message)
         return self.output_format or offered[0]
 
 
@@ -62,7 +61,7 @@ def _image(job: Job, index: int, kind: ImageFormat, linked: bool) -> Image:
     output, still = job.outputs[index], job.request["format"] == "frames"
     if linked:
         return Image(url=output.poster_url if still else output.url)
-    content = published(job, "poster" if still and kind == "jpeg" else "output", index).get_data()
+    content = published(job.id, "poster" if still and kind == "jpeg" else "output", index, f"image/{kind}").get_data()
     if still and kind == "png":
         with zipfile.ZipFile(io.BytesIO(content)) as frames:
             content = frames.read(frames.namelist()[0])
@@ -82,6 +81,8 @@ def generate_images(body: NewImage, header: Submission) -> Response:
     only_uploads()
     entry = body.entry()
     kind = body.kind(entry)
+    if entry.card and entry.card.motion and (body.num_frames or 1) > 1:
+        raise refused("num_frames", "This route gives one frame. POST /v1/videos makes more.")
     still = {"format": "frames", "num_frames": 1} if entry.card and entry.card.motion else {}
     return _answer(body, body.job(entry, {}, **{"format": kind} | still), kind, header)
 
@@ -90,12 +91,14 @@ def generate_images(body: NewImage, header: Submission) -> Response:
 def edit_images(body: ImageEdit, header: Submission) -> Response:
     """Make pictures from a picture, and perhaps a mask"""
     only_uploads("image", "mask")
+    if body.images and body.image:
+        raise refused("images", "Give image or images, not both.")
     image, mask = source("image", body.images[0] if body.images else body.image), source("mask", body.mask)
     if image is None:
-        raise InvalidRequest("image: Give the picture to edit.", "image")
+        raise refused("image", "Give the picture to edit.")
     entry = body.entry()
     if entry.card and entry.card.kind != "image":
-        raise InvalidRequest(f"model: {entry.name} edits no pictures. GET /v1/models lists the others.", "model")
+        raise refused("model", f"{entry.name} edits no pictures. GET /v1/models lists the others.")
     inputs = {"image": image[0]} | ({"mask_image": mask[0]} if mask else {})
     kind = body.kind(entry)
     return _answer(body, body.job(entry, inputs, format=kind), kind, header)

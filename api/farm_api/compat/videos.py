@@ -8,16 +8,15 @@ from pydantic import BeforeValidator, Field
 from werkzeug import Response as Redirect
 
 from farm.jobs import browse
-from farm.models import registry
-from farm.spec.errors import Conflict, InvalidRequest, NotFound
+from farm.spec.errors import NotFound
 from farm.spec.job import Failure, Job
 from farm.spec.request import JobRequest
-from farm.spec.values import Input, Label, Value
+from farm.spec.values import Value, refused
 from farm_api import accept, bodies
 from farm_api.compat import waiting
 from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
-from farm_api.context import caller, farm, job_of, presenter, published, reply
-from farm_api.params import ById, Once, Param, Submission
+from farm_api.context import caller, farm, job_of, output_of, presenter, published, reply
+from farm_api.params import ById, Once, Paging, Submission, WhichOutput
 from farm_api.routes.jobs import delete_job
 
 routes = spoken("videos")
@@ -39,10 +38,10 @@ class NewVideo(Dialect):
         only_uploads(*fields)
         given = {field: found for field in fields if (found := source(field, getattr(self, field)))}
         if len(given) > 1:
-            raise InvalidRequest(f"{[*given][1]}: Give only one of {' and '.join(given)}.", [*given][1])
+            raise refused([*given][1], f"Give only one of {' and '.join(given)}.")
         entry = self.entry()
         if entry.card and entry.card.kind != "video":
-            raise InvalidRequest(f"model: {entry.name} makes no video. GET /v1/models lists the others.", "model")
+            raise refused("model", f"{entry.name} makes no video. GET /v1/models lists the others.")
         inputs = {
             "video" if moving or field == "video_reference" else "image": address
             for field, (address, moving) in given.items()
@@ -80,15 +79,12 @@ class Deleted(Value):
     deleted: bool
 
 
-class Paging(Input, Param):
-    after: Label | None = None
-    limit: int = Field(20, ge=1, le=1000)
+class Ordered(Paging):
     order: Literal["asc", "desc"] = "desc"
 
 
-class Variant(Input, Param):
+class Variant(WhichOutput):
     variant: Literal["video", "thumbnail"] = "video"
-    index: int = Field(0, ge=0, description="Which of `n` outputs.")
 
 
 def _unix(moment: datetime | None) -> int | None:
@@ -128,21 +124,18 @@ def create_video(body: NewVideo, header: Once) -> Response:
 def render_video(body: NewVideo, header: Submission) -> Response:
     """Submit a video, and answer with its file"""
     if body.n > 1:
-        raise InvalidRequest("n: This route answers with one file. POST /v1/videos makes several.", "n")
+        raise refused("n", "This route answers with one file. POST /v1/videos makes several.")
     job = waiting.rendered(body.translated(), header)
-    response = published(job, "output", 0)
+    response = published(job.id, "output", 0, job.outputs[0].content_type)
     response.headers["X-Request-Id"] = job.id
     return response
 
 
 @routes.get("/videos", responses={200: Videos})
-def list_videos(query: Paging) -> Response:
+def list_videos(query: Ordered) -> Response:
     """List the jobs of video models"""
-    with farm().db.begin() as tx:
-        models = [entry.name for entry in registry.entries(tx) if not entry.card or entry.card.kind == "video"]
-        found = browse.of_models(
-            tx, caller().account_id, models, None, query.after, query.limit + 1, query.order == "asc"
-        )
+    with farm().db.read() as tx:
+        found = browse.videos(tx, caller().account_id, query.after, query.limit + 1, query.order == "asc")
     videos = [_video(job) for job in map(presenter().job, found[: query.limit])]
     first, last = (videos[0].id, videos[-1].id) if videos else (None, None)
     return reply(Videos(object="list", data=videos, first_id=first, last_id=last, has_more=len(found) > query.limit))
@@ -157,12 +150,7 @@ def get_video(path: ById) -> Response:
 @routes.get("/videos/<id>/content", responses={302: None})
 def get_video_content(path: ById, query: Variant) -> Redirect:
     """Redirect to the file, or to its poster"""
-    job = job_of(path.id)
-    if not job.outputs:
-        raise Conflict(f"The video has no content: its status is {_video(job).status}.", code="no_output")
-    if query.index >= len(job.outputs):
-        raise NotFound(f"The job has {len(job.outputs)} outputs, counted from 0.", "index")
-    output = job.outputs[query.index]
+    output = output_of(job_of(path.id), query.index)
     if address := output.url if query.variant == "video" else output.poster_url:
         return redirect(address)
     raise NotFound("This output has no thumbnail.", "variant")

@@ -47,7 +47,7 @@ def _values(job: Job, sequel: bool, same_model: bool) -> dict[str, Any]:
 def form() -> Response:
     start = Start(**request.args)
     earlier = job_of(source) if (source := start.after or start.like) else None
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         entries = registry.entries(tx)
         name = start.model or (earlier.model if earlier else registry.default_name(tx, farm().settings.default_model))
         entry = registry.get(tx, name)
@@ -83,7 +83,7 @@ def submit() -> Response:
     """An empty control asks for the default. A form sends each line break as CRLF, which a prompt didn't have."""
     filled = ((name, texts) for name, texts in request.form.lists() if any(texts))
     fields = bodies.nested((name, [text.replace("\r\n", "\n") for text in texts]) for name, texts in filled)
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         entry = registry.get(tx, Start(model=fields.get("model")).model or "")
     try:
         job = _request(fields, entry.card)

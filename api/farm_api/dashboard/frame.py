@@ -14,7 +14,7 @@ from farm.spec.job import Job
 from farm.spec.values import invalid
 from farm.storage.bucket import Bucket
 from farm_api import auth, cookie, errors
-from farm_api.context import farm, presenter, public_url
+from farm_api.context import farm, presenter, root
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: {store}; "
@@ -31,23 +31,18 @@ def private(name: str) -> Blueprint:
 
 
 def _admit() -> None:
-    auth.admit(auth.by_cookie())
+    auth.admit(auth.by_cookie)
     if request.method not in READING:
         cookie.require_own_page()
 
 
-def _root() -> str:
-    """Where a proxy has put the farm. Every address in a page is relative to this."""
-    return urlsplit(public_url()).path
-
-
 def shown(records: list[Row]) -> list[Job]:
     """A stream comes from the page's own origin, by whatever name the browser reached it."""
-    return list(map(replace(presenter(), api_url=_root()).job, records))
+    return list(map(replace(presenter(), api_url=root()).job, records))
 
 
 def page(template: str, **values: Any) -> Response:
-    frame = {"root": _root(), "who": g.get("caller"), "csrf": cookie.csrf_token()}
+    frame = {"root": root(), "who": g.get("caller"), "csrf": cookie.csrf_token()}
     return Response(render_template(template, **frame, **values))
 
 

@@ -1,5 +1,6 @@
 """The pages that show jobs and workers."""
 
+from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import parse_qs, urlsplit
 
@@ -10,12 +11,12 @@ from farm.db import Row, Tx
 from farm.jobs import browse, records
 from farm.models import registry
 from farm.spec.card import Card
-from farm.spec.errors import NotFound
+from farm.spec.errors import InvalidRequest
 from farm.spec.job import FINAL, Job, Status
 from farm.spec.values import Label, Value
 from farm.webhooks import outbox
 from farm_api import auth
-from farm_api.context import caller, farm, job_of, published
+from farm_api.context import caller, farm, job_of, output_of, published
 from farm_api.dashboard.frame import page, private, shown
 from farm_api.dashboard.words import flat
 from farm_api.params import ById, Text
@@ -42,7 +43,7 @@ def _queued(tx: Tx, limit: int) -> list[Row]:
 
 
 def activity() -> dict[str, list[Job]]:
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         active = records.page(tx, caller().account_id, FEW, None, status="running")
         active += _queued(tx, FEW - len(active))
         latest = records.page(tx, caller().account_id, FEW, None, status="succeeded")
@@ -57,7 +58,7 @@ def activity_panel() -> Response:
 @routes.get("/queue")
 def queue() -> Response:
     account = caller().account_id
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         running, queued = records.page(tx, account, ROWS, None, status="running"), _queued(tx, ROWS)
         ended = [record for status in FINAL for record in records.page(tx, account, FEW, None, status=status)]
         counts = browse.unfinished(tx, account)
@@ -70,7 +71,7 @@ def queue() -> Response:
 @routes.get("/gallery")
 def gallery() -> Response:
     asked = Filters.model_validate(request.args.to_dict())
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         equal = {"status": asked.status, "model": asked.model, "batch_id": asked.batch}
         found = records.page(tx, caller().account_id, TILES + 1, asked.after, **equal)
         models = sorted(registry.versions(tx))
@@ -88,10 +89,12 @@ def _sequel(job: Job, card: Card | None) -> str | None:
 
 @routes.get("/jobs/<job_id>")
 def job_page(job_id: str) -> Response:
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         record = records.get(tx, caller().account_id, ById(id=job_id).id)
         deliveries = outbox.log_of(tx, job_id)
-        cards = {entry.name: entry.card for entry in registry.entries(tx)}
+        card = None
+        with suppress(InvalidRequest):  # its model may have been removed
+            card = registry.get(tx, record["model"]).card
     (job,) = shown([record])
     parameters = {
         name: ", ".join("{name} ({scale:g})".format(**lora) for lora in value) if name == "loras" else value
@@ -100,18 +103,16 @@ def job_page(job_id: str) -> Response:
     }
     spent = job.metrics.stage_seconds if job.metrics else {}
     stages = [(stage, spent[stage]) for stage in dict.fromkeys([*STAGES, *spent]) if spent.get(stage, 0) >= 0.01]
-    sequel = _sequel(job, cards.get(job.model))
+    sequel = _sequel(job, card)
     return page("job.html", job=job, parameters=parameters, stages=stages, deliveries=deliveries, sequel=sequel)
 
 
 @routes.get("/jobs/<job_id>/download/<int:index>")
 def download(job_id: str, index: int) -> Response:
     """A signed link would open in the browser, since `download` counts only on a page's own origin."""
-    job = job_of(ById(id=job_id).id)
-    if index >= len(job.outputs):
-        raise NotFound("The job has no such output.")
-    (inline,) = parse_qs(urlsplit(job.outputs[index].url).query)["response-content-disposition"]
-    response = published(job, "output", index)
+    output = output_of(job_of(ById(id=job_id).id), index)
+    (inline,) = parse_qs(urlsplit(output.url).query)["response-content-disposition"]
+    response = published(job_id, "output", index, output.content_type)
     response.headers["Content-Disposition"] = inline.replace("inline", "attachment", 1)
     return response
 
@@ -119,5 +120,5 @@ def download(job_id: str, index: int) -> Response:
 @routes.get("/workers")
 def workers_page() -> Response:
     auth.require_admin()
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         return page("workers.html", workers=workers.live(tx))

@@ -8,7 +8,7 @@ from flask import Response
 
 from farm.jobs import batches, records, retry, transitions
 from farm.spec.batch import NewBatch
-from farm.spec.errors import NotFound
+from farm.spec.errors import Conflict, NotFound
 from farm.spec.job import Batch, BatchSummary
 from farm.spec.values import new_id
 from farm_api import accept
@@ -33,10 +33,12 @@ def submit_batch(body: NewBatch, header: Once) -> Response:
     """Submit many jobs: all are accepted, or none"""
     if body.webhook:
         farm().intake.screen_url("webhook.url", str(body.webhook.url))
-    batch_id = accept.submit(body.requests(), header.idempotency_key, new_id("batch"))["batch_id"]
-    if body.webhook and "batch.finished" in body.webhook.events:
-        with farm().db.begin() as tx:  # if this fails, so does the request, and its repeat comes here again
-            batches.watch(tx, caller().account_id, batch_id, str(body.webhook.url))
+    url = str(body.webhook.url) if body.webhook and "batch.finished" in body.webhook.events else None
+    batch_id = accept.submit(body.requests(), header.idempotency_key, new_id("batch"), url)["batch_id"]
+    with farm().db.read() as tx:
+        if batches.webhook_of(tx, batch_id) != url:  # the key's digest is of the jobs alone
+            message = "This Idempotency-Key was used for a batch with another webhook. Use a new key."
+            raise Conflict(message, "Idempotency-Key", code="idempotency_conflict")
     return reply(_batch(batch_id), 202)
 
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from flask import Response
+from flask import Response, stream_with_context
 
 from farm.db import Row
-from farm.jobs.present import Presenter
 from farm.spec.errors import FarmError
 from farm_api.auth import keyed
-from farm_api.context import caller, farm, presenter
+from farm_api.context import following, presenter
 from farm_api.params import ById
 
 routes = keyed("events")
@@ -25,12 +24,12 @@ def _changes(before: Row | None, now: Row) -> list[str]:
     return segments or ["job.progress"] * moved
 
 
-def _events(updates: Iterator[Row], shown: Presenter) -> Iterator[str]:
+def _events(updates: Iterator[Row]) -> Iterator[str]:
     before = None
     with suppress(FarmError):  # the stream ends, and the client's next request gets the reason
         for record in updates:
             names = _changes(before, record)
-            data = shown.job(record).model_dump_json() if names else None
+            data = presenter().job(record).model_dump_json() if names else None
             yield "".join(f"event: {name}\ndata: {data}\n\n" for name in names) or ": alive\n\n"
             before = record
 
@@ -38,7 +37,7 @@ def _events(updates: Iterator[Row], shown: Presenter) -> Iterator[str]:
 @routes.get("/jobs/<id>/events", responses={200: {"description": "Events", "content": {"text/event-stream": {}}}})
 def job_events(path: ById) -> Response:
     """Follow a job until it ends"""
-    updates = farm().watcher.follow(caller().account_id, path.id, math.inf)
+    updates = following(path.id, math.inf)
     first = next(updates)  # a missing job must be a 404, not an empty stream
-    events = _events(chain([first], updates), presenter())
+    events = stream_with_context(_events(chain([first], updates)))
     return Response(events, mimetype="text/event-stream", headers={"X-Accel-Buffering": "no"})

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from farm.spec import limits
 from farm.spec.admin import File
-from farm.spec.errors import InvalidRequest
+from farm.spec.values import refused
 from farm.storage import files
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
@@ -28,7 +28,7 @@ def _allow_large_bodies() -> None:
 def upload_file(form: Upload, header: Once) -> Response:
     """Upload a picture, a mask, a video, a sound or tensors, to name in a job's inputs"""
     if "file" not in request.files:
-        raise InvalidRequest("file: Send it as a file, with a filename: curl -F file=@picture.png", "file")
+        raise refused("file", "Send it as a file, with a filename: curl -F file=@picture.png")
     context, account, content = farm(), caller().account_id, form.file.stream
     stored = files.store(context.db, context.bucket, account, content, context.intake.retention, header.idempotency_key)
     return reply(stored, 201)

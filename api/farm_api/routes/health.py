@@ -18,6 +18,6 @@ def alive() -> Response:
 @routes.get("/readyz", responses={200: None, 503: ErrorBody})
 def ready() -> Response:
     """Jobs can be accepted, which takes only Postgres"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         tx.run("SELECT 1")
     return reply({"status": "ok"})

@@ -10,12 +10,11 @@ from flask import Response
 from flask_openapi import APIBlueprint
 from pydantic import Field
 
-from farm.db import Tx
 from farm.jobs import artifacts, records
 from farm.jobs.present import token_is_valid
-from farm.spec.errors import Forbidden, NotFound
+from farm.spec.errors import Forbidden
 from farm.spec.limits import FRAMES
-from farm_api.context import farm
+from farm_api.context import farm, published
 from farm_api.errors import RESPONSES
 from farm_api.params import ById, Param
 
@@ -36,9 +35,10 @@ def _allow_any_origin(response: Response) -> Response:
     return response
 
 
-def _admit(tx: Tx, job_id: str, token: str) -> bool:
+def _admit(job_id: str, token: str) -> bool:
     """Returns whether the job has ended."""
-    job = records.stream_access(tx, job_id)
+    with farm().db.read() as tx:
+        job = records.stream_access(tx, job_id)
     if job is None or not token_is_valid(job["link_secret"], job_id, token):
         raise Forbidden("This link has expired or is wrong. Read the job again for a new stream_url.", "token")
     return bool(job["ended"])
@@ -47,8 +47,8 @@ def _admit(tx: Tx, job_id: str, token: str) -> bool:
 @routes.get("/jobs/<id>/stream.m3u8", responses={200: None})
 def playlist(path: ById, query: Token) -> Response:
     """The playlist, which grows as the job renders"""
-    with farm().db.begin() as tx:
-        ended = _admit(tx, path.id, query.token)
+    ended = _admit(path.id, query.token)  # first, so that a playlist which ends has every segment
+    with farm().db.read() as tx:
         segments = artifacts.of(tx, path.id, ["stream"])
     # With EXT-X-MEDIA-SEQUENCE, Chromium's own player would treat this as a broadcast: it would fail on fewer than
     # three segments, skip to the newest, and refuse to seek. Without it, it plays all that there is so far.
@@ -64,10 +64,5 @@ def playlist(path: ById, query: Token) -> Response:
 @routes.get("/jobs/<id>/segments/<int:part>.ts", responses={200: None})
 def segment(path: SegmentPath, query: Token) -> Response:
     """One segment of the stream"""
-    with farm().db.begin() as tx:
-        _admit(tx, path.id, query.token)
-        found = artifacts.of(tx, path.id, ["stream"], path.part)
-    if not found:
-        raise NotFound("There is no such segment.")
-    length, content = farm().bucket.read(found[0].key)
-    return Response(content, content_type="video/mp2t", headers={"Content-Length": str(length)})
+    _admit(path.id, query.token)
+    return published(path.id, "stream", path.part, "video/mp2t")

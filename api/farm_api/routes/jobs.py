@@ -1,25 +1,18 @@
 """/v1/jobs"""
 
 from flask import Response, redirect
-from pydantic import Field
 from werkzeug import Response as Redirect
 
 from farm.bus import WEBHOOK_QUEUE
 from farm.jobs import records, removal, retry, submit, transitions
-from farm.spec.errors import Conflict, NotFound
 from farm.spec.job import Job, JobChange, JobPage
 from farm.spec.request import JobRequest
-from farm.spec.values import Input
 from farm_api import accept
 from farm_api.auth import keyed
-from farm_api.context import caller, farm, job_of, presenter, reply
-from farm_api.params import ById, JobFilter, Once, Patience, Submission
+from farm_api.context import caller, farm, job_of, output_of, presenter, reply, root
+from farm_api.params import ById, JobFilter, Once, Patience, Submission, WhichOutput
 
 routes = keyed("jobs")
-
-
-class WhichOutput(Input):
-    index: int = Field(0, ge=0)
 
 
 def announce_cancel(was_running: bool = True) -> None:
@@ -33,7 +26,7 @@ def submit_job(body: JobRequest, header: Submission) -> Response:
     """Submit a job"""
     job_id = accept.submit([body], header.idempotency_key)["id"]
     response = reply(job_of(job_id, header.seconds), 202)
-    response.headers["Location"] = f"/v1/jobs/{job_id}"
+    response.headers["Location"] = f"{root()}/v1/jobs/{job_id}"
     return response
 
 
@@ -65,12 +58,7 @@ def change_job(path: ById, body: JobChange) -> Response:
 @routes.get("/jobs/<id>/content", responses={302: None})
 def get_content(path: ById, query: WhichOutput) -> Redirect:
     """Redirect to a freshly signed output"""
-    job = job_of(path.id)
-    if job.status != "succeeded":
-        raise Conflict(f"The job has no output: its status is {job.status}.", code="no_output")
-    if query.index >= len(job.outputs):
-        raise NotFound(f"The job has {len(job.outputs)} outputs, counted from 0.", "index")
-    return redirect(job.outputs[query.index].url)
+    return redirect(output_of(job_of(path.id), query.index).url)
 
 
 @routes.post("/jobs/<id>/cancel", responses={200: Job})

@@ -27,7 +27,7 @@ def create_key(body: NewKey) -> Response:
 @routes.get("/keys", responses={200: Keys})
 def list_keys() -> Response:
     """List your account's keys; for an admin, everyone's"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         return reply(Keys(data=keys.visible_to(tx, caller())))
 
 

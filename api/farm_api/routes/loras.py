@@ -19,7 +19,7 @@ class Loras(Value):
 @routes.get("/loras", responses={200: Loras})
 def list_loras() -> Response:
     """List the LoRAs that jobs may name"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         return reply(Loras(data=loras.listed(tx)))
 
 

@@ -36,7 +36,7 @@ def _shown(tx: Tx, entries: list[Entry]) -> list[Model]:
 @routes.get("/models", responses={200: Models})
 def list_models() -> Response:
     """List the models. One has a card once a worker has loaded it"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         return reply(Models(data=_shown(tx, registry.entries(tx))))
 
 

@@ -27,7 +27,7 @@ class Deliveries(Value):
 @routes.get("/webhooks/secret", responses={200: Secret})
 def get_secret() -> Response:
     """The secret that signs this account's webhooks"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         return reply(Secret(secret=accounts.webhook_secrets(tx, caller().account_id)[0]))
 
 
@@ -41,7 +41,7 @@ def rotate_secret(body: Rotation) -> Response:
 @routes.get("/jobs/<id>/deliveries", responses={200: Deliveries})
 def list_deliveries(path: ById) -> Response:
     """A job's webhook deliveries, each with its tries"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         records.get(tx, caller().account_id, path.id)
         return reply(Deliveries(data=outbox.log_of(tx, path.id)))
 

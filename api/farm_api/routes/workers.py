@@ -29,7 +29,7 @@ class Commands(Value):
 def _command(command_id: str, wait: float) -> Command:
     deadline = time.monotonic() + wait
     while True:
-        with farm().db.begin() as tx:
+        with farm().db.read() as tx:
             row = commands.get(tx, command_id)
         if row["finished_at"] or time.monotonic() >= deadline:
             return commands.shown(row, farm().bucket, farm().settings.link_seconds)
@@ -46,14 +46,14 @@ def _give(path: ById, header: Patience, action: Action, model: str | None = None
 @routes.get("/workers", responses={200: Workers})
 def list_workers() -> Response:
     """List the live workers (admin)"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         return reply(Workers(data=workers.live(tx)))
 
 
 @routes.get("/workers/<id>", responses={200: Worker})
 def get_worker(path: ById) -> Response:
     """Read a live worker (admin)"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         return reply(workers.get(tx, path.id))
 
 
@@ -102,7 +102,7 @@ def stop_profile(path: ById, header: Patience) -> Response:
 @routes.get("/workers/<id>/commands", responses={200: Commands})
 def list_commands(path: ById) -> Response:
     """List a worker's latest commands, newest first (admin)"""
-    with farm().db.begin() as tx:
+    with farm().db.read() as tx:
         rows = commands.latest(tx, path.id)
     return reply(Commands(data=[commands.shown(row, farm().bucket, farm().settings.link_seconds) for row in rows]))
 

@@ -17,7 +17,7 @@ MERGED_BY_KEY = ("defaults", "component_dtypes", "needs", "limits")
 
 def presets() -> list[NewModel]:
     table = tomllib.loads((HERE / "presets.toml").read_text())
-    table[DEMO]["about"] = _folder_options(DEMO_FOLDER)["about"]
+    table[DEMO]["about"] = _read(DEMO_FOLDER, FOLDER_OPTIONS)["about"]
     shared = table.pop("shared")
     return [
         NewModel(name=name, source=entry.pop("source"), options=_merged(shared.get(entry.pop("like", ""), {}), entry))
@@ -33,12 +33,13 @@ def demo_card() -> Card:
 def effective_options(index: dict[str, Any], folder: Path | str, own: Options) -> Options:
     """The registry's options over the folder's farm.json over the families'."""
     kind = own.pipeline or str(index["_class_name"])
+    facts = _read(folder, "transformer/config.json") | _read(folder, "scheduler/scheduler_config.json") | index
     families = [
         family
         for family in tomllib.loads((HERE / "families.toml").read_text())["family"]
-        if re.match(family.pop("classes"), kind) and family.pop("when", {}).items() <= index.items()
+        if re.match(family.pop("classes"), kind) and family.pop("when", {}).items() <= facts.items()
     ]
-    return _merged(*families, _folder_options(folder), own.model_dump(exclude_unset=True))
+    return _merged(*families, _read(folder, FOLDER_OPTIONS), own.model_dump(exclude_unset=True))
 
 
 def _merged(*layers: dict[str, Any]) -> Options:
@@ -52,7 +53,7 @@ def _merged(*layers: dict[str, Any]) -> Options:
     return Options(**merged)
 
 
-def _folder_options(folder: Path | str) -> dict[str, Any]:
-    """A Hub id has none."""
-    held = isinstance(folder, Path) and (folder / FOLDER_OPTIONS).exists()
-    return dict(json.loads(Path(folder, FOLDER_OPTIONS).read_bytes())) if held else {}
+def _read(folder: Path | str, name: str) -> dict[str, Any]:
+    """Empty if there is no such file, or if the folder is only a Hub id."""
+    held = isinstance(folder, Path) and (folder / name).exists()
+    return dict(json.loads(Path(folder, name).read_bytes())) if held else {}

@@ -18,6 +18,7 @@ CHAINS = {
     "vace": (tiny.vace, 17, 9, None),
     "vace-from-a-picture": (tiny.vace, 17, 9, PICTURE),
     "ltx": (tiny.ltx, 33, 17, None),
+    "ltx-dynamic-shift": (lambda: tiny.ltx(use_dynamic_shifting=True), 9, 1, None),
     "ltx-from-a-picture": (tiny.ltx, 33, 17, PICTURE),
 }
 

@@ -44,12 +44,12 @@ def skyreels():
     return d.SkyReelsV2DiffusionForcingPipeline(**_wan_parts(), transformer=transformer)
 
 
-def ltx():
+def ltx(**solver):
     ones, eights = (1,) * 5, (8,) * 4
     return d.LTXPipeline(
         tokenizer=tokenizer(model_max_length=128),
         text_encoder=t5(),
-        scheduler=d.FlowMatchEulerDiscreteScheduler(),
+        scheduler=d.FlowMatchEulerDiscreteScheduler(**solver),
         vae=d.AutoencoderKLLTXVideo(
             latent_channels=8, block_out_channels=eights, decoder_block_out_channels=eights,
             layers_per_block=ones, decoder_layers_per_block=ones,

@@ -6,17 +6,21 @@ from alembic import command
 from farm.db import migrate
 from farm.db.migrate import require_migrated
 from farm.fleet import signals
-from farm.jobs import transitions
+from farm.jobs import artifacts, records, transitions
 from farm.models import registry
 from farm.prepare import prepare_database
 from farm.spec.card import NewModel
 from farm.spec.errors import SetupError, Unavailable
 from farm.spec.request import JobRequest
+from farm.storage import ledger
 from tests.support.clerk import Clerk
 
 FIRST_RELEASE = """
 WITH account AS (INSERT INTO accounts (name, link_secret, webhook_secret) VALUES ('admin', 'a', 'b')),
      model AS (INSERT INTO models (name, source, options, preset) VALUES ('demo', 'builtin:demo', '{}', true)),
+     own AS (INSERT INTO models VALUES ('own', '/models/own', '{"fps": 12}', false, 3)),
+     objects AS (INSERT INTO objects (key, sweep_at) VALUES ('held', now()), ('stray', now())),
+     input AS (INSERT INTO artifacts VALUES ('job_queued', 'input', 0, 0, 'held', '{}')),
      worker AS (INSERT INTO workers VALUES ('old', 'rendering', 'cpu', 0, 'demo', '[]', '{}', '{}', now()))
 INSERT INTO jobs (id, account_id, model, shape, request, priority, status, lease_until)
 VALUES ('job_queued', 1, 'demo', '', %(request)s, 0, 'queued', NULL),
@@ -47,6 +51,14 @@ def test_a_queue_of_the_first_release_goes_on_and_its_workers_writes_keep_stages
         tx.run(FIRST_RELEASE, request=JobRequest(prompt="red", model="demo", format="mp4").model_dump_json())
     prepare_database(site.db, site.key)
     clerk = Clerk(site)
+    ledger.sweep(site.db, clerk.bucket)
+    clerk.do(artifacts.add, "job_queued", [artifacts.Artifact("preview", 0, "held")])
+    own, listed = clerk.do(registry.get, "own"), clerk.do(records.page, 1, 9, None, model="demo")
+    assert (own.source, own.version, own.options.fps) == ("/models/own", 3, 12)
+    assert ([job["id"] for job in listed], site.sql("SELECT key FROM objects")) == (
+        ["job_running", "job_queued"],
+        [{"key": "held"}],
+    )
     sequel = clerk.submit(inputs={"video": "job_running"})
     assert [getattr(clerk.do(signals.queue, 300), name) for name in ("queued", "blocked", "running")] == [1, 1, 1]
     [row] = site.sql("SELECT request FROM jobs WHERE id = %(id)s", id=sequel)

@@ -14,12 +14,16 @@ from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from urllib3.exceptions import HTTPError
 
 from farm.settings import Settings
 from farm.spec.errors import NotFound, SetupError, Unavailable
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+PASSING = ("RequestTimeout", "NoSuchUpload", "OperationAborted", "IncompleteBody", "ExpiredToken")
+"""Refusals that a second try may get past."""
 
 
 def _client(session: boto3.Session, endpoint: str | None) -> "S3Client":
@@ -48,10 +52,10 @@ def _translated() -> Iterator[None]:
         code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
         if code in ("NoSuchKey", "404"):
             raise NotFound("An object is missing from the bucket.") from None
-        if status < 500 and status != 429 and code not in ("RequestTimeout", "NoSuchUpload"):
+        if status < 500 and status != 429 and code not in PASSING:
             raise SetupError(f"The object store refused a request ({code}). Check the FARM_S3_* settings.") from None
         raise Unavailable(f"The object store is unavailable ({code}). Try again shortly.") from None
-    except (BotoCoreError, RetriesExceededError) as error:
+    except (BotoCoreError, RetriesExceededError, HTTPError) as error:  # a body's TLS errors are urllib3's own
         raise Unavailable(f"The object store is unavailable ({type(error).__name__}). Try again shortly.") from None
 
 
@@ -62,7 +66,7 @@ class Bucket:
         secret = settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None
         self._session = boto3.Session(settings.s3_access_key, secret, region_name=settings.s3_region)
         self._s3 = _client(self._session, settings.s3_endpoint)
-        self._public = settings.s3_public_endpoint
+        self._public, self._on_aws = settings.s3_public_endpoint, not settings.s3_endpoint
 
     def key(self, *parts: object) -> str:
         return "/".join(filter(None, [self._prefix, *map(str, parts)]))
@@ -70,9 +74,12 @@ class Bucket:
     def check(self) -> None:
         try:
             with _translated():
-                self._s3.head_bucket(Bucket=self._name)
+                region = self._s3.head_bucket(Bucket=self._name).get("BucketRegion")
         except NotFound:
             raise SetupError(f"There is no bucket '{self._name}'. Create it, or correct FARM_S3_BUCKET.") from None
+        # boto3 follows AWS's redirect to the right region, but links would be signed for the wrong one.
+        if self._on_aws and region not in (None, self._session.region_name):
+            raise SetupError(f"The bucket '{self._name}' is in {region}. Set FARM_S3_REGION={region}.")
 
     def upload(self, key: str, content: IO[bytes], content_type: str = "application/octet-stream") -> None:
         with _translated():

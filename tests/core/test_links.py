@@ -5,8 +5,10 @@ from datetime import UTC, datetime, timedelta
 import boto3
 import pytest
 from botocore.config import Config
+from botocore.stub import Stubber
 
 from farm.settings import Settings
+from farm.spec.errors import SetupError
 from farm.storage.bucket import Bucket
 
 UNUSED = {"database_url": "unused", "redis_url": "unused"}
@@ -36,3 +38,13 @@ def test_a_link_is_not_said_to_outlast_temporary_credentials(monkeypatch):
     bucket = Bucket(Settings(**UNUSED, s3_bucket="box"))
     assert "X-Amz-Security-Token=c" in bucket.link("key", 86400, "a")
     assert 2600 < bucket.lasting(86400) < 3600
+
+
+def test_a_region_for_which_links_would_not_work_is_refused():
+    bucket = Bucket(Settings(**UNUSED, s3_bucket="box", s3_access_key="a", s3_secret_key="b"))
+    with Stubber(bucket._s3) as aws:
+        for region in ("us-east-1", "eu-west-3"):
+            aws.add_response("head_bucket", {"BucketRegion": region})
+        bucket.check()
+        with pytest.raises(SetupError, match="FARM_S3_REGION=eu-west-3"):
+            bucket.check()

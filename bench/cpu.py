@@ -3,7 +3,6 @@
 ./run python -m bench.cpu first-clip    `farm render` from a stopped farm and on a running one
 ./run python -m bench.cpu length        time, memory and first segment, at one minute and at ten
 ./run python -m bench.cpu eight         eight jobs through the farm, and in a plain diffusers loop
-./run python -m bench.cpu api           accepting and reading a small and a large batch
 """
 
 import argparse
@@ -100,21 +99,8 @@ def peak_mb(process):
     return int(status["VmHWM"].split()[0]) // 1024
 
 
-def api(scratch):
-    with Servers(scratch) as servers, Site(servers) as site:
-        site.start("api")
-        client = site.client
-        print("submit:", seconds(lambda: client.submit(PROMPT), 200))
-        for size in (100, 1000, 10_000):
-            print(f"batch of {size}:", seconds(lambda size=size: client.submit_batch([{"prompt": PROMPT}] * size), 3))
-        last = client.submit(PROMPT)
-        print("submit behind those:", seconds(lambda: client.submit(PROMPT), 200))
-        print("read the last in the queue:", seconds(lambda: client.get(last), 200))
-        print("list 20:", seconds(lambda: client.request("GET", "/v1/jobs"), 50))
-
-
 def main():
-    benches = {"first-clip": first_clip, "length": length, "eight": eight, "api": api}
+    benches = {"first-clip": first_clip, "length": length, "eight": eight}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("which", choices=benches)
     bench = benches[parser.parse_args().which]

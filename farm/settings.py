@@ -77,6 +77,6 @@ def load(kind: type[Kind]) -> Kind:
         problem = invalid(error)
         name = f"FARM_{(problem.param or '').upper()}"
         raise SetupError(
-            f"{name}: {problem.message.partition(': ')[2]}. See docs/deployment.md, or join a farm that "
-            "`farm up` started with: set -a; . FOLDER/env"
+            f"{name}: {problem.message.partition(': ')[2]}. See docs/deployment.md. To join a farm that "
+            "`farm up` runs, use the `set -a` command that it printed."
         ) from None

@@ -3,15 +3,10 @@
 import click
 
 from farm.cli.connect import connected
-from farm.cli.terminal import duration, json_option, print_facts, print_json, report
+from farm.cli.terminal import duration, json_option, print_facts, print_json, report, tally
 from farm.client import Client
-from farm.spec.job import BatchSummary
 
 batch_argument = click.argument("batch_id", metavar="BATCH")
-
-
-def _counts(batch: BatchSummary) -> str:
-    return ", ".join(f"{count} {status}" for status, count in batch.counts.items() if count)
 
 
 @click.group()
@@ -30,7 +25,7 @@ def get(client: Client, batch_id: str, as_json: bool) -> None:
         return print_json(batch)
     hours = batch.estimated_gpu_hours
     estimate = "" if hours is None or batch.fraction == 1 else f" of about {duration(hours * 3600)}"
-    facts = {"Batch": batch.id, "Jobs": _counts(batch), "Done": f"{batch.fraction:.0%}"}
+    facts = {"Batch": batch.id, "Jobs": tally(batch.counts), "Done": f"{batch.fraction:.0%}"}
     return print_facts(facts | {"GPU time": duration(batch.gpu_seconds) + estimate})
 
 
@@ -41,7 +36,7 @@ def get(client: Client, batch_id: str, as_json: bool) -> None:
 def cancel(client: Client, batch_id: str, as_json: bool) -> None:
     """Cancel every job of a batch that hasn't ended."""
     batch = client.cancel_batch(batch_id)
-    report(batch, as_json, f"{_counts(batch)}.")
+    report(batch, as_json, f"{tally(batch.counts)}.")
 
 
 @batches.command()

@@ -12,7 +12,7 @@ from typing import IO, Any
 import click
 
 from farm.cli.completion import model_names
-from farm.cli.connect import connected
+from farm.cli.connect import connect
 from farm.cli.terminal import json_option, pairs, print_list, say
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, SetupError
@@ -100,9 +100,8 @@ def _ways(client: Client, request: dict[str, Any], share: float | None, seeds: i
 @click.option("--set", "fields", multiple=True, callback=pairs, metavar="KEY=VALUE", help="A field of the request.")
 @click.option("-o", "folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the renders here.")
 @json_option
-@connected
 def compare(
-    client: Client, name: str, prompt: str | None, compute_share: float | None, seeds: int,
+    name: str, prompt: str | None, compute_share: float | None, seeds: int,
     fields: dict[str, Any], folder: Path | None, as_json: bool,
 ) -> None:  # fmt: skip
     """Measure what `fast` saves and what it changes.
@@ -114,9 +113,9 @@ def compare(
         raise SetupError("Comparing pictures needs Pillow: pip install pillow")
     if own := fields.keys() & {"model", "prompt", "seed", "quality", "compute_share", "format", "n"}:
         raise InvalidRequest(f"--set {min(own)}: The comparison sets that itself.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, connect(workers=1) as farm:
         (folder := folder or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        ways = list(_ways(client, {"model": name, "prompt": prompt, **fields}, compute_share, seeds, folder))
+        ways = list(_ways(farm.client, {"model": name, "prompt": prompt, **fields}, compute_share, seeds, folder))
     columns = {
         "WAY": lambda way: way.name,
         "STEPS": lambda way: way.steps,

@@ -34,7 +34,8 @@ def completion(context: click.Context, shell: str) -> None:
     """Print the script that makes Tab complete.
 
     \b
-    In ~/.bashrc or ~/.zshrc:       eval "$(farm completion bash)"
+    In ~/.bashrc:                   eval "$(farm completion bash)"
+    In ~/.zshrc, after compinit:    eval "$(farm completion zsh)"
     In ~/.config/fish/config.fish:  farm completion fish | source
     """
     from click.shell_completion import shell_complete

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from farm.local.folder import Folder
 
 P = ParamSpec("P")
+API_SETTINGS = ("FARM_URL", "FARM_API_KEY")
 EXTRAS = {"client": [], "server": ["celery", "flask_openapi"], "worker": ["celery", "diffusers"]}
 
 
@@ -38,7 +39,7 @@ def require_local(extra: str) -> None:
     if sys.platform.startswith("win"):
         raise SetupError(f"A farm doesn't run on Windows itself. Use WSL 2 or docker-compose.yml, {otherwise}")
     if not all(map(find_spec, EXTRAS[extra])):
-        raise SetupError(f"This needs more than the client. Install diffusion-farm[{extra}], {otherwise}")
+        raise SetupError(f"This needs more than the client. Run `pip install '.[{extra}]'` in a checkout, {otherwise}")
 
 
 def running_locally(folder: "Folder", port: int | None, workers: int) -> AbstractContextManager[dict[str, str]]:
@@ -48,6 +49,11 @@ def running_locally(folder: "Folder", port: int | None, workers: int) -> Abstrac
 
     interrupt_on_signals(say)
     return local_farm(folder, port, workers, say)
+
+
+def _client(local: dict[str, str], **options: float) -> Client:
+    """The local farm's admin key serves only where the user has given none."""
+    return Client(local.get("FARM_URL"), os.environ.get("FARM_API_KEY") or local.get("FARM_API_KEY"), **options)
 
 
 @contextmanager
@@ -70,7 +76,7 @@ def connect(workers: int = 0) -> Iterator[Connection]:
     # A render that joined a farm with no worker would wait for ever.
     with (
         join_or_run(folder, run, shareable=workers > 0) as (settings, temporary),
-        Client(settings["FARM_URL"], settings["FARM_API_KEY"]) as client,
+        _client(settings) as client,
     ):
         yield Connection(client, temporary)
 
@@ -95,9 +101,15 @@ def local_settings() -> dict[str, str]:
     return Folder.at(None).read_env() or {}
 
 
+def join_local_servers() -> None:
+    """For a worker or the doctor: take the local farm's settings, unless the environment names a database."""
+    if not os.environ.get("FARM_DATABASE_URL"):
+        os.environ.update({name: value for name, value in local_settings().items() if name not in API_SETTINGS})
+
+
 def running_farm() -> Client:
     """For commands that have no use for a farm which they would have to start. It doesn't retry."""
     settings = local_settings()
     if not (settings or os.environ.get("FARM_URL")):
         raise SetupError("No farm is running here. Start one with `farm up`, or set FARM_URL and FARM_API_KEY.")
-    return Client(settings.get("FARM_URL"), settings.get("FARM_API_KEY"), retry_seconds=0)
+    return _client(settings, retry_seconds=0)

@@ -4,12 +4,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from farm.cli.terminal import duration, plain, say, size
 from farm.client import Client
 from farm.client.weights import Meter
-from farm.spec.errors import NotFound, SetupError
+from farm.spec.errors import NotFound
 from farm.spec.job import Job, Status
 
 LOG_EVERY_SECONDS = 10
@@ -36,12 +35,14 @@ def bar() -> Iterator[Bar]:
 
 
 def _log() -> Bar:
-    last, when = "", 0.0
+    """A stage gets a line when it first comes, not in each window of a long video."""
+    last, when, topics = "", 0.0, set[str]()
 
     def show(fraction: float, text: str) -> None:
         nonlocal last, when
-        new_topic = text.partition(" ")[0] != last.partition(" ")[0] and not text[:1].isdigit()
-        if text != last and (new_topic or fraction == 1 or time.monotonic() - when >= LOG_EVERY_SECONDS):
+        topic = "count" if text[:1].isdigit() else text.partition(" ")[0].rstrip(",")
+        if text != last and (topic not in topics or fraction == 1 or time.monotonic() - when >= LOG_EVERY_SECONDS):
+            topics.add(topic)
             say(f"{fraction:4.0%} {plain(text)}")
             last, when = text, time.monotonic()
 
@@ -97,11 +98,3 @@ def changes(client: Client) -> Iterator[Job]:
         if not (seen := dict(states)):
             return
         time.sleep(1)
-
-
-def save(client: Client, job: Job, path: Path | None) -> list[Path]:
-    try:
-        return client.download_all(job, path or Path())
-    except OSError as error:
-        remedy = f"Try `farm jobs download {job.id} -o FILE`."
-        raise SetupError(f"Can't write to {path or 'this folder'}: {error.strerror}. {remedy}") from None

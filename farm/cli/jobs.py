@@ -8,7 +8,8 @@ import click
 
 from farm.cli.completion import job_ids, model_names
 from farm.cli.connect import connect, connected
-from farm.cli.follow import changes, describe, follow, save
+from farm.cli.follow import changes, describe, follow
+from farm.cli.output import checked_format, output_option, save
 from farm.cli.terminal import (
     ago,
     duration,
@@ -92,7 +93,7 @@ def get(client: Client, job_id: str, as_json: bool) -> None:
             "Attempts": [
                 f"{a.worker}: {a.outcome or 'running'}{f' ({a.cause})' if a.cause else ''}" for a in job.attempts
             ],
-            "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages),
+            "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages if seconds >= 0.05),
             "Stream": job.stream_url,
             "Preview": job.preview_url,
             "Outputs": [line for output in job.outputs for line in (_output(output), output.url)],
@@ -131,12 +132,13 @@ def _watch_all(client: Client, as_json: bool) -> None:
 
 @jobs.command()
 @job_argument
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="A file or a folder.")
+@output_option
 @json_option
 def download(job_id: str, output: Path | None, as_json: bool) -> None:
     """Wait for a job, then save its outputs."""
     with connect(workers=1) as farm:
         job = farm.client.get(job_id)
+        checked_format(output, job.request.get("format"))
         paths = save(farm.client, succeeded(job if job.done else follow(farm.client, job)), output)
     if as_json:
         print_json(paths)

@@ -1,6 +1,5 @@
 """`farm render`: submit one job, show its progress, save what it made."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -9,23 +8,23 @@ import click
 
 from farm.cli.completion import lora_names, model_names
 from farm.cli.connect import Connection, connect
-from farm.cli.follow import describe, follow, save
+from farm.cli.follow import describe, follow
+from farm.cli.output import checked_format, output_option, save
 from farm.cli.terminal import json_option, pairs, plain, print_json, report, say
 from farm.client import Client
 from farm.client.client import succeeded
-from farm.client.inputs import REMOTE
 from farm.shots.cells import lora
-from farm.shots.names import FORMAT_OF_SUFFIX, format_of
+from farm.shots.shot import is_local
 from farm.spec.job import Job
 from farm.spec.request import Format, Quality
 
 
 def _source(context: click.Context, option: click.Parameter, value: str | None) -> str | Path | None:
-    if value and not value.startswith(("data:", "http://", "https://")) and Path(value).expanduser().is_file():
-        return Path(value).expanduser()
-    if value is not None and not value.startswith(REMOTE):
+    if value is None or not is_local(value):
+        return value
+    if not (path := Path(value).expanduser()).is_file():
         raise click.BadParameter(f"There is no file '{value}'. Give a file, a URL or a job id.")
-    return value
+    return path
 
 
 def _inputs(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, str | Path | None]:
@@ -41,26 +40,12 @@ def _loras(context: click.Context, option: click.Parameter, given: Sequence[str]
         raise click.BadParameter(f"{error} Give NAME or NAME:SCALE.") from None
 
 
-def _format(output: Path | None, asked: str | None) -> str | None:
-    """Checked before anything is rendered."""
-    folder = Path() if output is None else output if output.is_dir() else output.parent
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise click.BadParameter(f"'{folder}' is not a folder that you can write to.", param_hint="-o")
-    if output is None or output.is_dir():
-        return asked
-    implied = format_of(output.name)
-    if implied is None and asked is None:
-        raise click.BadParameter(f"End the name with one of {', '.join(FORMAT_OF_SUFFIX)}.", param_hint="-o")
-    if implied and asked and implied != asked:
-        raise click.BadParameter(f"A {output.suffix} file can't hold the format {asked}.", param_hint="-o")
-    return asked or implied
-
-
 def _introduce(client: Client, name: str | None) -> str | None:
-    """Say which model will be used, and what it will download, before anything starts."""
+    """Before anything starts, tell of a model that the user didn't choose, or that the farm has yet to download."""
     for model in client.models():
         if model.name == name or (name is None and model.default):
-            say(plain(model.about or f"Using {model.name}."))
+            if name is None or (model.about and model.card is None):
+                say(plain(model.about or f"Using {model.name}."))
             if model.download_gb and model.card is None:
                 say(f"Its first use downloads about {model.download_gb:g} GB. `--model demo` needs no download.")
             return model.name
@@ -81,9 +66,7 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option(
-    "-o", "--output", type=click.Path(path_type=Path), help="A file, whose suffix picks the format, or a folder."
-)
+@output_option
 @click.option(
     "-m", "--model", shell_complete=model_names, help="By default wan2.2-5b with a capable GPU, otherwise demo."
 )
@@ -93,8 +76,8 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--width", type=int)
 @click.option("--height", type=int)
 @click.option("--scene", "scenes", type=(str, float), multiple=True, metavar="PROMPT SECONDS", help="Repeat for each.")
-@click.option("--image", callback=_source, help="Start from this picture: a file, a URL or a job id.")
-@click.option("--video", callback=_source, help="Go on from the end of this video: a file, a URL or a job id.")
+@click.option("--image", type=click.Path(), callback=_source, help="Start from this picture: a file, URL or job id.")
+@click.option("--video", type=click.Path(), callback=_source, help="Go on from this video: a file, URL or job id.")
 @click.option(
     "--input", "inputs", multiple=True, callback=_inputs, metavar="NAME=SOURCE", help="Any on the model's card."
 )
@@ -121,7 +104,7 @@ def render(output: Path | None, as_json: bool, no_wait: bool, image: Any, video:
     """Render a prompt and save the result."""
     if no_wait and output:
         raise click.UsageError("--no-wait saves nothing, so it can't go with -o.")
-    fields["format"] = fields["format"] if no_wait else _format(output, fields["format"])
+    fields["format"] = fields["format"] if no_wait else checked_format(output, fields["format"])
     fields["inputs"] |= {name: source for name, source in {"image": image, "video": video}.items() if source}
     fields["scenes"] = [{"prompt": prompt, "seconds": seconds} for prompt, seconds in fields["scenes"]] or None
     fields["webhook"] = fields["webhook"] and {"url": fields["webhook"]}

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 import signal
 import socket
 import sys
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from farm.cli.connect import require_local, running_locally
+from farm.cli.connect import join_local_servers, require_local, running_locally
 from farm.cli.terminal import say
 from farm.spec.errors import SetupError
 
@@ -82,7 +83,7 @@ def up(path: Path | None, port: int, workers: int) -> None:
             with running_locally(folder, port, workers) as settings:
                 click.echo(f"The farm is up at {settings['FARM_URL']}; the API's reference is at /docs.")
                 click.echo(f"Open the dashboard (the link works once): {sign_in_link(settings)}")
-                click.echo(f"To use it from another shell: set -a; . {folder.env_file}")
+                click.echo(f"To use it from another shell: set -a; . {shlex.quote(str(folder.env_file))}")
                 while True:
                     signal.pause()
         except KeyboardInterrupt:
@@ -118,7 +119,7 @@ def api() -> None:
 def worker(
     gpu: int | None, gpus: str | None, models: str | None, env_file: Path | None, gpu_locks: Path | None
 ) -> None:
-    """Render jobs on one GPU, or on the CPU if there is none."""
+    """Render jobs on one GPU, or on the CPU if there is none. With no settings, it joins the local farm."""
     if sum(choice is not None for choice in (gpu, gpus, gpu_locks)) > 1:
         raise click.UsageError("Give only one of --gpu, --gpus and --gpu-locks.")
     if gpus is not None and not re.fullmatch(r"all|[0-9]+(,[0-9]+)*", gpus):
@@ -129,6 +130,7 @@ def worker(
 
         given = dotenv_values(env_file, interpolate=False, encoding="utf-8-sig")
         os.environ.update({name: value for name, value in given.items() if value is not None})
+    join_local_servers()
     if models:
         os.environ["FARM_MODELS"] = models
     if gpus:

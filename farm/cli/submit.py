@@ -11,7 +11,7 @@ import click
 from farm.cli.completion import model_names
 from farm.cli.connect import connect
 from farm.cli.follow import bar
-from farm.cli.terminal import json_option, pairs, plain, print_line, print_list, say
+from farm.cli.terminal import json_option, pairs, plain, print_line, print_list, say, tally
 from farm.client import Client
 from farm.shots import shoot
 from farm.shots.folder import OutputFolder
@@ -41,11 +41,7 @@ def _missing(shots: Sequence[Shot], folder: OutputFolder | None, results: dict[s
         if folder and (files := folder.present(shot)):
             results[shot.key].status, results[shot.key].files = "present", list(files)
             for path in (path for path, standing in files.items() if standing == "foreign"):
-                say(
-                    plain(
-                        f"Kept {path}, which was not rendered from {shot.place} as it is now. Move it to render that."
-                    )
-                )
+                say(plain(f"Kept {path}, which is no render of {shot.place} as it is now. Move it to render that."))
     return [shot for shot in shots if results[shot.key].status != "present"]
 
 
@@ -116,6 +112,8 @@ def submit(
                 jobs = shoot.start(farm.client, missing, folder, fresh)
                 for shot, job in zip(missing, jobs, strict=True):
                     results[shot.key].note(job)
+                if earlier := sum(job.status == "succeeded" for job in jobs):
+                    say(f"An earlier run has rendered {earlier} of these {len(jobs)}. --fresh would render them anew.")
                 for batch in sorted({job.batch for job in jobs if job.batch and not job.done}):
                     say(f"`farm batches get {batch}` shows its progress, and `farm batches cancel` ends it.")
                 if wait:
@@ -140,7 +138,6 @@ def _summarise(results: list[Result], as_json: bool) -> None:
     }
     print_list(results, as_json, columns, "")
     counts = Counter(result.status for result in results)
-    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
     if counts.keys() & {"failed", "canceled", "blocked"}:
-        raise RenderFailed(f"{summary}. Run this again to retry what is missing.")
-    say(f"{summary}.")
+        raise RenderFailed(f"{tally(counts)}. Run this again to retry what is missing.")
+    say(f"{tally(counts)}.")

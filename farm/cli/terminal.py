@@ -79,6 +79,10 @@ def size(count: float) -> str:
     return f"{count:g} B"
 
 
+def tally(counts: Mapping[Any, int]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in counts.items() if count)
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Only the last column wraps, so that ids can be copied; in a pipe none does, so that a row is a line."""
     from rich.cells import cell_len

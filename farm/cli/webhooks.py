@@ -1,5 +1,6 @@
 """`farm webhooks`, and the receiver that `listen` runs."""
 
+import os
 import time
 from typing import Any
 
@@ -9,7 +10,7 @@ import httpx2
 from farm.cli.accounts import grace_option
 from farm.cli.connect import connect, connected
 from farm.cli.follow import describe
-from farm.cli.terminal import json_option, plain, report, say
+from farm.cli.terminal import json_option, plain, report, say, tally
 from farm.client import Client, WebhookEvent, verify_webhook
 from farm.spec import limits
 from farm.spec.errors import SetupError, Unauthorized
@@ -19,7 +20,7 @@ PASSED_ON = ("content-type", "webhook-id", "webhook-timestamp", "webhook-signatu
 
 def _line(event: WebhookEvent) -> str:
     if (job := event.job) is None:
-        detail = ", ".join(f"{count} {status}" for status, count in event.data.get("counts", {}).items() if count)
+        detail = tally(event.data.get("counts", {}))
     else:
         detail = job.error.message if job.error else job.outputs[0].url if job.outputs else describe(job)
     return plain(f"{time.strftime('%X')}  {event.type:14}  {event.data.get('id')}  {detail}")
@@ -80,10 +81,14 @@ def webhooks() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
 def listen(port: int, forward_to: str | None, as_json: bool) -> None:
     """Receive webhooks, check their signatures and print them, until Ctrl-C."""
+    allowed = os.environ.setdefault("FARM_OUTBOUND_ALLOW", "127.0.0.1")  # for a farm that this command starts
     with connect(workers=1) as farm, _receiver(port, farm.client.webhook_secret(), forward_to, as_json) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         say(f'Listening at {url}. Try: farm render "a red circle moving left" --webhook {url}')
-        say("The farm must be on this machine and have FARM_OUTBOUND_ALLOW=127.0.0.1, or reach this through a tunnel.")
+        if farm.temporary:
+            say(f"This farm may call {allowed}, and stops when this command does.")
+        else:
+            say("The farm must be on this machine and have FARM_OUTBOUND_ALLOW=127.0.0.1, or come through a tunnel.")
         server.serve_forever()
 
 

@@ -1,6 +1,7 @@
 """Submit jobs, follow them, and fetch what they made."""
 
 import math
+import os
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping
@@ -38,8 +39,11 @@ def succeeded(job: Job) -> Job:
     return job
 
 
-def numbered(path: Path, count: int) -> list[Path]:
-    return [path.with_stem(f"{path.stem}-{index}") for index in range(count)] if count > 1 else [path]
+def destination(path: Location) -> Path:
+    """A name that ends in a slash is a folder, and is made."""
+    if os.fspath(path).endswith(("/", os.sep)):
+        Path(path).mkdir(parents=True, exist_ok=True)
+    return Path(path)
 
 
 def _id(thing: Job | BatchSummary | str) -> str:
@@ -138,13 +142,13 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
         job = succeeded(await self.get(job))
         if not -len(job.outputs) <= index < len(job.outputs):
             raise NotFound(f"The job has {len(job.outputs)} outputs, counted from 0.", "index")
-        target = _targets(job, Path(path))[index] if Path(path).is_dir() else Path(path)
+        target = _targets(job, path)[index] if (path := destination(path)).is_dir() else path
         return await self._fetch(job.outputs[index].url, target, job.outputs[index].sha256)
 
     async def download_all(self, job: Job | str, path: Location = ".") -> list[Path]:
         """Several outputs are numbered from 0: out-0.png, out-1.png."""
         job = succeeded(await self.get(job))
-        targets = zip(job.outputs, _targets(job, Path(path)), strict=True)
+        targets = zip(job.outputs, _targets(job, destination(path)), strict=True)
         return [await self._fetch(output.url, target, output.sha256) for output, target in targets]
 
     async def cancel(self, job: Job | str) -> Job:
@@ -182,4 +186,5 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
 def _targets(job: Job, path: Path) -> list[Path]:
     if path.is_dir():
         path /= Path(job.id).name + FILE_TYPES[job.request["format"]][0]
-    return numbered(path, len(job.outputs))
+    count = len(job.outputs)
+    return [path.with_stem(f"{path.stem}-{index}") for index in range(count)] if count > 1 else [path]

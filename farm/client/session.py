@@ -84,7 +84,7 @@ class Session:
     def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 10) -> None:
         url, api_key = url or os.environ.get("FARM_URL"), api_key or os.environ.get("FARM_API_KEY")
         if not url or not api_key:
-            raise SetupError("Set FARM_URL and FARM_API_KEY. `farm up` writes both to the file `env` in its folder.")
+            raise SetupError("Set FARM_URL and FARM_API_KEY. `farm up` prints the command that sets both.")
         self.url, api_key = url.strip().rstrip("/"), api_key.strip()
         try:
             parsed = httpx2.URL(self.url)
@@ -148,6 +148,8 @@ class Session:
 
     async def _fetch(self, url: str, path: Path, sha256: str | None) -> Path:
         """The file appears only when it is whole."""
+        if path.exists() and not path.is_file():  # the rename would put a file in place of /dev/null, or of a pipe
+            raise errors.InvalidRequest(f"{path} is not an ordinary file. Save under another name.")
         patience, draft = Patience(self._retry_seconds), path.with_name(f".{uuid.uuid4().hex}.part")
         try:
             while True:

@@ -19,6 +19,8 @@ from farm.prepare import prepare_database
 from farm.spec.errors import SetupError
 
 Say = Callable[[str], None]
+FARM_WIDE = ("FARM_S3_PREFIX", "FARM_LEASE_SECONDS", "FARM_OUTBOUND_ALLOW")
+"""The settings, beside the servers' addresses, that a worker which joins later must share."""
 
 
 @contextmanager
@@ -31,7 +33,8 @@ def local_farm(folder: Folder, port: int | None, workers: int, say: Say) -> Iter
     identity = identities.load(folder)
     port = port or identities.free_port(identity.ports.values())
     url = f"http://127.0.0.1:{port}"
-    shared = identity.settings() | {"FARM_PUBLIC_URL": url}
+    given = {name: os.environ[name] for name in FARM_WIDE if os.environ.get(name)}
+    shared = given | identity.settings() | {"FARM_PUBLIC_URL": url}
     roles = list(_roles(shared | {"FARM_HOST": "127.0.0.1", "FARM_PORT": str(port)}, workers))
     stopping, busy = threading.Event(), threading.Lock()
 
@@ -51,7 +54,7 @@ def local_farm(folder: Folder, port: int | None, workers: int, say: Say) -> Iter
             pids = [children.process(role.name).pid for role in roles if role.name.startswith("worker")]
             children.wait_until(lambda: _is_ready(api, pids), "The farm", 600)
         joining = {"FARM_URL": url, "FARM_API_KEY": key, **shared}
-        folder.write(folder.env_file.name, "".join(f"{name}={value}\n" for name, value in joining.items()))
+        folder.write_env(joining)
         threading.Thread(target=restart_the_dead, daemon=True).start()
         yield joining
     finally:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import IO, Self
 
 from farm.spec.errors import SetupError
+
+OVERWRITTEN = ("env", "farm.json", "garage", "pids.json", "postgres", "postgres.new", "valkey.conf")
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,12 @@ class Folder:
             os.fsync(file.fileno())
         return draft.replace(self.path / name)
 
+    def write_env(self, settings: dict[str, str]) -> None:
+        self.write(self.env_file.name, "".join(f"{name}={shlex.quote(value)}\n" for name, value in settings.items()))
+
     def read_env(self) -> dict[str, str] | None:
         try:
-            return dict(line.split("=", 1) for line in self.env_file.read_text().splitlines())
+            return dict(line.split("=", 1) for line in shlex.split(self.env_file.read_text()))
         except FileNotFoundError:
             return None
 
@@ -58,6 +64,9 @@ class Folder:
     @contextmanager
     def own(self) -> Iterator[bool]:
         """Whether this process got to run the farm. The kernel frees the lock however its owner ends."""
+        found = [name for name in OVERWRITTEN if os.path.lexists(self.path / name)]
+        if found and not any(os.path.lexists(self.path / mark) for mark in ("owner.lock", "garage.toml")):
+            raise SetupError(f"A farm would overwrite {self.path / found[0]}. Give it a folder of its own.")
         with self.lock_file("owner") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

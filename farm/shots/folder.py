@@ -74,9 +74,10 @@ class OutputFolder:
         found: dict[Path, Standing] = {}
         for suffix in _suffixes(shot, shot.request.get("format")):
             files = {path: self.standing(shot, path) for path in (self.path / f"{stem}{suffix}" for stem in stems)}
-            # Another's intro.png is no render of a video model's shot `intro`; whether it is in the way shows later.
-            certain = shot.request.get("format") or suffix == ".mp4" or "foreign" not in files.values()
-            if "missing" not in files.values() and certain:
+            # Another's intro.png is no render of a video model's shot `intro`, and a file that isn't in the log may yet
+            # be the output of the shot's job. Whether those are in the way shows when the job is saved.
+            in_the_way = (shot.request.get("format") or suffix == ".mp4") and not self.job_of(shot)
+            if "missing" not in files.values() and (in_the_way or "foreign" not in files.values()):
                 found = found or files
         return found
 

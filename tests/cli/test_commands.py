@@ -1,6 +1,7 @@
 """The commands that users give about their jobs."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from bench.rig import Receiver, until
 from farm import verify_webhook
 from farm.cli import CONTENTS
 from farm.cli.commands import COMMANDS
+from farm.cli.follow import bar
 from farm.local.identity import free_port
 from tests.support.command import run, said
 
@@ -58,6 +60,15 @@ def test_the_options_of_render_become_the_request(desk, tmp_path):
     assert "NAME:SCALE" in run(desk, "render", "red", "--lora", "ink:much", code=2).stderr
 
 
+def test_a_download_goes_only_where_it_fits(farm, tmp_path):
+    job = farm.client.generate("red", num_inference_steps=1).id
+    assert said(farm, "jobs", "download", job, "-o", f"{tmp_path}/new/") == [f"{tmp_path}/new/{job}.mp4"]
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for name in ("clip.png", "pipe"):
+        run(farm, "jobs", "download", job, "-o", tmp_path / name, code=2)
+    assert (pipe.is_fifo(), {path.name for path in tmp_path.iterdir()}) == (True, {"new", "pipe"})
+
+
 def test_jobs_and_batches_are_steered(desk):
     batch = desk.client.submit_batch([{"prompt": "red"}, {"prompt": "blue"}])
     first, second = (job.id for job in batch.jobs)
@@ -77,6 +88,14 @@ def test_ctrl_c_in_render_says_that_the_job_goes_on(desk):
         [job] = desk.client.jobs()
         assert (job.status, job.waiting in waiting) == ("queued", True)
         assert f"`farm jobs download {job.id}` fetches it" in process.stderr.read()
+
+
+def test_a_log_has_a_line_for_each_stage_and_not_for_each_window(capsys):
+    with bar() as show:
+        for step in range(100):
+            show(step / 100, f"{'decoding' if step % 2 else 'denoising'} {step}/100")
+        show(1, "succeeded")
+    assert capsys.readouterr().err.splitlines() == ["  0% denoising 0/100", "  1% decoding 1/100", "100% succeeded"]
 
 
 def test_watching_ends_with_the_jobs(farm):

@@ -20,6 +20,7 @@ def test_a_sound_farm_passes(farm):
     found = verdicts(said(farm, "doctor", "--no-gpu", code=None))
     del found["Workers"]  # other tests leave it unfit for their broken models
     assert found == dict.fromkeys(["API", "Downloads", "Database", "Redis", "Bucket", "Model demo"], True)
+    assert verdicts(said(farm, "doctor", "--no-gpu", code=None, FARM_REDIS_URL="off"))["Redis"] is None
 
 
 def test_each_wrong_setting_is_found_and_no_password_is_shown(desk):

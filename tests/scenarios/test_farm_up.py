@@ -39,8 +39,9 @@ def up(tmp_path):
     folder, started = Folder(tmp_path / "my farm"), []
 
     def start(workers):
+        given = os.environ | {"FARM_OUTBOUND_ALLOW": "127.0.0.1, hooks.internal"}
         arguments = ["up", "--dir", folder.path, "--port", str(identity.free_port()), "--workers", str(workers)]
-        started.append(process := psutil.Popen([*FARM, *arguments], stdout=subprocess.PIPE, text=True))
+        started.append(process := psutil.Popen([*FARM, *arguments], stdout=subprocess.PIPE, text=True, env=given))
         assert "The farm is up" in process.stdout.readline()
         env = folder.read_env()
         return process, Client(env["FARM_URL"], env["FARM_API_KEY"])
@@ -73,14 +74,21 @@ def test_data_survives_kill_9_and_ctrl_c_leaves_no_process(up):
     process.kill()
     until(lambda: all(map(ended, family)))
 
-    process, client = start(workers=1)
-    assert client.wait(job).status == "succeeded"
+    process, client = start(workers=0)
+    here = {"FARM_DIR": str(folder.path)}
+    worker = psutil.Popen([*FARM, "worker"], env=os.environ | here)
+    try:
+        assert client.wait(job, 120).status == "succeeded"
+        assert worker.environ()["FARM_OUTBOUND_ALLOW"] == "127.0.0.1, hooks.internal"
+    finally:
+        worker.kill()
+    assert run("workers", "list", env=here | {"FARM_API_KEY": client.create_key("ada").key}).returncode == 5
     for victim in [process, *process.children(recursive=True)]:
         victim.kill()
 
     process, client = start(workers=0)
     assert clips.meaning(clips.frames_of(client.get(job))) == ("blue", "down")
-    listed = run("jobs", "list", "--json", env={"FARM_DIR": str(folder.path)})
+    listed = run("jobs", "list", "--json", env=here)
     assert [entry["id"] for entry in json.loads(listed.stdout)] == [job.id]
     next(child for child in process.children() if "keeper" in child.cmdline()).kill()
     until(lambda: any(not ended(child) and "keeper" in child.cmdline() for child in process.children()))
@@ -93,6 +101,12 @@ def test_a_busy_port_names_the_remedy(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = run("up", "--dir", tmp_path, "--port", taken.getsockname()[1], env={})
     assert (done.returncode, "farm up --port" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_a_farm_does_not_move_in_on_other_files_of_its_names(tmp_path):
+    (tmp_path / "env").write_text("mine")
+    done = run("up", "--dir", tmp_path, "--port", identity.free_port(), env={})
+    assert ("would overwrite" in done.stderr, [path.read_text() for path in tmp_path.iterdir()]) == (True, ["mine"])
 
 
 def test_a_failed_install_or_an_unknown_platform_names_the_remedy(tmp_path, monkeypatch):

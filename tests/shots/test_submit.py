@@ -38,6 +38,10 @@ def test_a_second_run_renders_only_what_is_missing_or_changed(farm, tmp_path):
     (out / "b.mp4").unlink()
     assert (again(), meaning("b.mp4")) == ((["present", "succeeded"], 0), ("blue", "up"))
 
+    log = out / ".farm-shots.jsonl"
+    write(log, *log.read_text().splitlines()[:3])  # as if a run had died between saving its files and logging them
+    assert again() == (["succeeded", "succeeded"], 0)
+
     (out / "__up.mp4").write_text("graded by hand")
     write(shots, rows[0], "b,a green square moving down,1", "../up,a white circle moving left,1")
     assert (again(), meaning("b.mp4")) == ((["succeeded", "present"], 1), ("green", "down"))

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import click
 
 from farm.cli.completion import model_names
-from farm.cli.connect import local_settings
+from farm.cli.connect import join_local_servers, local_settings
 from farm.cli.doctor import api, machine
 from farm.cli.doctor.finding import Finding, Seen
 from farm.cli.terminal import json_option, plain, print_json, say
@@ -16,9 +16,9 @@ MARKS = {True: ("ok  ", "green"), False: ("FAIL", "red"), None: ("skip", "yellow
 
 
 def _findings(models: Sequence[str], gpu: bool) -> Iterator[Finding]:
-    os.environ.update(local_settings())
+    join_local_servers()
     seen = Seen()
-    if os.environ.get("FARM_URL"):
+    if os.environ.get("FARM_URL") or local_settings():
         yield from api.check(seen)
     else:
         yield Finding("API", None, "No farm is running here.", "`farm up` starts one; FARM_URL names one elsewhere.")
@@ -26,14 +26,14 @@ def _findings(models: Sequence[str], gpu: bool) -> Iterator[Finding]:
     if not os.environ.get("FARM_DATABASE_URL"):
         yield Finding("Servers", None, "FARM_DATABASE_URL is not set, so the database, Redis and bucket are not tried.")
     elif not find_spec("celery"):
-        yield Finding("Servers", None, "Only the client is installed.", "To try them, install diffusion-farm[server].")
+        yield Finding("Servers", None, "Only the client is installed.", "To try them: pip install '.[server]'")
     else:
         from farm.cli.doctor import servers
 
         yield from servers.check(seen)
 
     if not find_spec("diffusers"):
-        yield Finding("GPU", None, "No worker is installed here.", "To render here, install diffusion-farm[worker].")
+        yield Finding("GPU", None, "No worker is installed here.", "To render here: pip install '.[worker]'")
         return
     if gpu:
         yield from machine.gpu()

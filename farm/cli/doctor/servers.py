@@ -11,7 +11,7 @@ from farm.cli.doctor.finding import Finding, Seen
 from farm.db import Database
 from farm.db.migrate import require_migrated
 from farm.models import registry
-from farm.settings import Settings, load
+from farm.settings import NO_REDIS, Settings, load
 from farm.spec.card import NewModel
 from farm.spec.errors import FarmError, SetupError
 from farm.storage.bucket import Bucket
@@ -48,6 +48,8 @@ def _database(settings: Settings, seen: Seen) -> Finding:
 
 
 def _redis(settings: Settings) -> Finding:
+    if settings.redis_url.get_secret_value() == NO_REDIS:
+        return Finding("Redis", None, "It is off, so jobs start up to a second later.")
     options = {"socket_timeout": 3, "socket_connect_timeout": 3}
     try:
         with Connection(settings.redis_url.get_secret_value(), transport_options=options) as connection:

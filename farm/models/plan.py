@@ -4,6 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate
 
 from farm.spec.card import Card, Motion
@@ -58,6 +59,7 @@ class Plan:
         return [math.floor(frame * self.stride) - window.fresh.start for frame in window.played]
 
 
+@lru_cache
 def frame_rate(fps: float) -> Fraction:
     """23.976, 29.97 and 59.94 stand for the broadcast rates, such as 30000/1001."""
     broadcast = Fraction(round(fps) * 1000, 1001)

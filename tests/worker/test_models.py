@@ -101,12 +101,11 @@ def test_a_sibling_has_its_own_defaults_unless_the_model_sets_them(studio_of):
 
 
 def test_a_decode_that_fails_leaves_the_vae_as_it_was(studio_of, monkeypatch):
-    studio, _ = studio_of(tiny.sdxl, dtype="float16")
-    before = studio.render(**JOB, quality="exact")
-    with monkeypatch.context() as full:
-        full.setattr(AutoencoderKL, "decode", Mock(side_effect=MemoryError))
-        assert isinstance(studio.start(**JOB, quality="exact").finish(), MemoryError)
-    assert np.array_equal(studio.render(**JOB, quality="exact"), before)
+    studio, _ = studio_of(tiny.sdxl, component_dtypes={"vae": "float16"})
+    monkeypatch.setattr(AutoencoderKL, "decode", decode := Mock(side_effect=MemoryError))
+    assert isinstance(studio.start(**JOB, quality="exact").finish(), MemoryError)
+    widened, vae = decode.call_args.args[0].dtype, studio.resident.variants[0].pipeline.vae
+    assert (widened, vae.dtype) == (torch.float32, torch.float16)
 
 
 def test_embeddings_go_in_and_latents_pass_from_a_base_model_to_a_refiner(studio_of):

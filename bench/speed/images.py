@@ -7,6 +7,7 @@ import numpy as np
 
 from bench.speed.bout import distance, latents_of
 from bench.speed.case import FP8_ALONE, Case
+from farm_worker.engine.pace import GROUPS
 
 
 class Flux(Case):
@@ -36,12 +37,12 @@ class Mix(Case):
     """64 jobs that arrive within about three seconds. A baseline may be timed on the first few, which are typical."""
 
     size, toy_size = {"width": 512, "height": 512}, Flux.toy_size
-    whole, tuned_jobs, plain_jobs = True, 64, 32
+    whole, tuned_jobs, plain_jobs, most_in_a_call = True, 64, 32, 16
 
     def qualities(self):
         return [{}]
 
-    def mix(self, seed, count=64):
+    def mix(self, seed):
         chance = random.Random(seed)
         words = list(
             product(
@@ -50,17 +51,18 @@ class Mix(Case):
                 ["left", "right", "up", "down"],
             )
         )
-        steps = [20, 30, 25, 25] * (count // 4)
+        steps = [20, 30, 25, 25] * 16
         return [
             self.job(2 if self.toy else each, " ".join(prompt) + " moving" * seed)
             | {"seed": chance.randrange(10**6), "guidance_scale": round(chance.uniform(4, 9), 1)}
-            for each, prompt in zip(steps, chance.sample(words, count), strict=True)
+            for each, prompt in zip(steps, chance.sample(words, 64), strict=True)
         ]
 
     def warm_farm(self):
+        """Each number of jobs in a call is planned and captured once, as the baseline's one number is."""
         super().warm_farm()
-        for count in (16, 12, 8, 4):
-            self.farm_queue([job | {"num_inference_steps": 6 + i % 8} for i, job in enumerate(self.mix(0, count))])
+        for count in (group for group in GROUPS if group <= self.most_in_a_call):
+            self.client.generate_batch([self.job(count // 2 + 4) | {"model": "model"}] * count)
 
     def scaled(self, first):
         return [seconds * 64 / len(first) for seconds in self.stock("render", first[:2] if self.toy else first)]
@@ -82,4 +84,4 @@ class Mix(Case):
 
 
 class LargeMix(Mix):
-    size, whole, tuned_jobs, plain_jobs = Flux.size, False, 8, 8
+    size, whole, tuned_jobs, plain_jobs, most_in_a_call = Flux.size, False, 8, 8, 8

@@ -39,6 +39,10 @@ def error(found, wanted):
     return float((found.float() - wanted.float()).norm() / wanted.float().norm())
 
 
+def in_fp8(inputs, weight, bias=None, bound=None):
+    return fp8.linear(*fp8.quantize(inputs, fp8.largest(inputs) if bound is None else bound), weight, bias)
+
+
 def rewritten(model, allowed, *args, **kwargs):
     """Its output with the rewrites but no compiler behind them, and the code that they left."""
     code = []
@@ -79,7 +83,7 @@ def test_an_fp8_layer_is_as_accurate_on_every_token_with_outliers_as_without(out
     inputs[..., :3] *= 100 if outliers == "channels" else 1
     inputs[:, 0] *= 1e6 if outliers == "tokens" else 1
     weight[0, 0] *= 300 if outliers == "weights" else 1
-    found, wanted = fp8.linear(inputs, fp8.largest(inputs), weight, None)[0, :, 1:], (inputs @ weight.T)[0, :, 1:]
+    found, wanted = in_fp8(inputs, weight)[0, :, 1:], (inputs @ weight.T)[0, :, 1:]
     assert max(map(error, found, wanted)) < 0.06
 
 
@@ -92,20 +96,23 @@ def test_the_bound_on_a_gelu_holds_and_costs_fp8_no_accuracy(outliers):
         inputs[..., :4], first[:, :4] = 200, 0
     first[:4] *= 10 if outliers == "rows" else 1
     inputs[0, 0] = first[first.norm(dim=1).argmax()] * 1e4 if outliers == "aligned" else inputs[0, 0]
-    hidden = functional.gelu(fp8.linear(inputs, fp8.largest(inputs), first, bias))
+    hidden = functional.gelu(in_fp8(inputs, first, bias))
     bounds = fp8.most_from_linear(inputs, first, bias), fp8.largest(hidden)
-    loose, tight = (error(fp8.linear(hidden, bound, second, None), hidden @ second.T) for bound in bounds)
+    loose, tight = (error(in_fp8(hidden, second, None, bound), hidden @ second.T) for bound in bounds)
     assert (bounds[0] >= bounds[1]).all()
     assert loose < 1.25 * tight < 0.06
 
 
-def test_a_transformer_in_fp8_is_near_the_stock_one():
+def test_a_block_that_joins_two_branches_is_near_the_stock_one_in_fp8_and_without():
     torch.manual_seed(0)
     block = FluxSingleTransformerBlock(1024, 8, 128, mlp_ratio=1).bfloat16()
     arguments = [torch.randn(shape).bfloat16() for shape in [(1, 8, 1024), (1, 4, 1024), (1, 1024)]]
+    wanted, (found, code) = block(*arguments)[0].detach(), rewritten(block, Kernels(), *arguments)
+    assert "slice(1024, 2048" in code
+    assert error(found, wanted) < 0.003
     found, code = rewritten(block, Kernels(fp8_linear=True), *arguments)
-    assert (code.count("farm.linear_fp8"), code.count("farm.longest_row")) == (5, 1)
-    assert 0 < error(found, block(*arguments)[0].detach()) < 0.01
+    assert [code.count(sign) for sign in ("farm.linear_fp8", "float8_e4m3fn", "farm.longest_row")] == [5, 2, 1]
+    assert 0 < error(found, wanted) < 0.01
 
 
 @pytest.mark.parametrize("outliers", ["none", "channels", "shift", "tokens"])

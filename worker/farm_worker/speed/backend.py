@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch._inductor import lowering
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import CacheBase, torch_key
 from torch._inductor.compile_fx import compile_fx
@@ -20,6 +22,14 @@ def find_cache_keys() -> None:
     """These hash torch's and Triton's own files, which can go on while a model loads."""
     torch_key()
     CacheBase.get_system()
+
+
+def _store(values: Any) -> Any:
+    values.realize()
+    return lowering.clone(values)
+
+
+lowering.register_lowering(torch.ops.farm.stored.default)(_store)
 
 
 class WholeRows(InductorChoices):

@@ -4,9 +4,12 @@ They run on traced values.
 """
 
 import math
+from functools import reduce
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -38,6 +41,13 @@ def gelu(inputs: Tensor) -> Tensor:
     """The tanh form, through the cheaper sigmoid."""
     wide = inputs.float()
     return wide * (wide * (1 + 0.044715 * wide * wide) * math.sqrt(8 / math.pi)).sigmoid()
+
+
+def linear_by_parts(parts: list[Tensor], widths: list[int], weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Of a concatenation, which then needn't be made."""
+    columns = [weight[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
+    products = [functional.linear(part, own).float() for part, own in zip(parts, columns, strict=True)]
+    return _scaled(reduce(torch.add, products), None, bias)
 
 
 def rotate_pairs(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

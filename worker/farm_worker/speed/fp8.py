@@ -13,9 +13,9 @@ ROUNDING = 1.15
 """The most that a product can grow when both of its factors are rounded to FP8."""
 
 
-def _quantize(values: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
-    unit = bound.float().clamp_min(TINY) / FP8_MAX
-    return (values.float() * unit.reciprocal()).to(FP8), unit
+def quantize(values: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
+    unit = ops.stored.default(bound.float().clamp_min(TINY) / FP8_MAX)
+    return (values.float() * ops.stored.default(unit.reciprocal())).to(FP8), unit
 
 
 def largest(tokens: Tensor) -> Tensor:
@@ -32,18 +32,17 @@ def most_from_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return most if bias is None else most + bias.abs().max()
 
 
-def linear(inputs: Tensor, bound: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(small: Tensor, unit: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Each token has its own unit, so a huge one can't flush the rest, nor one job's values round another's.
 
     The unit goes back on after the product, which lets that be cuBLAS's fastest kind.
     """
-    small, unit = _quantize(inputs, bound)
     product: Tensor = ops.linear_fp8.default(small, weight) * unit
     return product if bias is None else product + bias
 
 
 def _by_head(heads: Tensor) -> tuple[Tensor, Tensor]:
-    small, unit = _quantize(heads, heads.abs().amax(3, keepdim=True).amax(1, keepdim=True))
+    small, unit = quantize(heads, heads.abs().amax(3, keepdim=True).amax(1, keepdim=True))
     return small, unit.flatten(1)
 
 

@@ -92,6 +92,17 @@ def forget_fp8(weight: Tensor) -> None:
     _in_fp8.pop(weight.untyped_storage(), None)
 
 
+@custom_op("farm::stored", mutates_args=())
+def stored(values: Tensor) -> Tensor:
+    """For a token's scale, which the compiler would otherwise work out again at each of the token's channels."""
+    return values.clone()
+
+
+@stored.register_fake
+def _(values: Tensor) -> Tensor:
+    return torch.empty_like(values)
+
+
 @cache
 def _hadamard(size: int, device: torch.device) -> Tensor:
     """Orthogonal but for a factor of the root of its size, which keeps its entries exact in half precision."""

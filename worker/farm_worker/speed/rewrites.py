@@ -35,6 +35,7 @@ def rewrite(module: GraphModule, kernels: Kernels) -> None:
                 if (better := rule(node, kernels)) is not None:
                     node.replace_all_uses_with(better.to(_seen(node).dtype).node)
     for node in graph.nodes:
+        node.meta.pop("in_fp8", None)
         node.meta.setdefault("example_value", None)  # without the key, the graph isn't cached on disk
     module.recompile()
 
@@ -78,10 +79,30 @@ def _suits_fp8(node: Node, kernels: Kernels) -> bool:
 
 
 def _linear(node: Node, kernels: Kernels) -> Any:
-    if not _suits_fp8(node, kernels):
-        return None
     inputs, weight, bias = _arguments(node, "input", "weight", "bias")
-    return fp8.linear(*map(_traced, (inputs, _bound(inputs, kernels), weight, bias)))
+    if _suits_fp8(node, kernels):
+        return fp8.linear(*_quantized(inputs, kernels), _traced(weight), _traced(bias))
+    parts = _side_by_side(inputs) if len(inputs.users) == 1 else []
+    if not parts or any(_seen(part).dtype != _seen(weight).dtype for part in parts):
+        return None
+    widths = [int(_seen(part).shape[-1]) for part in parts]
+    return formulas.linear_by_parts([*map(_traced, parts)], widths, _traced(weight), _traced(bias))
+
+
+def _quantized(node: Node, kernels: Kernels) -> tuple[Any, Any]:
+    """Once for all the layers that read it, such as query, key and value; unless it is ever changed in place."""
+    if _seen(node)._version:
+        return fp8.quantize(_traced(node), _bound(node, kernels))
+    if "in_fp8" not in node.meta:
+        with node.graph.inserting_before(min(node.users)):
+            node.meta["in_fp8"] = fp8.quantize(_traced(node), _bound(node, kernels))
+    return node.meta["in_fp8"]  # type: ignore[no-any-return]
+
+
+def _side_by_side(node: Node) -> list[Node]:
+    """The parts, if it joins them along their channels."""
+    parts, axis = _arguments(node, "tensors", "dim")
+    return list(parts) if node.target is torch.cat and axis in (-1, _seen(node).ndim - 1) else []
 
 
 def _bound(node: Node, kernels: Kernels) -> Any:
@@ -90,20 +111,16 @@ def _bound(node: Node, kernels: Kernels) -> Any:
         return _bound(_arguments(node, "input")[0], kernels)
     if node.target is functional.linear and _suits_fp8(node, kernels):
         return fp8.most_from_linear(*map(_traced, _arguments(node, "input", "weight", "bias")))
-    if node.target is torch.cat:
-        parts, axis = _arguments(node, "tensors", "dim")
-        if axis in (-1, _seen(node).ndim - 1):
-            return reduce(torch.maximum, [_bound(part, kernels) for part in parts])
+    if parts := _side_by_side(node):
+        return reduce(torch.maximum, [_bound(part, kernels) for part in parts])
     return fp8.largest(_traced(node))
 
 
 def _gelu(node: Node, kernels: Kernels) -> Any:
-    """Where the result is copied next, as into a concatenation, the activation rides with the copy."""
     source, form = _arguments(node, "input", "approximate")
     if form != "tanh":
         return None
-    copied = any(user.target is torch.cat for user in node.users)
-    if source.target is functional.linear and len(source.users) == 1 and not copied and not _suits_fp8(source, kernels):
+    if source.target is functional.linear and len(source.users) == 1 and not _suits_fp8(source, kernels):
         layer = _arguments(source, "input", "weight", "bias")
         if None not in layer and _seen(node).is_cuda and all(_seen(part).dtype in HALVES for part in layer):
             return torch.ops.farm.linear_gelu.default(*map(_traced, layer))

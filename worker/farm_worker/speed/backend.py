@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._inductor import lowering
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import CacheBase, torch_key
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
@@ -26,10 +26,10 @@ def find_cache_keys() -> None:
 
 def _store(values: Any) -> Any:
     values.realize()
-    return lowering.clone(values)
+    return values
 
 
-lowering.register_lowering(torch.ops.farm.stored.default)(_store)
+register_lowering(torch.ops.farm.stored.default)(_store)
 
 
 class WholeRows(InductorChoices):

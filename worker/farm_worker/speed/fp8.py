@@ -15,7 +15,7 @@ ROUNDING = 1.15
 
 def quantize(values: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
     unit = ops.stored.default(bound.float().clamp_min(TINY) / FP8_MAX)
-    return (values.float() * ops.stored.default(unit.reciprocal())).to(FP8), unit
+    return ops.stored.default((values.float() * ops.stored.default(unit.reciprocal())).to(FP8)), unit
 
 
 def largest(tokens: Tensor) -> Tensor:

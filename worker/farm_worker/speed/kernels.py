@@ -94,7 +94,7 @@ def forget_fp8(weight: Tensor) -> None:
 
 @custom_op("farm::stored", mutates_args=())
 def stored(values: Tensor) -> Tensor:
-    """For a token's scale, which the compiler would otherwise work out again at each of the token's channels."""
+    """The compiler works these out once, and not again for each channel or layer that reads them."""
     return values.clone()
 
 

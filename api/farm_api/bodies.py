@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from flask import Request, g, request
-from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 
 from farm.spec import limits
 from farm.spec.card import Card
@@ -20,11 +20,13 @@ class JsonRequest(Request):
 
     def get_json(self, *args: Any, **kwargs: Any) -> Any:
         """The body is JSON whatever its declared type, and a body that isn't gets the parser's reason."""
-        if came_as_form():
-            return nested(self.form.lists())
         body = self.get_data()
+        if len(body) < (self.content_length or 0):
+            raise ClientDisconnected  # the start of a form would pass for a whole one
         if len(body) == self.max_content_length and self.content_length is None:
             raise RequestEntityTooLarge  # a chunked body is cut off at the limit without complaint
+        if came_as_form():
+            return nested(self.form.lists())
         try:
             parsed = json.loads(body or b"{}")
         except RecursionError:

@@ -74,7 +74,7 @@ def renders(desk):
     """The only group with a worker. It comes first, while the queue is empty."""
     scale = desk.scale
     desk.site.start("worker")
-    desk.client.generate(PROMPT, num_inference_steps=2)
+    desk.client.generate(PROMPT, num_inference_steps=2, seconds=4)
     yield render(desk, "Render a video", 4 * scale, "s", seconds=4 * scale)
     yield render(desk, "Render `n` outputs", scale, "outputs", n=scale)
     yield render(desk, "Render from a photo", 4 * scale, "megapixels", {"image": desk.photo(4 * scale)})

@@ -1,6 +1,7 @@
 """How the dialect's fields become a job, with no worker."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -49,6 +50,16 @@ def test_json_a_form_and_the_openai_package_make_the_same_job(desk, client):
     wanted |= {"seed": 2**62 + 1, "quality": "fast", "metadata": {"user": "u"}}
     assert first.items() >= wanted.items()
     assert first["params"] == {"sigmas": [1, 0.5], "mode": "soft", "guidance_scale_2": 2.5}
+
+
+def test_a_form_that_was_cut_short_makes_no_job(desk):
+    body, kind = "prompt=red&seconds=12", "Content-Type: application/x-www-form-urlencoded"
+    head = ["POST /v1/videos HTTP/1.1", "Host: farm", f"Authorization: Bearer {desk.key}", kind]
+    with socket.create_connection(("127.0.0.1", desk.settings.port)) as connection:
+        connection.sendall("\r\n".join([*head, f"Content-Length: {len(body)}", "", body[:-1]]).encode())
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+    assert desk.sql("SELECT id FROM jobs") == []
 
 
 def test_a_reference_starts_or_extends_the_video(desk, client):

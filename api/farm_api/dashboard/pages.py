@@ -62,7 +62,7 @@ def queue() -> Response:
         running, queued = records.page(tx, account, ROWS, None, status="running"), _queued(tx, ROWS)
         ended = [record for status in FINAL for record in records.page(tx, account, FEW, None, status=status)]
         counts = browse.unfinished(tx, account)
-        working = sum(worker.state not in ("draining", "drained", "asleep") for worker in workers.live(tx))
+        working = sum(n for state, n in workers.states(tx).items() if state not in ("draining", "drained", "asleep"))
     ended = sorted(ended, key=lambda record: record["finished_at"], reverse=True)[:FEW]
     lists = {"running": shown(running[::-1]), "queued": shown(queued), "ended": shown(ended)}
     return page("queue.html", **lists, counts=counts, workers=working)

@@ -12,7 +12,7 @@ from farm.cli.connect import connect, connected
 from farm.cli.follow import upload_meter
 from farm.cli.terminal import json_option, pairs, print_facts, print_json, print_list, report
 from farm.client import Client
-from farm.spec.card import Card
+from farm.spec.card import Card, Options
 from farm.spec.errors import NotFound, suggest
 from farm.spec.weights import INDEXES
 
@@ -25,6 +25,8 @@ def _options(settings: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, value in settings.items():
         *groups, member = (f"defaults.{key}" if key in CALL_DEFAULTS else key).split(".")
+        if (head := key.partition(".")[0]) not in (known := CALL_DEFAULTS | Options.model_fields.keys()):
+            raise click.BadParameter(f"There is no option '{head}'. {suggest(head, known)}", param_hint="--set")
         within = options
         for group in groups:
             if not isinstance(within := within.setdefault(group, {}), dict):
@@ -112,8 +114,6 @@ def add(name: str, source: str, upload: bool, settings: dict[str, Any], as_json:
     folder or checkpoint at that same path.
     """
     path, options = _local(source, upload), _options(settings)
-    if clash := options.keys() & {"name", "source", "meter"}:
-        raise click.BadParameter(f"There is no option '{min(clash)}'.", param_hint="--set")
     with connect() as farm:
         if upload and path:
             with upload_meter() as meter:

@@ -17,9 +17,6 @@ from farm.spec.fleet import Command
 
 worker_argument = click.argument("worker", shell_complete=worker_ids)
 model_argument = click.argument("model", shell_complete=model_names)
-wait_option = click.option(
-    "--no-wait", "wait", is_flag=True, callback=lambda _, __, flag: 0 if flag else math.inf, help="Only give the order."
-)
 
 
 def _notes(worker: Worker) -> str:
@@ -37,15 +34,6 @@ def _held(worker: Worker) -> str | None:
 
 def _memory(worker: Worker) -> str:
     return f"{worker.memory_mb / 1024:.0f}/{worker.gpu_memory_mb / 1024:.0f} GiB" if worker.gpu_memory_mb else ""
-
-
-def _order(give: Callable[[], Command], as_json: bool, outcome: str) -> None:
-    try:
-        command = give()
-    except KeyboardInterrupt:
-        say("The order stands. `farm workers list` shows how far it has got.")
-        raise
-    report(command, as_json, f"{command.worker} {outcome if command.status == 'done' else 'has been told'}.")
 
 
 @click.group()
@@ -70,56 +58,29 @@ def list_workers(client: Client, as_json: bool) -> None:
     print_list(client.workers(), as_json, columns, "No worker is alive. `farm up` or `farm worker` starts one.")
 
 
-@workers.command()
-@worker_argument
-@wait_option
-@json_option
-@connected
-def drain(client: Client, worker: str, wait: float, as_json: bool) -> None:
-    """Have a worker finish its jobs and take no more."""
-    _order(lambda: client.drain(worker, wait=wait), as_json, "takes no more jobs")
+def _order(give: Callable[..., Command], summary: str, outcome: str) -> click.Command:
+    @workers.command(give.__name__, help=summary)
+    @worker_argument
+    @click.option("--no-wait", is_flag=True, help="Only give the order.")
+    @json_option
+    @connected
+    def order(client: Client, /, worker: str, no_wait: bool, as_json: bool, **subject: str) -> None:
+        try:
+            command = give(client, worker, wait=0 if no_wait else math.inf, **subject)
+        except KeyboardInterrupt:
+            say("The order stands. `farm workers list` shows how far it has got.")
+            raise
+        state = outcome.format(**subject) if command.status == "done" else "has been told"
+        report(command, as_json, f"{command.worker} {state}.")
+
+    return order
 
 
-@workers.command()
-@worker_argument
-@wait_option
-@json_option
-@connected
-def sleep(client: Client, worker: str, wait: float, as_json: bool) -> None:
-    """Have a worker hand its jobs back and free its GPU."""
-    _order(lambda: client.sleep(worker, wait=wait), as_json, "is asleep")
-
-
-@workers.command()
-@worker_argument
-@wait_option
-@json_option
-@connected
-def wake(client: Client, worker: str, wait: float, as_json: bool) -> None:
-    """Undo `drain` or `sleep`."""
-    _order(lambda: client.wake(worker, wait=wait), as_json, "takes jobs again")
-
-
-@workers.command()
-@worker_argument
-@model_argument
-@wait_option
-@json_option
-@connected
-def preload(client: Client, worker: str, model: str, wait: float, as_json: bool) -> None:
-    """Have a worker load a model before a job asks for it."""
-    _order(lambda: client.preload(worker, model, wait=wait), as_json, f"has loaded {model}")
-
-
-@workers.command()
-@worker_argument
-@model_argument
-@wait_option
-@json_option
-@connected
-def unload(client: Client, worker: str, model: str, wait: float, as_json: bool) -> None:
-    """Have a worker drop a model."""
-    _order(lambda: client.unload(worker, model, wait=wait), as_json, f"has dropped {model}")
+_order(Client.drain, "Have a worker finish its jobs and take no more.", "takes no more jobs")
+_order(Client.sleep, "Have a worker hand its jobs back and free its GPU.", "is asleep")
+_order(Client.wake, "Undo `drain` or `sleep`.", "takes jobs again")
+model_argument(_order(Client.preload, "Have a worker load a model before a job asks for it.", "has loaded {model}"))
+model_argument(_order(Client.unload, "Have a worker drop a model.", "has dropped {model}"))
 
 
 @workers.command()

@@ -103,12 +103,16 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
         """Newest first, fetched a page at a time."""
         query = {"status": status, "model": model, "batch": batch and _id(batch), "after": after and _id(after)}
         left = math.inf if limit is None else limit
+        last: list[Job] = []
         while left > 0:
             params = {name: value for name, value in query.items() if value} | {"limit": min(left, PAGE)}
             page = JobPage(**await self.request("GET", "/v1/jobs", params=params))
-            for job in page.data:
-                yield job
             query["after"], left = page.last_id, left - len(page.data) if page.has_more else 0
+            # The next page is found by this one's last job, so the caller must not get to delete that first.
+            ready = last + page.data
+            last = [ready.pop()] if left > 0 else []
+            for job in ready:
+                yield job
 
     async def wait(self, job: Job | str, timeout: float = math.inf) -> Job:
         """The job once it has ended, however it ended. Raises TimeoutError if it hasn't in time."""

@@ -115,6 +115,9 @@ def test_errors_are_typed_and_lists_go_on_over_pages(desk, connect, monkeypatch)
     with pytest.raises(JobFailed) as failed:
         client.download(client.cancel(ids[0]), "never.mp4")
     assert pickle.loads(pickle.dumps(failed.value)).job.status == failed.value.code == "canceled"
+    for job in client.jobs():
+        client.delete(client.cancel(job))
+    assert list(client.jobs()) == []
 
 
 def test_a_download_that_fails_its_checksum_leaves_the_old_file(desk, connect, tmp_path):

@@ -127,7 +127,7 @@ def test_a_failed_install_or_an_unknown_platform_names_the_remedy(tmp_path, monk
         (["render", "red", "-o", "/no/such/out.mp4"], "not a folder"),
         (["render", "red", "--image", "missing.png"], "no file"),
         (["render", "red", "-m", "wan2.2-5b", "--seconds", 9999], "downloads about 34 GB"),
-        (["models", "add", "m", "owner/name", "--set", "fsp=8"], "Did you mean 'fps'?"),
+        (["models", "add", "m", "owner/name", "--set", "widht=8"], "Did you mean 'width'?"),
         (["models", "add", "m", "./nowhere"], "model_index.json"),
         (["jobs", "get", "job_0"], "no such job"),
     ],

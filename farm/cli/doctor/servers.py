@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import psycopg
 import redis
-from kombu import Connection
 from kombu.exceptions import KombuError
 
+from farm.bus import Bus
 from farm.cli.doctor.finding import Finding, Seen
 from farm.db import Database
 from farm.db.migrate import require_migrated
@@ -50,9 +50,8 @@ def _database(settings: Settings, seen: Seen) -> Finding:
 def _redis(settings: Settings) -> Finding:
     if settings.redis_url.get_secret_value() == NO_REDIS:
         return Finding("Redis", None, "It is off, so jobs start up to a second later.")
-    options = {"socket_timeout": 3, "socket_connect_timeout": 3}
     try:
-        with Connection(settings.redis_url.get_secret_value(), transport_options=options) as connection:
+        with Bus(settings).app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
     except (KombuError, redis.RedisError, OSError, KeyError, ValueError) as error:
         remedy = "Start Redis, or correct FARM_REDIS_URL. Until then, jobs start up to a second later."

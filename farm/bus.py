@@ -1,5 +1,6 @@
 """Celery over Redis. Every message is only a prompt to look at Postgres, so losing one costs a second at most."""
 
+import logging
 import queue
 import threading
 from collections.abc import Callable
@@ -105,6 +106,8 @@ class Consumer:
         bus.app.set_default()  # the pool's threads look tasks up there
         control_command(name="recheck_leases")(lambda state: on_recheck())
         control_command(name="look_for_work")(lambda state: on_wake())
+        # It warns whenever it puts back a prompt that came just after the worker had filled up, which is routine.
+        logging.getLogger("kombu.transport.virtual.base").setLevel(logging.ERROR)
         self._wanted: frozenset[str] = frozenset()
         self._off = bus.off
         worker: Any = bus.app.WorkController(

@@ -38,13 +38,11 @@ SET enable_sort = off;
 SET jit = off
 """
 NETWORK = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "keepalives_interval": 2}
-STALE_STATEMENT = psycopg.errors.FeatureNotSupported
-"""What a prepared `SELECT *` raises after a migration has widened its table."""
 OUTAGES = (
     psycopg.OperationalError,
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,  # a standby, during a failover
-    STALE_STATEMENT,
+    psycopg.errors.FeatureNotSupported,  # a prepared `SELECT *`, after a migration has widened its table
     PoolTimeout,
 )
 
@@ -152,7 +150,7 @@ class Database:
             with self.engine.raw_connection() as pooled:
                 try:
                     yield cast(psycopg.Connection[Any], pooled.driver_connection)
-                except STALE_STATEMENT:
+                except OUTAGES:
                     pooled.invalidate()
                     raise
         except OUTAGES as error:

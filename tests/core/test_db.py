@@ -29,10 +29,11 @@ def test_a_long_loop_is_not_taken_for_a_frozen_process(desk):
         assert tx.one("SELECT true AS alive")["alive"]
 
 
-def test_an_outage_is_logged_when_it_begins_and_when_it_ends(desk):
+def test_an_outage_is_logged_when_it_begins_and_when_it_ends(desk, caplog):
     with capture_logs() as lines:
         for _ in range(3):
             with pytest.raises(Unavailable):
                 desk.sql("SELECT pg_terminate_backend(pg_backend_pid())")
         desk.sql("SELECT"), desk.sql("SELECT")
     assert [line["event"] for line in lines if "database" in line["event"]] == ["database_unavailable", "database_back"]
+    assert caplog.records == []

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -24,7 +25,7 @@ def test_without_postgres_the_api_says_503_and_a_running_job_keeps_its_lease(exp
     for reply in (site.http.post("/v1/jobs", json={"prompt": "red"}), site.http.get("/readyz")):
         assert (reply.status_code, reply.headers["Retry-After"]) == (503, "2")
     assert site.http.get("/healthz").is_success
-    until(lambda: site.log("keeper").count("chore_postponed") > 20)
+    time.sleep(site.settings.lease_seconds + 1)
     servers.revive()
     assert [attempt.outcome for attempt in site.client.wait(job).attempts] == ["succeeded"]
 

@@ -6,7 +6,7 @@ running -> succeeded  succeed
 running -> failed     fail; set_back or expire_leases, once `setbacks` allows no more
 queued  -> failed     fail_unservable, advance_stages
 either  -> failed     fail_overdue
-either  -> canceled   cancel
+either  -> canceled   cancel, cancel_many
 
 The database itself refuses to leave a final state.
 """
@@ -111,6 +111,13 @@ def cancel(tx: Tx, account_id: int, job_id: str) -> bool:
     return bool(job["status"] == "running")
 
 
+def cancel_many(tx: Tx, job_ids: Sequence[str]) -> None:
+    """Less those that have ended or gone. They are locked in the order given."""
+    statement = """SELECT j.* FROM unnest(%(ids)s::text[]) wanted,
+                   LATERAL (SELECT * FROM jobs WHERE id = wanted FOR NO KEY UPDATE) j"""
+    _finish(tx, [job for job in tx.all(statement, ids=list(job_ids)) if not job["finished_at"]], "canceled")
+
+
 def expire_leases(tx: Tx, lease_seconds: float) -> list[Row]:
     """After Postgres restarts, workers get one period to renew."""
     jobs = _sweep(
@@ -143,7 +150,7 @@ def advance_stages(tx: Tx) -> list[Row]:
         seen += jobs
         for job in jobs:
             if failure := stages.digest(tx, job["id"]):
-                _close(tx, job, "failed", failure)
+                _close(tx, [job], "failed", failure)
     return seen
 
 
@@ -159,34 +166,37 @@ def _used(job: Row) -> float:
 def _finish(
     tx: Tx, jobs: Sequence[Row], status: Status, failure: Failure | None = None, progress: Progress | None = None
 ) -> None:
-    """All are closed first: one may be a stage of another, and SKIP LOCKED doesn't skip this transaction's locks."""
-    awaited = [_close(tx, job, status, failure, progress) for job in jobs]
-    if any(awaited):
+    if jobs and _close(tx, jobs, status, failure, progress):
         advance_stages(tx)
 
 
-def _close(tx: Tx, job: Row, status: Status, failure: Failure | None, progress: Progress | None = None) -> bool:
-    """Returns whether other jobs wait for this one."""
+def _close(
+    tx: Tx, jobs: Sequence[Row], status: Status, failure: Failure | None, progress: Progress | None = None
+) -> bool:
+    """All at once, since one may be a stage of another. Returns whether other jobs wait for any of them."""
     ending = (progress.model_dump() if progress else {"eta_seconds": None}) | {"stage": "done"}
-    closed = tx.one(
-        """WITH closed AS (UPDATE attempts SET finished_at = now(), outcome = %(status)s, cause = %(cause)s
-                           WHERE job_id = %(id)s AND finished_at IS NULL),
-                dropped AS (DELETE FROM artifacts WHERE job_id = %(id)s AND role = ANY(%(spent)s))
-           UPDATE jobs SET status = %(status)s, error = %(error)s, lease_until = NULL, finished_at = now(),
-                           expires_at = now() + retention, progress = progress || %(ending)s, metrics = %(metrics)s,
-                           gpu_seconds = gpu_seconds + %(used)s
-           WHERE id = %(id)s
-           RETURNING EXISTS (SELECT FROM waits WHERE source_id = id) AS awaited, pg_notify(%(channel)s, id)""",
-        id=job["id"],
+    ids = planned_once("ids")
+    closed = tx.all(
+        f"""WITH closed AS (UPDATE attempts SET finished_at = now(), outcome = %(status)s, cause = %(cause)s
+                            WHERE job_id = ANY({ids}) AND finished_at IS NULL),
+                 dropped AS (DELETE FROM artifacts WHERE job_id = ANY({ids}) AND role = ANY(%(spent)s))
+            UPDATE jobs SET status = %(status)s, error = %(error)s, lease_until = NULL, finished_at = now(),
+                            expires_at = now() + retention, progress = progress || %(ending)s,
+                            metrics = %(metrics)s::jsonb -> id,
+                            gpu_seconds = gpu_seconds + (%(used)s::jsonb -> id)::float
+            WHERE id = ANY({ids})
+            RETURNING EXISTS (SELECT FROM waits WHERE source_id = id) AS awaited, pg_notify(%(channel)s, id)""",
+        ids=[job["id"] for job in jobs],
         status=status,
         cause=failure and failure.message,
         error=as_json(failure),
         ending=as_json(ending),
-        metrics=as_json(job["metrics"]),
-        used=_used(job),
+        metrics=as_json({job["id"]: job["metrics"] for job in jobs if job["metrics"] is not None}),
+        used=as_json({job["id"]: _used(job) for job in jobs}),
         spent=SPENT if status == "succeeded" else ["journal"],
         channel=records.CHANNEL,
     )
-    usage.charge(tx, job, _used(job), status == "succeeded")
-    outbox.enqueue(tx, job, f"job.{status}")
-    return bool(closed["awaited"])
+    for job in jobs:
+        usage.charge(tx, job, _used(job), status == "succeeded")
+        outbox.enqueue(tx, job, f"job.{status}")
+    return any(row["awaited"] for row in closed)

@@ -1,14 +1,13 @@
 """/v1/batches"""
 
 from collections import Counter
-from contextlib import suppress
 from itertools import islice
 
 from flask import Response
 
 from farm.jobs import batches, records, retry, transitions
 from farm.spec.batch import NewBatch
-from farm.spec.errors import Conflict, NotFound
+from farm.spec.errors import Conflict
 from farm.spec.job import Batch, BatchSummary
 from farm.spec.values import new_id
 from farm_api import accept
@@ -72,8 +71,6 @@ def cancel_batch(path: ById) -> Response:
     unfinished = reversed(found)
     while some := list(islice(unfinished, transitions.SWEEP_ROWS)):
         with farm().db.begin() as tx:
-            for job_id in some:
-                with suppress(NotFound):  # deleted meanwhile
-                    transitions.cancel(tx, caller().account_id, job_id)
+            transitions.cancel_many(tx, some)
     announce_cancel()
     return reply(_batch(path.id))

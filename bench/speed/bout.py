@@ -62,7 +62,7 @@ class Bout:
 
     def build(self):
         self.site.start("api", "keeper", wait=False)
-        self.start_worker()
+        self.start_worker(preload="nothing")  # the model isn't there yet
         self._process.submit(models.save, self.name, self.folder, self.toy).result()
         self.site.wait_for("api")
         self.site.add_model("model", self.folder, **({"dtype": self.dtype} if ON_GPU else {}))
@@ -74,10 +74,9 @@ class Bout:
     def end_stock(self):
         self._process.shutdown(cancel_futures=True)
 
-    def start_worker(self):
-        """It preloads nothing, since there is no model of that name."""
+    def start_worker(self, preload="model"):
         self.worker = f"worker-{len(self.site.programs)}"
-        self.site.start(self.worker, wait=False, preload="nothing")
+        self.site.start(self.worker, wait=False, preload=preload)
 
     def record(self):
         return next(worker for worker in self.client.workers() if worker.id == self.site.worker(self.worker)["id"])

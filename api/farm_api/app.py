@@ -20,6 +20,7 @@ from farm.spec import limits
 from farm_api import compat, dashboard, errors, routes
 from farm_api.bodies import JsonRequest
 from farm_api.context import Context, reply
+from farm_api.reader import Reader
 from farm_api.watch import Watcher
 
 
@@ -48,7 +49,10 @@ def create_app(services: Services) -> OpenAPI:
     app.config.update(MAX_CONTENT_LENGTH=limits.BODY_BYTES, SWAGGER_CONFIG={"validatorUrl": None})
     retention = timedelta(days=settings.retention_days) if settings.retention_days else None
     intake = Intake(Policy(settings.outbound_allow), settings.default_model, retention)
-    app.extensions["farm"] = Context(**vars(services), intake=intake, watcher=Watcher(services.db))
+    reader = Reader(services.db)
+    app.extensions["farm"] = Context(
+        **vars(services), intake=intake, reader=reader, watcher=Watcher(services.db, reader)
+    )
     app.register_error_handler(Exception, errors.on_error)
     app.after_request(_harden)
     for blueprint in dict.fromkeys([*_blueprints(routes), *_blueprints(compat)]):

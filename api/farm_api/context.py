@@ -19,12 +19,14 @@ from farm.jobs.submit import Intake
 from farm.services import Services
 from farm.spec.errors import Conflict, NotFound, Unavailable
 from farm.spec.job import Job, Output
+from farm_api.reader import Reader
 from farm_api.watch import Watcher
 
 
 @dataclass(frozen=True)
 class Context(Services):
     intake: Intake
+    reader: Reader
     watcher: Watcher
 
 
@@ -66,7 +68,7 @@ def job_of(job_id: str, wait: float = 0) -> Job:
         with suppress(Unavailable):
             return presenter().job(deque(following(job_id, left), maxlen=1).pop())
         time.sleep(min(left, 0.5))
-    return presenter().job(farm().watcher.read(caller().account_id, job_id))
+    return presenter().job(farm().reader.get(caller().account_id, job_id))
 
 
 def output_of(job: Job, index: int) -> Output:

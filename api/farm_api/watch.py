@@ -1,16 +1,16 @@
-"""Reading a job, and waiting on it. The process's clients share their statements, and one LISTEN connection."""
+"""One LISTEN connection for the process, which wakes every client that is waiting on a job."""
 
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-import gevent
 import psycopg
-from gevent.event import AsyncResult, Event
+from gevent.event import Event
 
 from farm.db import Database, Row
 from farm.jobs import records
 from farm.services import repeat
+from farm_api.reader import Reader
 
 RECHECK_SECONDS = 10
 FRONT, SLOW_FACTOR = 100, 6
@@ -18,11 +18,9 @@ FRONT, SLOW_FACTOR = 100, 6
 
 
 class Watcher:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, reader: Reader) -> None:
+        self._db, self._reader = db, reader
         self._waiting: dict[str, set[Event]] = {}
-        self._asked: set[str] = set()
-        self._answer: AsyncResult[dict[str, Row]] = AsyncResult()
         repeat(self._listen, 1)
 
     def _listen(self) -> None:
@@ -37,22 +35,6 @@ class Watcher:
         for event in list(self._waiting.get(job_id, ())):
             event.set()
 
-    def read(self, account_id: int, job_id: str) -> Row:
-        """Reads that arrive together share a statement. It starts after the last has arrived, so none is stale."""
-        first, answer = not self._asked, self._answer
-        self._asked.add(job_id)
-        if first:
-            gevent.sleep(0)  # the other requests that are ready run now
-            asked, self._asked, self._answer = self._asked, set(), AsyncResult()
-            try:
-                with self._db.read() as tx:
-                    found = records.by_id(tx, asked)
-                answer.set(found)
-            except BaseException as error:
-                answer.set_exception(error)
-                raise
-        return records.owned(answer.get().get(job_id), account_id)
-
     def follow(self, account_id: int, job_id: str, seconds: float) -> Iterator[Row]:
         """The job now, after each change and every so often, until it ends or the time is up."""
         deadline, changed = time.monotonic() + seconds, Event()
@@ -60,7 +42,7 @@ class Watcher:
         try:
             while True:
                 changed.clear()
-                record = self.read(account_id, job_id)
+                record = self._reader.get(account_id, job_id)
                 for _ in range(1 if 0 < (record["queue_position"] or 0) <= FRONT else SLOW_FACTOR):
                     yield record
                     if record["finished_at"] or (left := deadline - time.monotonic()) <= 0:

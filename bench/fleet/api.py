@@ -47,8 +47,8 @@ async def reads_per_second(port, messages, seconds):
 
 
 async def rates(targets, seconds):
-    """The median of three rounds, taken in turn, so that a noisy moment hits both sides."""
-    rounds = [{name: await reads_per_second(*target, seconds) for name, target in targets.items()} for _ in range(3)]
+    """The median of nine rounds, taken in turn, so that a noisy moment hits both sides."""
+    rounds = [{name: await reads_per_second(*target, seconds) for name, target in targets.items()} for _ in range(9)]
     return {name: statistics.median(each[name] for each in rounds) for name in targets}
 
 
@@ -119,7 +119,7 @@ def fairness(site):
 
 
 def main():
-    args = options(__doc__, seconds=3.0)
+    args = options(__doc__, seconds=1.0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with stage(api_processes=PROCESSES) as (site, baseline, scratch):
         site.start("api", "keeper")

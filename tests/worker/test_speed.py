@@ -223,7 +223,7 @@ def test_a_prompt_is_encoded_once(demo):
 
 def test_jobs_are_stacked_only_while_that_measures_faster():
     pace = Pace(16, compiled=True)
-    for size, alone, each_of_four in [("light", 0.01, 0.004), ("flat", 0.01, 0.01), ("heavy", 0.1, 0.1)]:
+    for size, alone, each_of_four in [("light", 0.01, 0.004), ("flat", 0.01, 0.01), ("heavy", 0.08, 0.08)]:
         pace.observe(size, 1, alone)
         assert pace.company(size) == (1 if size == "heavy" else 16)
         for _ in range(20):

@@ -61,7 +61,7 @@ class Loop:
         if isinstance(task.state, Finished):
             self.tasks.remove(task)
         elif isinstance(task.state, Call):
-            task.sizes.add(task.state.size)
+            task.sizes.add(task.size_of(task.state))
             if replayed := task.journal.replay(task.state):
                 task.state = replayed
                 task.replayed += 1
@@ -69,14 +69,14 @@ class Loop:
     def _gather(self, parked: dict[Task, Call]) -> dict[Task, Call]:
         """The call that has waited longest, and those that can ride with it."""
         (leader, call), *others = parked.items()
-        most = 1 if leader.setting.quality == "exact" else self._pace.company(call.size)
+        most = 1 if leader.setting.quality == "exact" else self._pace.company(leader.size_of(call))
         riders = [(task, other) for task, other in others if most > 1 and stacking.compatible(call, other)]
         return dict([(leader, call), *riders][: min(most, self._pace.group(1 + len(riders)))])
 
     def _answer(self, group: dict[Task, Call], chores: list[Task]) -> None:
         """Other jobs encode or decode while the call runs, and the group takes its next step before it ends."""
         leader, calls = next(iter(group)), list(group.values())
-        size, watch = calls[0].size, Stopwatch(self._device)
+        size, watch = leader.size_of(calls[0]), Stopwatch(self._device)
         short = self._pace.is_short(size)
         try:
             land = self._model.launch(stacking.stack(calls), short and not leader.alone)

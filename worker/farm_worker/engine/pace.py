@@ -7,6 +7,8 @@ CALL_SECONDS = 0.25
 """A stacked call may take about this long."""
 GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 """In a compiled model, each number of jobs costs kernel plans and a CUDA graph. Those left over lead the next call."""
+WORTH_COMPILING = 4
+"""Stacking compiles a model again. A call so long that fewer fit, such as FLUX's at 1024x1024, fills the GPU alone."""
 TRIALS, LEAST_GAIN = 16, 1.03
 RETRIAL_CALLS = 256
 """Stacking that gained nothing is tried again after this many calls, in case the machine was only busy."""
@@ -37,10 +39,9 @@ class Pace:
         return self._best(size) < CALL_SECONDS
 
     def company(self, size: Hashable) -> int:
-        """A pair gains too little to compile the model again for."""
         fitting, alone = int(CALL_SECONDS / self._best(size)), self._each[size].get(1)
         in_vain = self._trials[size] >= TRIALS and alone is not None and alone < LEAST_GAIN * self._best(size)
-        if in_vain or fitting < 2 + self._compiled:
+        if in_vain or fitting < (WORTH_COMPILING if self._compiled else 2):
             return 1
         return self.group(min(fitting, self._ceilings.get(size, self._most)))
 

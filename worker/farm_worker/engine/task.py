@@ -41,6 +41,10 @@ class Task:
     def rank(self) -> tuple[int, int]:
         return self.priority, -self.arrival
 
+    def size_of(self, call: Call) -> Hashable:
+        """Calls that agree on this take about as long."""
+        return self.setting.quality, call.size
+
     @property
     def has_chore(self) -> bool:
         """Its next turn is heavy work of its own: encoding its prompt, or decoding."""

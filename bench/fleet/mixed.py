@@ -35,13 +35,14 @@ def urgent(site, image, video):
             time.sleep(random.uniform(0.2, 0.7))
             yield site.until_denoising("worker", **image, priority=1)
 
-    site.client.generate(**video | {"num_inference_steps": 1, "format": "latents"})
+    for _ in range(2):
+        alone = site.client.generate(**video | {"num_inference_steps": 1, "format": "latents"}).metrics
     site.client.generate(**image)
     idle = statistics.median(waits())
     running = site.reaches(site.client.submit(**video), 0.01)
     behind = list(waits())
     running = succeeded(site.client.wait(running))
-    turn = running.metrics.gpu_seconds / running.metrics.computed_calls
+    turn = alone.stage_seconds["denoising"] / alone.computed_calls
     say(
         f"an urgent image begins {min(behind):.3f} to {max(behind):.3f} s after submission, and {idle:.3f} s on an "
         f"idle worker; one of the video's turns takes {turn:.3f} s; its attempts: {len(running.attempts)}"

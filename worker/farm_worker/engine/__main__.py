@@ -27,8 +27,9 @@ def listen() -> None:
 # A signal to the whole process group is meant for the supervisor, which needs the engine in order to drain.
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda *_: None)
-# Torch's CPU threads spin between kernels, which makes a render ten times slower if anything else wants a core.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Torch's CPU threads spin between kernels. Its own 300,000 turns make a render many times slower if anything else
+# wants a core, and none at all costs a fifth on an idle machine.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 configure_logs("engine")
 config = connection.recv()
 threading.Thread(target=listen, daemon=True).start()

@@ -1,8 +1,11 @@
 """Jobs that share an engine don't change one another."""
 
+import gc
 from itertools import product
 
 import numpy as np
+import pytest
+import torch
 
 from farm.models import presets
 from farm.spec.errors import RenderFailed
@@ -47,6 +50,23 @@ def test_a_filtered_picture_fails_instead_of_coming_out_black(studio_of):
     error = studio.start(prompt="red", num_inference_steps=2).finish()
     assert isinstance(error, RenderFailed)
     assert error.code == "content_filtered"
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_job_that_has_ended_lets_go_of_its_tensors_with_no_collection(demo, stopped):
+    def latents():
+        return sum(type(thing) is torch.Tensor and thing.ndim == 5 for thing in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before, take = latents(), demo.start(prompt="red", quality="fast")
+        demo.run_until(lambda: take.task.computed > 5)
+        assert latents() > before
+        take.stop() if stopped else take.finish()
+        assert latents() == before
+    finally:
+        gc.enable()
 
 
 def test_the_demo_draws_every_combination_of_its_words(demo):

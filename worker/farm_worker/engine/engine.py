@@ -126,7 +126,9 @@ class Engine:
         job = self.jobs.pop(ticket)
         error = job.task.state.error if isinstance(job.task.state, Finished) else None
         ended = Ended(ticket, "stopped" if error else "rendered")
-        if error and not isinstance(error, Stopped):
+        if isinstance(error, Stopped):
+            error.__traceback__ = None  # it holds the job's tensors
+        elif error:
             faults.raise_if_fatal(error, self._device)
             ended = Ended(ticket, *faults.classify(error, bool(job.task.sizes)), shared=bool(self.jobs))
             log.warning("render_ended", attempt=ticket, how=ended.how, exc_info=error)

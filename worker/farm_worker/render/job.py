@@ -65,6 +65,7 @@ class RenderJob:
         self.task.journal.flush()
         self._report(True)
         self._handoff.end(ended)
+        del self._tracker, self._caches  # they refer back to it, and a full collection may be thousands of jobs away
 
     def _run(self) -> None:
         workspace, windows, first = self._start.workspace, len(self._plan.windows), self._start.first_part

@@ -115,6 +115,19 @@ def test_a_block_that_joins_two_branches_is_near_the_stock_one_in_fp8_and_withou
     assert 0 < error(found, wanted) < 0.01
 
 
+def test_fp8_takes_a_layers_bound_only_if_nothing_changed_its_output_in_place():
+    wan_model = WanTransformer3DModel(num_attention_heads=8, ffn_dim=1024, num_layers=1, text_dim=8).bfloat16()
+    call = torch.randn(1, 16, 1, 4, 4).bfloat16(), torch.ones(1), torch.randn(1, 4, 8).bfloat16()
+    assert "farm.longest_row" in rewritten(wan_model, Kernels(fp8_linear=True), *call, return_dict=False)[1]
+    layer, tokens = wan_model.blocks[0].attn1.to_q, torch.randn(1, 4, 1024).bfloat16()
+
+    def magnified(tokens):
+        (hidden := layer(tokens)).mul_(1000)
+        return layer(functional.gelu(hidden))
+
+    assert error(rewritten(magnified, Kernels(fp8_linear=True), tokens)[0], magnified(tokens)[0].detach()) < 0.1
+
+
 @pytest.mark.parametrize("outliers", ["none", "channels", "shift", "tokens"])
 def test_fp8_attention_is_as_accurate_with_outliers_as_without(outliers):
     query, key, value = torch.randn(3, 1, 1024, 1, 128, generator=torch.Generator().manual_seed(0))

@@ -107,6 +107,8 @@ def _side_by_side(node: Node) -> list[Node]:
 
 def _bound(node: Node, kernels: Kernels) -> Any:
     """For each token, a size that none of its channels exceeds. GELU never makes a value larger."""
+    if _seen(node)._version:  # it was changed in place, so how it was made says nothing
+        return fp8.largest(_traced(node))
     if node.target in (functional.dropout, functional.gelu):
         return _bound(_arguments(node, "input")[0], kernels)
     if node.target is functional.linear and _suits_fp8(node, kernels):

@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from bench.rig import Receiver, Servers, Site, until
+from tests.support.harness import Receiver, Servers, Site, until
 
 SCENES = ["a red circle moving left", "a red circle moving up", "a blue square moving right"]
 PAGE = """<video muted></video><script src="/hls.js"></script><script>

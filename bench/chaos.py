@@ -21,7 +21,7 @@ import redis
 from PIL import Image
 from standardwebhooks import Webhook
 
-from bench.rig import Receiver, Servers, Site, until
+from tests.support.harness import Receiver, Servers, Site, until
 
 LEASE = 3
 WORKERS = ["worker-1", "worker-2"]

@@ -15,9 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench.rig import Receiver, Servers, Site, until
-from farm.local.identity import free_port
+from farm.cli.local.identity import free_port
 from farm.models import presets
+from tests.support.harness import Receiver, Servers, Site, until
 
 FARM = [sys.executable, "-m", "farm"]
 PROMPT = "a red circle moving left"

@@ -10,7 +10,7 @@ for name in [name for name in os.environ if name.startswith("FARM_") and name !=
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
-from bench.rig import Receiver, Servers, Site  # noqa: E402
+from tests.support.harness import Receiver, Servers, Site  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -53,15 +53,15 @@ def faulty_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _desk(servers):
+def _api_only(servers):
     with Site(servers, outbound_allow="127.0.0.1") as site:
         site.start("api")
         yield site
 
 
 @pytest.fixture
-def desk(_desk):
+def api_only(_api_only):
     """An API with no worker or keeper behind it, and no jobs. A test plays those parts itself."""
-    yield _desk
-    with _desk.db.begin() as tx:
+    yield _api_only
+    with _api_only.db.begin() as tx:
         tx.run("DELETE FROM deliveries; DELETE FROM batch_webhooks; DELETE FROM jobs; DELETE FROM workers")

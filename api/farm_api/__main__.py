@@ -4,7 +4,7 @@ import sys
 
 from gunicorn.app.wsgiapp import run
 
-from farm.settings import Settings, load
+from farm.server.settings import Settings, load
 
 settings = load(Settings)
 host = f"[{settings.host}]" if ":" in settings.host else settings.host

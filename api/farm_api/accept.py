@@ -6,14 +6,14 @@ from typing import IO
 
 from flask import request
 
-from farm.bus import model_queue
-from farm.db import Row, Tx
-from farm.jobs import batches, inputs
-from farm.jobs.idempotency import Idempotency
-from farm.jobs.submit import blaming
+from farm.server.bus import model_queue
+from farm.server.db import Row, Tx
+from farm.server.jobs import batches, inputs
+from farm.server.jobs.idempotency import Idempotency
+from farm.server.jobs.submit import blaming
+from farm.server.storage import files
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.request import JobRequest
-from farm.storage import files
 from farm_api.context import caller, farm
 
 MOST_WAKES = 64

@@ -11,11 +11,11 @@ from types import ModuleType
 from flask import Response, redirect
 from flask_openapi import APIBlueprint, OpenAPI
 
-from farm.jobs.submit import Intake
-from farm.logs import configure_logs
-from farm.outbound.policy import Policy
-from farm.services import Services
-from farm.settings import Settings, load
+from farm.server.jobs.submit import Intake
+from farm.server.logs import configure_logs
+from farm.server.outbound.policy import Policy
+from farm.server.services import Services
+from farm.server.settings import Settings, load
 from farm.spec import limits
 from farm_api import compat, dashboard, errors, routes
 from farm_api.bodies import JsonRequest

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from flask import g, request
 from flask_openapi import APIBlueprint
 
-from farm.accounts import keys
+from farm.server.accounts import keys
 from farm.spec.errors import Forbidden, OverLimit, Unauthorized
 from farm_api import cookie
 from farm_api.context import caller, farm

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 from flask import Response, current_app, g, request
 from pydantic_core import to_json
 
-from farm.accounts.keys import Caller
-from farm.db import Row
-from farm.jobs import artifacts
-from farm.jobs.present import Presenter
-from farm.jobs.submit import Intake
-from farm.services import Services
+from farm.server.accounts.keys import Caller
+from farm.server.db import Row
+from farm.server.jobs import artifacts
+from farm.server.jobs.present import Presenter
+from farm.server.jobs.submit import Intake
+from farm.server.services import Services
 from farm.spec.errors import Conflict, NotFound, Unavailable
 from farm.spec.job import Job, Output
 from farm_api.reader import Reader

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from flask import Response, request
 
-from farm.accounts import sessions
-from farm.accounts.keys import Caller
-from farm.db import Tx
+from farm.server.accounts import sessions
+from farm.server.accounts.keys import Caller
+from farm.server.db import Tx
 from farm.spec.errors import Forbidden
 from farm_api.context import public_url, root
 

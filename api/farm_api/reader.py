@@ -3,8 +3,8 @@
 import gevent
 from gevent.event import AsyncResult
 
-from farm.db import Database, Row
-from farm.jobs import records
+from farm.server.db import Database, Row
+from farm.server.jobs import records
 
 GATHER_SECONDS = 0.02
 """The longest that reads gather while the statement before theirs is still out."""

@@ -7,9 +7,9 @@ from contextlib import suppress
 import psycopg
 from gevent.event import Event
 
-from farm.db import Database, Row
-from farm.jobs import records
-from farm.services import repeat
+from farm.server.db import Database, Row
+from farm.server.jobs import records
+from farm.server.services import repeat
 from farm_api.reader import Reader
 
 RECHECK_SECONDS = 10

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 from bench.fleet import sleeper
 from bench.fleet.stage import options, say, stage
-from bench.rig import until
 from farm import Client
-from farm.jobs import transitions
+from farm.server.jobs import transitions
+from tests.support.harness import until
 
 CONNECTIONS, PROCESSES, ROUND_SECONDS = 16, 2, 0.5
 

@@ -13,15 +13,15 @@ import time
 from collections import defaultdict
 
 from bench.fleet.stage import options, say, stage
-from farm import workers
-from farm.db import Database
-from farm.fleet import commands
-from farm.jobs import checkpoints, claim, lanes, transitions
-from farm.jobs.artifacts import Artifact
+from farm.server.db import Database
+from farm.server.fleet import commands, workers
+from farm.server.jobs import checkpoints, transitions
+from farm.server.jobs.artifacts import Artifact
+from farm.server.queue import claim, lanes
+from farm.server.storage import ledger
 from farm.spec.admin import Worker
 from farm.spec.job import Metrics, Progress
 from farm.spec.request import JobRequest
-from farm.storage import ledger
 from farm_worker.supervisor.dispatch import turn
 
 LEASE, PROCESSES = 15, 4

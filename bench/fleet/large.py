@@ -4,7 +4,7 @@
 """
 
 from bench.fleet.stage import median_ms, options, say, stage
-from farm.jobs import claim, lanes
+from farm.server.queue import claim, lanes
 from farm_worker.supervisor.dispatch import turn
 
 ACCOUNTS, MODELS, PART = 10, ["demo", "sdxl", "wan2.2-5b"], 50_000

@@ -16,8 +16,8 @@ import torch
 
 from bench import models
 from bench.fleet.stage import command, options, say, span, stage
-from bench.rig import until
 from farm.client.client import succeeded
+from tests.support.harness import until
 
 CALLS = {
     "sdxl": {"width": 1024, "height": 1024, "num_inference_steps": 20},

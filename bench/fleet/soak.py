@@ -5,7 +5,7 @@
 
 from bench.fleet import sleeper
 from bench.fleet.stage import options, say, span, stage
-from bench.rig import until
+from tests.support.harness import until
 
 
 def vitals(process):

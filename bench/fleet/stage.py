@@ -14,9 +14,9 @@ import httpx2
 from celery import Celery
 from kombu import Connection
 
-from bench.rig import Servers, Site, until
-from farm.local import identity
-from farm.local.children import Program
+from farm.cli.local import identity
+from farm.cli.local.children import Program
+from tests.support.harness import Servers, Site, until
 
 STARTED = time.monotonic()
 MODULE = "bench.fleet.baseline"

@@ -10,7 +10,7 @@ from datetime import datetime
 
 from bench.fleet import sleeper
 from bench.fleet.stage import command, options, say, span, stage
-from bench.rig import until
+from tests.support.harness import until
 
 STEPS = 4
 

@@ -13,11 +13,11 @@ import time
 import warnings
 from pathlib import Path
 
-from bench.interfaces.desk import Desk
+from bench.interfaces.api_only import ApiOnly
 from bench.interfaces.reads import overviews, reads, waits
 from bench.interfaces.renders import renders
 from bench.interfaces.writes import batches, changes, transfers
-from bench.rig import Servers, Site
+from tests.support.harness import Servers, Site
 from tests.support.visitor import signed_in
 
 INTERFACES = {"http": "HTTP", "client": "Client", "cli": "CLI", "dashboard": "Dashboard"}
@@ -25,14 +25,14 @@ MOST_SAMPLES, CELL_SECONDS = 21, 0.4
 GROUPS = {group.__name__: group for group in (renders, reads, overviews, waits, changes, transfers, batches)}
 
 
-def chosen(desk, names):
+def chosen(api_only, names):
     """A group sets its stage as it is iterated."""
     if "renders" in names:
-        yield from renders(desk)
-    desk.fill()
+        yield from renders(api_only)
+    api_only.fill()
     for name, group in GROUPS.items():
         if name in names and group is not renders:
-            yield from group(desk)
+            yield from group(api_only)
 
 
 def median_ms(feature, way):
@@ -47,7 +47,7 @@ def measure(servers, scale, only):
     with Site(servers) as site:
         site.start("api", "keeper")
         with signed_in(site) as visitor:
-            for feature in chosen(Desk(site, visitor, scale), only):
+            for feature in chosen(ApiOnly(site, visitor, scale), only):
                 times = {name: median_ms(feature, way) for name in INTERFACES if (way := getattr(feature, name))}
                 print(f"{scale:2}x {feature.name}:", *map(figure, times.values()), file=sys.stderr)
                 yield feature, times

@@ -8,15 +8,15 @@ from socket import create_connection
 from urllib.parse import urlsplit
 
 from bench.fleet.api import request
-from bench.interfaces.desk import FINISHED, FLEET, PROMPT, QUEUED
+from bench.interfaces.api_only import FINISHED, FLEET, PROMPT, QUEUED
 from bench.interfaces.feature import WAIT, Feature
-from farm.jobs import transitions
+from farm.server.jobs import transitions
 from farm.spec.job import Metrics
 
 
-def reads(desk):
-    http, client, cli, page, scale = desk.http, desk.client, desk.cli, desk.page, desk.scale
-    clip, finished = desk.finished(), (FINISHED * scale, "finished")
+def reads(api_only):
+    http, client, cli, page, scale = api_only.http, api_only.client, api_only.cli, api_only.page, api_only.scale
+    clip, finished = api_only.finished(), (FINISHED * scale, "finished")
     last, queued = client.submit(PROMPT).id, (QUEUED * scale, "queued")
     for name, job, among in [("Read a finished job", clip, finished), ("Read the last queued job", last, queued)]:
         yield Feature(
@@ -54,18 +54,22 @@ def reads(desk):
         20 * scale,
         "videos",
         lambda _: http(f"/v1/videos?order=asc&limit={20 * scale}"),
-        lambda _: desk.openai.videos.list(order="asc", limit=20 * scale),
+        lambda _: api_only.openai.videos.list(order="asc", limit=20 * scale),
     )
-    stream = client.get(desk.finished(segments=30 * scale)).stream_url
+    stream = client.get(api_only.finished(segments=30 * scale)).stream_url
     yield Feature("A long video's playlist", 30 * scale, "segments", lambda _: http(stream))
 
 
-def overviews(desk):
+def overviews(api_only):
     def overview(name, unit, path, client, command, page=None):
-        ways = [lambda _: desk.http(path), client and (lambda _: client()), command and (lambda _: desk.cli(*command))]
-        return Feature(name, FLEET * desk.scale, unit, *ways, page and (lambda _: desk.page(page)))
+        ways = [
+            lambda _: api_only.http(path),
+            client and (lambda _: client()),
+            command and (lambda _: api_only.cli(*command)),
+        ]
+        return Feature(name, FLEET * api_only.scale, unit, *ways, page and (lambda _: api_only.page(page)))
 
-    client = desk.client
+    client = api_only.client
     yield overview("Models; the form", "models", "/v1/models", client.models, ["models", "list"], "/")
     yield overview("The queue", "models and workers", "/v1/queue", client.queue, ["queue"], "/queue")
     yield overview("Workers", "workers", "/v1/workers", client.workers, ["workers", "list"], "/workers")
@@ -73,11 +77,11 @@ def overviews(desk):
     yield overview("Metrics", "of each", "/metrics", None, None)
 
 
-def waits(desk):
-    site, others = desk.site, 50 * desk.scale
+def waits(api_only):
+    site, others = api_only.site, 50 * api_only.scale
 
     def from_its_end(way, job):
-        lease = desk.start(job)
+        lease = api_only.start(job)
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(way, job)
             time.sleep(1)  # for the CLI to start
@@ -87,25 +91,25 @@ def waits(desk):
             waiting.result()
             return time.perf_counter() - started
 
-    waiting = {"before": lambda: desk.client.submit(PROMPT).id, "clock": from_its_end}
+    waiting = {"before": lambda: api_only.client.submit(PROMPT).id, "clock": from_its_end}
     with ExitStack() as streams:
-        for job in desk.copies(desk.client.submit(PROMPT).id, others):
+        for job in api_only.copies(api_only.client.submit(PROMPT).id, others):
             stream = streams.enter_context(create_connection(("127.0.0.1", urlsplit(site.url).port)))
             stream.sendall(request(f"/v1/jobs/{job}/events", site.key))
         yield Feature(
             "Wait: from a job's end",
             others,
             "open streams",
-            lambda job: desk.http(f"/v1/jobs/{job}", headers=WAIT),
-            desk.client.wait,
+            lambda job: api_only.http(f"/v1/jobs/{job}", headers=WAIT),
+            api_only.client.wait,
             **waiting,
         )
         yield Feature(
             "Events: from a job's end",
             others,
             "open streams",
-            lambda job: desk.http(f"/v1/jobs/{job}/events"),
-            lambda job: list(desk.client.stream(job)),
-            partial(desk.cli, "jobs", "watch"),
+            lambda job: api_only.http(f"/v1/jobs/{job}/events"),
+            lambda job: list(api_only.client.stream(job)),
+            partial(api_only.cli, "jobs", "watch"),
             **waiting,
         )

@@ -5,13 +5,19 @@ import hashlib
 import os
 from functools import partial
 
-from bench.interfaces.desk import PROMPT, QUEUED
+from bench.interfaces.api_only import PROMPT, QUEUED
 from bench.interfaces.feature import Feature
 from farm.spec.weights import PIECE_BYTES
 
 
-def changes(desk):
-    http, client, cli, page, queued = desk.http, desk.client, desk.cli, desk.page, (QUEUED * desk.scale, "queued")
+def changes(api_only):
+    http, client, cli, page, queued = (
+        api_only.http,
+        api_only.client,
+        api_only.cli,
+        api_only.page,
+        (QUEUED * api_only.scale, "queued"),
+    )
     yield Feature(
         "Submit",
         *queued,
@@ -33,10 +39,10 @@ def changes(desk):
         yield Feature(action.capitalize(), *queued, *ways, before)
 
 
-def transfers(desk):
-    http, client, cli, page, size = desk.http, desk.client, desk.cli, desk.page, 2 * desk.scale
+def transfers(api_only):
+    http, client, cli, page, size = api_only.http, api_only.client, api_only.cli, api_only.page, 2 * api_only.scale
     content = os.urandom(size << 20)
-    path, address = desk.file("input.bin", content), f"data:;base64,{base64.b64encode(content).decode()}"
+    path, address = api_only.file("input.bin", content), f"data:;base64,{base64.b64encode(content).decode()}"
 
     def upload(through):
         return through("/v1/files", files={"file": content}).json()["id"]
@@ -62,17 +68,17 @@ def transfers(desk):
         size,
         "MiB",
         lambda _: http("/v1/videos", data={"prompt": PROMPT}, files={"input_reference": content}),
-        lambda _: desk.openai.videos.create(prompt=PROMPT, input_reference=content),
+        lambda _: api_only.openai.videos.create(prompt=PROMPT, input_reference=content),
     )
-    job = desk.finished(content * 5)
+    job = api_only.finished(content * 5)
     yield Feature(
         "Download",
         5 * size,
         "MiB",
-        lambda _: desk.file("out.mp4", http(f"/v1/jobs/{job}/content").content),
-        lambda _: client.download(job, desk.folder / "out.mp4"),
+        lambda _: api_only.file("out.mp4", http(f"/v1/jobs/{job}/content").content),
+        lambda _: client.download(job, api_only.folder / "out.mp4"),
         lambda _: cli("jobs", "download", job),
-        lambda _: desk.file("out.mp4", page(f"/jobs/{job}/download/0").content),
+        lambda _: api_only.file("out.mp4", page(f"/jobs/{job}/download/0").content),
     )
 
     def add_lora(path):
@@ -85,15 +91,15 @@ def transfers(desk):
         http("/v1/loras", json={"name": "style", "file": hashes})
 
     ways = add_lora, partial(client.add_lora, "style"), partial(cli, "loras", "add", "style")
-    yield Feature("Add a LoRA", 10 * size, "MiB", *ways, before=partial(desk.lora, 10 * size))
-    add_lora(stored := desk.lora(10 * size))
+    yield Feature("Add a LoRA", 10 * size, "MiB", *ways, before=partial(api_only.lora, 10 * size))
+    add_lora(stored := api_only.lora(10 * size))
     yield Feature("Add that LoRA again", 10 * size, "MiB", *ways, before=lambda: stored)
 
 
-def batches(desk):
-    http, client, cli, size = desk.http, desk.client, desk.cli, (300 * desk.scale, "jobs")
+def batches(api_only):
+    http, client, cli, size = api_only.http, api_only.client, api_only.cli, (300 * api_only.scale, "jobs")
     jobs = [{"prompt": f"{PROMPT}, take {number}", "seconds": 3} for number in range(size[0])]
-    shots = desk.file("shots.csv", "\n".join(["prompt;seconds", *(f"{job['prompt']};3" for job in jobs)]).encode())
+    shots = api_only.file("shots.csv", "\n".join(["prompt;seconds", *(f"{job['prompt']};3" for job in jobs)]).encode())
     yield Feature(
         "Submit a batch; a shot list",
         *size,

@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 
 from bench import models
-from bench.rig import Servers
-from bench.speed.bout import used_mb
+from bench.speed.comparison import used_mb
 from bench.speed.images import Flux, LargeMix, Mix
 from bench.speed.videos import LargeWan, MiddleWan, SmallWan
+from tests.support.harness import Servers
 
 CASES = {"sd15": Mix, "sdxl": LargeMix, "1.3b": SmallWan, "5b": MiddleWan, "flux": Flux, "14b": LargeWan}
 

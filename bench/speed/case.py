@@ -1,6 +1,6 @@
 """A model's benchmark. `warm_stock` and `warm_farm` compile, and may run at once; `measure` has the GPU to itself."""
 
-from bench.speed.bout import Bout, distance
+from bench.speed.comparison import Bout, distance
 
 PROMPT = "a red circle moving left"
 FP8_ALONE = {"quality": "fast", "compute_share": 1}

@@ -5,9 +5,9 @@ from itertools import product
 
 import numpy as np
 
-from bench.speed.bout import distance, latents_of
 from bench.speed.case import FP8_ALONE, Case
-from farm_worker.engine.pace import GROUPS
+from bench.speed.comparison import distance, latents_of
+from farm_worker.calls.batch_sizer import GROUPS
 
 
 class Flux(Case):

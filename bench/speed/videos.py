@@ -7,8 +7,8 @@ import numpy as np
 
 from bench import models
 from bench.speed import baseline
-from bench.speed.bout import used_mb, utilisation
 from bench.speed.case import FP8_ALONE, Case
+from bench.speed.comparison import used_mb, utilisation
 from farm.client.client import succeeded
 
 

@@ -14,7 +14,7 @@ from farm.client import Client
 from farm.spec.errors import SetupError
 
 if TYPE_CHECKING:
-    from farm.local.folder import Folder
+    from farm.cli.local.folder import Folder
 
 P = ParamSpec("P")
 API_SETTINGS = ("FARM_URL", "FARM_API_KEY")
@@ -44,8 +44,8 @@ def require_local(extra: str) -> None:
 
 def running_locally(folder: "Folder", port: int | None, workers: int) -> AbstractContextManager[dict[str, str]]:
     require_local("worker" if workers else "server")
-    from farm.local.farm import local_farm
-    from farm.local.session import interrupt_on_signals
+    from farm.cli.local.farm import local_farm
+    from farm.cli.local.session import interrupt_on_signals
 
     interrupt_on_signals(say)
     return local_farm(folder, port, workers, say)
@@ -63,8 +63,8 @@ def connect(workers: int = 0) -> Iterator[Connection]:
             yield Connection(client, temporary=False)
         return
     require_local("client")
-    from farm.local.folder import Folder
-    from farm.local.session import join_or_run
+    from farm.cli.local.folder import Folder
+    from farm.cli.local.session import join_or_run
 
     folder = Folder.at(None)
 
@@ -96,7 +96,7 @@ def local_settings() -> dict[str, str]:
     """Those of the local farm, if it is up and FARM_URL names no other. This starts nothing."""
     if os.environ.get("FARM_URL") or sys.platform.startswith("win"):
         return {}
-    from farm.local.folder import Folder
+    from farm.cli.local.folder import Folder
 
     return Folder.at(None).read_env() or {}
 

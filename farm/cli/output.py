@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
+from farm.cli.shots.names import FORMAT_OF_SUFFIX, format_of
 from farm.client import Client
 from farm.client.client import destination
-from farm.shots.names import FORMAT_OF_SUFFIX, format_of
 from farm.spec.errors import SetupError
 from farm.spec.job import Job
 

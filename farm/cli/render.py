@@ -10,11 +10,11 @@ from farm.cli.completion import lora_names, model_names
 from farm.cli.connect import Connection, connect
 from farm.cli.follow import describe, follow
 from farm.cli.output import checked_format, output_option, save
+from farm.cli.shots.cells import lora
+from farm.cli.shots.shot import is_local
 from farm.cli.terminal import json_option, pairs, plain, print_json, report, say
 from farm.client import Client
 from farm.client.client import succeeded
-from farm.shots.cells import lora
-from farm.shots.shot import is_local
 from farm.spec.job import Job
 from farm.spec.request import Format, Quality
 

@@ -19,7 +19,7 @@ from farm.cli.terminal import say
 from farm.spec.errors import SetupError
 
 if TYPE_CHECKING:
-    from farm.services import Services
+    from farm.server.services import Services
 
 OPEN_FILES = 10_000
 
@@ -34,9 +34,9 @@ def _allow_many_files() -> None:
 
 def _services(role: str) -> "Services":
     require_local("server")
-    from farm.logs import configure_logs
-    from farm.services import Services
-    from farm.settings import Settings, load
+    from farm.server.logs import configure_logs
+    from farm.server.services import Services
+    from farm.server.settings import Settings, load
 
     configure_logs(role)
     _allow_many_files()
@@ -72,8 +72,8 @@ def _become(package: str, *arguments: str) -> NoReturn:
 def up(path: Path | None, port: int, workers: int) -> None:
     """Run a whole farm on this machine, until Ctrl-C."""
     require_local("server")
-    from farm.local.farm import sign_in_link
-    from farm.local.folder import Folder
+    from farm.cli.local.farm import sign_in_link
+    from farm.cli.local.folder import Folder
 
     folder = Folder.at(path)
     with folder.own() as owned:
@@ -142,7 +142,7 @@ def worker(
 def keeper() -> None:
     """Deliver webhooks, recover lost jobs and sweep the bucket."""
     services = _services("keeper")
-    from farm.keeper.run import run
+    from farm.server.keeper.run import run
 
     run(services)
 
@@ -151,9 +151,9 @@ def keeper() -> None:
 def migrate() -> None:
     """Create or update the database's tables, presets and first admin key."""
     require_local("server")
-    from farm.db import Database
-    from farm.prepare import prepare_database
-    from farm.settings import DatabaseSettings, load
+    from farm.server.db import Database
+    from farm.server.prepare import prepare_database
+    from farm.server.settings import DatabaseSettings, load
 
     settings = load(DatabaseSettings)
     given = settings.admin_key.get_secret_value() if settings.admin_key else None
@@ -171,7 +171,7 @@ def migrate() -> None:
 @click.option("--secret-key", envvar="FARM_S3_SECRET_KEY", required=True)
 def provision_garage(**given: str) -> None:
     """Give the Garage of docker-compose.yml its layout, key and bucket."""
-    from farm.local.garage import provision
+    from farm.cli.local.garage import provision
 
     deadline = time.monotonic() + 60
     while not provision(**given):

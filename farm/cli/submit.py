@@ -11,11 +11,11 @@ import click
 from farm.cli.completion import model_names
 from farm.cli.connect import connect
 from farm.cli.follow import bar
+from farm.cli.shots import shoot
+from farm.cli.shots.folder import OutputFolder
+from farm.cli.shots.shot import Shot, read
 from farm.cli.terminal import json_option, pairs, plain, print_line, print_list, say, tally
 from farm.client import Client
-from farm.shots import shoot
-from farm.shots.folder import OutputFolder
-from farm.shots.shot import Shot, read
 from farm.spec.errors import InvalidRequest, NotFound, RenderFailed
 from farm.spec.job import Job
 

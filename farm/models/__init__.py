@@ -1,1 +1,1 @@
-"""The model registry, what is known of model families, and how a request fits a model."""
+"""The models that ship with the farm: the presets, the families' defaults and the demo's weights."""

@@ -8,9 +8,9 @@ from itertools import product
 
 import pytest
 
-from bench.rig import Site
 from farm.spec import limits
 from farm.spec.request import JobRequest
+from tests.support.harness import Site
 
 REFUSALS = {
     '"num_inference_step": 3': ("num_inference_step", "Did you mean 'num_inference_steps'?"),
@@ -58,8 +58,8 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("fields", REFUSALS, ids=lambda fields: fields[:40])
-def test_a_bad_request_is_422_and_names_the_field(desk, fields):
-    reply = desk.http.post("/v1/jobs", content=f'{{"prompt": "red", {fields}}}')
+def test_a_bad_request_is_422_and_names_the_field(api_only, fields):
+    reply = api_only.http.post("/v1/jobs", content=f'{{"prompt": "red", {fields}}}')
     param, words = REFUSALS[fields]
     assert (reply.status_code, reply.json()["error"]["param"]) == (422, param), reply.text
     assert words in reply.json()["error"]["message"]
@@ -67,16 +67,16 @@ def test_a_bad_request_is_422_and_names_the_field(desk, fields):
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'"text"', b"\xff\xfe\x00", b"prompt=red"])
-def test_a_body_that_is_no_request_is_422(desk, body):
-    assert desk.http.post("/v1/jobs", content=body).status_code == 422
+def test_a_body_that_is_no_request_is_422(api_only, body):
+    assert api_only.http.post("/v1/jobs", content=body).status_code == 422
 
 
 @pytest.mark.parametrize("path", ["/v1/jobs/%00", "/v1/jobs?model=%00", "/v1/jobs?limit=0", "/v1/jobs?statsu=queued"])
-def test_a_bad_address_is_422(desk, path):
-    assert desk.http.get(path).status_code == 422
+def test_a_bad_address_is_422(api_only, path):
+    assert api_only.http.get(path).status_code == 422
 
 
-def test_no_field_turns_an_awkward_value_into_a_500(desk):
+def test_no_field_turns_an_awkward_value_into_a_500(api_only):
     awkward = [
         "\0",
         "\ud800",
@@ -97,33 +97,33 @@ def test_no_field_turns_an_awkward_value_into_a_500(desk):
     nests += [{"prompt": None, "scenes": [{"prompt": "a", "seconds": 1, name: "?"}]} for name in ("prompt", "seconds")]
     for number, (nest, value) in enumerate(product(nests, awkward)):
         body = json.dumps({"prompt": "red"} | nest).replace('"?"', json.dumps(value))
-        reply = desk.http.post("/v1/jobs", content=body, headers={"Idempotency-Key": str(number)})
+        reply = api_only.http.post("/v1/jobs", content=body, headers={"Idempotency-Key": str(number)})
         assert reply.status_code in (202, 404, 422), body
 
 
-def test_nesting_just_short_of_the_parsers_own_limit_is_422(desk):
+def test_nesting_just_short_of_the_parsers_own_limit_is_422(api_only):
     for depth in range(950, 1000):
         body = f'{{"metadata": {{"a": {"[" * depth}{"]" * depth}}}}}'
-        assert desk.http.post("/v1/jobs", content=body).status_code == 422
+        assert api_only.http.post("/v1/jobs", content=body).status_code == 422
 
 
-def test_an_upload_that_is_not_a_file_is_422(desk):
+def test_an_upload_that_is_not_a_file_is_422(api_only):
     for form in ({"file": "text"}, {}):
-        assert desk.http.post("/v1/files", data=form).json()["error"]["param"] == "file"
+        assert api_only.http.post("/v1/files", data=form).json()["error"]["param"] == "file"
 
 
-def test_a_body_or_a_batch_past_the_limit_is_refused(desk):
+def test_a_body_or_a_batch_past_the_limit_is_refused(api_only):
     body = b" " * (limits.BODY_BYTES + 1)
     for content in (body, iter([body])):
-        assert desk.http.post("/v1/jobs", content=content).json()["error"]["code"] == "too_large"
-    reply = desk.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}] * (limits.BATCH_JOBS + 1)})
+        assert api_only.http.post("/v1/jobs", content=content).json()["error"]["code"] == "too_large"
+    reply = api_only.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}] * (limits.BATCH_JOBS + 1)})
     assert (reply.status_code, reply.json()["error"]["param"]) == (422, "jobs")
 
 
-def test_the_reference_is_served_without_a_cdn(desk):
-    page = desk.http.get("/docs", follow_redirects=True)
+def test_the_reference_is_served_without_a_cdn(api_only):
+    page = api_only.http.get("/docs", follow_redirects=True)
     assert ("swagger-ui" in page.text, "https://" in page.text) == (True, False)
-    assert "/v1/jobs/{id}/cancel" in desk.http.get("/openapi.json").json()["paths"]
+    assert "/v1/jobs/{id}/cancel" in api_only.http.get("/openapi.json").json()["paths"]
 
 
 def test_schemathesis_finds_no_server_error(servers, tmp_path):

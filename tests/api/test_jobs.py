@@ -6,24 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from bench.rig import until
-from farm import Client, workers
-from farm.jobs import records
+from farm import Client
+from farm.server.fleet import workers
+from farm.server.jobs import records
 from farm.spec.admin import Worker
 from farm.spec.errors import Conflict, Forbidden, NotFound, OverLimit, Unauthorized
-from tests.support.clerk import Clerk
+from tests.support.fake_worker import FakeWorker
+from tests.support.harness import until
 
 
 @pytest.fixture
-def account(desk):
+def account(api_only):
     """A new ordinary account: its client, and its key as issued."""
-    issued = desk.client.request("POST", "/v1/keys", json={"name": secrets.token_hex(4)})
-    with Client(desk.url, issued["key"], retry_seconds=0) as client:
+    issued = api_only.client.request("POST", "/v1/keys", json={"name": secrets.token_hex(4)})
+    with Client(api_only.url, issued["key"], retry_seconds=0) as client:
         yield client, issued
 
 
-def test_a_job_is_accepted_with_its_defaults_resolved(desk):
-    reply = desk.http.post(
+def test_a_job_is_accepted_with_its_defaults_resolved(api_only):
+    reply = api_only.http.post(
         "/v1/jobs", json={"prompt": "a <b>red</b> 'circle'; --", "metadata": {"z": 1.0, "a": [None]}}
     )
     job = reply.json()
@@ -31,79 +32,79 @@ def test_a_job_is_accepted_with_its_defaults_resolved(desk):
     resolved = {"model": "demo", "width": 128, "num_frames": 17, "fps": 8, "format": "mp4", "quality": "lossless"}
     assert job["request"].items() >= (resolved | {"prompt": "a <b>red</b> 'circle'; --"}).items()
     assert (type(job["request"]["seed"]), list(job["metadata"].items())) == (int, [("z", 1.0), ("a", [None])])
-    assert desk.client.submit("red", priority=1).queue_position == 1
-    assert desk.client.get(job["id"]).queue_position == 2
+    assert api_only.client.submit("red", priority=1).queue_position == 1
+    assert api_only.client.get(job["id"]).queue_position == 2
 
 
 @pytest.mark.parametrize(("gpu_mb", "model"), [(0, "demo"), (12_000, "demo"), (24_000, "wan2.2-5b")])
-def test_the_default_model_suits_the_fleets_gpus(desk, gpu_mb, model):
+def test_the_default_model_suits_the_fleets_gpus(api_only, gpu_mb, model):
     worker = Worker(id="w", state="idle", device="card", gpu_memory_mb=gpu_mb, model=None, notes=[], unfit={})
-    Clerk(desk).do(workers.report, worker, {}, 60)
-    assert desk.client.submit("red").model == model
+    FakeWorker(api_only).do(workers.report, worker, {}, 60)
+    assert api_only.client.submit("red").model == model
 
 
-def test_listing_pages_newest_first_and_filters(desk):
-    batch = desk.client.submit_batch([{"prompt": str(number)} for number in range(5)])
-    ids, other = [job.id for job in batch.jobs], desk.client.cancel(desk.client.submit("red")).id
-    first = desk.http.get("/v1/jobs", params={"limit": 4}).json()
-    second = desk.http.get("/v1/jobs", params={"limit": 4, "after": first["last_id"]}).json()
+def test_listing_pages_newest_first_and_filters(api_only):
+    batch = api_only.client.submit_batch([{"prompt": str(number)} for number in range(5)])
+    ids, other = [job.id for job in batch.jobs], api_only.client.cancel(api_only.client.submit("red")).id
+    first = api_only.http.get("/v1/jobs", params={"limit": 4}).json()
+    second = api_only.http.get("/v1/jobs", params={"limit": 4, "after": first["last_id"]}).json()
     assert [job["id"] for job in first["data"] + second["data"]] == [other, *reversed(ids)]
     assert (first["has_more"], second["has_more"]) == (True, False)
     for query, count in [("status=canceled", 1), (f"batch={batch.id}", 5), ("model=sdxl", 0)]:
-        assert len(desk.http.get(f"/v1/jobs?{query}").json()["data"]) == count
-    assert desk.client.request("POST", f"/v1/batches/{batch.id}/cancel")["counts"] == {"canceled": 5}
+        assert len(api_only.http.get(f"/v1/jobs?{query}").json()["data"]) == count
+    assert api_only.client.request("POST", f"/v1/batches/{batch.id}/cancel")["counts"] == {"canceled": 5}
 
 
-def test_a_batch_with_one_bad_job_makes_none(desk):
-    reply = desk.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}, {"prompt": "red", "width": 64}]})
+def test_a_batch_with_one_bad_job_makes_none(api_only):
+    reply = api_only.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}, {"prompt": "red", "width": 64}]})
     assert (reply.status_code, reply.json()["error"]["param"]) == (422, "jobs.1.width")
-    assert desk.sql("SELECT id FROM jobs") == []
+    assert api_only.sql("SELECT id FROM jobs") == []
 
 
-def test_a_held_request_returns_when_the_job_ends(desk):
-    job = desk.client.submit("red")
+def test_a_held_request_returns_when_the_job_ends(api_only):
+    job = api_only.client.submit("red")
     with pytest.raises(TimeoutError):
-        desk.client.wait(job, timeout=0.2)
-    with ThreadPoolExecutor() as pool, desk.http.stream("GET", f"/v1/jobs/{job.id}/events") as stream:
-        held = pool.submit(desk.http.get, f"/v1/jobs/{job.id}", headers={"Prefer": "respond-async, wait=100"})
+        api_only.client.wait(job, timeout=0.2)
+    with ThreadPoolExecutor() as pool, api_only.http.stream("GET", f"/v1/jobs/{job.id}/events") as stream:
+        held = pool.submit(api_only.http.get, f"/v1/jobs/{job.id}", headers={"Prefer": "respond-async, wait=100"})
         events = iter(httpx2.EventSource(stream))
         assert next(events).event == "job.queued"
-        lease = (clerk := Clerk(desk)).claim()
+        lease = (fake_worker := FakeWorker(api_only)).claim()
         assert (next(events).event, held.done()) == ("job.started", False)
-        clerk.finish(lease)
+        fake_worker.finish(lease)
         assert ([event.event for event in events], held.result().json()["status"]) == (["job.succeeded"], "succeeded")
-    assert desk.client.cancel(job).status == "succeeded"
+    assert api_only.client.cancel(job).status == "succeeded"
     with pytest.raises(Conflict):
-        desk.client.retry(job)
+        api_only.client.retry(job)
 
 
-def test_a_held_submission_outlasts_a_lost_connection_so_that_nobody_repeats_it(desk):
+def test_a_held_submission_outlasts_a_lost_connection_so_that_nobody_repeats_it(api_only):
     cut_off = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 'attempts'::regclass AND NOT granted"
     with ThreadPoolExecutor() as pool:
-        held = pool.submit(desk.http.post, "/v1/jobs", json={"prompt": "red"}, headers={"Prefer": "wait=100"})
-        job_id = until(lambda: desk.sql("SELECT id FROM jobs"))[0]["id"]
-        with desk.db.connect() as blocker, blocker.transaction():
+        held = pool.submit(api_only.http.post, "/v1/jobs", json={"prompt": "red"}, headers={"Prefer": "wait=100"})
+        job_id = until(lambda: api_only.sql("SELECT id FROM jobs"))[0]["id"]
+        with api_only.db.connect() as blocker, blocker.transaction():
             blocker.execute("LOCK attempts")
-            Clerk(desk).do(records.notify, job_id)
+            FakeWorker(api_only).do(records.notify, job_id)
             until(lambda: blocker.execute(cut_off).fetchall())
-        desk.client.cancel(job_id)
+        api_only.client.cancel(job_id)
         assert (held.result().status_code, held.result().json().get("status")) == (202, "canceled")
 
 
-def test_a_revoked_key_learns_nothing_more_from_a_stream_that_it_had_open(desk, account):
+def test_a_revoked_key_learns_nothing_more_from_a_stream_that_it_had_open(api_only, account):
     client, issued = account
     job, headers = client.submit("red"), {"Authorization": f"Bearer {issued['key']}"}
-    with desk.http.stream("GET", f"/v1/jobs/{job.id}/events", headers=headers) as stream:
+    with api_only.http.stream("GET", f"/v1/jobs/{job.id}/events", headers=headers) as stream:
         events = iter(httpx2.EventSource(stream))
         assert next(events).event == "job.queued"
-        desk.client.revoke_key(issued["id"])
-        Clerk(desk).finish()
+        api_only.client.revoke_key(issued["id"])
+        FakeWorker(api_only).finish()
         assert list(events) == []
 
 
-def test_a_batchs_webhook_is_part_of_what_its_idempotency_key_stands_for(desk):
+def test_a_batchs_webhook_is_part_of_what_its_idempotency_key_stands_for(api_only):
     def submit(path):
-        return desk.client.submit_batch([{"prompt": "red"}], idempotency_key="k", webhook={"url": hook + path}).id
+        return api_only.client.submit_batch([{"prompt": "red"}], idempotency_key="k", webhook={"url": hook + path}).id
 
     hook = "http://127.0.0.1:9/"
     assert submit("a") == submit("a")
@@ -111,25 +112,25 @@ def test_a_batchs_webhook_is_part_of_what_its_idempotency_key_stands_for(desk):
         submit("b")
 
 
-def test_an_idempotency_key_makes_one_job_and_refuses_another_body(desk, account):
+def test_an_idempotency_key_makes_one_job_and_refuses_another_body(api_only, account):
     with ThreadPoolExecutor(8) as pool:
-        jobs = list(pool.map(lambda _: desk.client.submit("red", idempotency_key="k"), range(8)))
+        jobs = list(pool.map(lambda _: api_only.client.submit("red", idempotency_key="k"), range(8)))
     assert len({(job.id, job.request["seed"]) for job in jobs}) == 1
     with pytest.raises(Conflict):
-        desk.client.submit("blue", idempotency_key="k")
+        api_only.client.submit("blue", idempotency_key="k")
     assert account[0].submit("red", idempotency_key="k").id != jobs[0].id
 
 
-def test_another_accounts_ids_are_404_wherever_they_appear(desk, account, tmp_path):
+def test_another_accounts_ids_are_404_wherever_they_appear(api_only, account, tmp_path):
     (path := tmp_path / "picture").write_bytes(b"picture")
     batch, file = (
-        desk.client.submit_batch([{"prompt": "red", "webhook": {"url": "http://127.0.0.1:9"}}]),
-        desk.client.upload(path),
+        api_only.client.submit_batch([{"prompt": "red", "webhook": {"url": "http://127.0.0.1:9"}}]),
+        api_only.client.upload(path),
     )
-    Clerk(desk).finish()
+    FakeWorker(api_only).finish()
     job, stranger = batch.jobs[0].id, account[0]
-    delivery = desk.client.request("GET", f"/v1/jobs/{job}/deliveries")["data"][0]["id"]
-    key = desk.client.request("GET", "/v1/keys")["data"][0]["id"]
+    delivery = api_only.client.request("GET", f"/v1/jobs/{job}/deliveries")["data"][0]["id"]
+    key = api_only.client.request("GET", "/v1/keys")["data"][0]["id"]
     routes = [f"GET /v1/jobs/{job}{tail}" for tail in ("", "/events", "/content", "/deliveries")]
     routes += [f"POST /v1/jobs/{job}/cancel", f"POST /v1/jobs/{job}/retry", f"DELETE /v1/jobs/{job}"]
     routes += [f"GET /v1/batches/{batch.id}", f"POST /v1/batches/{batch.id}/cancel", f"GET /v1/jobs?after={job}"]
@@ -146,7 +147,7 @@ def test_another_accounts_ids_are_404_wherever_they_appear(desk, account, tmp_pa
             stranger.request(*route.split())
 
 
-def test_reads_that_arrive_together_each_get_their_own_job_as_it_now_is(desk, account):
+def test_reads_that_arrive_together_each_get_their_own_job_as_it_now_is(api_only, account):
     def cancel_and_read(client, stranger):
         job = client.submit("red").id
         before = client.get(job)
@@ -155,16 +156,16 @@ def test_reads_that_arrive_together_each_get_their_own_job_as_it_now_is(desk, ac
         client.cancel(job)
         return before.id == job, before.status, client.get(job).status
 
-    clients = [desk.client, account[0]] * 20
+    clients = [api_only.client, account[0]] * 20
     with ThreadPoolExecutor(16) as pool:
         assert set(pool.map(cancel_and_read, clients, reversed(clients))) == {(True, "queued", "canceled")}
 
 
-def test_keys_are_stored_hashed_and_rotate_without_orphaning_jobs(desk, account):
+def test_keys_are_stored_hashed_and_rotate_without_orphaning_jobs(api_only, account):
     old, issued = account
     job = old.submit("red")
-    assert issued["key"] not in str(desk.sql("SELECT * FROM keys"))
-    new = Client(desk.url, old.request("POST", f"/v1/keys/{issued['id']}/rotate")["key"])
+    assert issued["key"] not in str(api_only.sql("SELECT * FROM keys"))
+    new = Client(api_only.url, old.request("POST", f"/v1/keys/{issued['id']}/rotate")["key"])
     assert old.get(job).id == new.get(job).id
     with pytest.raises(Conflict):
         old.request("POST", f"/v1/keys/{issued['id']}/rotate")
@@ -172,23 +173,25 @@ def test_keys_are_stored_hashed_and_rotate_without_orphaning_jobs(desk, account)
     with pytest.raises(Unauthorized):
         old.get(job)
     assert new.get(job).status == "queued"
-    assert httpx2.get(f"{desk.url}/v1/jobs").status_code == 401
+    assert httpx2.get(f"{api_only.url}/v1/jobs").status_code == 401
 
 
-def test_an_accounts_limits_hold_for_it_alone(desk, account):
+def test_an_accounts_limits_hold_for_it_alone(api_only, account):
     client, issued = account
     limits = f"/v1/accounts/{issued['name']}"
-    desk.client.request("PATCH", limits, json={"max_queued": 2, "max_priority": 0})
+    api_only.client.request("PATCH", limits, json={"max_queued": 2, "max_priority": 0})
     first = client.submit("red")
-    desk.client.submit_batch([{"prompt": "red"}] * 3)
+    api_only.client.submit_batch([{"prompt": "red"}] * 3)
     client.submit("red")
     with pytest.raises(OverLimit, match="2 jobs queued"):
         client.submit("red")
     client.cancel(first)
     client.submit("red")
-    desk.client.request("PATCH", limits, json={"requests_per_second": 1, "max_queued": 9})
+    api_only.client.request("PATCH", limits, json={"requests_per_second": 1, "max_queued": 9})
     headers = {"Authorization": f"Bearer {issued['key']}"}
-    replies = [desk.http.post("/v1/jobs", json={"prompt": "red", "priority": 1}, headers=headers) for _ in range(10)]
+    replies = [
+        api_only.http.post("/v1/jobs", json={"prompt": "red", "priority": 1}, headers=headers) for _ in range(10)
+    ]
     assert replies[0].json()["error"]["param"] == "priority"
     assert {(reply.status_code, reply.headers.get("Retry-After")) for reply in replies} == {(422, None), (429, "1")}
-    assert desk.http.get("/v1/jobs").is_success
+    assert api_only.http.get("/v1/jobs").is_success

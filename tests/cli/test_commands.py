@@ -10,13 +10,13 @@ from contextlib import contextmanager
 import httpx2
 import pytest
 
-from bench.rig import Receiver, until
 from farm import verify_webhook
 from farm.cli import CONTENTS
 from farm.cli.commands import COMMANDS
 from farm.cli.follow import bar
-from farm.local.identity import free_port
+from farm.cli.local.identity import free_port
 from tests.support.command import run, said
+from tests.support.harness import Receiver, until
 
 
 @contextmanager
@@ -38,26 +38,26 @@ def test_help_lists_every_command_without_importing_any():
     assert listed == {command.name for command in COMMANDS if not command.hidden}
 
 
-def test_each_kind_of_failure_has_its_exit_code(desk):
-    job = desk.client.cancel(desk.client.submit("red"))
-    run(desk, "render", "red", "--width", 64, code=2)
-    run(desk, "render", "red", "--seconds", "nan", code=2)
-    assert "is canceled" in run(desk, "jobs", "watch", job.id, code=3).stderr
-    run(desk, "jobs", "get", "job_0", code=4)
-    run(desk, "jobs", "priority", job.id, 1, code=4)
-    run(desk, "jobs", "list", code=5, FARM_API_KEY="wrong")
-    run(desk, "dashboard", code=6, FARM_URL=f"http://127.0.0.1:{free_port()}")
-    assert "must start with http" in run(desk, "jobs", "list", code=1, FARM_URL="farm:8700").stderr
+def test_each_kind_of_failure_has_its_exit_code(api_only):
+    job = api_only.client.cancel(api_only.client.submit("red"))
+    run(api_only, "render", "red", "--width", 64, code=2)
+    run(api_only, "render", "red", "--seconds", "nan", code=2)
+    assert "is canceled" in run(api_only, "jobs", "watch", job.id, code=3).stderr
+    run(api_only, "jobs", "get", "job_0", code=4)
+    run(api_only, "jobs", "priority", job.id, 1, code=4)
+    run(api_only, "jobs", "list", code=5, FARM_API_KEY="wrong")
+    run(api_only, "dashboard", code=6, FARM_URL=f"http://127.0.0.1:{free_port()}")
+    assert "must start with http" in run(api_only, "jobs", "list", code=1, FARM_URL="farm:8700").stderr
 
 
-def test_the_options_of_render_become_the_request(desk, tmp_path):
+def test_the_options_of_render_become_the_request(api_only, tmp_path):
     (picture := tmp_path / "a=b.png").write_bytes(b"picture")
     options = ["--input", f"image={picture}", "--quality", "fast", "--compute-share", 0.5, "--previews", 2]
-    request = said(desk, "render", "red", *options, "--metadata", "take=2", "--no-wait")["request"]
+    request = said(api_only, "render", "red", *options, "--metadata", "take=2", "--no-wait")["request"]
     assert request["inputs"]["image"].startswith("file_")
     assert (request["compute_share"], request["previews"], request["metadata"]) == (0.5, 2, {"take": 2})
-    assert "format:" in run(desk, "render", "red", "-o", tmp_path / "out.wav", code=2).stderr
-    assert "NAME:SCALE" in run(desk, "render", "red", "--lora", "ink:much", code=2).stderr
+    assert "format:" in run(api_only, "render", "red", "-o", tmp_path / "out.wav", code=2).stderr
+    assert "NAME:SCALE" in run(api_only, "render", "red", "--lora", "ink:much", code=2).stderr
 
 
 def test_a_download_goes_only_where_it_fits(farm, tmp_path):
@@ -69,23 +69,23 @@ def test_a_download_goes_only_where_it_fits(farm, tmp_path):
     assert (pipe.is_fifo(), {path.name for path in tmp_path.iterdir()}) == (True, {"new", "pipe"})
 
 
-def test_jobs_and_batches_are_steered(desk):
-    batch = desk.client.submit_batch([{"prompt": "red"}, {"prompt": "blue"}])
+def test_jobs_and_batches_are_steered(api_only):
+    batch = api_only.client.submit_batch([{"prompt": "red"}, {"prompt": "blue"}])
     first, second = (job.id for job in batch.jobs)
-    assert said(desk, "jobs", "priority", first, -5)["request"]["priority"] == -5
-    assert "waiting: No worker" in run(desk, "jobs", "get", second).stdout
-    assert "2 queued" in run(desk, "batches", "get", batch.id).stdout
-    assert run(desk, "batches", "cancel", batch.id).stdout == "2 canceled.\n"
-    again = run(desk, "batches", "retry", batch.id).stdout.strip()
-    assert [job["retry_of"] for job in said(desk, "jobs", "list", "--batch", again)] == [second, first]
+    assert said(api_only, "jobs", "priority", first, -5)["request"]["priority"] == -5
+    assert "waiting: No worker" in run(api_only, "jobs", "get", second).stdout
+    assert "2 queued" in run(api_only, "batches", "get", batch.id).stdout
+    assert run(api_only, "batches", "cancel", batch.id).stdout == "2 canceled.\n"
+    again = run(api_only, "batches", "retry", batch.id).stdout.strip()
+    assert [job["retry_of"] for job in said(api_only, "jobs", "list", "--batch", again)] == [second, first]
 
 
-def test_ctrl_c_in_render_says_that_the_job_goes_on(desk):
-    with started(desk, "render", "red") as process:
+def test_ctrl_c_in_render_says_that_the_job_goes_on(api_only):
+    with started(api_only, "render", "red") as process:
         waiting = next(line for line in process.stderr if "0%" in line)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
-        [job] = desk.client.jobs()
+        [job] = api_only.client.jobs()
         assert (job.status, job.waiting in waiting) == ("queued", True)
         assert f"`farm jobs download {job.id}` fetches it" in process.stderr.read()
 
@@ -116,7 +116,7 @@ def test_listen_prints_and_forwards_genuine_webhooks_only(farm):
 
 
 @pytest.mark.parametrize(("typed", "offered"), [("jobs wa", "watch"), ("render x --model de", "demo")])
-def test_tab_completes_commands_and_the_farms_names(desk, typed, offered):
+def test_tab_completes_commands_and_the_farms_names(api_only, typed, offered):
     words = {"COMP_WORDS": f"farm {typed}", "COMP_CWORD": str(len(typed.split()))}
-    assert run(desk, _FARM_COMPLETE="bash_complete", **words).stdout == f"plain,{offered}\n"
+    assert run(api_only, _FARM_COMPLETE="bash_complete", **words).stdout == f"plain,{offered}\n"
     assert "_FARM_COMPLETE=bash_complete" in run(None, "completion", "bash").stdout

@@ -30,59 +30,59 @@ def sent(monkeypatch):
     return pieces
 
 
-def test_a_lora_goes_up_in_pieces_and_only_once(desk, tmp_path, sent, monkeypatch):
+def test_a_lora_goes_up_in_pieces_and_only_once(api_only, tmp_path, sent, monkeypatch):
     monkeypatch.setattr(weights, "PIECE_BYTES", 300)
     (high := tmp_path / "high.safetensors").write_bytes(content := lora_bytes(901, 200))
-    added = said(desk, "loras", "add", "cli-ink", "--high", high, "--about", "Ink")
+    added = said(api_only, "loras", "add", "cli-ink", "--high", high, "--about", "Ink")
     assert (added["experts"], added["bytes"]) == (["high"], len(content))
     assert sorted(sent) == sorted(pieces := [content[at : at + 300] for at in range(0, len(content), 300)])
 
     async def again():
-        async with AsyncClient(desk.url, desk.key) as client:
+        async with AsyncClient(api_only.url, api_only.key) as client:
             return await client._upload_pieces({"file": high}, None)
 
     assert asyncio.run(again()) == {"file": [hashlib.sha256(piece).hexdigest() for piece in pieces]}
     assert len(sent) == len(pieces)
-    run(desk, "loras", "pin", "cli-ink")
-    assert "cli-ink (pinned)" in run(desk, "loras", "list").stdout
-    assert said(desk, "loras", "unpin", "cli-ink")["pinned"] is False
-    run(desk, "loras", "remove", "cli-ink")
-    run(desk, "loras", "remove", "cli-ink", code=4)
+    run(api_only, "loras", "pin", "cli-ink")
+    assert "cli-ink (pinned)" in run(api_only, "loras", "list").stdout
+    assert said(api_only, "loras", "unpin", "cli-ink")["pinned"] is False
+    run(api_only, "loras", "remove", "cli-ink")
+    run(api_only, "loras", "remove", "cli-ink", code=4)
 
 
-def test_wrong_weights_are_refused_before_a_byte_is_sent(desk, tmp_path, sent):
+def test_wrong_weights_are_refused_before_a_byte_is_sent(api_only, tmp_path, sent):
     (good := tmp_path / "good.safetensors").write_bytes(lora_bytes(902))
     (pointer := tmp_path / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
-    assert "git lfs pull" in run(desk, "loras", "add", "x", pointer, code=2).stderr
-    assert "either file, or high" in run(desk, "loras", "add", "x", good, "--low", good, code=2).stderr
-    assert "'fps'" in run(desk, "models", "add", "x", good, "--upload", "--set", "fsp=8", code=2).stderr
-    assert "model_index.json" in run(desk, "models", "add", "x", tmp_path, "--upload", code=2).stderr
+    assert "git lfs pull" in run(api_only, "loras", "add", "x", pointer, code=2).stderr
+    assert "either file, or high" in run(api_only, "loras", "add", "x", good, "--low", good, code=2).stderr
+    assert "'fps'" in run(api_only, "models", "add", "x", good, "--upload", "--set", "fsp=8", code=2).stderr
+    assert "model_index.json" in run(api_only, "models", "add", "x", tmp_path, "--upload", code=2).stderr
     assert sent == []
 
 
-def test_an_upload_takes_what_a_pipeline_loads_and_leaves_the_rest(desk, tmp_path, sent):
+def test_an_upload_takes_what_a_pipeline_loads_and_leaves_the_rest(api_only, tmp_path, sent):
     folder = shutil.copytree(DEMO_FOLDER, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "blob").write_bytes(linked := lora_bytes(903))
     (folder / "vae/model.safetensors").symlink_to(tmp_path / "blob")
     (folder / ".cache").mkdir()
     for name in (".cache/token.txt", "copy.safetensors", "vae/model.bin", "vae/._config.json"):
         (folder / name).write_text("left out")
-    run(desk, "models", "add", "cli-up", folder, "--upload", "--set", "about=Mine", "--set", "limits.steps=5")
+    run(api_only, "models", "add", "cli-up", folder, "--upload", "--set", "about=Mine", "--set", "limits.steps=5")
     assert (linked in sent, b"left out" in sent) == (True, False)
-    assert "Mine" in run(desk, "models", "show", "cli-up").stdout
-    assert said(desk, "models", "reload", "cli-up")["name"] == "cli-up"
-    run(desk, "models", "remove", "cli-up")
-    run(desk, "models", "show", "cli-up", code=4)
+    assert "Mine" in run(api_only, "models", "show", "cli-up").stdout
+    assert said(api_only, "models", "reload", "cli-up")["name"] == "cli-up"
+    run(api_only, "models", "remove", "cli-up")
+    run(api_only, "models", "show", "cli-up", code=4)
 
 
-def test_a_paused_model_shows_in_the_queue(desk):
-    desk.client.submit("red")
+def test_a_paused_model_shows_in_the_queue(api_only):
+    api_only.client.submit("red")
     try:
-        assert run(desk, "models", "pause", "demo").stdout == "Paused demo, with 0 running and 1 queued.\n"
-        row = run(desk, "queue").stdout.splitlines()[1]
+        assert run(api_only, "models", "pause", "demo").stdout == "Paused demo, with 0 running and 1 queued.\n"
+        row = run(api_only, "queue").stdout.splitlines()[1]
         assert (row.split()[:3], "paused" in row.lower()) == (["demo", "0", "1"], True)
     finally:
-        assert said(desk, "models", "resume", "demo")["paused"] is False
+        assert said(api_only, "models", "resume", "demo")["paused"] is False
 
 
 def test_a_worker_is_drained_woken_and_profiled(farm, tmp_path):
@@ -108,14 +108,14 @@ def test_an_account_gets_a_key_and_limits_and_sees_its_usage(farm):
     run(farm, "workers", "list", code=5, FARM_API_KEY=key)
 
 
-def test_an_invite_is_private_and_never_replaces_another(desk, tmp_path):
+def test_an_invite_is_private_and_never_replaces_another(api_only, tmp_path):
     options = ["--s3-access-key", "access", "--s3-secret-key", "secret", "-o", path := tmp_path / "worker.env"]
-    run(desk, "workers", "invite", "box", "--host", "not a host", *options, code=2)
-    made = said(desk, "workers", "invite", "box", *options)
+    run(api_only, "workers", "invite", "box", "--host", "not a host", *options, code=2)
+    made = said(api_only, "workers", "invite", "box", *options)
     try:
         assert ("env" in made, path.stat().st_mode & 0o077, made["id"] in path.read_text()) == (False, 0, True)
-        assert "exists" in run(desk, "workers", "invite", "other", *options, code=1).stderr
-        assert [invite["name"] for invite in said(desk, "workers", "invites")] == ["box"]
+        assert "exists" in run(api_only, "workers", "invite", "other", *options, code=1).stderr
+        assert [invite["name"] for invite in said(api_only, "workers", "invites")] == ["box"]
     finally:
-        run(desk, "workers", "revoke", made["id"])
-    assert said(desk, "workers", "invites") == []
+        run(api_only, "workers", "revoke", made["id"])
+    assert said(api_only, "workers", "invites") == []

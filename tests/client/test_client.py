@@ -11,11 +11,11 @@ import httpx2
 import pytest
 
 import farm as package
-from bench.rig import Receiver, until
 from farm import AsyncClient, Client, InvalidRequest, JobFailed, NotFound, SetupError, Unauthorized, Unavailable
 from farm.client import client as calls
 from tests.support import clips
-from tests.support.clerk import Clerk
+from tests.support.fake_worker import FakeWorker
+from tests.support.harness import Receiver, until
 
 PROMPT = "a red circle moving left"
 
@@ -49,10 +49,10 @@ def connect(request):
             client.close()
 
 
-def losing_the_first_answer(desk):
+def losing_the_first_answer(api_only):
     def answer(handler):
         headers = {name: value for name, value in handler.headers.items() if name != "Host"}
-        reply = httpx2.post(desk.url + handler.path, content=handler.body, headers=headers, trust_env=False)
+        reply = httpx2.post(api_only.url + handler.path, content=handler.body, headers=headers, trust_env=False)
         return len(gateway.posts) == 1 or handler.reply(reply.status_code, reply.content)
 
     return (gateway := Receiver(answer))
@@ -72,20 +72,20 @@ def test_the_client_and_the_command_import_no_server_package():
     assert ("farm.client" in loaded, loaded & heavy) == (True, set())
 
 
-def test_a_submission_whose_answer_is_lost_is_repeated_and_makes_one_job(desk, connect):
-    with losing_the_first_answer(desk) as gateway:
-        job = connect(gateway.url, desk.key).submit(PROMPT)
-    assert (len(gateway.posts), desk.sql("SELECT id FROM jobs")) == (2, [{"id": job.id}])
+def test_a_submission_whose_answer_is_lost_is_repeated_and_makes_one_job(api_only, connect):
+    with losing_the_first_answer(api_only) as gateway:
+        job = connect(gateway.url, api_only.key).submit(PROMPT)
+    assert (len(gateway.posts), api_only.sql("SELECT id FROM jobs")) == (2, [{"id": job.id}])
 
 
-def test_a_call_that_would_act_twice_is_not_repeated(desk, connect):
-    with losing_the_first_answer(desk) as gateway, pytest.raises(Unavailable, match="took effect"):
-        connect(gateway.url, desk.key).create_key("lost-answer")
+def test_a_call_that_would_act_twice_is_not_repeated(api_only, connect):
+    with losing_the_first_answer(api_only) as gateway, pytest.raises(Unavailable, match="took effect"):
+        connect(gateway.url, api_only.key).create_key("lost-answer")
     assert len(gateway.posts) == 1
 
 
-def test_a_local_file_is_uploaded_once_and_text_is_never_taken_for_a_path(desk, connect, tmp_path):
-    client, picture = connect(desk.url, desk.key), tmp_path / "cat.png"
+def test_a_local_file_is_uploaded_once_and_text_is_never_taken_for_a_path(api_only, connect, tmp_path):
+    client, picture = connect(api_only.url, api_only.key), tmp_path / "cat.png"
     picture.write_bytes(b"picture")
     request = {"prompt": PROMPT, "inputs": {"image": picture}}
     first, second = client.submit_batch([request, request]).jobs
@@ -96,13 +96,13 @@ def test_a_local_file_is_uploaded_once_and_text_is_never_taken_for_a_path(desk, 
         client.submit(PROMPT, inputs={"image": str(picture)})
 
 
-def test_errors_are_typed_and_lists_go_on_over_pages(desk, connect, monkeypatch):
-    client = connect(desk.url, desk.key)
+def test_errors_are_typed_and_lists_go_on_over_pages(api_only, connect, monkeypatch):
+    client = connect(api_only.url, api_only.key)
     with pytest.raises(InvalidRequest, match="Did you mean 'seed'") as refused:
         client.submit(PROMPT, sead=1)
     assert (refused.value.status, refused.value.param) == (422, "sead")
     with pytest.raises(Unauthorized):
-        connect(desk.url, "wrong").models()
+        connect(api_only.url, "wrong").models()
 
     ids = [job.id for job in client.submit_batch([{"prompt": PROMPT}] * 5).jobs]
     with pytest.raises(NotFound):
@@ -120,18 +120,18 @@ def test_errors_are_typed_and_lists_go_on_over_pages(desk, connect, monkeypatch)
     assert list(client.jobs()) == []
 
 
-def test_a_download_that_fails_its_checksum_leaves_the_old_file(desk, connect, tmp_path):
-    job_id, target = (clerk := Clerk(desk)).submit(), tmp_path / "out.mp4"
-    clerk.finish()  # its checksum is not that of its bytes
+def test_a_download_that_fails_its_checksum_leaves_the_old_file(api_only, connect, tmp_path):
+    job_id, target = (fake_worker := FakeWorker(api_only)).submit(), tmp_path / "out.mp4"
+    fake_worker.finish()  # its checksum is not that of its bytes
     target.write_text("old")
     with pytest.raises(Unavailable, match="checksum"):
-        connect(desk.url, desk.key, retry_seconds=0).download(job_id, target)
+        connect(api_only.url, api_only.key, retry_seconds=0).download(job_id, target)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.mp4", "old")]
 
 
-def test_a_stream_that_is_cut_reconnects(desk, connect):
-    queued = desk.client.submit(PROMPT)
-    states = [queued, None, desk.client.cancel(queued)]
+def test_a_stream_that_is_cut_reconnects(api_only, connect):
+    queued = api_only.client.submit(PROMPT)
+    states = [queued, None, api_only.client.cancel(queued)]
 
     def answer(handler):
         if (job := states.pop(0)) is None:
@@ -140,7 +140,7 @@ def test_a_stream_that_is_cut_reconnects(desk, connect):
         return handler.reply(200, event, Content_Type="text/event-stream", Content_Length=len(event) + 9)
 
     with Receiver(answer) as gateway:
-        assert [job.status for job in connect(gateway.url, desk.key).stream(queued)] == ["queued", "canceled"]
+        assert [job.status for job in connect(gateway.url, api_only.key).stream(queued)] == ["queued", "canceled"]
 
 
 def test_async_renders_run_side_by_side_and_the_blocking_client_works_inside_a_loop(farm, tmp_path):

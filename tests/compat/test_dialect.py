@@ -11,40 +11,40 @@ from hypothesis import strategies as st
 from openai._qs import Querystring
 from werkzeug.datastructures import MultiDict
 
-from bench.rig import until
-from farm.jobs import transitions
+from farm.server.jobs import transitions
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import Failure
 from farm_api.bodies import nested
-from tests.support.clerk import Clerk
+from tests.support.fake_worker import FakeWorker
+from tests.support.harness import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")
 
 
 @pytest.fixture
-def client(desk):
-    with openai.OpenAI(base_url=f"{desk.url}/v1", api_key=desk.key) as made:
+def client(api_only):
+    with openai.OpenAI(base_url=f"{api_only.url}/v1", api_key=api_only.key) as made:
         yield made
 
 
-def request_of(desk, reply):
+def request_of(api_only, reply):
     assert reply.status_code == 200, reply.text
-    return desk.http.get(f"/v1/jobs/{reply.json()['id']}").json()["request"]
+    return api_only.http.get(f"/v1/jobs/{reply.json()['id']}").json()["request"]
 
 
-def test_json_a_form_and_the_openai_package_make_the_same_job(desk, client):
+def test_json_a_form_and_the_openai_package_make_the_same_job(api_only, client):
     fields = {"model": "Wan-AI/Wan2.2-T2V-A14B-Diffusers", "prompt": "123", "size": "832x480", "seconds": "4"}
     extra = {"num_frames": 33, "fps": 16, "seed": 2**62 + 1, "guidance_scale_2": 2.5, "enable_teacache": True}
     extra |= {"safety_identifier": "u", "num_outputs_per_prompt": 2, "enable_upscaling": False}
     extra |= {"extra_params": {"sigmas": [1, 0.5], "mode": "soft"}, "webhook": {"url": "http://127.0.0.1:9/"}}
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in (fields | extra).items()}
     replies = [
-        desk.http.post("/v1/videos", json=fields | extra | {"negative_prompt": None}),
-        desk.http.post("/v1/videos", data=texts),
-        desk.http.post("/v1/videos", files={name: (None, text) for name, text in texts.items()}),
+        api_only.http.post("/v1/videos", json=fields | extra | {"negative_prompt": None}),
+        api_only.http.post("/v1/videos", data=texts),
+        api_only.http.post("/v1/videos", files={name: (None, text) for name, text in texts.items()}),
         client.videos.with_raw_response.create(**fields, extra_body=extra).http_response,
     ]
-    first, *others = (request_of(desk, reply) for reply in replies)
+    first, *others = (request_of(api_only, reply) for reply in replies)
     assert others == [first] * 3
     wanted = {"model": "wan2.2-a14b", "prompt": "123", "width": 832, "height": 480, "num_frames": 33, "n": 2}
     wanted |= {"seed": 2**62 + 1, "quality": "fast", "metadata": {"user": "u"}}
@@ -52,27 +52,27 @@ def test_json_a_form_and_the_openai_package_make_the_same_job(desk, client):
     assert first["params"] == {"sigmas": [1, 0.5], "mode": "soft", "guidance_scale_2": 2.5}
 
 
-def test_a_form_that_was_cut_short_makes_no_job(desk):
+def test_a_form_that_was_cut_short_makes_no_job(api_only):
     body, kind = "prompt=red&seconds=12", "Content-Type: application/x-www-form-urlencoded"
-    head = ["POST /v1/videos HTTP/1.1", "Host: farm", f"Authorization: Bearer {desk.key}", kind]
-    with socket.create_connection(("127.0.0.1", desk.settings.port)) as connection:
+    head = ["POST /v1/videos HTTP/1.1", "Host: farm", f"Authorization: Bearer {api_only.key}", kind]
+    with socket.create_connection(("127.0.0.1", api_only.settings.port)) as connection:
         connection.sendall("\r\n".join([*head, f"Content-Length: {len(body)}", "", body[:-1]]).encode())
         connection.shutdown(socket.SHUT_WR)
         assert connection.recv(12) == b"HTTP/1.1 400"
-    assert desk.sql("SELECT id FROM jobs") == []
+    assert api_only.sql("SELECT id FROM jobs") == []
 
 
-def test_a_reference_starts_or_extends_the_video(desk, client):
-    file_id = desk.http.post("/v1/files", files={"file": b"picture"}).json()["id"]
+def test_a_reference_starts_or_extends_the_video(api_only, client):
+    file_id = api_only.http.post("/v1/files", files={"file": b"picture"}).json()["id"]
     made = client.videos.with_raw_response.create(prompt="red", extra_body={"input_reference": {"file_id": file_id}})
-    assert request_of(desk, made.http_response)["inputs"] == {"image": file_id}
+    assert request_of(api_only, made.http_response)["inputs"] == {"image": file_id}
     linked = {"prompt": "red", "video_reference": '{"video_url": "http://127.0.0.1:9/a.mp4"}'}
-    assert request_of(desk, desk.http.post("/v1/videos", data=linked))["inputs"] == {
+    assert request_of(api_only, api_only.http.post("/v1/videos", data=linked))["inputs"] == {
         "video": "http://127.0.0.1:9/a.mp4"
     }
     upload = {"data": {"prompt": "red"}, "files": {"input_reference": ("a.mp4", b"clip", "video/mp4")}}
-    once, again = (desk.http.post("/v1/videos", **upload, headers={"Idempotency-Key": "k"}) for _ in range(2))
-    assert (list(request_of(desk, once)["inputs"]), once.json()["id"]) == (["video"], again.json()["id"])
+    once, again = (api_only.http.post("/v1/videos", **upload, headers={"Idempotency-Key": "k"}) for _ in range(2))
+    assert (list(request_of(api_only, once)["inputs"]), once.json()["id"]) == (["video"], again.json()["id"])
 
 
 @pytest.mark.parametrize(
@@ -100,50 +100,52 @@ def test_a_reference_starts_or_extends_the_video(desk, client):
         ("images/edits", {"images": [{"image_url": "data:,a"}]}, "model", "edits no pictures"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(desk, route, fields, param, words):
-    reply = desk.http.post(f"/v1/{route}", json={"prompt": "red"} | fields)
+def test_what_cannot_be_honoured_is_refused(api_only, route, fields, param, words):
+    reply = api_only.http.post(f"/v1/{route}", json={"prompt": "red"} | fields)
     assert (reply.status_code, reply.json()["error"]["param"], words in reply.text) == (422, param, True), reply.text
-    assert desk.sql("SELECT id FROM jobs") == []
+    assert api_only.sql("SELECT id FROM jobs") == []
 
 
-def test_a_stray_or_refused_upload_makes_no_job_and_leaves_no_file(desk):
-    before = desk.sql("SELECT id FROM files")
+def test_a_stray_or_refused_upload_makes_no_job_and_leaves_no_file(api_only):
+    before = api_only.sql("SELECT id FROM files")
     for field, more, param in [
         ("control_reference", {}, "control_reference"),
         ("input_reference", {"width": 8}, "width"),
     ]:
-        reply = desk.http.post("/v1/videos", data={"prompt": "red"} | more, files={field: ("a.png", b"picture")})
+        reply = api_only.http.post("/v1/videos", data={"prompt": "red"} | more, files={field: ("a.png", b"picture")})
         assert reply.json()["error"]["param"] == param
-    assert (desk.sql("SELECT id FROM jobs"), desk.sql("SELECT id FROM files")) == ([], before)
+    assert (api_only.sql("SELECT id FROM jobs"), api_only.sql("SELECT id FROM files")) == ([], before)
 
 
-def test_a_videos_status_follows_its_job_and_other_accounts_see_nothing(desk, client):
-    video, clerk = client.videos.create(prompt="red"), Clerk(desk)
+def test_a_videos_status_follows_its_job_and_other_accounts_see_nothing(api_only, client):
+    video, fake_worker = client.videos.create(prompt="red"), FakeWorker(api_only)
     with pytest.raises(openai.ConflictError, match="queued"):
         client.videos.download_content(video.id)
-    clerk.claim()
+    fake_worker.claim()
     assert (video.status, client.videos.retrieve(video.id).status) == ("queued", "in_progress")
-    desk.http.post(f"/v1/jobs/{video.id}/cancel")
+    api_only.http.post(f"/v1/jobs/{video.id}/cancel")
     assert ((ended := client.videos.poll(video.id)).status, ended.error.code) == ("failed", "canceled")
-    stranger = client.with_options(api_key=desk.http.post("/v1/keys", json={"name": "stranger"}).json()["key"])
+    stranger = client.with_options(api_key=api_only.http.post("/v1/keys", json={"name": "stranger"}).json()["key"])
     for call in (stranger.videos.retrieve, stranger.videos.download_content, stranger.videos.delete):
         with pytest.raises(openai.NotFoundError):
             call(video.id)
     assert list(stranger.videos.list()) == []
 
 
-def test_a_route_that_waits_gives_the_file_or_the_failure_and_is_not_repeated(desk, client):
-    clerk = Clerk(desk)
+def test_a_route_that_waits_gives_the_file_or_the_failure_and_is_not_repeated(api_only, client):
+    fake_worker = FakeWorker(api_only)
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(desk.http.post, "/v1/videos/sync", data={"prompt": "red"})
-        clerk.finish(until(clerk.claim))
+        waiting = pool.submit(api_only.http.post, "/v1/videos/sync", data={"prompt": "red"})
+        fake_worker.finish(until(fake_worker.claim))
         assert (waiting.result().content, waiting.result().headers["Content-Type"]) == (b"clip", "video/mp4")
         waiting = pool.submit(client.images.generate, prompt="red")
-        clerk.do(transitions.fail, until(clerk.claim), Failure(code="render_failed", message="It drew NaNs."))
+        fake_worker.do(
+            transitions.fail, until(fake_worker.claim), Failure(code="render_failed", message="It drew NaNs.")
+        )
         with pytest.raises(openai.InternalServerError, match="It drew NaNs"):
             waiting.result(30)
-    assert len(desk.sql("SELECT id FROM jobs")) == 2
-    reply = desk.http.post("/v1/images/generations", json={"prompt": "red"}, headers={"Prefer": "wait=0"})
+    assert len(api_only.sql("SELECT id FROM jobs")) == 2
+    reply = api_only.http.post("/v1/images/generations", json={"prompt": "red"}, headers={"Prefer": "wait=0"})
     assert (reply.status_code, reply.json()["status"]) == (202, "queued")
 
 

@@ -5,9 +5,9 @@ import sys
 
 import redis
 
-from bench.rig import Servers, Site, until
-from farm import bus
-from farm.settings import Settings
+from farm.server import bus
+from farm.server.settings import Settings
+from tests.support.harness import Servers, Site, until
 
 SCRIPT = """
 import os, queue, sys
@@ -47,13 +47,13 @@ def test_tasks_and_broadcasts_arrive_and_do_so_again_after_redis_restarts(tmp_pa
                 child.kill()
 
 
-def test_a_queue_that_nobody_consumes_stays_short_whatever_another_celery_app_set(desk, monkeypatch):
+def test_a_queue_that_nobody_consumes_stays_short_whatever_another_celery_app_set(api_only, monkeypatch):
     monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
     monkeypatch.setattr(bus, "MOST_PROMPTS", 3)
-    sender = bus.Bus(desk.settings)
+    sender = bus.Bus(api_only.settings)
     for name in [*["farm.model.unheard"] * 10, "farm.model.last"]:
         sender.wake(name)
-    with redis.from_url(desk.env["FARM_REDIS_URL"]) as server:
+    with redis.from_url(api_only.env["FARM_REDIS_URL"]) as server:
         until(lambda: server.llen("farm.model.last"), 30)
         assert server.llen("farm.model.unheard") == 3
 

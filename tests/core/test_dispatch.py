@@ -5,8 +5,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from farm.jobs.lanes import Lane
-from farm.workers import Rivals
+from farm.server.fleet.workers import Rivals
+from farm.server.queue.lanes import Lane
 from farm_worker.supervisor.dispatch import LONGEST_DWELL, Leave, Situation, Switch, Take, Work, steps, turn
 
 WARM = Lane("warm", 1, account_id=1, priority=0, seq=9, shape="a", thrift=0, ready_at=0, served_at=1, running=0, cap=0)

@@ -5,10 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from farm.jobs.claim import Claim
-from farm.jobs.lease import Lease
+from farm.server.jobs.lease import Lease
+from farm.server.queue.claim import Claim
 from farm.spec.job import Metrics, Progress
-from farm.spec.thrift import Thrift
+from farm.spec.memory_mode import MemoryMode
 from farm_worker.protocol import Ended, Start, Stepped, Stop
 from farm_worker.supervisor import floor as floors
 
@@ -19,22 +19,22 @@ class Scene:
         monkeypatch.setattr(floors, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.floor = floors.Floor(self.engine)
 
-    def arrive(self, ticket, priority=0, thrift=Thrift.NONE, resumes=True):
-        claim = Claim(Lease(ticket, 1), "demo", {"quality": "lossless"}, "shape", thrift, priority, 1)
-        attempt = Mock(ticket=ticket, claim=claim, latest=None)
+    def arrive(self, attempt_id, priority=0, thrift=MemoryMode.NONE, resumes=True):
+        claim = Claim(Lease(attempt_id, 1), "demo", {"quality": "lossless"}, "shape", thrift, priority, 1)
+        attempt = Mock(attempt_id=attempt_id, claim=claim, latest=None)
         attempt.model.card.abilities = SimpleNamespace(interleaves=True, resumes=resumes)
         self.floor.add(attempt)
-        self.floor.on_request(Start(ticket, None, thrift, None, 0, priority))
+        self.floor.on_request(Start(attempt_id, None, thrift, None, 0, priority))
         self.floor.tend()
         return attempt
 
-    def step(self, ticket, step=1, company=1, after=0):
+    def step(self, attempt_id, step=1, batch_size=1, after=0):
         self.now += after
-        self.floor.on_report(Stepped(ticket, Progress(step=step, total_steps=9), Metrics(), company))
+        self.floor.on_report(Stepped(attempt_id, Progress(step=step, total_steps=9), Metrics(), batch_size))
         self.floor.tend()
 
     def started(self):
-        return [call.args[0].ticket for call in self.engine.start.call_args_list]
+        return [call.args[0].attempt_id for call in self.engine.start.call_args_list]
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_paused_job_is_handed_back_after_a_while_if_that_loses_nothing(scene, 
 
 
 def test_a_job_that_must_be_alone_leaves_before_an_urgent_one_enters(scene):
-    alone = scene.arrive("alone", thrift=Thrift.TILED)
+    alone = scene.arrive("alone", thrift=MemoryMode.TILED)
     scene.arrive("urgent", priority=1)
     assert (scene.started(), alone.stop.called) == (["alone"], True)
     scene.floor.on_left("alone"), scene.floor.tend()
@@ -75,16 +75,18 @@ def test_a_job_that_must_be_alone_leaves_before_an_urgent_one_enters(scene):
 
 def test_slow_inputs_stop_a_worker_from_taking_their_own_accounts_jobs_only(scene):
     for number, account in enumerate([7] * (floors.MOST_SLOW + 1) + [8]):
-        scene.floor.add(Mock(ticket=number, claim=Claim(Lease("job", 1), "demo", {}, "shape", Thrift.NONE, 0, account)))
+        scene.floor.add(
+            Mock(attempt_id=number, claim=Claim(Lease("job", 1), "demo", {}, "shape", MemoryMode.NONE, 0, account))
+        )
         scene.floor.seats[number].since = -floors.FETCH_SECONDS - 1
     assert (scene.floor.work(), scene.floor.is_swamped(), scene.floor.stalled_accounts()) == (None, False, {7})
 
 
 def test_stacked_jobs_share_the_time_and_a_whole_stack_may_be_publishing(scene):
-    scene.arrive("0"), scene.step("0", company=16)
+    scene.arrive("0"), scene.step("0", batch_size=16)
     attempts = [scene.arrive(str(number)) for number in range(1, 16)]
-    scene.step("1", company=16, after=8)
+    scene.step("1", batch_size=16, after=8)
     assert (scene.floor.work().room, attempts[0].deliver.call_args.args[0].metrics.gpu_seconds) == (0, 0.5)
-    for ticket in scene.started():
-        scene.floor.on_left(ticket)
+    for attempt_id in scene.started():
+        scene.floor.on_left(attempt_id)
     assert (scene.floor.work(), scene.floor.is_swamped()) == (None, False)

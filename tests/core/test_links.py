@@ -7,9 +7,9 @@ import pytest
 from botocore.config import Config
 from botocore.stub import Stubber
 
-from farm.settings import Settings
+from farm.server.settings import Settings
+from farm.server.storage.bucket import Bucket
 from farm.spec.errors import SetupError
-from farm.storage.bucket import Bucket
 
 UNUSED = {"database_url": "unused", "redis_url": "unused"}
 

@@ -3,17 +3,17 @@
 import pytest
 from alembic import command
 
-from farm.db import migrate
-from farm.db.migrate import require_migrated
-from farm.fleet import signals
-from farm.jobs import artifacts, records, transitions
-from farm.models import registry
-from farm.prepare import prepare_database
+from farm.server.db import migrate
+from farm.server.db.migrate import require_migrated
+from farm.server.fleet import autoscaling
+from farm.server.jobs import artifacts, records, transitions
+from farm.server.models import registry
+from farm.server.prepare import prepare_database
+from farm.server.storage import ledger
 from farm.spec.card import NewModel
 from farm.spec.errors import SetupError, Unavailable
 from farm.spec.request import JobRequest
-from farm.storage import ledger
-from tests.support.clerk import Clerk
+from tests.support.fake_worker import FakeWorker
 
 FIRST_RELEASE = """
 WITH account AS (INSERT INTO accounts (name, link_secret, webhook_secret) VALUES ('admin', 'a', 'b')),
@@ -32,9 +32,9 @@ UPDATE jobs SET status = 'succeeded', lease_until = NULL, finished_at = now() WH
 
 
 def test_migrating_again_keeps_jobs_keys_and_an_admins_models(site):
-    clerk = Clerk(site)
-    clerk.submit()
-    clerk.do(registry.add, NewModel(name="sdxl", source="owner/fine-tune"))
+    fake_worker = FakeWorker(site)
+    fake_worker.submit()
+    fake_worker.do(registry.add, NewModel(name="sdxl", source="owner/fine-tune"))
     tables = ["jobs", "keys", "accounts", "models"]
     before = [site.sql(f"SELECT * FROM {table} ORDER BY 1") for table in tables]
     assert prepare_database(site.db, None) is None
@@ -50,24 +50,28 @@ def test_a_queue_of_the_first_release_goes_on_and_its_workers_writes_keep_stages
     with site.db.begin() as tx:
         tx.run(FIRST_RELEASE, request=JobRequest(prompt="red", model="demo", format="mp4").model_dump_json())
     prepare_database(site.db, site.key)
-    clerk = Clerk(site)
-    ledger.sweep(site.db, clerk.bucket)
-    clerk.do(artifacts.add, "job_queued", [artifacts.Artifact("preview", 0, "held")])
-    own, listed = clerk.do(registry.get, "own"), clerk.do(records.page, 1, 9, None, model="demo")
+    fake_worker = FakeWorker(site)
+    ledger.sweep(site.db, fake_worker.bucket)
+    fake_worker.do(artifacts.add, "job_queued", [artifacts.Artifact("preview", 0, "held")])
+    own, listed = fake_worker.do(registry.get, "own"), fake_worker.do(records.page, 1, 9, None, model="demo")
     assert (own.source, own.version, own.options.fps) == ("/models/own", 3, 12)
     assert ([job["id"] for job in listed], site.sql("SELECT key FROM objects")) == (
         ["job_running", "job_queued"],
         [{"key": "held"}],
     )
-    sequel = clerk.submit(inputs={"video": "job_running"})
-    assert [getattr(clerk.do(signals.queue, 300), name) for name in ("queued", "blocked", "running")] == [1, 1, 1]
+    sequel = fake_worker.submit(inputs={"video": "job_running"})
+    assert [getattr(fake_worker.do(autoscaling.queue, 300), name) for name in ("queued", "blocked", "running")] == [
+        1,
+        1,
+        1,
+    ]
     [row] = site.sql("SELECT request FROM jobs WHERE id = %(id)s", id=sequel)
     assert not row["request"].keys() & {"loras", "previews", "compute_share"}, "an older worker would refuse it"
-    assert clerk.claim().job_id == "job_queued"
+    assert fake_worker.claim().job_id == "job_queued"
     assert site.sql("SELECT id FROM jobs WHERE status = 'queued' AND not_before <= now()") == [], "it must skip a stage"
-    clerk.do(lambda tx: tx.run(FIRST_RELEASE_SUCCEEDS))
-    assert [job["id"] for job in clerk.do(transitions.advance_stages)] == [sequel]
-    assert (clerk.claim().job_id, clerk.do(signals.queue, 300).queued) == (sequel, 0)
+    fake_worker.do(lambda tx: tx.run(FIRST_RELEASE_SUCCEEDS))
+    assert [job["id"] for job in fake_worker.do(transitions.advance_stages)] == [sequel]
+    assert (fake_worker.claim().job_id, fake_worker.do(autoscaling.queue, 300).queued) == (sequel, 0)
 
 
 def test_a_process_outlives_a_migration_that_widens_a_table_it_has_been_reading(site):
@@ -87,6 +91,6 @@ def test_a_newer_database_is_left_alone_and_an_empty_one_is_named(site):
     site.sql("UPDATE alembic_version SET version_num = '9999' RETURNING 1")
     with pytest.raises(SetupError, match="newer release"):
         prepare_database(site.db, None)
-    Clerk(site).do(lambda tx: tx.run("DROP TABLE alembic_version"))
+    FakeWorker(site).do(lambda tx: tx.run("DROP TABLE alembic_version"))
     with pytest.raises(SetupError, match="farm migrate"):
         require_migrated(site.db)

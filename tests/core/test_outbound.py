@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.rig import Receiver
-from farm.outbound import http
-from farm.outbound.policy import Policy, Refused, is_public
+from farm.server.outbound import http
+from farm.server.outbound.policy import Policy, Refused, is_public
 from farm.spec.errors import InvalidRequest
+from tests.support.harness import Receiver
 
 LOCAL = Policy(["127.0.0.1"])
 PRIVATE = """0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.1 169.254.169.254 172.16.0.1 192.0.0.8 192.168.1.1 198.18.0.1 224.0.0.1

@@ -5,11 +5,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from farm.models import presets
-from farm.models.plan import frame_rate, make_plan
-from farm.models.resolve import resolve
 from farm.spec.card import Continuation, Motion
 from farm.spec.errors import InvalidRequest
+from farm.spec.plan import frame_rate, make_plan
 from farm.spec.request import JobRequest
+from farm.spec.resolve import resolve
 
 RATES = st.sampled_from([1, 7.5, 8, 16, 23.976, 24, 25, 29.97, 60])
 SECONDS = st.floats(0.01, 40)

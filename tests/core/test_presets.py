@@ -9,7 +9,7 @@ import pytest
 
 from farm.models import presets
 from farm.spec.card import Options
-from farm_worker.pipelines.calling import SHIFT
+from farm_worker.runners.diffusers.calling import SHIFT
 
 INDEXES = {
     "wan2.2-5b": {"_class_name": "WanPipeline", "expand_timesteps": True},

@@ -3,11 +3,11 @@
 import pytest
 
 from farm.models import presets
-from farm.models.plan import make_plan
-from farm.models.resolve import resolve
 from farm.spec.card import Abilities, Continuation, Limits, Motion, Parameter, Sound
 from farm.spec.errors import InvalidRequest
+from farm.spec.plan import make_plan
 from farm.spec.request import JobRequest
+from farm.spec.resolve import resolve
 
 DEFAULTS = {"prompt": None, "negative_prompt": "ugly", "num_inference_steps": 50, "strength": 0.8}
 SIDES = {"width": 64, "height": 64}

@@ -3,11 +3,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from farm.jobs.setbacks import MOST_LOSSES, UNFIT, Standing, judge
+from farm.server.jobs.retry_policy import MOST_LOSSES, UNFIT, RetryState, judge
 from farm.spec.job import Failure
-from farm.spec.thrift import Thrift
+from farm.spec.memory_mode import MemoryMode
 
-FRESH, CAUSE = Standing(0, 0, Thrift.NONE), Failure(code="why", message="Because.")
+FRESH, CAUSE = RetryState(0, 0, MemoryMode.NONE), Failure(code="why", message="Because.")
 
 
 @given(
@@ -24,7 +24,7 @@ def test_a_job_that_never_advances_always_ends(setbacks, shared):
 
 @given(st.sampled_from(["lost", "crashed", "errored", "released"]))
 def test_an_attempt_that_advanced_is_free(setback):
-    worn = Standing(2, MOST_LOSSES - 1, Thrift.ALONE)
+    worn = RetryState(2, MOST_LOSSES - 1, MemoryMode.ALONE)
     assert judge(worn, setback, CAUSE, advanced=True, shared=False) == worn
 
 
@@ -39,4 +39,4 @@ def test_memory_is_spared_rung_by_rung():
     standing, rungs = FRESH, []
     while not (standing := judge(standing, "out_of_memory", CAUSE, advanced=False, shared=True)).failure:
         rungs.append(standing.thrift)
-    assert rungs == [Thrift.ALONE, Thrift.TILED, Thrift.OFFLOADED]
+    assert rungs == [MemoryMode.ALONE, MemoryMode.TILED, MemoryMode.OFFLOADED]

@@ -9,30 +9,30 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule, run_state_machine_as_test
 
-from farm.fleet import tallies
-from farm.jobs import checkpoints, retry, submit, transitions
-from farm.jobs.artifacts import Artifact
-from farm.jobs.lanes import READY
-from farm.jobs.submit import Intake
-from farm.outbound.policy import Policy
+from farm.server.jobs import checkpoints, retry, submit, transitions
+from farm.server.jobs.artifacts import Artifact
+from farm.server.jobs.submit import Intake
+from farm.server.outbound.policy import Policy
+from farm.server.queue import queue_counts
+from farm.server.queue.lanes import READY
+from farm.server.storage import ledger
 from farm.spec.errors import Conflict, InvalidRequest, LeaseLost
 from farm.spec.job import FINAL, Failure, Metrics, Progress
-from farm.storage import ledger
-from tests.support.clerk import FACTS, Clerk
+from tests.support.fake_worker import FACTS, FakeWorker
 
 CAUSE = Failure(code="test", message="Something went wrong.")
 WEBHOOK = {"url": "http://127.0.0.1:9/"}
 
 
 def machine_for(site):
-    clerk = Clerk(site)
+    fake_worker = FakeWorker(site)
 
     class Jobs(RuleBasedStateMachine):
         jobs, leases = Bundle("jobs"), Bundle("leases")
 
         def __init__(self):
             super().__init__()
-            clerk.do(lambda tx: tx.run("DELETE FROM deliveries; DELETE FROM jobs"))
+            fake_worker.do(lambda tx: tx.run("DELETE FROM deliveries; DELETE FROM jobs"))
             self.status, self.holder, self.priority, self.fraction, self.objects = {}, {}, {}, {}, 0
             self.source, self.successor = {}, {}
 
@@ -59,7 +59,7 @@ def machine_for(site):
             """Returns whether it went through, which it must do exactly when the lease is the live one."""
             before = self.actual()
             try:
-                clerk.do(change, lease, *args, **kwargs)
+                fake_worker.do(change, lease, *args, **kwargs)
             except LeaseLost:
                 assert self.holder.get(lease.job_id) != lease
                 assert self.actual() == before
@@ -69,36 +69,36 @@ def machine_for(site):
 
         def artifact(self, lease, role, part=0):
             self.objects += 1
-            clerk.do(ledger.record, key := f"{lease.job_id}/{self.objects}", lease.job_id, lease.attempt)
+            fake_worker.do(ledger.record, key := f"{lease.job_id}/{self.objects}", lease.job_id, lease.attempt)
             return Artifact(role, part, key, FACTS)
 
         @rule(target=jobs, priority=st.integers(-1, 1))
         def submit(self, priority):
-            return self.add(clerk.submit(priority=priority, webhook=WEBHOOK), priority, None)
+            return self.add(fake_worker.submit(priority=priority, webhook=WEBHOOK), priority, None)
 
         @rule(target=jobs, source=jobs)
         def submit_a_stage(self, source):
             with suppress(InvalidRequest):
-                return self.add(clerk.submit(inputs={"video": source}, webhook=WEBHOOK), 0, source)
+                return self.add(fake_worker.submit(inputs={"video": source}, webhook=WEBHOOK), 0, source)
             assert self.status[source] in ("failed", "canceled")
             return multiple()
 
         @rule(job=jobs, priority=st.integers(-1, 1))
         def reprioritise(self, job, priority):
             with suppress(Conflict):
-                clerk.do(submit.reprioritise, clerk.caller, job, priority)
+                fake_worker.do(submit.reprioritise, fake_worker.caller, job, priority)
                 self.priority[job] = priority
             assert self.priority[job] == priority or self.status[job] != "queued"
 
         @rule()
         def fold(self):
-            clerk.do(tallies.fold)
+            fake_worker.do(queue_counts.fold)
 
         @rule(target=leases)
         def claim(self):
             site.sql(f"UPDATE jobs SET not_before = now() WHERE {READY} RETURNING id")
             queued = [job for job, status in self.status.items() if status == "queued" and not self.is_blocked(job)]
-            lease = clerk.claim()
+            lease = fake_worker.claim()
             assert (lease and lease.job_id) == max(queued, key=self.priority.get, default=None)
             if lease is None:
                 return multiple()
@@ -108,7 +108,7 @@ def machine_for(site):
         @rule(lease=leases, fraction=st.floats(0, 0.99))
         def renew(self, lease, fraction):
             before = self.actual()
-            lost = clerk.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(fraction=fraction))], 60)
+            lost = fake_worker.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(fraction=fraction))], 60)
             assert lost == [lease] * (self.holder.get(lease.job_id) != lease)
             assert (self.actual() == before) == bool(lost)
 
@@ -143,19 +143,19 @@ def machine_for(site):
                 "UPDATE jobs SET lease_until = '2000-01-01' WHERE id = %(id)s AND status = 'running' RETURNING id",
                 id=job,
             )
-            assert [row["id"] for row in clerk.do(transitions.expire_leases, 0)] == [job] * (job in self.holder)
+            assert [row["id"] for row in fake_worker.do(transitions.expire_leases, 0)] == [job] * (job in self.holder)
             if job in self.holder:
                 self.move(job, "queued")
 
         @rule(job=jobs)
         def cancel(self, job):
-            clerk.do(transitions.cancel, clerk.caller.account_id, job)
+            fake_worker.do(transitions.cancel, fake_worker.caller.account_id, job)
             self.move(job, self.status[job] if self.status[job] in FINAL else "canceled")
 
         @rule(job=jobs)
         def run_out_of_time(self, job):
             site.sql("UPDATE jobs SET deadline_at = '2000-01-01' WHERE id = %(id)s RETURNING id", id=job)
-            clerk.do(transitions.fail_overdue)
+            fake_worker.do(transitions.fail_overdue)
             self.move(job, self.status[job] if self.status[job] in FINAL else "failed")
 
         @rule(target=jobs, job=jobs)
@@ -164,7 +164,9 @@ def machine_for(site):
             while self.is_blocked(job) and source in self.successor:
                 source = self.successor[source]
             with suppress(Conflict, InvalidRequest):
-                new = clerk.do(retry.job, Intake(Policy(["127.0.0.1"]), None, None), clerk.caller, job)[0]["id"]
+                new = fake_worker.do(retry.job, Intake(Policy(["127.0.0.1"]), None, None), fake_worker.caller, job)[0][
+                    "id"
+                ]
                 assert self.status[job] in ("failed", "canceled")
                 self.successor[job] = new
                 return self.add(new, self.priority[job], source)
@@ -207,15 +209,15 @@ def test_every_order_of_events_keeps_the_promises(site):
     run_state_machine_as_test(machine_for(site), settings=settings(max_examples=100, stateful_step_count=40))
 
 
-def test_the_database_itself_refuses_to_reopen_a_job(desk):
-    (clerk := Clerk(desk)).submit()
-    clerk.finish()
+def test_the_database_itself_refuses_to_reopen_a_job(api_only):
+    (fake_worker := FakeWorker(api_only)).submit()
+    fake_worker.finish()
     with pytest.raises(psycopg.errors.RaiseException, match="final"):
-        desk.sql("UPDATE jobs SET status = 'queued', finished_at = NULL RETURNING id")
+        api_only.sql("UPDATE jobs SET status = 'queued', finished_at = NULL RETURNING id")
 
 
-def test_leases_get_a_period_to_renew_after_postgres_starts(desk):
-    (clerk := Clerk(desk)).submit()
-    clerk.claim(lease_seconds=0)
-    assert clerk.do(transitions.expire_leases, 86400) == []
-    assert len(clerk.do(transitions.expire_leases, 0)) == 1
+def test_leases_get_a_period_to_renew_after_postgres_starts(api_only):
+    (fake_worker := FakeWorker(api_only)).submit()
+    fake_worker.claim(lease_seconds=0)
+    assert fake_worker.do(transitions.expire_leases, 86400) == []
+    assert len(fake_worker.do(transitions.expire_leases, 0)) == 1

@@ -7,34 +7,34 @@ from email.utils import formatdate
 import pytest
 from standardwebhooks.webhooks import WebhookVerificationError
 
-from bench.rig import Receiver, until
-from farm.jobs import checkpoints
+from farm.server.jobs import checkpoints
+from farm.server.webhooks.courier import Courier
+from farm.server.webhooks.schedule import next_wait
 from farm.spec.job import Progress
-from farm.webhooks.courier import Courier
-from farm.webhooks.schedule import next_wait
-from tests.support.clerk import Clerk
+from tests.support.fake_worker import FakeWorker
+from tests.support.harness import Receiver, until
 
 
 class Post:
-    def __init__(self, desk):
-        self.desk, self.clerk = desk, Clerk(desk)
-        self.courier = Courier(desk.settings, desk.db, self.clerk.bucket)
+    def __init__(self, api_only):
+        self.api_only, self.fake_worker = api_only, FakeWorker(api_only)
+        self.courier = Courier(api_only.settings, api_only.db, self.fake_worker.bucket)
 
     def finished_job(self, url):
-        job = self.clerk.submit(webhook={"url": url})
-        self.clerk.finish()
+        job = self.fake_worker.submit(webhook={"url": url})
+        self.fake_worker.finish()
         return job
 
     def log(self, job):
-        return self.desk.client.request("GET", f"/v1/jobs/{job}/deliveries")["data"]
+        return self.api_only.client.request("GET", f"/v1/jobs/{job}/deliveries")["data"]
 
     def until(self, condition):
         return until(lambda: [self.courier.dispatch(), condition()][1], 30, 0.005)
 
 
 @pytest.fixture
-def post(desk):
-    return Post(desk)
+def post(api_only):
+    return Post(api_only)
 
 
 def test_a_refused_delivery_is_retried_under_one_id_logged_and_can_be_repeated(post):
@@ -44,7 +44,7 @@ def test_a_refused_delivery_is_retried_under_one_id_logged_and_can_be_repeated(p
         post.until(lambda: post.log(job)[0]["status"] == "delivered")
         [delivery] = post.log(job)
         assert [tried["status_code"] for tried in delivery["tries"]] == [500, 204]
-        post.desk.client.request("POST", f"/v1/deliveries/{delivery['id']}/redeliver")
+        post.api_only.client.request("POST", f"/v1/deliveries/{delivery['id']}/redeliver")
         post.until(lambda: not statuses)
     assert [headers["webhook-id"] for headers, _, _ in receiver.posts] == [delivery["id"]] * 3
 
@@ -57,7 +57,7 @@ def test_the_receivers_answer_is_honoured(post, status, headers, outcome, least_
     with Receiver(lambda request: request.reply(status, **headers)) as receiver:
         job = post.finished_job(receiver.url)
         post.until(lambda: post.log(job)[0]["tries"])
-    [row] = post.desk.sql("SELECT status, extract(epoch FROM due_at - now()) AS wait FROM deliveries")
+    [row] = post.api_only.sql("SELECT status, extract(epoch FROM due_at - now()) AS wait FROM deliveries")
     assert (row["status"], len(receiver.posts)) == (outcome, 1)
     assert row["wait"] is None if least_wait is None else row["wait"] > least_wait
 
@@ -73,12 +73,12 @@ def test_retries_spread_over_about_three_days():
 
 
 def test_both_secrets_verify_during_a_rotation_and_only_the_new_one_after(post, receiver):
-    old = post.desk.client.request("GET", "/v1/webhooks/secret")["secret"]
-    new = post.desk.client.request("POST", "/v1/webhooks/secret/rotate")["secret"]
+    old = post.api_only.client.request("GET", "/v1/webhooks/secret")["secret"]
+    new = post.api_only.client.request("POST", "/v1/webhooks/secret/rotate")["secret"]
     post.finished_job(receiver.url)
     post.until(lambda: receiver.posts)
     assert receiver.events(old) == receiver.events(new)
-    newest = post.desk.client.request("POST", "/v1/webhooks/secret/rotate", json={"grace_seconds": 0})["secret"]
+    newest = post.api_only.client.request("POST", "/v1/webhooks/secret/rotate", json={"grace_seconds": 0})["secret"]
     receiver.posts.clear()
     post.finished_job(receiver.url)
     post.until(lambda: receiver.posts)
@@ -90,14 +90,14 @@ def test_both_secrets_verify_during_a_rotation_and_only_the_new_one_after(post, 
 def test_progress_is_throttled_and_never_follows_the_final_event(post):
     release = threading.Event()
     with Receiver(lambda request: not release.wait(20)) as receiver:
-        post.clerk.submit(webhook={"url": receiver.url, "events": ["job.progress", "job.succeeded"]})
-        lease = post.clerk.claim()
+        post.fake_worker.submit(webhook={"url": receiver.url, "events": ["job.progress", "job.succeeded"]})
+        lease = post.fake_worker.claim()
         for step in range(1, 20):
-            post.clerk.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=step))], 60)
+            post.fake_worker.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=step))], 60)
             post.courier.dispatch()
-        post.desk.sql("UPDATE jobs SET announced_at = NULL RETURNING id")
-        post.clerk.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=20))], 60)
-        post.clerk.finish(lease)
+        post.api_only.sql("UPDATE jobs SET announced_at = NULL RETURNING id")
+        post.fake_worker.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=20))], 60)
+        post.fake_worker.finish(lease)
         assert not post.courier.dispatch(), "the final event must wait for the one in flight"
         release.set()
         post.until(lambda: len(receiver.posts) == 2)
@@ -115,13 +115,13 @@ def test_a_receiver_that_hangs_delays_no_other(post, receiver):
             post.finished_job(f"{stuck.url}/hook/{number}")
         post.finished_job(receiver.url)
         post.until(lambda: receiver.posts)
-        assert post.desk.sql("SELECT id FROM deliveries WHERE failures > 0") == []
+        assert post.api_only.sql("SELECT id FROM deliveries WHERE failures > 0") == []
         release.set()
         post.until(lambda: len(stuck.posts) == 40)
 
 
 def test_the_final_event_outlives_a_deleted_job(post, receiver):
-    job = post.clerk.submit(webhook={"url": receiver.url})
-    post.desk.client.request("DELETE", f"/v1/jobs/{job}")
+    job = post.fake_worker.submit(webhook={"url": receiver.url})
+    post.api_only.client.request("DELETE", f"/v1/jobs/{job}")
     post.until(lambda: receiver.posts)
     assert [(event["type"], event["data"]["id"]) for event in receiver.events()] == [("job.canceled", job)]

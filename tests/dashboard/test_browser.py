@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
-from bench.rig import until
-from farm.jobs import transitions
+from farm.server.jobs import transitions
 from farm.spec.job import Failure
 from tests.support import clips
-from tests.support.clerk import Clerk
+from tests.support.fake_worker import FakeWorker
+from tests.support.harness import until
 from tests.support.visitor import render, sign_in
 
 MARKUP = '<img src=x onerror="console.error(1)"></textarea>'
@@ -87,8 +87,8 @@ def test_the_player_follows_a_long_job_as_it_renders(page, farm):
         farm.client.cancel(job)
 
 
-def test_the_form_follows_the_model_and_points_at_a_mistake(page, desk, complaints):
-    sign_in(page, desk)
+def test_the_form_follows_the_model_and_points_at_a_mistake(page, api_only, complaints):
+    sign_in(page, api_only)
     page.get_by_label("Prompt", exact=True).fill("kept")
     page.get_by_label("Model").select_option("sdxl")
     page.get_by_label("Width").fill("9000")
@@ -97,21 +97,21 @@ def test_the_form_follows_the_model_and_points_at_a_mistake(page, desk, complain
     expect(page.get_by_label("Width")).to_be_focused()
     assert "422" in complaints.pop()
     page.get_by_label("Width").fill("512")
-    job = render(page, desk)
+    job = render(page, api_only)
     assert (job.model, job.request["prompt"], job.request["width"]) == ("sdxl", "kept", 512)
 
 
-def test_the_queue_is_live_and_jobs_are_canceled_retried_and_deleted(page, desk):
-    clerk = Clerk(desk)
-    first, second = clerk.submit(), clerk.submit()
-    sign_in(page, desk)
-    page.goto(f"{desk.url}/queue")
-    lease, third = clerk.claim(), clerk.submit(inputs={"video": first})
+def test_the_queue_is_live_and_jobs_are_canceled_retried_and_deleted(page, api_only):
+    fake_worker = FakeWorker(api_only)
+    first, second = fake_worker.submit(), fake_worker.submit()
+    sign_in(page, api_only)
+    page.goto(f"{api_only.url}/queue")
+    lease, third = fake_worker.claim(), fake_worker.submit(inputs={"video": first})
     expect(page.locator(f'[data-key="{third}"]')).to_contain_text(f"waits for the output of {first}")
     expect(page.locator(f'[data-key=Rendering] [data-key="{first}"]')).to_be_visible()
     page.locator(f'[data-key="{second}"]').get_by_role("button", name="Cancel").click()
     expect(page.locator(f'[data-key="{second}"]')).to_contain_text("Canceled")
-    clerk.do(transitions.fail, lease, Failure(code="render_failed", message=MARKUP))
+    fake_worker.do(transitions.fail, lease, Failure(code="render_failed", message=MARKUP))
     expect(page.locator(f'[data-key="{first}"]')).to_contain_text(MARKUP)
 
     page.locator(f'[data-key="{first}"]').click()
@@ -119,7 +119,7 @@ def test_the_queue_is_live_and_jobs_are_canceled_retried_and_deleted(page, desk)
     page.get_by_role("link", name=first).click()
     page.get_by_role("button", name="Delete").click()
     page.wait_for_url("**/gallery")
-    assert desk.sql("SELECT status, retry_of FROM jobs ORDER BY seq") == [
+    assert api_only.sql("SELECT status, retry_of FROM jobs ORDER BY seq") == [
         {"status": "canceled", "retry_of": None},
         {"status": "failed", "retry_of": None},
         {"status": "queued", "retry_of": first},
@@ -140,10 +140,10 @@ def test_an_admin_drains_a_worker_and_wakes_it(page, farm):
         farm.http.post(f"/v1/workers/{worker['id']}/wake", headers={"Prefer": "wait=30"})
 
 
-def test_no_page_is_wider_than_a_phone(page, desk):
-    job = desk.client.submit("w" * 3000, negative_prompt="w" * 3000, metadata={"w" * 200: "w" * 200})
+def test_no_page_is_wider_than_a_phone(page, api_only):
+    job = api_only.client.submit("w" * 3000, negative_prompt="w" * 3000, metadata={"w" * 200: "w" * 200})
     page.set_viewport_size({"width": 340, "height": 700})
-    sign_in(page, desk)
+    sign_in(page, api_only)
     for path in ("", f"?like={job.id}", "queue", "gallery?status=", f"jobs/{job.id}", "workers"):
-        page.goto(f"{desk.url}/{path}")
+        page.goto(f"{api_only.url}/{path}")
         assert page.evaluate("document.documentElement.scrollWidth") == 340, path

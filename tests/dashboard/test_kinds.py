@@ -8,59 +8,59 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.numpy import save
 
-from bench.rig import until
 from tests.support.exhibits import CARDS, Curator, picture, silence
+from tests.support.harness import until
 from tests.support.visitor import render, sign_in, signed_in
 
 
 @pytest.fixture
-def curator(desk):
-    """Other tests share the desk, and expect its usual models."""
-    (made := Curator(desk)).add_models()
+def curator(api_only):
+    """Other tests share the API, and expect its usual models."""
+    (made := Curator(api_only)).add_models()
     yield made
     made.do(lambda tx: tx.run("DELETE FROM jobs; DELETE FROM loras"))
     for name in CARDS:
-        desk.http.delete(f"/v1/models/{name}").raise_for_status()
+        api_only.http.delete(f"/v1/models/{name}").raise_for_status()
 
 
-def add_lora(desk, name, part):
+def add_lora(api_only, name, part):
     content = save({"a.lora_A.weight": np.zeros(1, np.float32)})
-    desk.http.put(f"/v1/weights/{(digest := hashlib.sha256(content).hexdigest())}", content=content)
-    desk.http.post("/v1/loras", json={"name": name, part: [digest]}).raise_for_status()
+    api_only.http.put(f"/v1/weights/{(digest := hashlib.sha256(content).hexdigest())}", content=content)
+    api_only.http.post("/v1/loras", json={"name": name, part: [digest]}).raise_for_status()
 
 
 def widths(page, selector):
     return page.locator(selector).evaluate_all("pictures => pictures.map(picture => picture.naturalWidth)")
 
 
-def test_each_kind_of_output_is_shown_as_what_it_is(page, desk, curator):
+def test_each_kind_of_output_is_shown_as_what_it_is(page, api_only, curator):
     pictures = curator.finished("canvas", "png", picture(), n=3, width=256, height=256)
     sound = curator.finished("choir", "wav", silence(), seconds=1, sample_rate=8000)
     files = [curator.finished("demo", "frames", b"zip"), curator.finished("canvas", "latents", b"tensors")]
-    sign_in(page, desk)
+    sign_in(page, api_only)
     until(lambda: widths(page, ".tile img") == [256, 256])
     assert page.locator(".tile .tags").all_inner_texts() == ["latents", "frames", "1 s", "\u00d7 3"]
 
-    page.goto(f"{desk.url}/jobs/{pictures}")
+    page.goto(f"{api_only.url}/jobs/{pictures}")
     assert (widths(page, ".screen img"), page.get_by_role("link", name="Download").count()) == ([256] * 3, 3)
-    page.goto(f"{desk.url}/jobs/{sound}")
+    page.goto(f"{api_only.url}/jobs/{sound}")
     until(lambda: page.locator("audio").evaluate("audio => audio.duration") == 1)
     for job_id, suffix, posters in zip(files, (".zip", ".safetensors"), ([256], []), strict=True):
-        page.goto(f"{desk.url}/jobs/{job_id}")
+        page.goto(f"{api_only.url}/jobs/{job_id}")
         with page.expect_download() as download:
             page.get_by_role("link", name="Download").click()
         assert (download.value.suggested_filename, widths(page, ".screen img")) == (job_id + suffix, posters)
 
     lease = curator.begin(model="canvas", previews=1)
-    page.goto(f"{desk.url}/jobs/{lease.job_id}")
+    page.goto(f"{api_only.url}/jobs/{lease.job_id}")
     curator.preview(lease)
     until(lambda: widths(page, ".screen img") == [256])
 
 
-def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, desk, curator):
-    add_lora(desk, "ink", "file")
-    add_lora(desk, "two-part", "high")
-    sign_in(page, desk)
+def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, api_only, curator):
+    add_lora(api_only, "ink", "file")
+    add_lora(api_only, "two-part", "high")
+    sign_in(page, api_only)
     page.get_by_label("Model").select_option("choir")
     expect(page.locator(".lora, [name=size]")).to_have_count(0)
     assert (page.get_by_label("Seconds").get_attribute("placeholder"), page.get_by_label("Width").count()) == ("1", 0)
@@ -81,19 +81,19 @@ def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, desk,
         page.get_by_label(label, exact=True).set_input_files(
             {"name": "a", "mimeType": "image/png", "buffer": picture()}
         )
-    asked = render(page, desk).request
+    asked = render(page, api_only).request
     assert asked["params"] == {"eta": 0.25, "prompt_2": "true", "sigmas": [1, 0.5], "use_karras": True}
     assert (asked["prompt"], asked["loras"]) == ("\n7", [{"name": "ink", "scale": 0.5}])
     assert (asked["format"], asked["quality"], list(asked["inputs"])) == ("latents", "exact", ["image", "mask_image"])
 
     page.get_by_role("link", name="Use settings").click()
-    assert render(page, desk).request == asked
+    assert render(page, api_only).request == asked
 
 
-def test_the_gallery_pages_through_every_job_once(desk):
-    made = desk.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}] * 65}).json()["jobs"]
+def test_the_gallery_pages_through_every_job_once(api_only):
+    made = api_only.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}] * 65}).json()["jobs"]
     seen, addresses = [], ["gallery?status=queued"]
-    with signed_in(desk) as visitor:
+    with signed_in(api_only) as visitor:
         while addresses:
             text = visitor.get(addresses[0].replace("&amp;", "&")).text
             seen += re.findall(r'href="jobs/(\w+)"', text)

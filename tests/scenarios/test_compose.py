@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
-from bench.rig import Processes, until
 from farm import Client
-from farm.local import identity, postgres, programs
-from farm.local.children import Program
+from farm.cli.local import identity, postgres, programs
+from farm.cli.local.children import Program
 from tests.support import clips
+from tests.support.harness import Processes, until
 
 ROOT = Path(__file__).parents[2]
 
@@ -107,12 +107,12 @@ def test_the_services_refuse_to_start_without_secrets_and_make_a_clip_with_them(
         running.children.close()
 
 
-def test_replicas_that_share_a_lock_folder_take_one_gpu_each(desk, tmp_path):
+def test_replicas_that_share_a_lock_folder_take_one_gpu_each(api_only, tmp_path):
     command = [sys.executable, "-m", "farm", "worker", "--gpu-locks", str(tmp_path / "locks")]
     running = Processes(tmp_path)
 
     def gpu_of(name):
-        running.launch(Program(name, command, options={"env": desk.environment()}))
+        running.launch(Program(name, command, options={"env": api_only.environment()}))
         return until(lambda: "farm_worker" in (line := running.process(name).cmdline()) and line)[-1]
 
     try:

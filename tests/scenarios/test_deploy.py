@@ -8,15 +8,15 @@ from pathlib import Path
 import psutil
 import yaml
 
-from bench.rig import Processes, until
+from farm.cli.local.children import Program
 from farm.cli.roles import COMMANDS
-from farm.local.children import Program
-from farm.settings import Settings
+from farm.server.settings import Settings
+from tests.support.harness import Processes, until
 
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
 
 
-def test_the_manifests_name_real_commands_settings_routes_and_fields(desk):
+def test_the_manifests_name_real_commands_settings_routes_and_fields(api_only):
     files = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
     found = [document for name in files for document in yaml.safe_load_all((FOLDER / name).read_text())]
     pods = {
@@ -28,19 +28,19 @@ def test_the_manifests_name_real_commands_settings_routes_and_fields(desk):
         assert container["command"][1] in {command.name for command in COMMANDS}
         assert {variable["name"][5:].lower() for variable in container.get("env", [])} <= Settings.model_fields.keys()
     for probe in ("readinessProbe", "livenessProbe"):
-        assert desk.http.get(pods["farm-api"]["containers"][0][probe]["httpGet"]["path"]).is_success
+        assert api_only.http.get(pods["farm-api"]["containers"][0][probe]["httpGet"]["path"]).is_success
 
     [scaler] = [each["spec"] for each in found if each["kind"] == "ScaledObject"]
     asked = scaler["triggers"][0]["metadata"]
-    key = desk.client.request("POST", "/v1/keys", json={"name": "autoscaler"})["key"]
-    desk.client.submit("red")
-    reply = desk.http.get(asked["url"].partition(":8700")[2], headers={"Authorization": f"Bearer {key}"})
+    key = api_only.client.request("POST", "/v1/keys", json={"name": "autoscaler"})["key"]
+    api_only.client.submit("red")
+    reply = api_only.http.get(asked["url"].partition(":8700")[2], headers={"Authorization": f"Bearer {key}"})
     assert (reply.json()[asked["valueLocation"]], scaler["scaleTargetRef"]["name"] in pods) == (1, True)
 
 
-def test_one_command_runs_a_worker_for_each_card_and_replaces_one_that_dies(desk, tmp_path):
+def test_one_command_runs_a_worker_for_each_card_and_replaces_one_that_dies(api_only, tmp_path):
     command = [sys.executable, "-m", "farm", "worker", "--gpus", "0,1", "--models", "demo"]
-    (running := Processes(tmp_path)).launch(Program("crew", command, options={"env": desk.environment()}))
+    (running := Processes(tmp_path)).launch(Program("crew", command, options={"env": api_only.environment()}))
     crew = running.process("crew")
 
     def cards():

@@ -11,12 +11,12 @@ import sys
 import psutil
 import pytest
 
-from bench.rig import until
 from farm import Client
-from farm.local import identity, programs
-from farm.local.folder import Folder
+from farm.cli.local import identity, programs
+from farm.cli.local.folder import Folder
 from farm.spec.errors import SetupError
 from tests.support import clips
+from tests.support.harness import until
 
 FARM = [sys.executable, "-m", "farm"]
 
@@ -132,13 +132,13 @@ def test_a_failed_install_or_an_unknown_platform_names_the_remedy(tmp_path, monk
         (["jobs", "get", "job_0"], "no such job"),
     ],
 )
-def test_a_mistake_gets_a_message_and_makes_no_job(desk, arguments, words):
-    done = run(*arguments, env=desk.environment())
+def test_a_mistake_gets_a_message_and_makes_no_job(api_only, arguments, words):
+    done = run(*arguments, env=api_only.environment())
     assert (done.returncode > 0, words in done.stderr, "Traceback" in done.stderr) == (True, True, False), done.stderr
-    assert desk.sql("SELECT id FROM jobs") == []
+    assert api_only.sql("SELECT id FROM jobs") == []
 
 
-def test_on_windows_the_client_works_and_farm_up_names_the_remedy(desk):
+def test_on_windows_the_client_works_and_farm_up_names_the_remedy(api_only):
     script = """import sys, click, httpx2, rich.console
 sys.modules.update(fcntl=None, resource=None, pwd=None, celery=None, psycopg=None, torch=None)
 import farm.cli.connect, types
@@ -146,11 +146,11 @@ farm.cli.connect.sys = types.SimpleNamespace(platform="win32")
 farm.cli.main()"""
     for command, words in [(["models", "list"], "demo (default)"), (["up"], "Use WSL 2")]:
         done = subprocess.run(
-            [sys.executable, "-c", script, *command], env=desk.environment(), capture_output=True, text=True
+            [sys.executable, "-c", script, *command], env=api_only.environment(), capture_output=True, text=True
         )
         assert words in done.stdout + done.stderr
 
 
-def test_a_prompt_stays_text_in_a_table(desk):
-    desk.client.submit("[bold]red[/] \x1b[2J")
-    assert "[bold]red[/]  [2J" in run("jobs", "list", env=desk.environment(COLUMNS=200)).stdout
+def test_a_prompt_stays_text_in_a_table(api_only):
+    api_only.client.submit("[bold]red[/] \x1b[2J")
+    assert "[bold]red[/]  [2J" in run("jobs", "list", env=api_only.environment(COLUMNS=200)).stdout

@@ -5,8 +5,8 @@ import signal
 import psutil
 import pytest
 
-from bench.rig import Site, until
 from tests.support import clips, faulty, tiny
+from tests.support.harness import Site, until
 
 
 @pytest.fixture(scope="module")

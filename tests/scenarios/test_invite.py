@@ -13,12 +13,12 @@ import pytest
 import redis
 from dotenv import dotenv_values
 
-from bench.rig import until
-from farm.local.children import Program
-from farm.settings import Settings
+from farm.cli.local.children import Program
+from farm.server.settings import Settings
+from farm.server.storage.bucket import Bucket
 from farm.spec.errors import NotFound, SetupError
-from farm.storage.bucket import Bucket
 from tests.support import clips
+from tests.support.harness import until
 
 HOST = "127.0.0.2"
 ISOLATE = ["unshare", "--user", "--map-root-user", "--net"]
@@ -98,12 +98,12 @@ def test_an_invited_worker_renders_from_another_network_until_it_is_revoked(site
         listener.close()
 
 
-def test_an_invite_holds_none_of_the_farms_secrets_and_cant_administer_it(desk, tmp_path):
-    invite_id, env = invite(desk, tmp_path / "worker.env")
-    own = desk.servers.identity
-    for secret in (desk.key, own.postgres_password, own.valkey_password, own.s3_secret_key, own.garage_admin_token):
+def test_an_invite_holds_none_of_the_farms_secrets_and_cant_administer_it(api_only, tmp_path):
+    invite_id, env = invite(api_only, tmp_path / "worker.env")
+    own = api_only.servers.identity
+    for secret in (api_only.key, own.postgres_password, own.valkey_password, own.s3_secret_key, own.garage_admin_token):
         assert secret not in str(env)
-    assert urlsplit(env["FARM_DATABASE_URL"]).password not in str(desk.sql("SELECT * FROM invites"))
+    assert urlsplit(env["FARM_DATABASE_URL"]).password not in str(api_only.sql("SELECT * FROM invites"))
     bucket = Bucket(Settings(**{name[5:].lower(): value for name, value in env.items()}))
     bucket.check()
     with psycopg.connect(env["FARM_DATABASE_URL"], autocommit=True) as db, redis.from_url(env["FARM_REDIS_URL"]) as bus:
@@ -128,8 +128,8 @@ def test_an_invite_holds_none_of_the_farms_secrets_and_cant_administer_it(desk, 
             with pytest.raises(redis.exceptions.NoPermissionError):
                 bus.execute_command(*command.split())
 
-        assert [found["id"] for found in desk.client.request("GET", "/v1/invites")["data"]] == [invite_id]
-        desk.client.request("DELETE", f"/v1/invites/{invite_id}")
+        assert [found["id"] for found in api_only.client.request("GET", "/v1/invites")["data"]] == [invite_id]
+        api_only.client.request("DELETE", f"/v1/invites/{invite_id}")
         with pytest.raises(psycopg.OperationalError):
             db.execute("SELECT 1")
         with pytest.raises(redis.RedisError):
@@ -139,4 +139,4 @@ def test_an_invite_holds_none_of_the_farms_secrets_and_cant_administer_it(desk, 
     with pytest.raises(SetupError):
         bucket.check()
     with pytest.raises(NotFound):
-        desk.client.request("DELETE", f"/v1/invites/{invite_id}")
+        api_only.client.request("DELETE", f"/v1/invites/{invite_id}")

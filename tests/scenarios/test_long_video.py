@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bench.rig import Receiver, until
 from farm.models.presets import DEMO_FOLDER
 from tests.support import clips
+from tests.support.harness import Receiver, until
 
 QUICK = {"num_inference_steps": 6, "seed": 2}
 SCENES = [("red", "circle", "left"), ("red", "circle", "up"), ("blue", "square", "right")]

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from bench.rig import Servers, Site, until
+from tests.support.harness import Servers, Site, until
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +71,8 @@ def test_no_log_holds_a_secret(exposed):
         ({"redis_url": ""}, "FARM_REDIS_URL"),
     ],
 )
-def test_wrong_settings_stop_a_role_with_the_remedy(desk, settings, remedy):
+def test_wrong_settings_stop_a_role_with_the_remedy(api_only, settings, remedy):
     command = [sys.executable, "-m", "farm", "keeper"]
-    done = subprocess.run(command, env=desk.environment(**settings), capture_output=True, text=True, timeout=60)
+    done = subprocess.run(command, env=api_only.environment(**settings), capture_output=True, text=True, timeout=60)
     assert (done.returncode, remedy in done.stderr, "Traceback" in done.stderr) == (1, True, False), done.stderr
     assert "hush" not in done.stderr

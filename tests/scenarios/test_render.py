@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bench.rig import until
 from farm.models.presets import DEMO_FOLDER
 from tests.support import clips, tiny
+from tests.support.harness import until
 
 DDPM = "google/ddpm-cifar10-32"
 PROMPT = "a red circle moving left"

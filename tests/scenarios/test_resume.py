@@ -5,9 +5,9 @@ import signal
 import numpy as np
 import pytest
 
-from bench.rig import until
 from farm.models.presets import DEMO_FOLDER
 from tests.support import clips
+from tests.support.harness import until
 
 STEPS = 160
 JOB = {

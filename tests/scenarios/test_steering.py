@@ -7,8 +7,8 @@ import threading
 import httpx2
 import pytest
 
-from bench.rig import Receiver, until
 from tests.support import clips, tiny
+from tests.support.harness import Receiver, until
 
 PROMPT = "a red circle moving left"
 EXACT = {"prompt": PROMPT, "seed": 1, "quality": "exact", "format": "frames", "num_inference_steps": 40}

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.shots import names
-from farm.shots.shot import read
+from farm.cli.shots import names
+from farm.cli.shots.shot import read
 from farm.spec.errors import InvalidRequest
 
 CLEAN = [

@@ -48,26 +48,26 @@ def test_a_second_run_renders_only_what_is_missing_or_changed(farm, tmp_path):
     assert (out / "__up.mp4").read_text() == "graded by hand"
 
 
-def test_a_run_takes_up_the_jobs_of_the_last_and_retries_those_that_ended_badly(desk, tmp_path):
+def test_a_run_takes_up_the_jobs_of_the_last_and_retries_those_that_ended_badly(api_only, tmp_path):
     shots = write(tmp_path / "shots.csv", "prompt", "red", "red", "blue")
 
     def jobs(*options):
-        return [result["job"] for result in said(desk, "submit", shots, *options)]
+        return [result["job"] for result in said(api_only, "submit", shots, *options)]
 
     first = jobs()
     assert (len(set(first)), jobs()) == (3, first)
     for _ in range(2):
-        desk.client.cancel(lost := jobs()[1])
+        api_only.client.cancel(lost := jobs()[1])
         now = jobs()
-        assert (now[::2], desk.client.get(now[1]).retry_of) == (first[::2], lost)
-    assert len(desk.sql("SELECT id FROM jobs WHERE status = 'queued'")) == 3
+        assert (now[::2], api_only.client.get(now[1]).retry_of) == (first[::2], lost)
+    assert len(api_only.sql("SELECT id FROM jobs WHERE status = 'queued'")) == 3
     assert not set(jobs("--fresh")) & set(now)
 
 
-def test_a_row_that_the_farm_refuses_is_named_and_nothing_is_submitted(desk, tmp_path):
+def test_a_row_that_the_farm_refuses_is_named_and_nothing_is_submitted(api_only, tmp_path):
     shots = write(tmp_path / "shots.csv", "My shots", "prompt;width", "red;128", "", "blue;64")
-    assert "shots.csv, row 5: width: demo can't draw" in run(desk, "submit", shots, "-o", "out", code=2).stderr
-    assert desk.sql("SELECT id FROM jobs") == []
+    assert "shots.csv, row 5: width: demo can't draw" in run(api_only, "submit", shots, "-o", "out", code=2).stderr
+    assert api_only.sql("SELECT id FROM jobs") == []
 
 
 def test_a_failed_shot_sets_the_exit_code_and_the_others_are_saved(farm, tmp_path):

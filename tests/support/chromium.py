@@ -10,7 +10,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from farm.local.programs import default_prefix
+from farm.cli.local.programs import default_prefix
 
 NAMES = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable"]
 # It looks up no name, and so reaches nothing but the farm under test.

@@ -5,12 +5,13 @@ import wave
 
 from PIL import Image
 
-from farm.jobs import artifacts, transitions
-from farm.jobs.lease import Lease
-from farm.models import presets, registry
+from farm.models import presets
+from farm.server.jobs import artifacts, transitions
+from farm.server.jobs.lease import Lease
+from farm.server.models import registry
 from farm.spec.card import NewModel, Parameter, Sound
 from farm.spec.job import FILE_TYPES, Metrics
-from tests.support.clerk import Clerk
+from tests.support.fake_worker import FakeWorker
 
 DEMO = presets.demo_card()
 STILL = {"motion": None, "sizes": None, "inputs": [], "input_sets": [], "input_needs": {}}
@@ -53,7 +54,7 @@ def silence():
     return content.getvalue()
 
 
-class Curator(Clerk):
+class Curator(FakeWorker):
     def add_models(self):
         for name, differences in CARDS.items():
             self.do(registry.add, NewModel(name=name, source=f"/models/{name}"))

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import httpx2
 
-from bench.rig import Receiver
+from tests.support.harness import Receiver
 
 
 class Hub(Receiver):

@@ -2,12 +2,12 @@ import pytest
 
 from farm.models.presets import DEMO_SOURCE
 from tests.support import tiny
-from tests.support.studio import Studio
+from tests.support.engine_harness import EngineHarness
 
 
 @pytest.fixture
 def demo(tmp_path):
-    return Studio(DEMO_SOURCE, tmp_path)
+    return EngineHarness(DEMO_SOURCE, tmp_path)
 
 
 @pytest.fixture
@@ -16,6 +16,6 @@ def studio_of(tmp_path):
 
     def make(build, **options):
         folder = tiny.saved(build, tmp_path / "model")
-        return Studio(folder, tmp_path / "work", **options), folder
+        return EngineHarness(folder, tmp_path / "work", **options), folder
 
     return make

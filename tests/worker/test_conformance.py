@@ -6,7 +6,7 @@ import torch
 from diffusers import DiffusionPipeline, ModularPipeline
 from PIL import Image
 
-from farm_worker.engine.loop import Stopped
+from farm_worker.calls.loop import Stopped
 from farm_worker.media import sound
 from tests.support import clips, tiny
 
@@ -61,7 +61,7 @@ def plain(pipeline, inputs, seed, params=None, seconds=None, **call):
 
 
 def result(take):
-    if not take.studio.card.sound:
+    if not take.engine_harness.card.sound:
         return take.frames().astype(int)
     return sound.decode(take.file(), 512, 10**6) * 255
 
@@ -79,31 +79,31 @@ def stock(folder, sibling):
 @pytest.mark.parametrize("case", CASES)
 def test_a_pipeline_conforms(studio_of, case):
     build, request, inputs, sibling = CASES[case]
-    studio, folder = studio_of(build)
+    engine_harness, folder = studio_of(build)
     colours = list(clips.COLOURS)[:3]
     jobs = [
         {"prompt": f"a {c} circle", "num_inference_steps": 4 + i, "seed": i, **request} for i, c in enumerate(colours)
     ]
     pipeline = stock(folder, sibling)
     wanted = [plain(pipeline, inputs, **job) for job in jobs]
-    if studio.card.sound:
+    if engine_harness.card.sound:
         wanted = [samples.clip(-255, 255) for samples in wanted]
-    exactly = 255 / 2**15 if studio.card.sound else 0  # a WAV has 16 bits
+    exactly = 255 / 2**15 if engine_harness.card.sound else 0  # a WAV has 16 bits
     assert np.abs(wanted[0].astype(float) - wanted[1]).max() > 2, "the jobs should differ"
 
-    cancelled = studio.start(**jobs[2] | {"num_inference_steps": 20}, inputs=inputs)
-    stacked = [studio.start(**job, inputs=inputs) for job in jobs]
-    studio.run_until(lambda: cancelled.task.computed == 2)
+    cancelled = engine_harness.start(**jobs[2] | {"num_inference_steps": 20}, inputs=inputs)
+    stacked = [engine_harness.start(**job, inputs=inputs) for job in jobs]
+    engine_harness.run_until(lambda: cancelled.task.computed == 2)
     assert isinstance(cancelled.stop(), Stopped)
     assert cancelled.task.computed == 2
-    exact = [studio.start(**job, inputs=inputs, quality="exact") for job in jobs]
+    exact = [engine_harness.start(**job, inputs=inputs, quality="exact") for job in jobs]
 
     for alone, together, expected in zip(exact, stacked, wanted, strict=True):
         assert np.abs(result(alone) - expected).max() <= exactly
         assert np.abs(result(together) - expected).max() <= 1
         assert (alone.task.max_batch, together.task.max_batch > 1) == (1, case not in NEVER_STACKED)
 
-    resumed = studio.start(exact[2].chunks()[:-2], **jobs[2], inputs=inputs, quality="exact")
+    resumed = engine_harness.start(exact[2].chunks()[:-2], **jobs[2], inputs=inputs, quality="exact")
     assert np.abs(result(resumed) - wanted[2]).max() <= exactly
-    assert studio.card.abilities.resumes == (case not in RESTARTING)
+    assert engine_harness.card.abilities.resumes == (case not in RESTARTING)
     assert resumed.task.computed == (exact[2].task.computed if case in RESTARTING else 2)

@@ -13,10 +13,10 @@ import safetensors.numpy
 from PIL import Image, ImageCms
 
 from farm.models import presets
-from farm.models.plan import make_plan
 from farm.spec import limits
 from farm.spec.card import Continuation, Sound
 from farm.spec.errors import InvalidRequest
+from farm.spec.plan import make_plan
 from farm.spec.request import JobRequest
 from farm_worker.media.inputs import InputReader
 from farm_worker.protocol import Workspace

@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from farm_worker.render import handoff
+from farm_worker.engine.render import handoff
 from tests.support import tiny
-from tests.support.studio import Studio
+from tests.support.engine_harness import EngineHarness
 
 JOB = {"prompt": "a red circle moving left", "quality": "exact", "num_inference_steps": 8}
 
@@ -61,11 +61,11 @@ def test_replay_ends_where_the_inputs_stop_matching(demo, whole, monkeypatch):
 def test_weights_changed_in_place_are_never_spliced_in(tmp_path):
     folder = tiny.saved(tiny.wan, tmp_path / "model")
     job = JOB | {"width": 16, "height": 16, "num_frames": 5}
-    before = Studio(folder, tmp_path / "before").start(**job)
+    before = EngineHarness(folder, tmp_path / "before").start(**job)
     before.finish()
     weights = load_file(path := folder / "transformer/diffusion_pytorch_model.safetensors")
     save_file(weights | {"proj_out.bias": torch.nextafter(weights["proj_out.bias"], torch.tensor(9.0))}, path)
-    after = Studio(folder, tmp_path / "after").start(before.chunks(), **job)
+    after = EngineHarness(folder, tmp_path / "after").start(before.chunks(), **job)
     after.finish()
     assert after.task.replayed == 0
 

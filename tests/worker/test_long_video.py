@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from farm.spec.errors import InvalidRequest
-from farm_worker.render import colour
+from farm_worker.engine.render import colour
 from tests.support import clips, tiny
 
 SMALL = {"prompt": "red", "width": 32, "height": 32, "num_inference_steps": 2, "quality": "exact"}
@@ -26,8 +26,8 @@ CHAINS = {
 @pytest.mark.parametrize("family", CHAINS)
 def test_each_window_is_given_the_frames_before_it(studio_of, monkeypatch, family):
     build, window, history, opening = CHAINS[family]
-    studio, _ = studio_of(build, window=window)
-    kind, given = type(studio.resident.continuer.pipeline), []
+    engine_harness, _ = studio_of(build, window=window)
+    kind, given = type(engine_harness.resident.continuer.pipeline), []
     stock = kind.__call__
 
     def spy(self, **arguments):
@@ -38,41 +38,46 @@ def test_each_window_is_given_the_frames_before_it(studio_of, monkeypatch, famil
     spy.__signature__ = inspect.signature(stock)
     monkeypatch.setattr(kind, "__call__", spy)
     fresh = window - history
-    frames = studio.render(**SMALL, num_frames=window + fresh + 3, opening=opening)
+    frames = engine_harness.render(**SMALL, num_frames=window + fresh + 3, opening=opening)
     assert len(frames) == window + fresh + 3
     assert np.array_equal(given[-2], frames[window - history : window])
     assert np.array_equal(given[-1], frames[window + fresh - history : window + fresh])
-    assert studio.resident.continuer.pipeline.transformer is studio.resident.variants[0].pipeline.transformer
+    assert (
+        engine_harness.resident.continuer.pipeline.transformer
+        is engine_harness.resident.variants[0].pipeline.transformer
+    )
 
 
 def test_a_length_that_is_rounded_up_still_ends_on_the_last_image(studio_of):
-    studio, _ = studio_of(tiny.wan_i2v, window=9)
+    engine_harness, _ = studio_of(tiny.wan_i2v, window=9)
     inputs = {"image": PICTURE[1], "last_image": PICTURE[1] // 2}
     for rendered, asked in [(9, 6), (17, 15)]:
-        whole, shorter = (studio.render(**SMALL, num_frames=count, inputs=inputs) for count in (rendered, asked))
+        whole, shorter = (
+            engine_harness.render(**SMALL, num_frames=count, inputs=inputs) for count in (rendered, asked)
+        )
         assert len(shorter) == asked
         assert np.array_equal(shorter[[0, -1]], whole[[0, -1]])
 
 
 def test_a_natively_long_pipeline_runs_as_it_is(studio_of):
-    studio, folder = studio_of(tiny.skyreels)
+    engine_harness, folder = studio_of(tiny.skyreels)
     job = {"prompt": "red", "width": 16, "height": 16, "num_inference_steps": 2}
-    take = studio.start(**job, num_frames=130, quality="exact")
+    take = engine_harness.start(**job, num_frames=130, quality="exact")
     wanted = clips.plain(folder, 0, **job, num_frames=133, overlap_history=17, addnoise_condition=20)
     assert np.array_equal(take.frames(), wanted[:130])
     assert [progress.step for progress in take.progress()][-1] == take.progress()[-1].total_steps == 4
 
 
 def test_a_model_that_cannot_continue_names_one_that_can(studio_of):
-    studio, _ = studio_of(tiny.wan)
+    engine_harness, _ = studio_of(tiny.wan)
     with pytest.raises(InvalidRequest, match=r"at most one scene of 81 frames.*wan2\.2-5b"):
-        studio.start(prompt="red", seconds=6)
+        engine_harness.start(prompt="red", seconds=6)
 
 
 @pytest.mark.parametrize(("kind", "fps"), [("mp4", None), ("mp4", 30), ("mov", None)])
 def test_sound_lasts_as_long_as_the_picture_across_windows(studio_of, kind, fps):
-    studio, _ = studio_of(tiny.ltx2, window=25, defaults={"max_sequence_length": 16, "stg_scale": 0.0})
-    with av.open(studio.start(**SMALL, seconds=2.5, fps=fps, format=kind).file()) as container:
+    engine_harness, _ = studio_of(tiny.ltx2, window=25, defaults={"max_sequence_length": 16, "stg_scale": 0.0})
+    with av.open(engine_harness.start(**SMALL, seconds=2.5, fps=fps, format=kind).file()) as container:
         video, audio = container.streams.video[0], container.streams.audio[0]
         assert (video.frames, audio.sample_rate, audio.start_time) == (2.5 * (fps or 24), 24000, 0)
         assert float(audio.duration * audio.time_base) == pytest.approx(2.5, abs=0.002)

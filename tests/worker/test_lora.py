@@ -9,10 +9,10 @@ from diffusers import DiffusionPipeline
 from safetensors.torch import load_file, save_file
 
 from farm.spec.errors import InvalidRequest
-from farm_worker.pipelines import lora as adapters
-from farm_worker.pipelines.load import modules
+from farm_worker.runners.diffusers import lora as adapters
+from farm_worker.runners.diffusers.load import modules
 from tests.support import tiny
-from tests.support.studio import lora
+from tests.support.engine_harness import lora
 
 JOB = {"prompt": "a red circle", "num_inference_steps": 4, "width": 32, "height": 32}
 VIDEO = JOB | {"num_frames": 5}
@@ -29,118 +29,123 @@ def plain(folder, files, **call):
     return np.stack(result.frames[0] if "frames" in result else result.images).astype(int)
 
 
-def weights(studio):
-    parts = modules(studio.resident.variants[0].pipeline)
+def weights(engine_harness):
+    parts = modules(engine_harness.resident.variants[0].pipeline)
     return {(part, key): value.clone() for part in parts for key, value in parts[part].state_dict().items()}
 
 
-def made(studio, path, *names, **more):
-    pipeline = studio.resident.variants[0].pipeline
+def made(engine_harness, path, *names, **more):
+    pipeline = engine_harness.resident.variants[0].pipeline
     return tiny.lora_file(path, {name: getattr(pipeline, name) for name in names}, **more)
 
 
 @pytest.mark.parametrize(("build", "denoiser"), [(tiny.stable_diffusion, "unet"), (tiny.flux, "transformer")])
 def test_interleaved_jobs_each_equal_their_plain_result_and_leave_nothing(studio_of, tmp_path, build, denoiser):
-    studio, folder = studio_of(build)
-    a = lora(made(studio, tmp_path / "a.safetensors", denoiser, "text_encoder"), 0.8)
-    b = lora(made(studio, tmp_path / "b.safetensors", denoiser, seed=1, rank=2), -1.5)
-    before, sets = weights(studio), [[a], [b], [], [a, b]]
+    engine_harness, folder = studio_of(build)
+    a = lora(made(engine_harness, tmp_path / "a.safetensors", denoiser, "text_encoder"), 0.8)
+    b = lora(made(engine_harness, tmp_path / "b.safetensors", denoiser, seed=1, rank=2), -1.5)
+    before, sets = weights(engine_harness), [[a], [b], [], [a, b]]
     takes = []
     for priority, files in enumerate(sets):  # each breaks into the one before
-        takes.append(take := studio.start(**JOB, loras=files, quality="exact", priority=priority))
-        studio.run_until(lambda take=take: take.task.computed == 2)
+        takes.append(take := engine_harness.start(**JOB, loras=files, quality="exact", priority=priority))
+        engine_harness.run_until(lambda take=take: take.task.computed == 2)
     assert [take.task.computed for take in takes] == [2] * 4
     wanted = [plain(folder, files, **JOB) for files in sets]
     assert len({frames.tobytes() for frames in wanted}) == 4
     for take, frames in zip(takes, wanted, strict=True):
         assert np.array_equal(take.frames(), frames)
-    studio.render(**JOB)
-    after = weights(studio)
+    engine_harness.render(**JOB)
+    after = weights(engine_harness)
     assert after.keys() == before.keys()
     assert all(torch.equal(before[key], after[key]) for key in before)
 
 
 def test_each_expert_gets_its_own_file(studio_of, tmp_path):
-    studio, folder = studio_of(tiny.wan_two_experts)
-    assert studio.card.loras == "experts"
+    engine_harness, folder = studio_of(tiny.wan_two_experts)
+    assert engine_harness.card.loras == "experts"
     high, low = (
-        lora(made(studio, tmp_path / f"{expert}.safetensors", "transformer", seed=seed), expert=expert)
+        lora(made(engine_harness, tmp_path / f"{expert}.safetensors", "transformer", seed=seed), expert=expert)
         for seed, expert in enumerate(["high", "low"])
     )
     sets = [[high, low], [high], [low], []]
     wanted = [plain(folder, files, **VIDEO) for files in sets]
     assert len({frames.tobytes() for frames in wanted}) == 4
     for files, frames in zip(sets, wanted, strict=True):
-        assert np.array_equal(studio.render(**VIDEO, loras=files, quality="exact"), frames)
+        assert np.array_equal(engine_harness.render(**VIDEO, loras=files, quality="exact"), frames)
 
 
 @pytest.mark.parametrize("other", [tiny.wan, tiny.sd3, tiny.stable_diffusion])
 def test_one_for_another_model_fails_its_job_alone(studio_of, tmp_path, other):
-    studio, folder = studio_of(tiny.flux)
+    engine_harness, folder = studio_of(tiny.flux)
     parts = {name: part for name, part in other().components.items() if name in ("transformer", "unet")}
-    wrong = studio.start(**JOB, loras=[lora(tiny.lora_file(tmp_path / "wrong.safetensors", parts))])
-    bystander = studio.start(**JOB, quality="exact")
+    wrong = engine_harness.start(**JOB, loras=[lora(tiny.lora_file(tmp_path / "wrong.safetensors", parts))])
+    bystander = engine_harness.start(**JOB, quality="exact")
     assert isinstance(error := wrong.finish(), InvalidRequest)
     assert error.message.startswith("loras: wrong")
     assert np.array_equal(bystander.frames(), plain(folder, [], **JOB))
 
 
 def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha_and_a_dora_is_refused(studio_of, tmp_path):
-    studio, folder = studio_of(tiny.flux)
-    bare = lora(made(studio, tmp_path / "bare.safetensors", "transformer"))
+    engine_harness, folder = studio_of(tiny.flux)
+    bare = lora(made(engine_harness, tmp_path / "bare.safetensors", "transformer"))
     config = {"transformer.r": 4, "transformer.lora_alpha": 1, "transformer.target_modules": ["to_q", "to_v"]}
     layers = load_file(bare.path)
     save_file(layers, weak := tmp_path / "weak.safetensors", {"lora_adapter_metadata": json.dumps(config)})
     wanted = plain(folder, [lora(weak)], **JOB)
     assert not np.array_equal(wanted, plain(folder, [bare], **JOB))
-    assert np.array_equal(studio.render(**JOB, loras=[lora(weak)], quality="exact"), wanted)
+    assert np.array_equal(engine_harness.render(**JOB, loras=[lora(weak)], quality="exact"), wanted)
 
     stock = DiffusionPipeline.from_pretrained(folder)
     stock.load_lora_weights(str(weak), adapter_name="weak")
     stock.transformer.save_lora_adapter(tmp_path, "weak", weight_name="own.safetensors")
-    assert np.array_equal(studio.render(**JOB, loras=[lora(tmp_path / "own.safetensors")], quality="exact"), wanted)
+    assert np.array_equal(
+        engine_harness.render(**JOB, loras=[lora(tmp_path / "own.safetensors")], quality="exact"), wanted
+    )
 
     save_file(layers | {"transformer.to_q.dora_scale": torch.ones(1)}, dora := tmp_path / "dora.safetensors")
-    assert "is a DoRA" in studio.start(**JOB, loras=[lora(dora)]).finish().message
+    assert "is a DoRA" in engine_harness.start(**JOB, loras=[lora(dora)]).finish().message
 
 
 def test_the_least_recently_used_is_read_again_but_a_pinned_one_never(studio_of, tmp_path, monkeypatch):
     monkeypatch.setattr(adapters, "KEPT", 1)
-    studio, _ = studio_of(tiny.flux)
+    engine_harness, _ = studio_of(tiny.flux)
     pinned, old, new = (
-        lora(made(studio, tmp_path / f"{seed}.safetensors", "transformer", seed=seed), pinned=not seed)
+        lora(made(engine_harness, tmp_path / f"{seed}.safetensors", "transformer", seed=seed), pinned=not seed)
         for seed in range(3)
     )
-    first = [studio.render(**JOB, loras=[file]) for file in (pinned, old, new)]
+    first = [engine_harness.render(**JOB, loras=[file]) for file in (pinned, old, new)]
     for file in (pinned, old, new):
         file.path.unlink()
-    assert np.array_equal(studio.render(**JOB, loras=[new]), first[2])
-    assert np.array_equal(studio.render(**JOB, loras=[pinned]), first[0])
-    assert isinstance(studio.start(**JOB, loras=[old]).finish(), FileNotFoundError)
+    assert np.array_equal(engine_harness.render(**JOB, loras=[new]), first[2])
+    assert np.array_equal(engine_harness.render(**JOB, loras=[pinned]), first[0])
+    assert isinstance(engine_harness.start(**JOB, loras=[old]).finish(), FileNotFoundError)
 
 
 @tiny.needs_compiler
 def test_ten_sizes_five_loras_and_a_reload_compile_once(studio_of, tmp_path):
     from torch._dynamo.utils import counters
 
-    studio, folder = studio_of(tiny.wan, compile="on")
-    before = weights(studio)
-    assert np.abs(studio.render(**VIDEO) - plain(folder, [], **VIDEO)).max() <= 1
+    engine_harness, folder = studio_of(tiny.wan, compile="on")
+    before = weights(engine_harness)
+    assert np.abs(engine_harness.render(**VIDEO) - plain(folder, [], **VIDEO)).max() <= 1
     graphs = counters["stats"]["unique_graphs"]
     for side in range(48, 208, 16):
-        studio.render(**VIDEO | {"width": side, "height": 32 + side % 32, "num_inference_steps": 1})
+        engine_harness.render(**VIDEO | {"width": side, "height": 32 + side % 32, "num_inference_steps": 1})
     for rank in range(1, 6):
         layers = ("to_q", "to_k", "to_v", "proj", "net.2")[:rank]
         files = [
-            lora(made(studio, tmp_path / f"{rank}.safetensors", "transformer", rank=rank, layers=layers), 1 / rank)
+            lora(
+                made(engine_harness, tmp_path / f"{rank}.safetensors", "transformer", rank=rank, layers=layers),
+                1 / rank,
+            )
         ]
-        take = studio.start(**VIDEO, loras=files)
+        take = engine_harness.start(**VIDEO, loras=files)
         assert np.abs(take.frames() - plain(folder, files, **VIDEO)).max() <= 1
         assert take.metrics().compiled
-    assert np.array_equal(studio.render(**VIDEO, quality="exact"), plain(folder, [], **VIDEO))
-    assert all(torch.equal(before[key], value) for key, value in weights(studio).items())
+    assert np.array_equal(engine_harness.render(**VIDEO, quality="exact"), plain(folder, [], **VIDEO))
+    assert all(torch.equal(before[key], value) for key, value in weights(engine_harness).items())
 
-    studio.load("model", newer := tiny.saved(tiny.wan, tmp_path / "newer", seed=1), version=2)
-    assert np.abs(studio.render(**VIDEO) - plain(newer, [], **VIDEO)).max() <= 1
+    engine_harness.load("model", newer := tiny.saved(tiny.wan, tmp_path / "newer", seed=1), version=2)
+    assert np.abs(engine_harness.render(**VIDEO) - plain(newer, [], **VIDEO)).max() <= 1
     assert counters["stats"]["unique_graphs"] == graphs
-    assert not studio.notes()
+    assert not engine_harness.notes()

@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 
 from farm.spec.errors import InvalidRequest, SetupError
 from farm_worker import protocol
-from farm_worker.pipelines.memory import least_offload
 from farm_worker.protocol import Holding, Previewed
+from farm_worker.runners.diffusers.memory import least_offload
 from tests.support import clips, tiny
-from tests.support.studio import lora
+from tests.support.engine_harness import lora
 
 JOB = {"prompt": "red", "num_inference_steps": 3, "width": 32, "height": 32, "seed": 0}
 VIDEO = JOB | {"num_frames": 5}
@@ -28,27 +28,29 @@ GB = 2**30
 
 
 def test_a_standard_folder_loads_as_the_class_that_is_named(studio_of):
-    studio, folder = studio_of(tiny.wan, pipeline="WanModularPipeline")
-    assert studio.card.pipeline == "WanModularPipeline"
-    guided = [studio.render(**VIDEO, guidance_scale=scale) for scale in (2, 9)]
+    engine_harness, folder = studio_of(tiny.wan, pipeline="WanModularPipeline")
+    assert engine_harness.card.pipeline == "WanModularPipeline"
+    guided = [engine_harness.render(**VIDEO, guidance_scale=scale) for scale in (2, 9)]
     assert not np.array_equal(*guided)
     with pytest.raises(SetupError, match="Did you mean 'WanPipeline'"):
-        studio.load("typo", folder, pipeline="WanPipelin")
+        engine_harness.load("typo", folder, pipeline="WanPipelin")
 
 
 def test_the_request_overrides_the_models_default_which_overrides_the_pipelines(studio_of):
     solver = {"name": "EulerDiscreteScheduler", "config": {"use_karras_sigmas": True}}
-    studio, folder = studio_of(tiny.stable_diffusion, scheduler=solver, defaults={"guidance_rescale": 0.9})
+    engine_harness, folder = studio_of(tiny.stable_diffusion, scheduler=solver, defaults={"guidance_rescale": 0.9})
     stock = clips.pipeline(str(folder))
     stock.scheduler = EulerDiscreteScheduler.from_config(stock.scheduler.config, use_karras_sigmas=True)
     for params, rescale in [({}, 0.9), ({"guidance_rescale": 0.1}, 0.1)]:
         wanted = clips.plain(folder, **JOB, guidance_rescale=rescale)
-        assert np.array_equal(studio.render(**JOB, params=params, quality="exact"), wanted)
+        assert np.array_equal(engine_harness.render(**JOB, params=params, quality="exact"), wanted)
 
 
 def test_flow_shift_is_one_jobs_own(studio_of):
-    studio, folder = studio_of(tiny.wan)
-    shifted, usual = (studio.start(**VIDEO, params=params, quality="exact") for params in ({"flow_shift": 9}, {}))
+    engine_harness, folder = studio_of(tiny.wan)
+    shifted, usual = (
+        engine_harness.start(**VIDEO, params=params, quality="exact") for params in ({"flow_shift": 9}, {})
+    )
     assert np.array_equal(usual.frames(), clips.plain(folder, **VIDEO))
     stock = clips.pipeline(str(folder))
     stock.scheduler = stock.scheduler.from_config(stock.scheduler.config, flow_shift=9)
@@ -56,9 +58,11 @@ def test_flow_shift_is_one_jobs_own(studio_of):
 
 
 def test_the_shift_is_that_of_the_scheduler_in_use(studio_of):
-    studio, _ = studio_of(tiny.wan, scheduler={"name": "FlowMatchEulerDiscreteScheduler", "config": {"shift": 2.0}})
-    assert studio.card.parameters["flow_shift"].default == 2
-    assert not np.array_equal(studio.render(**VIDEO), studio.render(**VIDEO, params={"flow_shift": 9}))
+    engine_harness, _ = studio_of(
+        tiny.wan, scheduler={"name": "FlowMatchEulerDiscreteScheduler", "config": {"shift": 2.0}}
+    )
+    assert engine_harness.card.parameters["flow_shift"].default == 2
+    assert not np.array_equal(engine_harness.render(**VIDEO), engine_harness.render(**VIDEO, params={"flow_shift": 9}))
 
 
 NO_EFFECT = {
@@ -78,38 +82,40 @@ NO_EFFECT = {
 
 @pytest.mark.parametrize("build", NO_EFFECT)
 def test_what_would_have_no_effect_is_refused(studio_of, build):
-    studio, _ = studio_of(build)
+    engine_harness, _ = studio_of(build)
     for asked, cause in NO_EFFECT[build]:
         with pytest.raises(InvalidRequest, match=cause):
-            studio.start(**JOB, **asked)
+            engine_harness.start(**JOB, **asked)
     guided = {"params": {"true_cfg_scale": 2}} if build is tiny.flux else {"guidance_scale": 2}
-    job = (VIDEO if studio.card.motion else JOB) | guided
-    assert not np.array_equal(*(studio.render(**job, negative_prompt=text) for text in ("blue", "green square")))
+    job = (VIDEO if engine_harness.card.motion else JOB) | guided
+    assert not np.array_equal(
+        *(engine_harness.render(**job, negative_prompt=text) for text in ("blue", "green square"))
+    )
 
 
 def test_a_sibling_has_its_own_defaults_unless_the_model_sets_them(studio_of):
-    studio, folder = studio_of(tiny.sdxl)
-    studio.load("set", folder, defaults={"guidance_scale": 6})
+    engine_harness, folder = studio_of(tiny.sdxl)
+    engine_harness.load("set", folder, defaults={"guidance_scale": 6})
     hole = PHOTO.copy()
     hole[:, 12:20, 12:20] = 255
     masked = {"inputs": {"image": PHOTO, "mask_image": hole}}
-    takes = [studio.start(**JOB, **more) for more in ({}, masked, masked | {"model": "set"})]
+    takes = [engine_harness.start(**JOB, **more) for more in ({}, masked, masked | {"model": "set"})]
     assert [take.start.request.guidance_scale for take in takes] == [5, 7.5, 6]
 
-    [cropped] = studio.render(**JOB, **masked, params={"padding_mask_crop": 2})
+    [cropped] = engine_harness.render(**JOB, **masked, params={"padding_mask_crop": 2})
     assert (cropped[12:20, 12:20].any(), cropped[:8].any()) == (True, False)
 
 
 def test_a_decode_that_fails_leaves_the_vae_as_it_was(studio_of, monkeypatch):
-    studio, _ = studio_of(tiny.sdxl, component_dtypes={"vae": "float16"})
+    engine_harness, _ = studio_of(tiny.sdxl, component_dtypes={"vae": "float16"})
     monkeypatch.setattr(AutoencoderKL, "decode", decode := Mock(side_effect=MemoryError))
-    assert isinstance(studio.start(**JOB, quality="exact").finish(), MemoryError)
-    widened, vae = decode.call_args.args[0].dtype, studio.resident.variants[0].pipeline.vae
+    assert isinstance(engine_harness.start(**JOB, quality="exact").finish(), MemoryError)
+    widened, vae = decode.call_args.args[0].dtype, engine_harness.resident.variants[0].pipeline.vae
     assert (widened, vae.dtype) == (torch.float32, torch.float16)
 
 
 def test_embeddings_go_in_and_latents_pass_from_a_base_model_to_a_refiner(studio_of):
-    studio, folder = studio_of(tiny.sdxl)
+    engine_harness, folder = studio_of(tiny.sdxl)
     stock = clips.pipeline(str(folder))
     with torch.no_grad():
         text, _, pooled, _ = stock.encode_prompt("red")
@@ -117,16 +123,16 @@ def test_embeddings_go_in_and_latents_pass_from_a_base_model_to_a_refiner(studio
         "prompt_embeds": {"anything": text},
         "pooled_prompt_embeds": {"pooled_prompt_embeds": pooled, "more": text.clone()},
     }
-    embedded = studio.render(**JOB | {"prompt": None}, inputs=inputs, quality="exact")
+    embedded = engine_harness.render(**JOB | {"prompt": None}, inputs=inputs, quality="exact")
     assert np.array_equal(embedded, clips.plain(folder, **JOB))
 
-    wrong = studio.start(
+    wrong = engine_harness.start(
         **JOB | {"prompt": None}, inputs=inputs | {"prompt_embeds": {"x": torch.ones(1, 16, 7)}}
     ).finish()
     assert isinstance(wrong, InvalidRequest)
     assert wrong.message.startswith("inputs.prompt_embeds")
 
-    base = studio.start(**JOB, params={"denoising_end": 0.6}, format="latents", quality="exact")
+    base = engine_harness.start(**JOB, params={"denoising_end": 0.6}, format="latents", quality="exact")
     latents = load_file(base.file())
     wanted = stock(
         **{k: v for k, v in JOB.items() if k != "seed"},
@@ -138,30 +144,35 @@ def test_embeddings_go_in_and_latents_pass_from_a_base_model_to_a_refiner(studio
 
 
 def test_a_block_cache_acts_on_fast_jobs_and_is_gone_after_a_cancel(studio_of):
-    studio, folder = studio_of(tiny.wan, block_cache={"name": "FirstBlockCacheConfig", "config": {"threshold": 9}})
-    cached = studio.render(**VIDEO, quality="fast")
-    cancelled, waiting = studio.start(**VIDEO, quality="fast"), studio.start(**VIDEO, quality="exact", priority=-1)
-    studio.run_until(lambda: cancelled.task.computed == 3)
+    engine_harness, folder = studio_of(
+        tiny.wan, block_cache={"name": "FirstBlockCacheConfig", "config": {"threshold": 9}}
+    )
+    cached = engine_harness.render(**VIDEO, quality="fast")
+    cancelled, waiting = (
+        engine_harness.start(**VIDEO, quality="fast"),
+        engine_harness.start(**VIDEO, quality="exact", priority=-1),
+    )
+    engine_harness.run_until(lambda: cancelled.task.computed == 3)
     cancelled.stop()
     assert np.array_equal(waiting.frames(), clips.plain(folder, **VIDEO))
     assert not np.array_equal(cached, waiting.frames())
-    assert np.array_equal(cached, studio.render(**VIDEO, quality="fast"))
+    assert np.array_equal(cached, engine_harness.render(**VIDEO, quality="fast"))
 
 
 def test_a_missing_attention_backend_is_reported_and_tiling_spares_exact(studio_of):
-    studio, folder = studio_of(tiny.stable_diffusion, attention="sage", vae_tiling=True)
+    engine_harness, folder = studio_of(tiny.stable_diffusion, attention="sage", vae_tiling=True)
     job = JOB | {"width": 64, "height": 64}
-    assert "Not using the attention backend sage" in studio.notes()[0]
-    assert not np.array_equal(studio.render(**job), clips.plain(folder, **job))
-    assert np.array_equal(studio.render(**job, quality="exact"), clips.plain(folder, **job))
+    assert "Not using the attention backend sage" in engine_harness.notes()[0]
+    assert not np.array_equal(engine_harness.render(**job), clips.plain(folder, **job))
+    assert np.array_equal(engine_harness.render(**job, quality="exact"), clips.plain(folder, **job))
 
 
 def test_a_chosen_attention_backend_serves_all_but_exact(studio_of):
-    studio, folder = studio_of(tiny.flux, attention="_native_math")
-    processor = studio.resident.variants[0].pipeline.transformer.transformer_blocks[0].attn.processor
-    assert np.abs(studio.render(**JOB).astype(int) - clips.plain(folder, **JOB)).max() <= 1
-    assert (processor._attention_backend, studio.notes()) == ("_native_math", [])
-    assert np.array_equal(studio.render(**JOB, quality="exact"), clips.plain(folder, **JOB))
+    engine_harness, folder = studio_of(tiny.flux, attention="_native_math")
+    processor = engine_harness.resident.variants[0].pipeline.transformer.transformer_blocks[0].attn.processor
+    assert np.abs(engine_harness.render(**JOB).astype(int) - clips.plain(folder, **JOB)).max() <= 1
+    assert (processor._attention_backend, engine_harness.notes()) == ("_native_math", [])
+    assert np.array_equal(engine_harness.render(**JOB, quality="exact"), clips.plain(folder, **JOB))
 
 
 def test_previews_approach_the_result_and_leave_it_as_it_is(demo):
@@ -176,17 +187,17 @@ def test_previews_approach_the_result_and_leave_it_as_it_is(demo):
 
 
 def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_nothing(studio_of, tmp_path):
-    studio, folder = studio_of(tiny.wan)
-    video = studio.start(**VIDEO, quality="exact")
-    studio.run_until(lambda: video.task.computed == 2)
-    studio.load("other", other := tiny.saved(tiny.flux, tmp_path / "other"))
-    urgent = studio.start(**JOB, model="other", priority=1, quality="exact")
+    engine_harness, folder = studio_of(tiny.wan)
+    video = engine_harness.start(**VIDEO, quality="exact")
+    engine_harness.run_until(lambda: video.task.computed == 2)
+    engine_harness.load("other", other := tiny.saved(tiny.flux, tmp_path / "other"))
+    urgent = engine_harness.start(**JOB, model="other", priority=1, quality="exact")
     assert np.array_equal(urgent.frames(), clips.plain(other, **JOB))
     assert video.task.computed == 2
 
     for command in (protocol.Unload("other"), protocol.Sleep()):
-        studio.engine.obey(command)
-    assert [report for report in studio.reports if isinstance(report, Holding)][-1].models == {"model": "host"}
+        engine_harness.engine.obey(command)
+    assert [report for report in engine_harness.reports if isinstance(report, Holding)][-1].models == {"model": "host"}
     assert np.array_equal(video.frames(), clips.plain(folder, **VIDEO))
     assert video.task.computed == 6
 
@@ -202,12 +213,12 @@ def test_a_quantized_denoiser_is_diffusers_own_and_takes_a_lora(studio_of, tmp_p
     from torchao.quantization import Int8WeightOnlyConfig
 
     choice = {"name": "TorchAoConfig", "config": {"quant_type": {"name": "Int8WeightOnlyConfig"}}}
-    studio, folder = studio_of(tiny.flux, quantization={"transformer": choice})
+    engine_harness, folder = studio_of(tiny.flux, quantization={"transformer": choice})
     config = PipelineQuantizationConfig(quant_mapping={"transformer": TorchAoConfig(Int8WeightOnlyConfig())})
     stock = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
     wanted = stock("red", num_inference_steps=3, width=32, height=32, generator=torch.Generator().manual_seed(0)).images
     file = lora(tiny.lora_file(tmp_path / "style.safetensors", {"transformer": stock.transformer}))
-    assert not np.array_equal(studio.render(**JOB, loras=[file]), wanted)
-    studio.engine.obey(protocol.Sleep())
-    assert np.array_equal(studio.render(**JOB, quality="exact"), wanted)
+    assert not np.array_equal(engine_harness.render(**JOB, loras=[file]), wanted)
+    engine_harness.engine.obey(protocol.Sleep())
+    assert np.array_equal(engine_harness.render(**JOB, quality="exact"), wanted)
     assert not np.array_equal(clips.plain(folder, **JOB), wanted)

@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bench.rig import until
-from farm.jobs import transitions
-from farm.jobs.claim import Claim
 from farm.models import presets
-from farm.models.plan import make_plan
-from farm.services import Services
+from farm.server.jobs import transitions
+from farm.server.queue.claim import Claim
+from farm.server.services import Services
+from farm.spec.plan import make_plan
 from farm.spec.request import JobRequest
 from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Workspace
-from farm_worker.supervisor.attempt import Attempt
-from farm_worker.supervisor.previews import Previews
-from tests.support.clerk import Clerk
+from farm_worker.supervisor.attempt.attempt import Attempt
+from farm_worker.supervisor.attempt.previews import Previews
+from tests.support.fake_worker import FakeWorker
+from tests.support.harness import until
 
 
 @pytest.mark.parametrize("made", [3000, 5000])
@@ -39,18 +39,18 @@ def test_a_wav_has_exactly_the_length_asked_for(tmp_path, made):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_stalled_store_holds_up_nothing_and_then_gets_only_the_newest_preview(desk, tmp_path, monkeypatch):
-    clerk, services, workspace = Clerk(desk), Services.connect(desk.settings), Workspace(tmp_path)
-    job, stalled, flowing, keys = clerk.submit(), threading.Event(), threading.Event(), []
+def test_a_stalled_store_holds_up_nothing_and_then_gets_only_the_newest_preview(api_only, tmp_path, monkeypatch):
+    fake_worker, services, workspace = FakeWorker(api_only), Services.connect(api_only.settings), Workspace(tmp_path)
+    job, stalled, flowing, keys = fake_worker.submit(), threading.Event(), threading.Event(), []
 
     def upload(key, *rest):
         stalled.set()
         flowing.wait()
         keys.append(key.rpartition("/")[2])
-        clerk.bucket.upload(key, *rest)
+        fake_worker.bucket.upload(key, *rest)
 
     monkeypatch.setattr(services.bucket, "upload", upload)
-    previews = Previews(services, clerk.claim(), workspace)
+    previews = Previews(services, fake_worker.claim(), workspace)
     for number in range(4):
         np.save(workspace.preview(number), np.full((16, 24, 3), 50 * number, np.uint8))
         previews.offer(number)
@@ -58,15 +58,15 @@ def test_a_stalled_store_holds_up_nothing_and_then_gets_only_the_newest_preview(
     flowing.set()
     until(lambda: not any(tmp_path.iterdir()))
     previews.close()
-    shown = Image.open(io.BytesIO(httpx2.get(desk.client.get(job).preview_url, trust_env=False).content))
+    shown = Image.open(io.BytesIO(httpx2.get(api_only.client.get(job).preview_url, trust_env=False).content))
     assert (shown.format, shown.size, shown.getpixel((0, 0))) == ("JPEG", (24, 16), (150, 150, 150))
-    assert (keys, len(desk.sql("SELECT FROM artifacts"))) == (["preview-0.jpg", "preview-3.jpg"], 1)
-    assert desk.sql("SELECT FROM objects WHERE job_id = %(job)s AND sweep_at > now()", job=job) == [{}]
+    assert (keys, len(api_only.sql("SELECT FROM artifacts"))) == (["preview-0.jpg", "preview-3.jpg"], 1)
+    assert api_only.sql("SELECT FROM objects WHERE job_id = %(job)s AND sweep_at > now()", job=job) == [{}]
 
 
-def test_an_attempt_closes_even_if_its_ending_cant_be_written(desk, tmp_path, monkeypatch):
-    (clerk := Clerk(desk)).submit(), clerk.claim()
-    claim, closed = Claim.of(desk.sql("SELECT * FROM jobs")[0] | {"request": {"unknown": 1}}), SimpleQueue()
+def test_an_attempt_closes_even_if_its_ending_cant_be_written(api_only, tmp_path, monkeypatch):
+    (fake_worker := FakeWorker(api_only)).submit(), fake_worker.claim()
+    claim, closed = Claim.of(api_only.sql("SELECT * FROM jobs")[0] | {"request": {"unknown": 1}}), SimpleQueue()
     monkeypatch.setattr(transitions, "fail", lambda tx, *_: tx.run("SELECT %(cause)s", cause="\0"))
-    Attempt(Services.connect(desk.settings), claim, Mock(), Mock(), tmp_path).start(closed.put)
+    Attempt(Services.connect(api_only.settings), claim, Mock(), Mock(), tmp_path).start(closed.put)
     assert closed.get(timeout=30).ended.how == "failed"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from farm.spec.errors import SetupError, Unavailable
-from farm_worker.supervisor.shelf import Delivery, Shelf
+from farm_worker.supervisor.weights.cache import Delivery, WeightsCache
 
 
 def borrow(shelf, name, size=100, pinned=(), fill=None):
@@ -25,7 +25,7 @@ def use(shelf, names, **options):
 
 
 def test_the_least_recently_used_goes_unless_it_is_pinned_or_in_use(tmp_path):
-    shelf = Shelf(tmp_path, 300)
+    shelf = WeightsCache(tmp_path, 300)
     assert use(shelf, "abcad") == "acd"
     assert use(shelf, "e", pinned={"c"}) == "cde"
     with borrow(shelf, "c"), borrow(shelf, "d"), borrow(shelf, "e"):
@@ -34,7 +34,7 @@ def test_the_least_recently_used_goes_unless_it_is_pinned_or_in_use(tmp_path):
 
 
 def test_weights_too_large_for_the_disk_are_refused_before_anything_is_lost(tmp_path):
-    use(shelf := Shelf(tmp_path, 300), "a")
+    use(shelf := WeightsCache(tmp_path, 300), "a")
     with pytest.raises(SetupError, match="FARM_WEIGHTS_DIR"):
         use(shelf, "b", size=2 * shutil.disk_usage(tmp_path).total)
     assert use(shelf, "") == "a"
@@ -46,7 +46,7 @@ def test_a_broken_download_is_never_taken_for_a_whole_one(tmp_path):
 
     (tmp_path / "z.part").mkdir()  # as a killed worker leaves it
     with pytest.raises(Unavailable):
-        use(shelf := Shelf(tmp_path, 300), "a", fill=broken)
+        use(shelf := WeightsCache(tmp_path, 300), "a", fill=broken)
     assert (use(shelf, ""), use(shelf, "a")) == ("", "a")
 
 
@@ -55,7 +55,7 @@ def test_workers_share_one_download(tmp_path):
 
     def work(_):
         together.wait()
-        with borrow(Shelf(tmp_path, 300), "a", fill=fills.append) as folder:
+        with borrow(WeightsCache(tmp_path, 300), "a", fill=fills.append) as folder:
             return folder
 
     with ThreadPoolExecutor(4) as pool:
@@ -64,5 +64,5 @@ def test_workers_share_one_download(tmp_path):
 
 def test_workers_that_crowd_a_small_shelf_always_read_whole_files(tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda names: use(Shelf(tmp_path, 200), names * 15), ["abc", "cde", "eab", "dbf"]))
-    assert len(use(Shelf(tmp_path, 200), "g")) == 2
+        list(pool.map(lambda names: use(WeightsCache(tmp_path, 200), names * 15), ["abc", "cde", "eab", "dbf"]))
+    assert len(use(WeightsCache(tmp_path, 200), "g")) == 2

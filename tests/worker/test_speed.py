@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from farm.spec.card import Options
-from farm_worker.engine.cache import computed_steps
-from farm_worker.engine.pace import Pace
-from farm_worker.engine.seam import Pause
-from farm_worker.engine.strand import Finished
+from farm_worker.calls.batch_sizer import BatchSizer
+from farm_worker.calls.job_thread import Finished
+from farm_worker.calls.seam import Pause
 from farm_worker.speed import fp8, kernels, regions, wan
 from farm_worker.speed.decoder import Decoder
 from farm_worker.speed.echo import Echo
 from farm_worker.speed.means import Means
 from farm_worker.speed.rewrites import Kernels, rewrite
+from farm_worker.speed.step_cache import computed_steps
 from tests.support import clips, tiny
 
 PROMPT = "a red circle moving left"
@@ -235,26 +235,26 @@ def test_a_prompt_is_encoded_once(demo):
 
 
 def test_jobs_are_stacked_only_while_that_measures_faster():
-    pace = Pace(16, compiled=True)
+    pace = BatchSizer(16, compiled=True)
     for size, alone, each_of_four in [("light", 0.01, 0.004), ("flat", 0.01, 0.01), ("heavy", 0.08, 0.08)]:
         pace.observe(size, 1, alone)
-        assert pace.company(size) == (1 if size == "heavy" else 16)
+        assert pace.batch_size(size) == (1 if size == "heavy" else 16)
         for _ in range(20):
             pace.observe(size, 4, 4 * each_of_four)
-        assert pace.company(size) == (16 if size == "light" else 1)
+        assert pace.batch_size(size) == (16 if size == "light" else 1)
     for _ in range(256):
         pace.observe("flat", 1, 0.01)
-    assert pace.company("flat") == 16
+    assert pace.batch_size("flat") == 16
 
 
 @tiny.needs_compiler
 def test_a_failing_compiler_means_an_eager_render_and_a_note(studio_of):
     from torch._inductor import config
 
-    studio, folder = studio_of(tiny.flux, compile="on")
+    engine_harness, folder = studio_of(tiny.flux, compile="on")
     job = {"prompt": "red", "num_inference_steps": 2, "seed": 0, "width": 32, "height": 32}
     with config.patch({"cpp.cxx": (None, "/bin/false"), "force_disable_caches": True}):
-        take = studio.start(**job)
+        take = engine_harness.start(**job)
         assert np.array_equal(take.frames(), clips.plain(folder, **job))
     assert not take.metrics().compiled
-    assert "compiling failed" in studio.notes()[0]
+    assert "compiling failed" in engine_harness.notes()[0]

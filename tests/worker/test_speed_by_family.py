@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from farm_worker.pipelines import model
+from farm_worker.runners.diffusers import model
 from farm_worker.speed import backend
 from farm_worker.speed.decoder import Decoder
 from tests.worker.test_conformance import CASES, result
@@ -30,9 +30,9 @@ def test_a_family_renders_near_its_exact_result_with_no_fallback(studio_of, monk
     monkeypatch.setattr(model, "Decoder", twinned)
     monkeypatch.setattr(backend, "compile_fx", lambda module, *args, **kwargs: module)  # Inductor would take minutes
     build, request, _, _ = CASES[family]
-    studio, _ = studio_of(build, compile="on")
+    engine_harness, _ = studio_of(build, compile="on")
     job = {"prompt": "a red circle", "num_inference_steps": 2, **request}
-    quick = studio.start(**job)
-    assert np.abs(result(quick) - result(studio.start(**job, quality="exact"))).mean() < 0.5
-    assert studio.notes() == []
+    quick = engine_harness.start(**job)
+    assert np.abs(result(quick) - result(engine_harness.start(**job, quality="exact"))).mean() < 0.5
+    assert engine_harness.notes() == []
     assert quick.metrics().compiled

@@ -5,9 +5,9 @@ import sys
 
 import structlog
 
-from farm.logs import configure_logs
-from farm.services import Services
-from farm.settings import Settings, load
+from farm.server.logs import configure_logs
+from farm.server.services import Services
+from farm.server.settings import Settings, load
 from farm.spec.errors import SetupError
 from farm_worker.supervisor.spool import open_spool
 from farm_worker.supervisor.supervisor import Supervisor

@@ -9,7 +9,7 @@ import time
 
 import structlog
 
-from farm.logs import configure_logs
+from farm.server.logs import configure_logs
 
 COUNT = "import torch; print(torch.cuda.device_count())"
 PR_SET_PDEATHSIG = 1

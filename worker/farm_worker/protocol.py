@@ -8,11 +8,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Literal
 
-from farm.models.entry import Entry
 from farm.spec.card import Card
 from farm.spec.job import Failure, Metrics, Progress
+from farm.spec.memory_mode import MemoryMode
+from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest
-from farm.spec.thrift import Thrift
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Load:
     short, unless they have jobs. Another version of a model replaces it, so its jobs must have left.
     """
 
-    entry: Entry
+    entry: ModelConfig
     local: Path | None = None
     """Where the supervisor put an uploaded model."""
 
@@ -113,27 +113,42 @@ class LoraFile:
 
 @dataclass(frozen=True)
 class Start:
-    """`ticket` names the attempt in every later message. The request's model must be held, parked or not.
+    """`attempt_id` names the attempt in every later message. The request's model must be held, parked or not.
 
-    Jobs of the highest `priority` take every turn, and the rest wait where they are. Among equals, those of the
+    Jobs of the highest `precedence` take every turn, and the rest wait where they are. Among equals, those of the
     oldest one's model and LoRAs go first.
     """
 
-    ticket: str
+    attempt_id: str
     request: JobRequest
-    thrift: Thrift
+    memory_mode: MemoryMode
     workspace: Workspace
     first_part: int
-    priority: int = 0
+    precedence: int = 0
     loras: tuple[LoraFile, ...] = ()
 
 
 @dataclass(frozen=True)
 class Stop:
-    ticket: str
+    attempt_id: str
 
 
-Command = Load | Unload | Sleep | Profile | Start | Stop
+@dataclass(frozen=True)
+class Promote:
+    """Give a job that is in the engine another `precedence`."""
+
+    attempt_id: str
+    precedence: int
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """Render something small of the engine's own with a model that it holds, and answer `SelfTested`."""
+
+    model: str
+
+
+Command = Load | Unload | Sleep | Profile | Start | Stop | Promote | SelfTest
 
 
 @dataclass(frozen=True)
@@ -144,14 +159,14 @@ class Hello:
 
 @dataclass(frozen=True)
 class Loaded:
-    entry: Entry
+    entry: ModelConfig
     card: Card
     seconds: float = 0
     memory_mb: int = 0
 
     @property
-    def edition(self) -> str:
-        """The weights, and every setting that shapes a render. Work stored under another edition is useless."""
+    def model_fingerprint(self) -> str:
+        """The weights, and every setting that shapes a render. Work stored under another fingerprint is useless."""
         options = self.entry.options.model_dump(exclude={"about", "download_gb", "compile"}, exclude_defaults=True)
         shape = self.card.model_dump(include={"motion", "size_multiple"})
         settings = hashlib.sha256(json.dumps([options, shape], sort_keys=True).encode()).hexdigest()
@@ -160,8 +175,17 @@ class Loaded:
 
 @dataclass(frozen=True)
 class LoadFailed:
-    entry: Entry
+    entry: ModelConfig
     cause: str
+    lasting: bool = False
+    """Waiting can't mend it: the model itself is wrong."""
+
+
+@dataclass(frozen=True)
+class SelfTested:
+    model: str
+    fault: str | None
+    """What went wrong, if anything did."""
 
 
 @dataclass(frozen=True)
@@ -199,16 +223,16 @@ class Pulse:
 
 @dataclass(frozen=True)
 class Stepped:
-    ticket: str
+    attempt_id: str
     progress: Progress
     metrics: Metrics
-    company: int
+    batch_size: int
     """How many jobs of this shape are worth running at once; 0 until a call has been timed."""
 
 
 @dataclass(frozen=True)
 class Journalled:
-    ticket: str
+    attempt_id: str
     part: int
     first_call: int
     calls: int
@@ -216,13 +240,13 @@ class Journalled:
 
 @dataclass(frozen=True)
 class Rendered:
-    ticket: str
+    attempt_id: str
     part: int
 
 
 @dataclass(frozen=True)
 class Previewed:
-    ticket: str
+    attempt_id: str
     number: int
 
 
@@ -230,22 +254,22 @@ class Previewed:
 class Left:
     """The job is off the GPU. Its last files and `Ended` follow."""
 
-    ticket: str
+    attempt_id: str
 
 
-Ending = Literal["rendered", "stopped", "failed", "errored", "out_of_memory", "unfit", "crashed"]
+Ending = Literal["rendered", "stopped", "failed", "errored", "out_of_memory", "unfit", "postponed", "crashed"]
 
 
 @dataclass(frozen=True)
 class Ended:
-    ticket: str
+    attempt_id: str
     how: Ending
     cause: Failure | None = None
     shared: bool = False
 
 
 JobReport = Stepped | Journalled | Rendered | Previewed | Ended
-Report = Hello | Loaded | LoadFailed | Holding | Downloading | Profiled | Note | Pulse | Left | JobReport
+Report = Hello | Loaded | LoadFailed | SelfTested | Holding | Downloading | Profiled | Note | Pulse | Left | JobReport
 
 
 class Sender:

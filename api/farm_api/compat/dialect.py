@@ -8,8 +8,8 @@ from flask import Response, request
 from flask_openapi import APIBlueprint
 from pydantic import ValidationError, model_validator
 
-from farm.models import registry
-from farm.models.entry import Entry
+from farm.server.models import registry
+from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest, LoraUse
 from farm.spec.values import FreeForm, Input, Label, invalid, refusal, refused
 from farm_api import bodies
@@ -80,7 +80,7 @@ class Dialect(JobRequest):
             data["quality"] = QUALITIES.get(quality, quality)
         return data
 
-    def entry(self) -> Entry:
+    def entry(self) -> ModelConfig:
         """Clients of a one-model server name it by its Hub id. A folder's path is for admins alone to know."""
         with farm().db.read() as tx:
             name = self.model or registry.default_name(tx, farm().settings.default_model)
@@ -88,7 +88,7 @@ class Dialect(JobRequest):
                 name = next((entry.name for entry in registry.entries(tx) if entry.source == name), name)
             return registry.get(tx, name)
 
-    def job(self, entry: Entry, inputs: dict[str, str], **fields: Any) -> JobRequest:
+    def job(self, entry: ModelConfig, inputs: dict[str, str], **fields: Any) -> JobRequest:
         if self.enable_teacache and self.quality == "exact":
             raise refused("enable_teacache", "It approximates, which the quality `exact` forbids.")
         params = self.params | self.diffusers_kwargs | self.extra_params

@@ -8,8 +8,8 @@ from typing import Literal
 from flask import Response
 from pydantic import Field
 
-from farm.models.entry import Entry
 from farm.spec.job import Job
+from farm.spec.model_config import ModelConfig
 from farm.spec.request import ImageFormat, JobRequest
 from farm.spec.values import Value, refused
 from farm_api.compat import waiting
@@ -24,7 +24,7 @@ class NewImage(Dialect):
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: ImageFormat | None = None
 
-    def kind(self, entry: Entry) -> ImageFormat:
+    def kind(self, entry: ModelConfig) -> ImageFormat:
         """A video model's picture is a video of one frame: a PNG inside its zip, and a JPEG as its poster."""
         if self.format:
             raise refused("format", "Here it is called output_format.")

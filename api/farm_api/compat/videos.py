@@ -7,7 +7,7 @@ from flask import Response, redirect
 from pydantic import BeforeValidator, Field
 from werkzeug import Response as Redirect
 
-from farm.jobs import browse
+from farm.server.jobs import browse
 from farm.spec.errors import NotFound
 from farm.spec.job import Failure, Job
 from farm.spec.request import JobRequest

@@ -5,7 +5,7 @@ from typing import Any
 
 from flask import Response, request
 
-from farm.models import loras, registry
+from farm.server.models import loras, registry
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import Job
@@ -14,9 +14,9 @@ from farm.spec.values import Label, Value
 from farm_api import accept, bodies
 from farm_api.context import caller, farm, job_of, reply
 from farm_api.dashboard import pages
-from farm_api.dashboard.frame import page, private
+from farm_api.dashboard.filters import flat
+from farm_api.dashboard.layout import page, private
 from farm_api.dashboard.offer import offer
-from farm_api.dashboard.words import flat
 from farm_api.params import Once
 
 routes = private("create")

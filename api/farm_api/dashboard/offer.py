@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from farm.models.resolve import DEFAULT_CRF, FIELDS, KINDS
 from farm.spec import limits
 from farm.spec.card import Card, InputKind, Parameter
 from farm.spec.request import Format
+from farm.spec.resolve import DEFAULT_CRF, FIELDS, KINDS
 
 USUAL_INPUTS = ("inputs.image", "inputs.mask_image", "inputs.video")
 PICKERS: dict[InputKind, str] = {

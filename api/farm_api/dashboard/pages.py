@@ -6,19 +6,19 @@ from urllib.parse import parse_qs, urlsplit
 
 from flask import Response, request
 
-from farm import workers
-from farm.db import Row, Tx
-from farm.jobs import browse, records
-from farm.models import registry
+from farm.server.db import Row, Tx
+from farm.server.fleet import workers
+from farm.server.jobs import browse, records
+from farm.server.models import registry
+from farm.server.webhooks import outbox
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import FINAL, Job, Status
 from farm.spec.values import Label, Value
-from farm.webhooks import outbox
 from farm_api import auth
 from farm_api.context import caller, farm, job_of, output_of, published
-from farm_api.dashboard.frame import page, private, shown
-from farm_api.dashboard.words import flat
+from farm_api.dashboard.filters import flat
+from farm_api.dashboard.layout import page, private, shown
 from farm_api.params import ById, Text
 
 routes = private("pages")

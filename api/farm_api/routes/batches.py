@@ -5,7 +5,7 @@ from itertools import islice
 
 from flask import Response
 
-from farm.jobs import batches, records, retry, transitions
+from farm.server.jobs import batches, records, retry, transitions
 from farm.spec.batch import NewBatch
 from farm.spec.errors import Conflict
 from farm.spec.job import Batch, BatchSummary

@@ -7,7 +7,7 @@ from itertools import chain
 
 from flask import Response, stream_with_context
 
-from farm.db import Row
+from farm.server.db import Row
 from farm.spec.errors import FarmError
 from farm_api.auth import keyed
 from farm_api.context import following, presenter

@@ -4,10 +4,10 @@ from flask import Response, request
 from flask_openapi import FileStorage
 from pydantic import BaseModel
 
+from farm.server.storage import files
 from farm.spec import limits
 from farm.spec.admin import File
 from farm.spec.values import refused
-from farm.storage import files
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
 from farm_api.params import ById, Once

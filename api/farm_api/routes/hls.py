@@ -10,8 +10,8 @@ from flask import Response
 from flask_openapi import APIBlueprint
 from pydantic import Field
 
-from farm.jobs import artifacts, records
-from farm.jobs.present import token_is_valid
+from farm.server.jobs import artifacts, records
+from farm.server.jobs.present import token_is_valid
 from farm.spec.errors import Forbidden
 from farm.spec.limits import FRAMES
 from farm_api.context import farm, published

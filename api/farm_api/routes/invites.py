@@ -2,7 +2,7 @@
 
 from flask import Response
 
-from farm.fleet import invites
+from farm.server.fleet import invites
 from farm.spec.fleet import Invite, IssuedInvite, NewInvite
 from farm.spec.values import Value
 from farm_api.auth import keyed

@@ -3,8 +3,8 @@
 from flask import Response, redirect
 from werkzeug import Response as Redirect
 
-from farm.bus import WEBHOOK_QUEUE
-from farm.jobs import records, removal, retry, submit, transitions
+from farm.server.bus import WEBHOOK_QUEUE
+from farm.server.jobs import records, removal, retry, submit, transitions
 from farm.spec.job import Job, JobChange, JobPage
 from farm.spec.request import JobRequest
 from farm_api import accept

@@ -2,8 +2,8 @@
 
 from flask import Response
 
-from farm.accounts import accounts, keys
-from farm.accounts.callers import outlast_memory
+from farm.server.accounts import accounts, keys
+from farm.server.accounts.callers import outlast_memory
 from farm.spec.admin import AccountLimits, IssuedKey, Key, NewKey, Rotation
 from farm.spec.values import Value
 from farm_api.auth import keyed

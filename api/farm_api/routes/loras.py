@@ -2,7 +2,7 @@
 
 from flask import Response
 
-from farm.models import loras
+from farm.server.models import loras
 from farm.spec.values import Value
 from farm.spec.weights import Lora, NewLora
 from farm_api.auth import keyed

@@ -8,9 +8,8 @@ from flask import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from farm import workers
-from farm.db import Tx
-from farm.fleet import signals, usage
+from farm.server.db import Tx
+from farm.server.fleet import autoscaling, usage, workers
 from farm.spec.admin import WorkerState
 from farm_api.auth import keyed
 from farm_api.context import farm
@@ -39,7 +38,7 @@ class Scrape:
     tx: Tx
 
     def collect(self) -> Iterator[Metric]:
-        demands = signals.queue(self.tx, farm().settings.target_backlog_seconds).models
+        demands = autoscaling.queue(self.tx, farm().settings.target_backlog_seconds).models
         for field, (name, meaning) in GAUGES.items():
             gauge = GaugeMetricFamily(name, meaning, labels=["model"])
             for demand in demands:

@@ -2,10 +2,10 @@
 
 from flask import Response
 
-from farm.db import Tx
-from farm.models import registry
-from farm.models.entry import Entry
+from farm.server.db import Tx
+from farm.server.models import registry
 from farm.spec.card import Model, NewModel
+from farm.spec.model_config import ModelConfig
 from farm.spec.values import Value
 from farm.spec.weights import Reload, UploadedModel
 from farm_api.auth import keyed
@@ -19,7 +19,7 @@ class Models(Value):
     data: list[Model]
 
 
-def _shown(tx: Tx, entries: list[Entry]) -> list[Model]:
+def _shown(tx: Tx, entries: list[ModelConfig]) -> list[Model]:
     default = registry.default_name(tx, farm().settings.default_model)
     return [
         Model(

@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, timedelta
 from flask import Response
 from pydantic import Field
 
-from farm.fleet import signals, usage
+from farm.server.fleet import autoscaling, usage
 from farm.spec.fleet import ModelDemand, Queue, Usage
 from farm.spec.values import Input, Value
 from farm_api.auth import keyed
@@ -28,8 +28,8 @@ class UsageList(Value):
 
 def _pause(model: str, paused: bool) -> Response:
     with farm().db.begin() as tx:
-        signals.pause(tx, model, paused)
-        demands = signals.queue(tx, farm().settings.target_backlog_seconds).models
+        autoscaling.pause(tx, model, paused)
+        demands = autoscaling.queue(tx, farm().settings.target_backlog_seconds).models
     farm().bus.look_for_work()
     return reply(next(demand for demand in demands if demand.model == model))
 
@@ -38,7 +38,7 @@ def _pause(model: str, paused: bool) -> Response:
 def get_queue() -> Response:
     """The whole farm's demand, and the workers that it calls for"""
     with farm().db.read() as tx:
-        return reply(signals.queue(tx, farm().settings.target_backlog_seconds))
+        return reply(autoscaling.queue(tx, farm().settings.target_backlog_seconds))
 
 
 @routes.get("/usage", responses={200: UsageList})

@@ -2,7 +2,7 @@
 
 from flask import Response
 
-from farm.accounts import sessions
+from farm.server.accounts import sessions
 from farm.spec.values import Value
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, public_url, reply

@@ -2,13 +2,13 @@
 
 from flask import Response
 
-from farm.accounts import accounts
-from farm.bus import WEBHOOK_QUEUE
-from farm.jobs import records
+from farm.server.accounts import accounts
+from farm.server.bus import WEBHOOK_QUEUE
+from farm.server.jobs import records
+from farm.server.webhooks import outbox
 from farm.spec.admin import Rotation
 from farm.spec.job import Delivery
 from farm.spec.values import Value
-from farm.webhooks import outbox
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
 from farm_api.params import ById

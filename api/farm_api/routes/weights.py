@@ -5,9 +5,9 @@ from functools import partial
 from flask import Response, request
 from pydantic import BaseModel
 
+from farm.server.storage import bundles
 from farm.spec import limits
 from farm.spec.weights import MissingPieces, PieceList, Sha256
-from farm.storage import bundles
 from farm_api.auth import keyed
 from farm_api.context import farm, reply
 

@@ -4,8 +4,7 @@ import time
 
 from flask import Response
 
-from farm import workers
-from farm.fleet import commands
+from farm.server.fleet import commands, workers
 from farm.spec.admin import Worker
 from farm.spec.fleet import Action, Command, WhichModel
 from farm.spec.values import Value

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from farm.cli.doctor.finding import Finding, Seen
-from farm.models.entry import UPLOADED
 from farm.spec.card import NewModel
 from farm.spec.errors import suggest
+from farm.spec.model_config import UPLOADED
 
-CHECKUP = [sys.executable, "-P", "-m", "farm_worker.pipelines.checkup"]
+CHECKUP = [sys.executable, "-P", "-m", "farm_worker.runners.diffusers.checkup"]
 CHECKUP_SECONDS = 300
 
 
@@ -32,7 +32,8 @@ def gpu() -> Iterator[Finding]:
 
 def usual_model() -> str:
     """With no farm to ask, the one that matters where there is a GPU."""
-    from farm.models import presets, registry
+    from farm.models import presets
+    from farm.server.models import registry
 
     return registry.GPU_DEFAULT if shutil.which("nvidia-smi") else presets.DEMO
 

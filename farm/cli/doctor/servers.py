@@ -6,15 +6,15 @@ import psycopg
 import redis
 from kombu.exceptions import KombuError
 
-from farm.bus import Bus
 from farm.cli.doctor.finding import Finding, Seen
-from farm.db import Database
-from farm.db.migrate import require_migrated
-from farm.models import registry
-from farm.settings import NO_REDIS, Settings, load
+from farm.server.bus import Bus
+from farm.server.db import Database
+from farm.server.db.migrate import require_migrated
+from farm.server.models import registry
+from farm.server.settings import NO_REDIS, Settings, load
+from farm.server.storage.bucket import Bucket
 from farm.spec.card import NewModel
 from farm.spec.errors import FarmError, SetupError
-from farm.storage.bucket import Bucket
 
 
 def check(seen: Seen) -> Iterator[Finding]:

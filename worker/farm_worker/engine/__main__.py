@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 import structlog
 
-from farm.logs import configure_logs
+from farm.server.logs import configure_logs
 from farm_worker.protocol import Command, Pulse, Sender
 
 connection = Connection(int(sys.argv[1]))

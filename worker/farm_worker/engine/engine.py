@@ -10,16 +10,16 @@ from typing import NoReturn
 import structlog
 import torch
 
-from farm.models.entry import Entry
+from farm.spec.model_config import ModelConfig
 from farm_worker import protocol
-from farm_worker.engine import faults
-from farm_worker.engine.loop import Stopped
+from farm_worker.calls import faults
+from farm_worker.calls.job_thread import Finished
+from farm_worker.calls.loop import Stopped
+from farm_worker.calls.task import next_up
+from farm_worker.engine.model_cache import ModelCache, free_memory
 from farm_worker.engine.profiler import Profiler
-from farm_worker.engine.shelf import Shelf, free_memory
-from farm_worker.engine.strand import Finished
-from farm_worker.engine.task import next_up
+from farm_worker.engine.render.job import RenderJob
 from farm_worker.protocol import Command, Configure, Ended, Left, LoadFailed, Note, Profiled, Pulse, Sender
-from farm_worker.render.job import RenderJob
 
 PULSE_SECONDS = 0.25
 log = structlog.get_logger()
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 class Engine:
     def __init__(self, config: Configure, device: torch.device, send: Sender) -> None:
         self._config, self._device, self._send = config, device, send
-        self.shelf = Shelf(config, device, send)
+        self.shelf = ModelCache(config, device, send)
         self.jobs: dict[str, RenderJob] = {}
         self.writer = ThreadPoolExecutor(1, "writer")
         self._profiler: Profiler | None = None
@@ -72,10 +72,10 @@ class Engine:
                 self._save_profile(path)
             case protocol.Start():
                 self._start(command)
-            case protocol.Stop(ticket) if job := self.jobs.get(ticket):
+            case protocol.Stop(attempt_id) if job := self.jobs.get(attempt_id):
                 job.stop()
 
-    def _load(self, entry: Entry, local: Path | None) -> None:
+    def _load(self, entry: ModelConfig, local: Path | None) -> None:
         if entry.name in self.shelf.residents and self.shelf.residents[entry.name].version != entry.version:
             self._stop_all(entry.name)
         self._send(Pulse(compiling=True))  # like compiling, a download may take long while other jobs wait
@@ -92,12 +92,12 @@ class Engine:
     def _start(self, start: protocol.Start) -> None:
         """Its model may have been dropped for another since the supervisor last heard."""
         if (resident := self.shelf.residents.get(start.request.model or "")) is None:
-            self._send(Ended(start.ticket, "stopped"))
-            self._send(Left(start.ticket))
+            self._send(Ended(start.attempt_id, "stopped"))
+            self._send(Left(start.attempt_id))
             return
         if not self.jobs and self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        self.jobs[start.ticket] = RenderJob(start, resident, self._config, self.writer, self._send)
+        self.jobs[start.attempt_id] = RenderJob(start, resident, self._config, self.writer, self._send)
 
     def _stop_all(self, model: str) -> None:
         for job in self.jobs.values():
@@ -114,23 +114,23 @@ class Engine:
         self._send(Profiled(path))
 
     def _retire(self) -> None:
-        for ticket in [ticket for ticket, job in self.jobs.items() if isinstance(job.task.state, Finished)]:
-            model, how = self.jobs[ticket].model, self._end(ticket).how
+        for attempt_id in [attempt_id for attempt_id, job in self.jobs.items() if isinstance(job.task.state, Finished)]:
+            model, how = self.jobs[attempt_id].model, self._end(attempt_id).how
             if how == "out_of_memory":
                 self.shelf.park(but=model)
             elif how in ("errored", "failed"):
                 free_memory()  # the traceback held the job's tensors
-            self._send(Left(ticket))
+            self._send(Left(attempt_id))
 
-    def _end(self, ticket: str) -> Ended:
-        job = self.jobs.pop(ticket)
+    def _end(self, attempt_id: str) -> Ended:
+        job = self.jobs.pop(attempt_id)
         error = job.task.state.error if isinstance(job.task.state, Finished) else None
-        ended = Ended(ticket, "stopped" if error else "rendered")
+        ended = Ended(attempt_id, "stopped" if error else "rendered")
         if isinstance(error, Stopped):
             error.__traceback__ = None  # it holds the job's tensors
         elif error:
             faults.raise_if_fatal(error, self._device)
-            ended = Ended(ticket, *faults.classify(error, bool(job.task.sizes)), shared=bool(self.jobs))
-            log.warning("render_ended", attempt=ticket, how=ended.how, exc_info=error)
+            ended = Ended(attempt_id, *faults.classify(error, bool(job.task.sizes)), shared=bool(self.jobs))
+            log.warning("render_ended", attempt=attempt_id, how=ended.how, exc_info=error)
         job.close(ended)
         return ended

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from farm.models.plan import Plan
+from farm.server.storage import safetensors
 from farm.spec import limits
 from farm.spec.card import Card, InputKind
+from farm.spec.plan import Plan
 from farm.spec.request import JobRequest
 from farm.spec.values import refused
-from farm.storage import safetensors
 from farm_worker.media import footage, pictures, sound
 from farm_worker.media.pictures import Size
 from farm_worker.protocol import Workspace

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from farm.models.plan import Plan, frame_rate
-from farm.models.resolve import DEFAULT_CRF
 from farm.spec.job import FILE_TYPES, Media
+from farm.spec.plan import Plan, frame_rate
 from farm.spec.request import Format, JobRequest
+from farm.spec.resolve import DEFAULT_CRF
 from farm_worker.media import sound, video
 from farm_worker.protocol import Workspace
 

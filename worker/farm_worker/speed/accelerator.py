@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from farm.spec.request import Quality
-from farm_worker.engine import faults
-from farm_worker.engine.seam import Call
+from farm_worker.calls import faults
+from farm_worker.calls.seam import Call
 from farm_worker.speed import kernels, wan
 from farm_worker.speed.echo import first_attention
 from farm_worker.speed.graphs import Graphs

@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 
 from farm.spec.card import Options
 from farm.spec.errors import SetupError
-from farm_worker.engine import faults
-from farm_worker.engine.strand import on_loop_thread
+from farm_worker.calls import faults
+from farm_worker.calls.job_thread import on_loop_thread
 from farm_worker.speed import wan
 from farm_worker.speed.means import Means
 from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of

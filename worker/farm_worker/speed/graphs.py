@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from farm_worker.engine import faults
-from farm_worker.engine.seam import PLAIN, Call
+from farm_worker.calls import faults
+from farm_worker.calls.seam import PLAIN, Call
 
 MOST_GRAPHS = 48
 

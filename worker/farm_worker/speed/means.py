@@ -7,7 +7,7 @@ import torch
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
 
 from farm.spec.card import Offload, Options
-from farm_worker.engine import faults
+from farm_worker.calls import faults
 from farm_worker.speed import kernels
 from farm_worker.speed.rewrites import Kernels
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from farm_worker.engine.seam import Call
+from farm_worker.calls.seam import Call
 
 
 def without_repeats(call: Call) -> Call:

@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 import psutil
 
-from farm import workers
-from farm.db import Row, Tx
-from farm.models import presets, registry
-from farm.models.entry import Entry
+from farm.models import presets
+from farm.server.db import Row, Tx
+from farm.server.fleet import workers
+from farm.server.models import registry
+from farm.spec.model_config import ModelConfig
 
 CPU_MODEL_MB = 2000
 """A larger model takes hours on a CPU."""
@@ -18,7 +19,7 @@ class Catalogue:
     def __init__(self, only: Collection[str]) -> None:
         self._only = only
         self._stamp: tuple[list[Row], workers.Gpus] | None = None
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ModelConfig] = {}
         self.declined: dict[str, str] = {}
 
     def refresh(self, tx: Tx, gpu_mb: int) -> None:
@@ -32,7 +33,7 @@ class Catalogue:
     def knows(self, model: str, version: int) -> bool:
         return model in self.entries and self.entries[model].version == version
 
-    def _reason(self, entry: Entry, other_gpus: workers.Gpus) -> str | None:
+    def _reason(self, entry: ModelConfig, other_gpus: workers.Gpus) -> str | None:
         if self._only:
             return None if entry.name in self._only else "It is not in their FARM_MODELS."
         if other_gpus == "none" or entry.source == presets.DEMO_SOURCE:
@@ -43,7 +44,7 @@ class Catalogue:
         return None
 
 
-def too_big(entry: Entry, gpu_mb: int) -> str | None:
+def too_big(entry: ModelConfig, gpu_mb: int) -> str | None:
     """Weights that don't fit the GPU are offloaded, so only the two memories together are a limit."""
     room = USABLE * (gpu_mb + psutil.virtual_memory().total / 2**20)
     if entry.card and entry.card.weights_mb > room:

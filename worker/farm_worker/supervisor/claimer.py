@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from farm import workers
-from farm.db import Tx
-from farm.jobs import claim
-from farm.jobs.claim import Claim, Claimant
-from farm.jobs.lanes import Lane
-from farm.workers import Rivals
+from farm.server.db import Tx
+from farm.server.fleet import workers
+from farm.server.fleet.workers import Rivals
+from farm.server.queue import claim
+from farm.server.queue.claim import Claim, Claimant
+from farm.server.queue.lanes import Lane
 from farm_worker.supervisor import dispatch
 from farm_worker.supervisor.dispatch import Leave, Situation, Switch, Take, Work
 

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from farm.jobs.lanes import Lane
-from farm.workers import Rivals
+from farm.server.fleet.workers import Rivals
+from farm.server.queue.lanes import Lane
 
 DWELL_FACTOR, LONGEST_DWELL = 10, 300
 """A worker keeps to its warm models for ten times what a switch costs, so switching takes a tenth of it at most."""

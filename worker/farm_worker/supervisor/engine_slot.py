@@ -8,11 +8,11 @@ from typing import Literal
 
 import structlog
 
-from farm.models.entry import Entry
-from farm.services import Services
+from farm.server.services import Services
 from farm.spec.admin import Download, HeldModel
 from farm.spec.errors import FarmError, SetupError, Unavailable
 from farm.spec.limits import PRIORITY
+from farm.spec.model_config import ModelConfig
 from farm_worker.protocol import (
     Configure,
     Downloading,
@@ -27,10 +27,10 @@ from farm_worker.protocol import (
     Start,
     Unload,
 )
-from farm_worker.supervisor import weights
 from farm_worker.supervisor.catalogue import too_big
 from farm_worker.supervisor.engine_process import Died, EngineProcess
 from farm_worker.supervisor.health import Health
+from farm_worker.supervisor.weights import fetch_weights
 
 FALSE_STARTS = 3
 MOST_NOTES = 5
@@ -47,7 +47,7 @@ class Fetched:
 
 @dataclass(frozen=True)
 class Loading:
-    entry: Entry
+    entry: ModelConfig
     priority: int
     """Jobs below this are paused for it. It waits for the others."""
     fetched: Load | None = None
@@ -98,10 +98,10 @@ class EngineSlot:
             if name in places
         }
 
-    def holds(self, entry: Entry) -> bool:
+    def holds(self, entry: ModelConfig) -> bool:
         return (loaded := self.held().get(entry.name)) is not None and loaded.entry.version == entry.version
 
-    def cost(self, entry: Entry) -> float:
+    def cost(self, entry: ModelConfig) -> float:
         """Seconds to get it onto the device. A new one is taken to be like the slowest so far, or to take 1 s a GB."""
         if known := self._loaded.get(entry.name):
             if not self.holds(entry):
@@ -111,7 +111,7 @@ class EngineSlot:
         guess = max((loaded.seconds for loaded in self._loaded.values()), default=USUAL_LOAD_SECONDS)
         return max(LEAST_COST, guess, entry.options.download_gb or 0)
 
-    def load(self, entry: Entry, priority: int = -PRIORITY) -> None:
+    def load(self, entry: ModelConfig, priority: int = -PRIORITY) -> None:
         if cause := too_big(entry, self.gpu_mb):
             self._health.mark_unfit(entry, cause)
             return
@@ -145,7 +145,7 @@ class EngineSlot:
                 self.download = Download(**vars(report))
             case Holding(places, memory_mb):
                 self.places, self.memory_mb = places, memory_mb
-                weights.keep_only({*places, *([self.loading.entry.name] if self.loading else [])})
+                fetch_weights.keep_only({*places, *([self.loading.entry.name] if self.loading else [])})
             case Loaded():
                 self._on_loaded(report)
             case LoadFailed(entry, cause):
@@ -182,10 +182,10 @@ class EngineSlot:
         self._health.loaded(loaded.entry)
         log.info("loaded", model=name, seconds=round(seconds, 3), abilities=loaded.card.abilities.model_dump())
 
-    def _fetch(self, entry: Entry) -> None:
+    def _fetch(self, entry: ModelConfig) -> None:
         while self.loading and self.loading.entry is entry:
             try:
-                return self._deliver(Fetched(Load(entry, weights.fetch_model(self._services, entry))))
+                return self._deliver(Fetched(Load(entry, fetch_weights.fetch_model(self._services, entry))))
             except Unavailable:
                 time.sleep(2)
             except Exception as error:  # noqa: BLE001 - the task boundary

@@ -8,7 +8,7 @@ import structlog
 
 from farm.spec.job import Failure
 from farm_worker.protocol import Ended, JobReport, Start, Stepped, Stop
-from farm_worker.supervisor.attempt import Attempt
+from farm_worker.supervisor.attempt.attempt import Attempt
 from farm_worker.supervisor.dispatch import Work
 from farm_worker.supervisor.engine_slot import EngineSlot
 from farm_worker.supervisor.seat import Seat, foremost, room
@@ -48,11 +48,11 @@ class Floor:
         kind = attempt.claim.model, attempt.claim.shape
         if kind != self._kind or not self.work():
             self._kind, self._turned_at = kind, time.monotonic()
-        self.seats[attempt.ticket] = Seat(attempt, self._company.get(kind, 1))
+        self.seats[attempt.attempt_id] = Seat(attempt, self._company.get(kind, 1))
 
     def on_request(self, request: Start | Stop) -> None:
         """From an attempt."""
-        if (seat := self.seats.get(request.ticket)) is None:
+        if (seat := self.seats.get(request.attempt_id)) is None:
             return
         if isinstance(request, Start):
             if seat.state == "fetching":
@@ -64,13 +64,13 @@ class Floor:
             self._turn_away(seat)
 
     def on_report(self, report: JobReport) -> None:
-        if (seat := self.seats.get(report.ticket)) is None:
+        if (seat := self.seats.get(report.attempt_id)) is None:
             return
         if isinstance(report, Stepped):
             self._meter()
             seat.decoding = report.progress.step == report.progress.total_steps
-            if report.company:
-                seat.company = self._company[seat.kind] = report.company
+            if report.batch_size:
+                seat.batch_size = self._company[seat.kind] = report.batch_size
             if len(self._company) > KNOWN_SHAPES:
                 del self._company[next(iter(self._company))]
             report = replace(
@@ -78,25 +78,27 @@ class Floor:
             )
         seat.attempt.deliver(report)
 
-    def on_left(self, ticket: str) -> None:
+    def on_left(self, attempt_id: str) -> None:
         self._meter()
-        if seat := self.seats.get(ticket):
+        if seat := self.seats.get(attempt_id):
             seat.state = "out"
             self._forget_if_over(seat)
 
-    def on_close(self, ticket: str) -> Attempt:
+    def on_close(self, attempt_id: str) -> Attempt:
         """One that lost its lease keeps its place until the engine says that it has left."""
-        (seat := self.seats[ticket]).closed = True
+        (seat := self.seats[attempt_id]).closed = True
         self._forget_if_over(seat)
         return seat.attempt
 
     def on_death(self, cause: str) -> None:
         """Only the jobs that were on the GPU can be to blame. One that had already ended ignores this."""
         suspects, crash = self.those("inside"), Failure(code="engine_crashed", message=cause)
-        for ticket, seat in list(self.seats.items()):
+        for attempt_id, seat in list(self.seats.items()):
             seat.attempt.stop()
             seat.attempt.deliver(
-                Ended(ticket, "crashed", crash, len(suspects) > 1) if seat in suspects else Ended(ticket, "stopped")
+                Ended(attempt_id, "crashed", crash, len(suspects) > 1)
+                if seat in suspects
+                else Ended(attempt_id, "stopped")
             )
             seat.state = "out"
             self._forget_if_over(seat)
@@ -152,7 +154,7 @@ class Floor:
     def is_swamped(self) -> bool:
         """With jobs that are off the GPU. A stack's worth may end at once, and that must not hold up the next."""
         out = self.those("out")
-        most_out = max([MOST_PUBLISHING, *(4 * seat.company for seat in out[-1:])])
+        most_out = max([MOST_PUBLISHING, *(4 * seat.batch_size for seat in out[-1:])])
         return len(out) >= most_out or len(self._slow()) > MOST_SLOW_IN_ALL
 
     def stalled_accounts(self) -> set[int]:
@@ -168,7 +170,7 @@ class Floor:
 
     def _forget_if_over(self, seat: Seat) -> None:
         if seat.closed and seat.state != "inside":
-            del self.seats[seat.attempt.ticket]
+            del self.seats[seat.attempt.attempt_id]
 
     def _slow(self) -> list[Seat]:
         return [seat for seat in self.those("fetching") if time.monotonic() - seat.since > FETCH_SECONDS]
@@ -180,7 +182,7 @@ class Floor:
 
     def _turn_away(self, seat: Seat) -> None:
         seat.state = "out"
-        seat.attempt.deliver(Ended(seat.attempt.ticket, "stopped"))
+        seat.attempt.deliver(Ended(seat.attempt.attempt_id, "stopped"))
 
     def _meter(self) -> None:
         """The time since the last call goes, in equal parts, to the jobs that had the turns."""

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from farm.models.entry import Entry
+from farm.spec.model_config import ModelConfig
 from farm_worker.protocol import Ended
 
 UNFIT_SECONDS = 60
@@ -35,19 +35,19 @@ class Health:
     def unfit(self) -> dict[str, Unfit]:
         return {model: mark for model, mark in list(self._unfit.items()) if mark.until > time.monotonic()}
 
-    def mark_unfit(self, entry: Entry, cause: str, loading: bool = True) -> None:
+    def mark_unfit(self, entry: ModelConfig, cause: str, loading: bool = True) -> None:
         self._unfit[entry.name] = Unfit(entry.version, cause, time.monotonic() + UNFIT_SECONDS, loading)
 
-    def loaded(self, entry: Entry) -> None:
+    def loaded(self, entry: ModelConfig) -> None:
         self._load_crashes.pop(entry.name, None)
         self._unfit.pop(entry.name, None)
 
-    def crashed_loading(self, entry: Entry, cause: str) -> None:
+    def crashed_loading(self, entry: ModelConfig, cause: str) -> None:
         self._load_crashes[entry.name] += 1
         if self._load_crashes[entry.name] >= LOAD_CRASHES:
             self.mark_unfit(entry, f"Loading it keeps crashing; is there enough memory? {cause}")
 
-    def observe(self, job_id: str, entry: Entry, ended: Ended) -> bool:
+    def observe(self, job_id: str, entry: ModelConfig, ended: Ended) -> bool:
         """Returns whether the worker now goes to rest. Bad input, and a batch-mate's crash, say nothing of it."""
         if ended.how == "rendered":
             self._failed_jobs.clear()

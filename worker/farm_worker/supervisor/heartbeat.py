@@ -6,15 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from farm import workers
-from farm.fleet import commands
-from farm.fleet.commands import Answer, Order
-from farm.jobs import checkpoints
-from farm.jobs.checkpoints import Renewal
-from farm.services import Services, repeat
+from farm.server.fleet import commands, workers
+from farm.server.fleet.commands import Answer, Order
+from farm.server.jobs import checkpoints
+from farm.server.jobs.checkpoints import Renewal
+from farm.server.services import Services, repeat
 from farm.spec.admin import Worker
 from farm_worker.protocol import Stepped
-from farm_worker.supervisor.attempt import Attempt
+from farm_worker.supervisor.attempt.attempt import Attempt
 
 BEAT_SECONDS = 0.2
 """The most often that progress is written."""
@@ -67,10 +66,10 @@ class Heartbeat:
                 self._due = time.monotonic() + self._period
             answers = list(self._answers)  # before the status, which must show what they say is done
             status, latest = self._status(), {attempt: attempt.latest for attempt in self._attempts()}
-            due = {a: step for a, step in latest.items() if everything or step is not self._written.get(a.ticket)}
+            due = {a: step for a, step in latest.items() if everything or step is not self._written.get(a.attempt_id)}
             if everything or due or status != self._reported:
                 self._write(due, status if everything or status != self._reported else None, answers)
-            self._written, self._reported = {attempt.ticket: step for attempt, step in latest.items()}, status
+            self._written, self._reported = {attempt.attempt_id: step for attempt, step in latest.items()}, status
 
     def _write(self, due: dict[Attempt, Stepped | None], status: Status | None, answers: list[Answer]) -> None:
         lease_seconds = self._services.settings.lease_seconds

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from farm.spec.thrift import Thrift
+from farm.spec.memory_mode import MemoryMode
 from farm_worker.protocol import Start
-from farm_worker.supervisor.attempt import Attempt
+from farm_worker.supervisor.attempt.attempt import Attempt
 
 
 @dataclass(eq=False)
 class Seat:
     attempt: Attempt
-    company: int
+    batch_size: int
     state: Literal["fetching", "ready", "inside", "out"] = "fetching"
     since: float = field(default_factory=time.monotonic)
     """When it was claimed; once inside, when it last had turns."""
@@ -39,7 +39,7 @@ class Seat:
     @property
     def shares(self) -> bool:
         """Other jobs may be in the engine with it."""
-        return self.attempt.claim.thrift < Thrift.ALONE and self.attempt.model.card.abilities.interleaves
+        return self.attempt.claim.thrift < MemoryMode.ALONE and self.attempt.model.card.abilities.interleaves
 
     @property
     def resumes(self) -> bool:
@@ -59,4 +59,4 @@ def foremost(seats: Iterable[Seat]) -> list[Seat]:
 
 def room(seats: list[Seat]) -> int:
     """Jobs share the engine only when they can share its calls, which an `exact` job never does."""
-    return max(0, min(seat.company if seat.shares and seat.quality != "exact" else 1 for seat in seats) - len(seats))
+    return max(0, min(seat.batch_size if seat.shares and seat.quality != "exact" else 1 for seat in seats) - len(seats))

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import structlog
 
-from farm.bus import model_queue
-from farm.db import Tx
-from farm.jobs.claim import Claim, Claimant
-from farm.jobs.lanes import any_above, open_to
-from farm.models import registry
-from farm.services import Services
+from farm.server.bus import model_queue
+from farm.server.db import Tx
+from farm.server.models import registry
+from farm.server.queue.claim import Claim, Claimant
+from farm.server.queue.lanes import any_above, open_to
+from farm.server.services import Services
 from farm_worker.supervisor.catalogue import Catalogue
 from farm_worker.supervisor.claimer import Claimer, Haul
 from farm_worker.supervisor.engine_slot import EngineSlot

@@ -8,10 +8,10 @@ from typing import Literal
 
 import structlog
 
-from farm.fleet.commands import KEPT_DAYS, Answer, Order
-from farm.services import Services
+from farm.server.fleet.commands import KEPT_DAYS, Answer, Order
+from farm.server.services import Services
+from farm.server.storage import files
 from farm.spec.errors import Conflict, FarmError
-from farm.storage import files
 from farm_worker.protocol import Profile, Sleep
 from farm_worker.supervisor.catalogue import Catalogue
 from farm_worker.supervisor.engine_slot import EngineSlot

@@ -12,10 +12,10 @@ from typing import Literal
 
 import structlog
 
-from farm.bus import WEBHOOK_QUEUE, Consumer, model_queue
-from farm.jobs import transitions
-from farm.jobs.claim import Claim
-from farm.services import Services
+from farm.server.bus import WEBHOOK_QUEUE, Consumer, model_queue
+from farm.server.jobs import transitions
+from farm.server.queue.claim import Claim
+from farm.server.services import Services
 from farm.spec.admin import Worker, WorkerState
 from farm.spec.errors import LeaseLost, Unavailable
 from farm_worker.protocol import (
@@ -33,7 +33,7 @@ from farm_worker.protocol import (
     Stepped,
     Stop,
 )
-from farm_worker.supervisor.attempt import HANDED_BACK, Attempt, Closed
+from farm_worker.supervisor.attempt.attempt import HANDED_BACK, Attempt, Closed
 from farm_worker.supervisor.catalogue import Catalogue
 from farm_worker.supervisor.engine_process import Died
 from farm_worker.supervisor.engine_slot import EngineSlot, Fetched
@@ -110,8 +110,8 @@ class Supervisor:
                 self._floor.on_request(event)
             case Stepped() | Journalled() | Rendered() | Previewed() | Ended():
                 self._floor.on_report(event)
-            case Left(ticket):
-                self._floor.on_left(ticket)
+            case Left(attempt_id):
+                self._floor.on_left(attempt_id)
             case Closed(ended):
                 self._close(ended)
             case Orders(pending):
@@ -134,7 +134,7 @@ class Supervisor:
         attempt.start(self._events.put)
 
     def _close(self, ended: Ended) -> None:
-        attempt = self._floor.on_close(ended.ticket)
+        attempt = self._floor.on_close(ended.attempt_id)
         if attempt.claim.request["webhook"]:
             self._services.bus.wake(WEBHOOK_QUEUE)
         if ended.how not in ("rendered", "failed"):

@@ -1,0 +1,74 @@
+"""How pages word figures. Most are Jinja filters."""
+
+import json
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from farm.server.queue.forecast import POSITION_LIMIT
+from farm.spec.job import Job, Output
+
+
+def span(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.2g} s" if seconds >= 0.01 else "0 s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24} days"
+    units = [(hours, "h"), (minutes, "min")] if hours else [(minutes, "min"), (rest, "s")]
+    return " ".join(f"{count} {unit}" for count, unit in units if count)
+
+
+def ago(moment: datetime) -> str:
+    """Coarse, so that a page that has stood open for a while is still about right."""
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    if abs(seconds) < 60:
+        return "just now" if seconds > -1 else f"in {round(-seconds)} s"
+    unit = 60 if abs(seconds) < 3600 else 3600
+    rounded = span(abs(seconds) // unit * unit)
+    return f"{rounded} ago" if seconds > 0 else f"in {rounded}"
+
+
+def plain(value: Any) -> str:
+    """A parameter as a person would type it."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def flat(request: dict[str, Any]) -> dict[str, Any]:
+    """With members under the names that errors give them, such as `params.strength`."""
+    groups = {name: value for name, value in request.items() if isinstance(value, dict)}
+    members = {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
+    return {name: value for name, value in request.items() if name not in groups} | members
+
+
+def caption(job: Job) -> str:
+    prompts = [scene["prompt"] for scene in job.request.get("scenes", [])] or [job.request.get("prompt", "")]
+    return " → ".join(prompts)[:300].strip() or job.request.get("name") or "Untitled"
+
+
+def doing(job: Job) -> str:
+    progress = job.progress
+    if progress.stage == "loading":
+        return "Loading the model"
+    if job.status == "queued":
+        return job.waiting or ("Next in line" if job.queue_position == 1 else "Waiting its turn")
+    if progress.stage == "denoising" and progress.total_steps:
+        return f"Step {progress.step:,} of {progress.total_steps:,}"
+    return "Starting" if progress.stage == "queued" else progress.stage.capitalize()
+
+
+def place(job: Job) -> str:
+    position = job.queue_position or 0
+    return f"Place {position:,}{'+' * (position >= POSITION_LIMIT)}" if position > 1 else ""
+
+
+def medium(output: Output) -> str:
+    """The element that can show it. Browsers play no ProRes."""
+    family = output.content_type.partition("/")[0]
+    return family if family in ("image", "audio") or output.content_type == "video/mp4" else "file"
+
+
+FILTERS: list[Callable[..., str]] = [span, ago, plain, caption, doing, place, medium]

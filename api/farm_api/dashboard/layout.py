@@ -1,0 +1,72 @@
+"""What every page shares: who may see it, its security headers, and how a failure looks."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from flask import Blueprint, Response, g, render_template, request
+from pydantic import ValidationError
+
+from farm.server.db import Row
+from farm.server.storage.bucket import Bucket
+from farm.spec.errors import Unauthorized
+from farm.spec.job import Job
+from farm.spec.values import invalid
+from farm_api import auth, cookie, errors
+from farm_api.context import farm, presenter, root
+
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: {store}; "
+    "media-src 'self' {store}; base-uri 'self'; form-action 'self'; frame-ancestors 'none'"
+)
+READING = ("GET", "HEAD", "OPTIONS")
+
+
+def private(name: str) -> Blueprint:
+    """A group of pages for those who have signed in."""
+    routes = Blueprint(name, __name__)
+    routes.before_request(_admit)
+    return routes
+
+
+def _admit() -> None:
+    auth.admit(auth.by_cookie)
+    if request.method not in READING:
+        cookie.require_own_page()
+
+
+def shown(records: list[Row]) -> list[Job]:
+    """A stream comes from the page's own origin, by whatever name the browser reached it."""
+    return list(map(replace(presenter(), api_url=root()).job, records))
+
+
+def page(template: str, **values: Any) -> Response:
+    frame = {"root": root(), "who": g.get("caller"), "csrf": cookie.csrf_token()}
+    return Response(render_template(template, **frame, **values))
+
+
+@cache
+def _store_origin(bucket: Bucket) -> str:
+    address = urlsplit(bucket.link("any", 1, "any"))
+    return f"{address.scheme}://{address.netloc}"
+
+
+def protect(response: Response) -> Response:
+    store = _store_origin(farm().bucket) if "caller" in g else ""
+    response.headers["Content-Security-Policy"] = POLICY.format(store=store)
+    response.headers["Referrer-Policy"] = "same-origin"
+    response.headers["Cross-Origin-Opener-Policy"] = "same-origin"
+    return response
+
+
+def on_error(error: Exception) -> Response:
+    """Scripts, which make every request that changes something, read errors as the API gives them."""
+    plain = errors.on_error(invalid(error) if isinstance(error, ValidationError) else error)
+    if request.method not in READING:
+        return plain
+    if isinstance(error, Unauthorized):  # in place, so that signing in leads to the page that was asked for
+        return page("sign_in.html")
+    response = page("error.html", status=plain.status_code, message=plain.get_json()["error"]["message"])
+    response.status_code = plain.status_code
+    return response

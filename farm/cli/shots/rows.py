@@ -1,0 +1,141 @@
+"""The rows of a CSV, JSON or JSON Lines file, each with the place where a person would look for it."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from typing import Any
+
+from farm.cli.shots import columns, numerals
+from farm.cli.shots.columns import Column
+
+DECIMAL_POINTS = {",": ".", ";": ",", "\t": None, "|": None}
+"""Each separator, and the decimal mark of the spreadsheets that write it."""
+HEADER_WITHIN = 50
+TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt):? *", re.IGNORECASE)
+NOT_BLANK = re.compile(r"\S")
+NO_SEPARATOR = "\x1f"
+
+
+class Unreadable(ValueError):
+    def __init__(self, place: str, cause: object) -> None:
+        super().__init__(f"{place}: {cause}")
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: list[tuple[Column, Any]]
+    point: str | None
+
+
+def _records(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _find_header(text: str) -> tuple[int, str]:
+    """The row and the separator that give the most known headings: titles may stand above it."""
+    found = []
+    for rank, separator in enumerate(DECIMAL_POINTS):
+        with suppress(csv.Error):  # reported with its row, when the file is read in earnest
+            for index, cells in enumerate(islice(_records(text, separator, False), HEADER_WITHIN)):
+                known = {columns.find(cell) for cell in cells if len(cell) < 200} - {None}
+                merit = (("prompt", None) in known, len(known), -index, len(cells), -rank)
+                # With one column a spreadsheet writes no separator, and may leave a prompt's commas unquoted.
+                found += [(merit, index, separator if cells[1:] else NO_SEPARATOR)] * bool(known)
+    if not found:
+        raise Unreadable("row 1", "There is no header. Begin with a row that names the columns: prompt,seconds,name")
+    return max(found)[1:]
+
+
+def _header(cells: list[str], place: str) -> list[Column | None]:
+    try:
+        header = [columns.require(cell) if cell.strip() else None for cell in cells]
+    except ValueError as error:
+        raise Unreadable(place, error) from None
+    seen = set()
+    for column in filter(None, header):
+        if column in seen:
+            raise Unreadable(place, f"Two columns mean {columns.label(column)}. Remove one.")
+        seen.add(column)
+    return header
+
+
+def table(text: str, remark: Callable[[str], None]) -> Iterator[Row]:
+    start, separator = _find_header(text)
+    header: list[Column | None] = []
+    headings: list[str] = []
+    index = -1
+    try:
+        for index, cells in enumerate(_records(text, separator, True)):
+            place, filled = f"row {index + 1}", list(filter(None, map(str.strip, cells)))
+            if index == start:
+                header, headings = _header(cells, place), filled
+            elif not "".join(filled).strip("-=_ ") or filled == headings:  # lists that were joined repeat their header
+                continue
+            elif index < start:
+                remark(f"Skipped {place}, above the header: {filled[0][:60]}")
+            elif cells[0].lstrip().startswith(("# ", "```")):
+                remark(f"Skipped {place}, a comment: {cells[0][:60]}")
+            elif TOTAL.fullmatch(filled[0]) and filled[1:] and all(map(numerals.looks_like_one, filled[1:])):
+                remark(f"Skipped {place}, which adds up the others.")
+            else:
+                yield Row(place, list(_cells(header, cells, place, separator)), DECIMAL_POINTS.get(separator))
+    except csv.Error as error:
+        advice = 'Put quotes around the whole cell, and write each quote inside it twice ("").'
+        raise Unreadable(f"row {index + 2}", f"A quote is misplaced or never closed ({error}). {advice}") from None
+
+
+def _cells(header: list[Column | None], cells: list[str], place: str, separator: str) -> Iterator[tuple[Column, str]]:
+    for number, (column, cell) in enumerate(zip_longest(header, cells), 1):
+        if column:
+            yield column, cell
+        elif cell and cell.strip():
+            advice = f"Name the column or, if it is part of a text with {separator!r} in it, put that text in quotes."
+            raise Unreadable(place, f"'{cell.strip()[:40]}' is in column {number}, which has no heading. {advice}")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"The key '{key[:60]}' is there twice.")
+        found[key] = value
+    return found
+
+
+def _values(text: str) -> Iterator[tuple[int, Any]]:
+    """One JSON value after another, with its line. A JSON file has one; JSON Lines have many."""
+    decoder, line, at = json.JSONDecoder(object_pairs_hook=_without_repeats), 1, 0
+    while found := NOT_BLANK.search(text, at):
+        start = found.start()
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            advice = "JSON has double quotes, no comments, and no comma after the last item."
+            raise Unreadable(f"line {error.lineno}", f"{error.msg} at column {error.colno}. {advice}") from None
+        except (ValueError, RecursionError) as error:
+            raise Unreadable(f"from line {line}", error) from None
+        yield line, value
+        line += text.count("\n", start, at)
+
+
+def objects(text: str) -> Iterator[Row]:
+    for line, value in _values(text):
+        if isinstance(value, dict) and value.keys() in ({"jobs"}, {"shots"}):
+            [value] = value.values()
+        listed = isinstance(value, list)
+        for number, item in enumerate(value if listed else [value], 1):
+            place = f"item {number}" if listed else f"line {line}"
+            if not isinstance(item, dict):
+                raise Unreadable(place, 'A shot must be an object, such as {"prompt": "a red circle"}.')
+            try:
+                cells = [(columns.require(key), cell) for key, cell in item.items()]
+            except ValueError as error:
+                raise Unreadable(place, error) from None
+            yield Row(place, cells, ".")

@@ -1,0 +1,129 @@
+"""What a running attempt writes: its pulse, its journal and its segments. All of it is behind the lease's fence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from farm.server.db import Row, Tx, as_json, planned_once
+from farm.server.jobs import artifacts, records
+from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
+from farm.server.jobs.lease import Lease, hold
+from farm.server.jobs.stored import stored
+from farm.server.storage import ledger
+from farm.server.webhooks import outbox
+from farm.spec.job import Metrics, Progress
+from farm.spec.request import JobRequest
+
+PROGRESS_EVENT_SECONDS = 2
+CALLS_PER_PART = 2**32
+
+
+@dataclass(frozen=True)
+class Renewal:
+    lease: Lease
+    progress: Progress | None = None
+    metrics: Metrics | None = None
+
+
+def begin(tx: Tx, lease: Lease, request: JobRequest, edition: str) -> list[Artifact]:
+    """Record what is being rendered, and return what there is to start from. Another edition's work is dropped."""
+    if hold(tx, lease)["edition"] not in (None, edition):
+        artifacts.drop(tx, lease.job_id, ["journal", *SEGMENT_ROLES])
+    tx.run(
+        "UPDATE jobs SET request = %(request)s, edition = %(edition)s WHERE id = %(id)s",
+        id=lease.job_id,
+        request=stored(request),
+        edition=edition,
+    )
+    return artifacts.of(tx, lease.job_id, ["input", "journal", *SEGMENT_ROLES])
+
+
+def renew(tx: Tx, renewals: Sequence[Renewal], lease_seconds: float) -> list[Lease]:
+    """Returns the leases that are gone. A job whose row is locked is left for next time, so none holds up the rest."""
+    rows = tx.all(
+        f"""SELECT j.id, j.attempt, j.status, held.* FROM unnest({planned_once("ids")}) wanted,
+           LATERAL (SELECT id, attempt, status FROM jobs WHERE id = wanted LIMIT 1) j LEFT JOIN LATERAL (
+               SELECT attempt AS current, progress, account_id,
+                      json_build_object('webhook', request->'webhook') AS request,
+                      coalesce(announced_at < now() - make_interval(secs => %(gap)s), true) AS due
+               FROM jobs WHERE id = j.id AND lease_until IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) held ON true""",
+        ids=[renewal.lease.job_id for renewal in renewals],
+        gap=PROGRESS_EVENT_SECONDS,
+    )
+    held = {Lease(row["id"], row["current"]): row for row in rows if row["current"]}
+    changes = [_change(held[renewal.lease], renewal) for renewal in renewals if renewal.lease in held]
+    tx.run(
+        f"""UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = c.progress,
+                           metrics = coalesce(c.metrics, jobs.metrics),
+                           announced_at = CASE WHEN c.announce THEN now() ELSE announced_at END
+           FROM json_to_recordset(%(changes)s) AS c (id text, progress jsonb, metrics jsonb, moved bool, announce bool)
+           WHERE jobs.id = c.id AND jobs.id = ANY({planned_once("ids")})
+           RETURNING CASE WHEN c.moved THEN pg_notify(%(channel)s, c.id)::text END""",
+        lease=lease_seconds,
+        changes=as_json(changes),
+        ids=[change["id"] for change in changes],
+        channel=records.CHANNEL,
+    )
+    announced = {change["id"] for change in changes if change["announce"]}
+    for job in held.values():
+        if job["id"] in announced:
+            outbox.enqueue(tx, job, "job.progress")
+    running = {Lease(row["id"], row["attempt"]) for row in rows if row["status"] == "running"}
+    return [renewal.lease for renewal in renewals if renewal.lease not in running]
+
+
+def _change(job: Row, renewal: Renewal) -> Row:
+    before, webhook = Progress(**job["progress"]), job["request"]["webhook"]
+    after = _never_backwards(before, renewal.progress) if renewal.progress else before
+    announce = bool(after != before and job["due"] and webhook and "job.progress" in webhook["events"])
+    return {
+        "id": job["id"],
+        "progress": after,
+        "metrics": renewal.metrics,
+        "moved": after != before,
+        "announce": announce,
+    }
+
+
+def _never_backwards(before: Progress, now: Progress) -> Progress:
+    """While a resumed or slowed job catches up with what was last shown, the figures stand still."""
+    etas = [eta for eta in (before.eta_seconds, now.eta_seconds) if eta is not None]
+    return Progress(
+        fraction=max(before.fraction, now.fraction),
+        stage=now.stage,
+        step=max(before.step, now.step),
+        total_steps=now.total_steps or before.total_steps,
+        eta_seconds=min(etas, default=None),
+    )
+
+
+def commit_chunk(tx: Tx, lease: Lease, chunk: Artifact, calls: int) -> None:
+    """It supersedes whatever the journal held from its first call on."""
+    hold(tx, lease)
+    tx.run(
+        """DELETE FROM artifacts WHERE job_id = %(job)s AND role = 'journal'
+           AND part = %(part)s AND position >= %(position)s""",
+        job=lease.job_id,
+        part=chunk.part,
+        position=chunk.position,
+    )
+    _advance(tx, lease, [chunk], chunk.part * CALLS_PER_PART + chunk.position + calls)
+
+
+def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
+    job, part = hold(tx, lease), segment[0].part
+    if artifacts.of(tx, lease.job_id, SEGMENT_ROLES, part):
+        return  # an earlier try committed, and only its reply was lost
+    artifacts.drop(tx, lease.job_id, ["journal", "carry"])
+    _advance(tx, lease, segment, (part + 1) * CALLS_PER_PART)
+    if any(artifact.role == "stream" for artifact in segment):
+        outbox.enqueue(tx, job, "job.segment")
+        records.notify(tx, lease.job_id)
+
+
+def _advance(tx: Tx, lease: Lease, work: Sequence[Artifact], checkpoint: int) -> None:
+    """The checkpoint is a high-water mark, so that an attempt which only redoes old work doesn't count as progress."""
+    artifacts.add(tx, lease.job_id, work)
+    ledger.hand_over(tx, (artifact.key for artifact in work))
+    tx.run(
+        "UPDATE jobs SET checkpoint = greatest(checkpoint, %(to)s) WHERE id = %(id)s", id=lease.job_id, to=checkpoint
+    )

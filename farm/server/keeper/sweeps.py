@@ -1,0 +1,82 @@
+"""The keeper's rounds: lapsed leases, deadlines, jobs that no worker can run, stages, batches, and tidying."""
+
+import time
+
+import structlog
+
+from farm.server.bus import WEBHOOK_QUEUE, model_queue
+from farm.server.fleet import commands, invites, usage, workers
+from farm.server.jobs import batches, removal, transitions
+from farm.server.queue import queue_counts
+from farm.server.services import Services
+from farm.server.storage import files, ledger
+from farm.server.webhooks import outbox
+
+log = structlog.get_logger()
+
+
+class Sweeps:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._last_contact = time.monotonic()
+        self._patient_until = 0.0
+
+    def leases(self) -> bool:
+        lease = self._services.settings.lease_seconds
+        with self._services.db.begin() as tx:
+            now = time.monotonic()
+            # If this keeper couldn't reach Postgres, perhaps the workers couldn't either: give them a period to renew.
+            if now - self._last_contact > max(1.5, lease / 2):
+                self._patient_until = now + lease
+            self._last_contact = now
+            expired = transitions.expire_leases(tx, lease) if now >= self._patient_until else []
+        self._services.show_alive()
+        for job in expired:
+            log.warning("lease_expired", job=job["id"], attempt=job["attempt"])
+            self._services.bus.wake(model_queue(job["model"]))
+        return len(expired) == transitions.SWEEP_ROWS
+
+    def hopeless_jobs(self) -> bool:
+        with self._services.db.begin() as tx:
+            failed = transitions.fail_overdue(tx)
+            for model, cause in workers.unservable(tx).items():
+                failed += transitions.fail_unservable(tx, model, cause)
+        for job in failed:
+            log.warning("job_given_up", job=job["id"])
+        if failed:
+            self._services.bus.recheck_leases()
+            self._services.bus.wake(WEBHOOK_QUEUE)
+        return len(failed) >= transitions.SWEEP_ROWS
+
+    def stages(self) -> bool:
+        with self._services.db.begin() as tx:
+            moved = transitions.advance_stages(tx)
+        for model in {job["model"] for job in moved}:
+            self._services.bus.wake(model_queue(model))
+        return bool(moved)
+
+    def batches(self) -> bool:
+        with self._services.db.begin() as tx:
+            announced = batches.announce_finished(tx)
+        if announced:
+            self._services.bus.wake(WEBHOOK_QUEUE)
+        return bool(announced)
+
+    def counters(self) -> None:
+        with self._services.db.begin() as tx:
+            queue_counts.fold(tx)
+            usage.fold(tx)
+
+    def retention(self) -> bool:
+        with self._services.db.begin() as tx:
+            files.delete_expired(tx)
+            outbox.tidy(tx)
+            commands.tidy(tx)
+            workers.forget_departed(tx)
+            return removal.delete_expired(tx)
+
+    def invites(self) -> None:
+        invites.maintain(self._services)
+
+    def objects(self) -> bool:
+        return ledger.sweep(self._services.db, self._services.bucket)

@@ -1,0 +1,253 @@
+"""A farm whose every process can be started, stopped and killed apart. The benchmarks and the tests share it."""
+
+import json
+import os
+import secrets
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import httpx2
+import psutil
+import psycopg
+from standardwebhooks import Webhook
+
+from farm import Client, FarmError
+from farm.cli.local import identity, servers
+from farm.cli.local.children import Children, Program
+from farm.cli.local.folder import Folder
+from farm.cli.local.programs import ensure_programs
+from farm.server.db import Database
+from farm.server.prepare import prepare_database
+from farm.server.settings import Settings
+
+
+def until(condition, seconds=90, every=0.05):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Still not so after {seconds} s")
+        time.sleep(every)
+    return value
+
+
+class Processes:
+    def __init__(self, path):
+        path.mkdir(parents=True, exist_ok=True)
+        self.folder = Folder(path)
+        self.children = Children(self.folder)
+        self.programs = {}
+
+    def launch(self, program):
+        self.programs[program.name] = program
+        self.children.start(program)
+
+    def process(self, name):
+        return self.children.process(name)
+
+    def send(self, name, number):
+        """To the process and all its descendants, as when a machine dies or freezes."""
+        with suppress(psutil.Error):
+            for process in [self.process(name), *self.process(name).children(recursive=True)]:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+
+    def kill(self, name):
+        self.send(name, signal.SIGKILL)
+        self.process(name).wait()
+
+    def revive(self):
+        for program in self.children.exited():
+            self.children.start(program)
+
+    def log(self, name):
+        return self.folder.log(name).read_text()
+
+    def logged(self, name, event):
+        lines = self.log(name).splitlines()
+        return [json.loads(line) for line in lines if line.startswith("{") and f'"event": "{event}"' in line]
+
+
+class Servers(Processes):
+    """PostgreSQL, Valkey and Garage, as `farm up` runs them."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.identity = identity.load(self.folder)
+        self.sites, self.queues = 0, list(range(16))
+        servers.start_servers(ensure_programs(print), self.folder, self.identity, self.children)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.children.close()
+
+
+class Site(Processes):
+    """A farm with a database, a queue and a prefix of its own. Keywords are settings, such as lease_seconds=2."""
+
+    def __init__(self, servers, **settings):
+        servers.sites += 1
+        name, self.servers = f"site{servers.sites}", servers
+        super().__init__(servers.folder.path / name)
+        env = servers.identity.settings()
+        with psycopg.connect(env["FARM_DATABASE_URL"], autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        port, self.key = identity.free_port(), secrets.token_hex(16)
+        self.url = f"http://127.0.0.1:{port}"
+        own = {"port": port, "public_url": self.url, "s3_prefix": name, "outbound_allow": "127.0.0.1"}
+        own |= {"api_processes": 1, "weights_dir": self.folder.path / "weights"}
+        self.env = env | variables(own | settings)
+        self.env["FARM_DATABASE_URL"] = f"{env['FARM_DATABASE_URL'].rpartition('/')[0]}/{name}"
+        self.env["FARM_REDIS_URL"] = f"{env['FARM_REDIS_URL'].rpartition('/')[0]}/{servers.queues.pop()}"
+        self.db = Database(self.env["FARM_DATABASE_URL"])
+        prepare_database(self.db, self.key)
+        self.client = Client(self.url, self.key, retry_seconds=60)
+        self.http = httpx2.Client(base_url=self.url, headers={"Authorization": f"Bearer {self.key}"}, timeout=120)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        for name in self.programs:
+            self.kill(name)
+        self.children.close()
+        self.client.close()
+        self.http.close()
+        self.db.engine.dispose()
+        self.servers.queues.insert(0, int(self.env["FARM_REDIS_URL"].rpartition("/")[2]))
+
+    @property
+    def settings(self):
+        return Settings(**{name[5:].lower(): value for name, value in self.env.items() if name.startswith("FARM_")})
+
+    def environment(self, **settings):
+        outside = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
+        joining = {"FARM_URL": self.url, "FARM_API_KEY": self.key, "TMPDIR": str(self.folder.path)}
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+        return outside | self.env | joining | {"PYTHONPATH": path} | variables(settings)
+
+    def start(self, *names, wait=True, **settings):
+        """A name is a role, with any suffix: api, keeper, worker-2."""
+        for name in names:
+            command = [sys.executable, "-m", "farm", name.partition("-")[0]]
+            self.launch(Program(name, command, options={"env": self.environment(**settings)}))
+        if wait:
+            self.wait_for(*names)
+
+    def wait_for(self, *names):
+        for name in names:
+            until(lambda name=name: self._is_ready(name), 300)
+
+    def _is_ready(self, name):
+        if self.process(name).poll() is not None:
+            raise RuntimeError(f"{name} exited:\n{self.log(name)}")
+        if name.startswith("worker"):
+            return self.worker(name).get("state") in ("idle", "rendering")
+        if name.startswith("keeper"):
+            return '"ready"' in self.log(name)
+        with suppress(httpx2.TransportError):
+            return self.http.get("/readyz").is_success
+        return False
+
+    def worker(self, name):
+        """Its row."""
+        with suppress(FarmError):
+            return next(
+                iter(self.sql("SELECT * FROM workers WHERE id LIKE %(id)s", id=f"%-{self.process(name).pid}-%")), {}
+            )
+        return {}
+
+    def engine(self, name):
+        return next(child for child in self.process(name).children() if "farm_worker.engine" in child.cmdline())
+
+    def holder(self, job):
+        """The name of the worker that has the job's latest attempt."""
+        worker = until(lambda: self.client.get(job).attempts)[-1].worker
+        return next(name for name in self.programs if f"-{self.process(name).pid}-" in worker)
+
+    def reaches(self, job, fraction, seconds=90):
+        return until(lambda: (now := self.client.get(job)).progress.fraction >= fraction and now, seconds)
+
+    def until_denoising(self, name, **request):
+        """Renders a job. Returns the seconds from just before its submission until its first step began."""
+        submitted = time.time()
+        job = self.client.generate(**request)
+        began = next(event for event in self.logged(name, "denoising") if event["job"] == job.id)
+        return datetime.fromisoformat(began["timestamp"]).timestamp() - submitted
+
+    def add_model(self, name, source, **options):
+        self.client.request("POST", "/v1/models", json={"name": name, "source": str(source), "options": options})
+
+    def sql(self, statement, **values):
+        with self.db.begin() as tx:
+            return tx.all(statement, **values)
+
+
+def variables(settings):
+    """Lower-case names are the farm's settings; others are passed on as they are."""
+    return {name if name.isupper() else f"FARM_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+class Receiver:
+    """A webhook receiver and file server on loopback. `answer(handler)` may reply instead of the usual 204."""
+
+    def __init__(self, answer=None):
+        self.posts, self.answer, self.port = [], answer, identity.free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self):
+        receiver = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                self.body = self.rfile.read(int(self.headers["Content-Length"]))
+                receiver.posts.append((dict(self.headers), self.body, time.time()))
+                self.do_GET()
+
+            def do_GET(self):
+                with suppress(OSError):
+                    if not (receiver.answer and receiver.answer(self)):
+                        self.reply(204)
+
+            def reply(self, status, body=b"", **headers):
+                self.send_response(status)
+                for name, value in {"Content_Length": len(body), **headers}.items():
+                    if value is not None:
+                        self.send_header(name.replace("_", "-"), str(value))
+                self.end_headers()
+                self.wfile.write(body)
+                return True
+
+            def log_message(self, *arguments):
+                pass
+
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 256
+
+        self._server = Server(("127.0.0.1", self.port), Handler)
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.stop()
+
+    def events(self, secret=None):
+        """The bodies received. With a secret, each must carry its signature."""
+        if secret is None:
+            return [json.loads(body) for _, body, _ in self.posts]
+        return [Webhook(secret).verify(body, headers) for headers, body, _ in self.posts]

@@ -1,0 +1,98 @@
+"""Decides whose fault an error is. Every boundary of the worker asks here, in the supervisor and in the engine.
+
+Whose           Ending          What follows
+the job's       failed          It fails at once.
+the job's,      errored,        It is tried again a few times, more sparingly if memory ran out. If such endings
+most likely     crashed,        come in a row, the worker renders something of its own to learn whether the
+                out_of_memory   fault is really its own.
+the worker's    unfit           The job goes back to the queue, and fails only if that goes on for about an hour.
+nobody's        postponed       A service is away. The job goes back at no cost, and its `waiting` says why.
+"""
+
+import errno
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.spec.errors import FarmError, LeaseLost, SetupError, Unavailable
+from farm.spec.job import Failure
+from farm_worker.protocol import Ending
+
+UNFIT = "worker_unfit"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+MACHINE_FAULTS = (*DISK_FULL, errno.EROFS, errno.EIO, errno.EACCES, errno.EMFILE, errno.ENFILE)
+JOBS_SHARE_OF_DISK = 0.5
+"""A job whose own files take more of the scratch disk than this is what filled it."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    how: Ending
+    cause: Failure | None
+
+
+def judge(error: BaseException, workspace: Path, *, checking_request: bool = False) -> Verdict:
+    """How an attempt ends, given the error that stopped it. Ask while the attempt's files are still in `workspace`.
+
+    A pipeline checks its arguments before its first denoiser call. An error that it raises while `checking_request`
+    is a refusal of the request.
+    """
+    if isinstance(error, FarmError):
+        return _judge_own_error(error)
+    if is_out_of_memory(error):
+        return Verdict("out_of_memory", Failure(code="out_of_memory", message="The job ran out of memory."))
+    if isinstance(error, OSError) and _outgrew_the_disk(error, workspace):
+        message = "Its files don't fit the worker's scratch disk. Ask for less, or give workers a larger TMPDIR."
+        return Verdict("failed", Failure(code="too_large", message=message))
+    if isinstance(error, OSError) and error.errno in MACHINE_FAULTS:
+        return Verdict("unfit", Failure(code=UNFIT, message=f"The worker's scratch disk failed: {error.strerror}."))
+    if checking_request and isinstance(error, ValueError | TypeError | AssertionError):
+        return Verdict("failed", Failure(code="invalid_request", message=f"The pipeline refused it. {describe(error)}"))
+    return Verdict("errored", Failure(code="render_failed", message=describe(error)))
+
+
+def _judge_own_error(error: FarmError) -> Verdict:
+    cause = Failure(code=error.code, message=error.message)
+    if isinstance(error, LeaseLost):
+        return Verdict("stopped", None)
+    if isinstance(error, Unavailable):
+        return Verdict("postponed", cause)
+    if isinstance(error, SetupError):
+        return Verdict("unfit", Failure(code=UNFIT, message=error.message))
+    if error.code == "unreachable":  # an input's URL, which may answer next time
+        return Verdict("errored", cause)
+    return Verdict("failed", cause)
+
+
+def _outgrew_the_disk(error: OSError, workspace: Path) -> bool:
+    if error.errno == errno.EFBIG:
+        return True
+    if error.errno not in DISK_FULL or not workspace.is_dir():
+        return False
+    used = sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file())
+    return used > JOBS_SHARE_OF_DISK * shutil.disk_usage(workspace).total
+
+
+def is_lasting(load_error: BaseException) -> bool:
+    """Whether a model that failed to load is itself wrong, so that its jobs would wait in vain.
+
+    A service that is away, a full disk, scarce memory, and files that are missing or half copied may all mend.
+    """
+    if isinstance(load_error, FarmError):
+        return not isinstance(load_error, Unavailable | SetupError)
+    half_copied = isinstance(load_error, json.JSONDecodeError) or type(load_error).__name__ == "SafetensorError"
+    return not (isinstance(load_error, OSError) or half_copied or is_out_of_memory(load_error))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch's errors are known by name, since the supervisor doesn't load it. Its CPU allocator has no class."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+
+
+def describe(error: BaseException) -> str:
+    """Fit for a job's record: short, and storable."""
+    text = error.message if isinstance(error, FarmError) else f"{type(error).__name__}: {error}"
+    return " ".join(text.replace("\x00", "").split())[:600].encode(errors="replace").decode()

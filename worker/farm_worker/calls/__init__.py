@@ -1,0 +1,1 @@
+"""A denoiser call, and the loop that batches, journals and runs calls."""

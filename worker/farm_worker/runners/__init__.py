@@ -1,0 +1,1 @@
+"""What loads a model and renders a window of it."""

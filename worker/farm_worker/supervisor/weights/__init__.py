@@ -1,0 +1,1 @@
+"""Uploaded models and LoRAs on this machine's disk."""

@@ -16,6 +16,7 @@ CHANNEL = "farm_jobs"
 MANY = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.request, j.created_at, j.started_at, j.finished_at,
        j.expires_at, j.error, j.progress, j.metrics, j.account_id, j.seq, j.priority, j.needs_mb,
+       j.work, extract(epoch FROM j.not_before - now())::float AS due_in,
        NULL AS queue_position, false AS loading, {READY} AS ready,
        CASE WHEN j.status = 'queued' THEN {JOB_SECONDS} END AS seconds,
        CASE WHEN j.not_before = {NEVER} THEN (

@@ -18,9 +18,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: uses the `site` fixture, but starts no process on it")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Mark as slow the tests that use a whole farm, or a site to start processes on."""
+    for item in items:
+        starts_processes = "site" in item.fixturenames and not item.get_closest_marker("quick")
+        if starts_processes or "farm" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     with Servers(tmp_path_factory.mktemp("servers")) as running:
+        # Tests kill processes, never the machine, so nothing needs to reach the disk.
+        running.administer("ALTER SYSTEM SET fsync = off")
+        running.administer("SELECT pg_reload_conf()")
         yield running
 
 

@@ -22,9 +22,16 @@ from farm.cli.local import identity, servers
 from farm.cli.local.children import Children, Program
 from farm.cli.local.folder import Folder
 from farm.cli.local.programs import ensure_programs
+from farm.server.accounts import keys
 from farm.server.db import Database
-from farm.server.prepare import prepare_database
+from farm.server.db.migrate import migrate
+from farm.server.models import registry
 from farm.server.settings import Settings
+from tests.support.relay import Relay
+
+TEMPLATE = "migrated"
+"""The database that each site's is copied from."""
+ADDRESS_SETTINGS = {"postgres": "database_url", "redis": "redis_url", "s3": "s3_endpoint"}
 
 
 def until(condition, seconds=90, every=0.05):
@@ -80,8 +87,29 @@ class Servers(Processes):
     def __init__(self, path):
         super().__init__(path)
         self.identity = identity.load(self.folder)
-        self.sites, self.queues = 0, list(range(16))
+        self.sites = 0
+        self.free_redis_databases = list(range(16))
         servers.start_servers(ensure_programs(print), self.folder, self.identity, self.children)
+        self._make_template()
+
+    def database_url(self, name):
+        return f"{self.identity.settings()['FARM_DATABASE_URL'].rpartition('/')[0]}/{name}"
+
+    def redis_url(self, number):
+        return f"{self.identity.settings()['FARM_REDIS_URL'].rpartition('/')[0]}/{number}"
+
+    def administer(self, statement):
+        """Run a statement about the whole Postgres server."""
+        with psycopg.connect(self.database_url("postgres"), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def _make_template(self):
+        self.administer(f"CREATE DATABASE {TEMPLATE}")
+        db = Database(self.database_url(TEMPLATE))
+        migrate(db)
+        with db.begin() as tx:
+            registry.add_presets(tx)
+        db.engine.dispose()
 
     def __enter__(self):
         return self
@@ -95,20 +123,29 @@ class Site(Processes):
 
     def __init__(self, servers, **settings):
         servers.sites += 1
-        name, self.servers = f"site{servers.sites}", servers
+        name = f"site{servers.sites}"
         super().__init__(servers.folder.path / name)
-        env = servers.identity.settings()
-        with psycopg.connect(env["FARM_DATABASE_URL"], autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        port, self.key = identity.free_port(), secrets.token_hex(16)
+        self.servers = servers
+        self.key = secrets.token_hex(16)
+        port = identity.free_port()
         self.url = f"http://127.0.0.1:{port}"
-        own = {"port": port, "public_url": self.url, "s3_prefix": name, "outbound_allow": "127.0.0.1"}
-        own |= {"api_processes": 1, "weights_dir": self.folder.path / "weights"}
-        self.env = env | variables(own | settings)
-        self.env["FARM_DATABASE_URL"] = f"{env['FARM_DATABASE_URL'].rpartition('/')[0]}/{name}"
-        self.env["FARM_REDIS_URL"] = f"{env['FARM_REDIS_URL'].rpartition('/')[0]}/{servers.queues.pop()}"
+        self._relays = []
+        self._redis_database = servers.free_redis_databases.pop()
+        own = {
+            "database_url": servers.database_url(name),
+            "redis_url": servers.redis_url(self._redis_database),
+            "s3_prefix": name,
+            "port": port,
+            "public_url": self.url,
+            "outbound_allow": "127.0.0.1",
+            "api_processes": 1,
+            "weights_dir": self.folder.path / "weights",
+        }
+        self.env = servers.identity.settings() | variables(own | settings)
+        servers.administer(f"CREATE DATABASE {name} TEMPLATE {TEMPLATE}")
         self.db = Database(self.env["FARM_DATABASE_URL"])
-        prepare_database(self.db, self.key)
+        with self.db.begin() as tx:
+            keys.ensure_admin(tx, self.key)
         self.client = Client(self.url, self.key, retry_seconds=60)
         self.http = httpx2.Client(base_url=self.url, headers={"Authorization": f"Bearer {self.key}"}, timeout=120)
 
@@ -122,11 +159,25 @@ class Site(Processes):
         self.client.close()
         self.http.close()
         self.db.engine.dispose()
-        self.servers.queues.insert(0, int(self.env["FARM_REDIS_URL"].rpartition("/")[2]))
+        for relay in self._relays:
+            relay.refuse()
+        self.servers.free_redis_databases.insert(0, self._redis_database)
+
+    def relay(self, server):
+        """A relay to "postgres", "redis" or "s3", for `start("worker", database_url=relay.url)` and the like."""
+        relay = Relay(self.env[f"FARM_{ADDRESS_SETTINGS[server].upper()}"])
+        self._relays.append(relay)
+        return relay
+
+    def settings_with(self, **settings):
+        """The site's settings with some changed, such as s3_endpoint=relay.url."""
+        env = self.env | variables(settings)
+        own = {name: value for name, value in env.items() if name.startswith("FARM_")}
+        return Settings(**{name.removeprefix("FARM_").lower(): value for name, value in own.items()})
 
     @property
     def settings(self):
-        return Settings(**{name[5:].lower(): value for name, value in self.env.items() if name.startswith("FARM_")})
+        return self.settings_with()
 
     def environment(self, **settings):
         outside = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}

@@ -1,13 +1,16 @@
 """S3, reduced to the calls that the farm makes."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import parse_qs, quote
 
 import boto3
+import structlog
 from boto3.exceptions import RetriesExceededError
 from botocore.auth import S3SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
@@ -24,6 +27,15 @@ if TYPE_CHECKING:
 
 PASSING = ("RequestTimeout", "NoSuchUpload", "OperationAborted", "IncompleteBody", "ExpiredToken")
 """Refusals that a second try may get past."""
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Outage:
+    since: float
+    """By `time.monotonic`."""
+    cause: str
 
 
 def _client(session: boto3.Session, endpoint: str | None) -> "S3Client":
@@ -67,13 +79,41 @@ class Bucket:
         self._session = boto3.Session(settings.s3_access_key, secret, region_name=settings.s3_region)
         self._s3 = _client(self._session, settings.s3_endpoint)
         self._public, self._on_aws = settings.s3_public_endpoint, not settings.s3_endpoint
+        self.outage: Outage | None = None
+        """Set while the latest call found the store away, or was refused."""
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """Turns boto3's errors into the farm's, and keeps `outage` true."""
+        try:
+            with _translated():
+                yield
+        except (Unavailable, SetupError) as error:
+            self._note_failure(error.message)
+            raise
+        except NotFound:
+            self._note_answer()
+            raise
+        self._note_answer()
+
+    def _note_failure(self, cause: str) -> None:
+        if outage := self.outage:
+            self.outage = Outage(outage.since, cause)
+        else:
+            self.outage = Outage(time.monotonic(), cause)
+            log.warning("bucket_unavailable", cause=cause)
+
+    def _note_answer(self) -> None:
+        if outage := self.outage:
+            self.outage = None
+            log.info("bucket_back", after_seconds=round(time.monotonic() - outage.since, 1))
 
     def key(self, *parts: object) -> str:
         return "/".join(filter(None, [self._prefix, *map(str, parts)]))
 
     def check(self) -> None:
         try:
-            with _translated():
+            with self._calling():
                 region = self._s3.head_bucket(Bucket=self._name).get("BucketRegion")
         except NotFound:
             raise SetupError(f"There is no bucket '{self._name}'. Create it, or correct FARM_S3_BUCKET.") from None
@@ -82,28 +122,28 @@ class Bucket:
             raise SetupError(f"The bucket '{self._name}' is in {region}. Set FARM_S3_REGION={region}.")
 
     def upload(self, key: str, content: IO[bytes], content_type: str = "application/octet-stream") -> None:
-        with _translated():
+        with self._calling():
             self._s3.upload_fileobj(content, self._name, key, ExtraArgs={"ContentType": content_type})
 
     def download(self, key: str, path: Path) -> None:
-        with _translated():
+        with self._calling():
             self._s3.download_file(self._name, key, str(path))
 
     def read(self, key: str, most: int | None = None) -> tuple[int, Iterator[bytes]]:
         """The length and the bytes of an object, or of its start."""
         span: Any = {"Range": f"bytes=0-{most - 1}"} if most else {}
-        with _translated():
+        with self._calling():
             found = self._s3.get_object(Bucket=self._name, Key=key, **span)
 
         def chunks() -> Iterator[bytes]:
-            with _translated(), closing(found["Body"]) as body:
+            with self._calling(), closing(found["Body"]) as body:
                 yield from body.iter_chunks(2**18)
 
         return found["ContentLength"], chunks()
 
     def delete(self, key: str) -> None:
         """Remove an object, and the parts that a dead uploader left under its key."""
-        with _translated():
+        with self._calling():
             for upload in self._s3.list_multipart_uploads(Bucket=self._name, Prefix=key).get("Uploads", []):
                 if upload["Key"] == key:
                     self._s3.abort_multipart_upload(Bucket=self._name, Key=key, UploadId=upload["UploadId"])

@@ -3,12 +3,16 @@
 An object stays while a row of `HOLDERS` refers to it. Dropping a reference offers it to the sweep, by a trigger.
 """
 
+import io
+import secrets
 from collections.abc import Iterable
 
 from farm.server.db import Database, Tx
 from farm.server.storage.bucket import Bucket
+from farm.spec.errors import Unavailable
 
 UPLOAD_SECONDS = 3600
+PROBE_SECONDS = 60
 HOLDERS = ("artifacts", "files", "holds", "loras", "models")
 HELD = " OR ".join(f"EXISTS (SELECT FROM {table} h WHERE h.key = d.key)" for table in HOLDERS)
 
@@ -37,6 +41,19 @@ def postpone(tx: Tx, key: str, seconds: float) -> None:
         key=key,
         wait=seconds,
     )
+
+
+def probe(db: Database, bucket: Bucket) -> None:
+    """Write a tiny object and read it back, raising as any transfer would. The keeper sweeps it later."""
+    token = secrets.token_hex(12)
+    key = bucket.key("probes", token)
+    with db.begin() as tx:
+        record(tx, key)
+        postpone(tx, key, PROBE_SECONDS)
+    bucket.upload(key, io.BytesIO(token.encode()))
+    _, chunks = bucket.read(key)
+    if b"".join(chunks) != token.encode():
+        raise Unavailable("The object store gave back other bytes than it was sent. Check its disks.")
 
 
 def sweep(db: Database, bucket: Bucket, most: int = 200) -> bool:

@@ -12,16 +12,16 @@ from queue import SimpleQueue
 import structlog
 
 from farm.server.jobs import transitions
-from farm.server.jobs.retry_policy import UNFIT
 from farm.server.outbound import http
 from farm.server.outbound.policy import Policy
 from farm.server.queue.claim import Claim
 from farm.server.services import Services
 from farm.spec import limits
-from farm.spec.errors import FarmError, LeaseLost, SetupError, Unavailable
+from farm.spec.errors import FarmError, LeaseLost, Unavailable
 from farm.spec.job import Failure, Setback
 from farm.spec.request import JobRequest
 from farm.spec.resolve import resolve
+from farm_worker import blame
 from farm_worker.protocol import (
     Ended,
     Ending,
@@ -66,10 +66,11 @@ class Attempt:
         self._transfers = Transfers(services, claim.lease, self._lost)
         self._previews = Previews(services, claim.lease, self._workspace)
         self._last_rendered = -1
+        self._postponed: Failure | None = None
         self._log = structlog.get_logger().bind(job=claim.lease.job_id, attempt=claim.lease.attempt)
 
     def start(self, on_close: Callable[[Closed], None]) -> None:
-        threading.Thread(target=self._run, args=(on_close,), name=self.attempt_id, daemon=True).start()
+        threading.Thread(target=lambda: on_close(Closed(self.run())), name=self.attempt_id, daemon=True).start()
 
     def deliver(self, report: JobReport) -> None:
         if isinstance(report, Stepped):
@@ -92,7 +93,14 @@ class Attempt:
         self._lost.set()
         self.stop()
 
-    def _run(self, on_close: Callable[[Closed], None]) -> None:
+    def postpone(self, cause: str) -> None:
+        """Stop without waiting for the bucket, and hand the job back with this sentence as the reason."""
+        self._postponed = Failure(code=Unavailable.code, message=cause)
+        self._transfers.leave_bucket(cause)
+        self.stop()
+
+    def run(self) -> Ended:
+        """Take the job as far as it goes, and record how that ended."""
         ended = self._outcome()
         self._previews.close()
         self.stop()
@@ -102,7 +110,7 @@ class Attempt:
             self._log.exception("ending_not_recorded", effect="the lease runs out")
         self._log.info("attempt_ended", how=ended.how, cause=ended.cause and ended.cause.message)
         shutil.rmtree(self._workspace.path, ignore_errors=True)
-        on_close(Closed(ended))
+        return ended
 
     def _record(self, ended: Ended) -> None:
         try:
@@ -115,22 +123,16 @@ class Attempt:
             self._transfers.abandon()
 
     def _outcome(self) -> Ended:
-        how: Ending
         try:
-            return self._render()
-        except LeaseLost:
-            return Ended(self.attempt_id, "stopped")
-        except SetupError as error:
-            how, cause = "unfit", Failure(code=UNFIT, message=error.message)
-        except FarmError as error:
-            blame: dict[type, Ending] = {Unavailable: "stopped", http.Unreachable: "errored"}
-            how, cause = blame.get(type(error), "failed"), Failure(code=error.code, message=error.message)
-        except OSError as error:
-            how, cause = "unfit", Failure(code=UNFIT, message=f"The worker's scratch disk failed: {error.strerror}.")
+            ended = self._render()
         except Exception as error:  # noqa: BLE001 - the task boundary
-            self._log.exception("attempt_failed")
-            how, cause = "errored", Failure(code="render_failed", message=f"The worker hit {type(error).__name__}.")
-        return Ended(self.attempt_id, how, cause)
+            if not isinstance(error, FarmError | OSError):
+                self._log.exception("attempt_failed")
+            verdict = blame.judge(error, self._workspace.path)
+            ended = Ended(self.attempt_id, verdict.how, verdict.cause)
+        if ended.how == "stopped" and self._postponed:
+            return Ended(self.attempt_id, "postponed", self._postponed)
+        return ended
 
     def _render(self) -> Ended:
         request = resolve(JobRequest.read(self.claim.request), self.model.card)

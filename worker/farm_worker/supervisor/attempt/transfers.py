@@ -24,6 +24,11 @@ class Transfers:
     def __init__(self, services: Services, lease: Lease, lost: threading.Event) -> None:
         self._db, self._bucket, self._lease, self._lost = services.db, services.bucket, lease, lost
         self._uncommitted: list[str] = []
+        self._left_because: str | None = None
+
+    def leave_bucket(self, cause: str) -> None:
+        """From now on every transfer raises `Unavailable` with this cause. Postgres is still waited for."""
+        self._left_because = cause
 
     def write(
         self, change: Callable[Concatenate[Tx, Lease, Rest], Result], /, *args: Rest.args, **kwargs: Rest.kwargs
@@ -34,7 +39,7 @@ class Transfers:
             with self._db.begin() as tx:
                 return change(tx, self._lease, *args, **kwargs)
 
-        result = self.persist(transact)
+        result = self._repeat(transact, needs_bucket=False)
         self._uncommitted.clear()
         return result
 
@@ -65,8 +70,13 @@ class Transfers:
             ledger.record(tx, key, self._lease.job_id, self._lease.attempt)
 
     def persist(self, action: Callable[[], Result]) -> Result:
+        return self._repeat(action, needs_bucket=True)
+
+    def _repeat(self, action: Callable[[], Result], *, needs_bucket: bool) -> Result:
         started = time.monotonic()
         while not self._lost.is_set():
+            if needs_bucket and self._left_because:
+                raise Unavailable(self._left_because)
             try:
                 return action()
             except Unavailable:

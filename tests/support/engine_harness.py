@@ -39,6 +39,10 @@ class EngineHarness:
     def resident(self):
         return self.engine.shelf.residents["model"]
 
+    @property
+    def pipeline(self):
+        return self.resident.variants[0].pipeline
+
     def load(self, name, source, version=1, **options):
         card = presets.demo_card() if source == presets.DEMO_SOURCE and not options else None
         entry = ModelConfig(name=name, version=version, source=str(source), options=Options(**options), card=card)

@@ -13,6 +13,7 @@ from farm.spec.job import Failure, Metrics, Progress
 from farm.spec.memory_mode import MemoryMode
 from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest
+from farm_worker.sharing import Sharing
 
 
 @dataclass(frozen=True)
@@ -228,6 +229,7 @@ class Stepped:
     metrics: Metrics
     batch_size: int
     """How many jobs of this shape are worth running at once; 0 until a call has been timed."""
+    sharing: Sharing
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ import structlog
 import torch
 
 from farm.spec.model_config import ModelConfig
-from farm_worker import protocol
+from farm_worker import blame, protocol
 from farm_worker.calls import faults
 from farm_worker.calls.job_thread import Finished
 from farm_worker.calls.loop import Stopped
 from farm_worker.calls.task import next_up
+from farm_worker.engine import self_test
 from farm_worker.engine.model_cache import ModelCache, free_memory
 from farm_worker.engine.profiler import Profiler
 from farm_worker.engine.render.job import RenderJob
@@ -74,6 +75,21 @@ class Engine:
                 self._start(command)
             case protocol.Stop(attempt_id) if job := self.jobs.get(attempt_id):
                 job.stop()
+            case protocol.Promote(attempt_id, precedence) if job := self.jobs.get(attempt_id):
+                job.task.priority = precedence
+            case protocol.SelfTest(model):
+                self._send(protocol.SelfTested(model, self._self_test(model)))
+
+    def _self_test(self, model: str) -> str | None:
+        reserved = any(job.task.alone and job.task.begun for job in self.jobs.values())
+        try:
+            if reserved or model not in self.shelf.residents:
+                return self_test.find_arithmetic_fault(self._device)
+            resident = self.shelf.bring(model)
+            return self_test.find_fault(resident, lambda: self._send(Pulse()), other_jobs=bool(self.jobs))
+        except Exception as error:  # noqa: BLE001 - the boundary of the engine's own job
+            faults.raise_if_fatal(error, self._device)
+            return blame.describe(error)
 
     def _load(self, entry: ModelConfig, local: Path | None) -> None:
         if entry.name in self.shelf.residents and self.shelf.residents[entry.name].version != entry.version:
@@ -86,7 +102,7 @@ class Engine:
             log.exception("load_failed", model=entry.name)
             self.shelf.drop(entry.name)
             self.shelf.tell()
-            self._send(LoadFailed(entry, faults.describe(error)))
+            self._send(LoadFailed(entry, blame.describe(error), blame.is_lasting(error)))
         self._send(Pulse())
 
     def _start(self, start: protocol.Start) -> None:
@@ -110,7 +126,7 @@ class Engine:
         try:
             profiler.save(path)
         except (OSError, RuntimeError) as error:
-            self._send(Note(f"The trace could not be written. {faults.describe(error)}"))
+            self._send(Note(f"The trace could not be written. {blame.describe(error)}"))
         self._send(Profiled(path))
 
     def _retire(self) -> None:
@@ -130,7 +146,8 @@ class Engine:
             error.__traceback__ = None  # it holds the job's tensors
         elif error:
             faults.raise_if_fatal(error, self._device)
-            ended = Ended(attempt_id, *faults.classify(error, bool(job.task.sizes)), shared=bool(self.jobs))
+            verdict = blame.judge(error, job.workspace.path, checking_request=not job.task.sizes)
+            ended = Ended(attempt_id, verdict.how, verdict.cause, shared=bool(self.jobs))
             log.warning("render_ended", attempt=attempt_id, how=ended.how, exc_info=error)
         job.close(ended)
         return ended

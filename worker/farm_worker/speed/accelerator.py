@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from farm.spec.request import Quality
+from farm_worker import blame
 from farm_worker.calls import faults
 from farm_worker.calls.seam import Call
 from farm_worker.speed import kernels, wan
@@ -66,7 +67,7 @@ class Accelerator:
                 return self._launch_compiled(wan.without_repeats(call), short)
             except SPEED_ERRORS as error:
                 faults.raise_if_the_devices(error)
-                cause = faults.describe(error)
+                cause = blame.describe(error)
             self._regions.use(None)
             try:
                 output = call.run()

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from farm.spec.card import Options
 from farm.spec.errors import SetupError
+from farm_worker import blame
 from farm_worker.calls import faults
 from farm_worker.calls.job_thread import on_loop_thread
 from farm_worker.speed import wan
@@ -63,7 +64,7 @@ class Decoder:
                 output = self._fitting(self._vae, (latents, *args), kwargs)  # if this raises too, the job is at fault
                 self._twinned, self._compiled, self._twin = self._compiled, False, None
                 how = "uncompiled" if self._twinned else "in the model's own precision"
-                self._note(f"Decoding {how}, since the quicker way failed. {faults.describe(error)}")
+                self._note(f"Decoding {how}, since the quicker way failed. {blame.describe(error)}")
                 return output
         return self._fitting(self._vae, (latents, *args), kwargs)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from farm_worker import blame
 from farm_worker.calls import faults
 from farm_worker.calls.seam import PLAIN, Call
 
@@ -71,7 +72,7 @@ class Graphs:
             try:
                 self._graphs[key] = self._capture(call)
             except RuntimeError as error:
-                self._refuse(call, faults.describe(error))
+                self._refuse(call, blame.describe(error))
                 return None
             if len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)

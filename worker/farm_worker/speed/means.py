@@ -7,6 +7,7 @@ import torch
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
 
 from farm.spec.card import Offload, Options
+from farm_worker import blame
 from farm_worker.calls import faults
 from farm_worker.speed import kernels
 from farm_worker.speed.rewrites import Kernels
@@ -50,5 +51,5 @@ def _backend_fault(name: str, device: torch.device) -> str | None:
             error = float((dispatch_attention_fn(*heads.bfloat16()) - wanted).norm() / wanted.norm())
     except Exception as cause:  # noqa: BLE001 - a missing package, or a kernel that refuses this device
         faults.raise_if_fatal(cause, device)
-        return faults.describe(cause)
+        return blame.describe(cause)
     return None if error < 0.1 else f"Its result is {error:.0%} off."

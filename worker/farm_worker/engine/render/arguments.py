@@ -13,6 +13,7 @@ from farm.spec.card import InputKind
 from farm.spec.errors import InvalidRequest
 from farm.spec.plan import Plan
 from farm.spec.resolve import SAMPLING
+from farm_worker import blame
 from farm_worker.calls import faults
 from farm_worker.protocol import Start, Workspace
 from farm_worker.runners.diffusers.load import denoisers
@@ -61,7 +62,7 @@ def blaming_tensors(start: Start) -> Iterator[None]:
         faults.raise_if_the_devices(error)
         if not given:
             raise
-        raise InvalidRequest(f"{', '.join(given)}: The model can't use it. {faults.describe(error)}") from None
+        raise InvalidRequest(f"{', '.join(given)}: The model can't use it. {blame.describe(error)}") from None
 
 
 def _read(name: str, kind: InputKind, workspace: Workspace, device: torch.device, dtype: torch.dtype | None) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from farm_worker.calls import faults, journal
+from farm_worker import blame
+from farm_worker.calls import journal
 from farm_worker.engine.render.chain import Carry
 from farm_worker.engine.render.frames import Pixels, Sound
 from farm_worker.protocol import Ended, Journalled, Previewed, Rendered, Sender, Workspace
@@ -72,7 +73,8 @@ class Handoff:
                 write()
                 self._send(report)
             except Exception as error:  # noqa: BLE001 - nothing else would hear of it
-                self._send(Ended(self._ticket, *faults.classify(error, denoised=True)))
+                verdict = blame.judge(error, self._workspace.path)
+                self._send(Ended(self._ticket, verdict.how, verdict.cause))
             finally:
                 self._unwritten.discard(path)
 

@@ -31,6 +31,7 @@ from farm_worker.engine.render.tracker import Tracker
 from farm_worker.protocol import Configure, Ended, Sender, Start, Stepped
 from farm_worker.runners.diffusers import calling
 from farm_worker.runners.diffusers.resident import Resident
+from farm_worker.sharing import Sharing, sharing_of
 from farm_worker.speed.step_cache import StepCache
 
 # Less the build tag, such as +cu130: workers on other hardware may take over.
@@ -43,6 +44,7 @@ class RenderJob:
     def __init__(self, start: Start, resident: Resident, config: Configure, writer: Executor, send: Sender) -> None:
         self._start, self._request, self._resident, self._send = start, start.request, resident, send
         self.model = start.request.model
+        self.workspace = start.workspace
         self._plan = make_plan(start.request, resident.card)
         self._continuation = resident.card.motion.continuation if resident.card.motion else None
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
@@ -52,7 +54,11 @@ class RenderJob:
         # A model that is offloaded for one job's sake runs as it was loaded.
         stock = resident.model.placement.offloads(start.memory_mode)
         setting = Setting("exact" if stock else start.request.quality, start.loras)
-        alone = resident.model.needs_solitude(setting, start.memory_mode) or not resident.card.abilities.interleaves
+        changes_model = resident.model.needs_solitude(setting, start.memory_mode)
+        self._sharing = sharing_of(
+            setting.quality, start.memory_mode, resident.card.abilities, changes_model=changes_model
+        )
+        alone = self._sharing is Sharing.ALONE
         journal = Journal(resident.device, config.journal_seconds)
         self.task = Task(JobThread(self._run, resident.device), journal, setting, start.precedence, alone)
         resident.loop.tasks.append(self.task)
@@ -172,6 +178,8 @@ class RenderJob:
             max_batch=task.max_batch,
             compiled=resident.model.accelerator.compiled and task.setting.quality != "exact",
         )
-        self._send(Stepped(self._start.attempt_id, progress := self._tracker.progress(), metrics, batch_size))
+        self._send(
+            Stepped(self._start.attempt_id, progress := self._tracker.progress(), metrics, batch_size, self._sharing)
+        )
         if progress.stage == "denoising" and not task.sizes:
             log.info("denoising", job=self._start.attempt_id.rpartition("-")[0])

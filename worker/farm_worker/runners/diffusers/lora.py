@@ -11,6 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import safe_open
 
 from farm.spec.errors import InvalidRequest
+from farm_worker import blame
 from farm_worker.calls import faults
 from farm_worker.protocol import LoraFile
 from farm_worker.runners.diffusers.load import DENOISER, Pipeline, modules
@@ -99,9 +100,9 @@ class Adapters:
         try:
             patches = self._load(file, {name.partition(".")[0] for name in names})
         except (ValueError, RuntimeError, KeyError, IndexError) as error:
-            if faults.is_out_of_memory(error):
+            if blame.is_out_of_memory(error):
                 raise
-            raise InvalidRequest(f"loras: {file.name} doesn't fit this model. {faults.describe(error)[:300]}") from None
+            raise InvalidRequest(f"loras: {file.name} doesn't fit this model. {blame.describe(error)[:300]}") from None
         finally:
             self._pipeline.unload_lora_weights()
             for weight in thawed:

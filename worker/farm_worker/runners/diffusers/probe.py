@@ -11,6 +11,7 @@ from PIL import Image
 from farm.spec.card import Abilities, Card
 from farm.spec.memory_mode import MemoryMode
 from farm.spec.plan import call_frames
+from farm_worker import blame
 from farm_worker.calls import faults
 from farm_worker.calls.batch_sizer import BatchSizer
 from farm_worker.calls.job_thread import Finished, JobThread
@@ -58,9 +59,9 @@ def probe(variant: Variant, card: Card, fixed: dict[str, Any], model: Model, dev
     Given a picture, some denoisers keep a cache of it from call to call, so a picture that is optional is tried too.
     """
     with model.lent(Setting(), MemoryMode.NONE, "exact"):
-        found = _try(partial(_render, variant, card, fixed, variant.required), device)
+        found = _try(partial(render_sample, variant, card, fixed, variant.required), device)
         if found.resumes and "image" in variant.inputs.keys() - variant.required:
-            pictured = _try(partial(_render, variant, card, fixed, variant.required | {"image"}), device)
+            pictured = _try(partial(render_sample, variant, card, fixed, variant.required | {"image"}), device)
             return found.model_copy(update={"resumes": pictured.resumes or not pictured.interleaves})
     return found
 
@@ -82,7 +83,7 @@ def _try(render: Render, device: torch.device) -> Abilities:
         [(resumed, task)] = _through_loop(render, journals[:1], device, Setting("exact"))
     except Exception as error:  # noqa: BLE001 - a pipeline may refuse a size this small in any way
         faults.raise_if_fatal(error, device)
-        log.warning("probe_failed", cause=faults.describe(error))
+        log.warning("probe_failed", cause=blame.describe(error))
         return UNPROVEN
     interleaves = all(torch.equal(a, b) for a, (b, _) in zip(plain, interleaved, strict=True))
     close = [
@@ -116,10 +117,19 @@ def _through_loop(
     return ((results.get(job, torch.empty(0)), task) for job, task in enumerate(tasks))
 
 
-def _render(variant: Variant, card: Card, fixed: dict[str, Any], inputs: frozenset[str], job: int) -> torch.Tensor:
+def render_sample(
+    variant: Variant,
+    card: Card,
+    fixed: dict[str, Any],
+    inputs: frozenset[str],
+    job: int,
+    steps: int | None = None,
+    parts: dict[str, Any] | None = None,
+) -> torch.Tensor:
     side = card.size_multiple * max(2, -(-64 // card.size_multiple))
     width, height = card.sizes[0] if card.sizes else (side, side)
-    prompt, steps = JOBS[job]
+    prompt, usual_steps = JOBS[job]
+    steps = steps or usual_steps
     count = call_frames(2, card.motion) if card.motion else 1
     given = fixed | {"prompt": prompt, "num_inference_steps": steps, "width": width, "height": height}
     given |= {"num_frames": count, "strength": 0.99, "generator": torch.Generator().manual_seed(job)}
@@ -129,6 +139,6 @@ def _render(variant: Variant, card: Card, fixed: dict[str, Any], inputs: frozens
         given[name] = [picture] * count if variant.inputs[name] == "video" else picture
     torch.manual_seed(job)
     result = calling.call(
-        variant.pipeline, {name: given[name] for name in given.keys() & variant.arguments}, Steps().bar
+        variant.pipeline, {name: given[name] for name in given.keys() & variant.arguments}, Steps().bar, **(parts or {})
     )
     return torch.from_numpy(sound_of(result, 0).samples) if card.sound else frames_of(result)

@@ -2,10 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, ConfigDict, Field, HttpUrl, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from farm.spec import limits
-from farm.spec.values import FreeForm, Input, Label, Name, Prompt, invalid, refusal, storable
+from farm.spec.values import FreeForm, Input, Label, Name, Prompt, invalid, is_blank, refusal, storable
 
 Quality = Literal["exact", "lossless", "fast"]
 VideoFormat = Literal["mp4", "mov", "frames"]
@@ -17,12 +26,27 @@ Event = Literal["job.started", "job.progress", "job.segment", FinalEvent]
 Seconds = Annotated[float, Field(gt=0, le=limits.SECONDS)]
 Side = Annotated[int, Field(ge=1, le=limits.SIDE)]
 
+STORED = "stored"
+"""The validation context of a request that the farm has accepted already."""
+BLANK = "It is blank. Describe what to make."
+
 
 def _source(value: str) -> str:
     named = len(value) <= 8192 and value.startswith(("file_", "job_", "https://", "http://"))
     if not (named or value.startswith("data:")):
         raise ValueError("Give a file id, a job id, a URL or a data URL. POST /v1/files uploads a local file.")
     return storable(value)
+
+
+def too_long(frames: int, fps: float) -> str | None:
+    """Why so many frames can't be played at this rate, if they can't."""
+    seconds = frames / fps
+    if seconds <= limits.SECONDS:
+        return None
+    return (
+        f"At {fps:g} fps that is {seconds:g} seconds, and the limit is {limits.SECONDS}. "
+        "Ask for fewer frames, or a higher fps."
+    )
 
 
 class Scene(Input):
@@ -60,7 +84,7 @@ class JobRequest(Input):
     format: Format | None = None
     crf: int | None = Field(None, ge=1, le=51, description="H.264 quality; lower is better.")
     name: Label | None = Field(None, description="The name that the file downloads under.")
-    inputs: dict[Name, Annotated[str, AfterValidator(_source)]] = Field(default_factory=dict, max_length=8)
+    inputs: dict[Name, Annotated[str, AfterValidator(_source)]] = Field(default_factory=dict, max_length=limits.INPUTS)
     params: FreeForm = Field(default_factory=dict, description="Other arguments, from those on the model's card.")
     loras: list[LoraUse] = Field(default_factory=list, max_length=limits.LORAS)
     quality: Quality = "lossless"
@@ -73,11 +97,19 @@ class JobRequest(Input):
     metadata: FreeForm = Field(default_factory=dict)
     webhook: Webhook | None = None
 
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _count_inputs(cls, inputs: Any) -> Any:
+        """pydantic would validate every member of a dict before it counted them."""
+        if isinstance(inputs, dict) and len(inputs) > limits.INPUTS:
+            raise ValueError(f"A job takes at most {limits.INPUTS} inputs.")
+        return inputs
+
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        """A stored request may not pass: a model's defaults can be out of bounds, or a newer farm wrote it."""
+        """Parse a stored request. It may not pass, if a newer farm wrote it."""
         try:
-            return cls(**stored)
+            return cls.model_validate(stored, context=STORED)
         except ValidationError as error:
             raise invalid(error) from None
 
@@ -101,6 +133,31 @@ class JobRequest(Input):
         if len({lora.name for lora in self.loras}) < len(self.loras):
             raise refusal("loras", "Name each LoRA once.")
         return self
+
+    @model_validator(mode="after")
+    def _acceptable(self, info: ValidationInfo) -> Self:
+        """Rules for new requests only, so that a job which was accepted without them still runs."""
+        if info.context != STORED:
+            self._check_prompts()
+            self._check_flow_shift()
+            if self.num_frames and self.fps and (why := too_long(self.num_frames, self.fps)):
+                raise refusal("num_frames", why)
+        return self
+
+    def _check_prompts(self) -> None:
+        """An empty prompt is allowed beside an input, which then says all that there is to say."""
+        if self.prompt and is_blank(self.prompt):
+            raise refusal("prompt", BLANK)
+        if self.prompt == "" and not (self.inputs or self.scenes):
+            raise refusal("prompt", BLANK)
+        for index, scene in enumerate(self.scenes or []):
+            if is_blank(scene.prompt):
+                raise refusal(f"scenes.{index}.prompt", BLANK)
+
+    def _check_flow_shift(self) -> None:
+        shift = self.params.get("flow_shift")
+        if isinstance(shift, int | float) and shift <= 0:
+            raise refusal("params.flow_shift", "It must be greater than 0.")
 
 
 class BatchRequest(Input):

@@ -6,8 +6,9 @@ from farm.spec import limits
 from farm.spec.card import Card, JsonType, Motion, Sound
 from farm.spec.conditions import check_inputs, check_needs
 from farm.spec.errors import suggest
+from farm.spec.params import check_params
 from farm.spec.plan import call_frames, frame_counts, opening_input, scene_ends
-from farm.spec.request import ImageFormat, JobRequest, VideoFormat
+from farm.spec.request import ImageFormat, JobRequest, VideoFormat, too_long
 from farm.spec.values import refused
 
 SAMPLING = ("negative_prompt", "num_inference_steps", "guidance_scale")
@@ -32,6 +33,7 @@ KINDS: dict[str, tuple[str, tuple[str, ...], tuple[str, ...]]] = {
 def resolve(request: JobRequest, card: Card) -> JobRequest:
     """Resolving a resolved request changes nothing."""
     _check_arguments(request, card)
+    check_params(request.params, card.limits)
     check_inputs(request, card)
     _check_abilities(request, card)
     defaults = _defaults(request, card)
@@ -92,10 +94,8 @@ def _check_abilities(request: JobRequest, card: Card) -> None:
 
 def _sampling(request: JobRequest, card: Card, defaults: dict[str, Any]) -> dict[str, Any]:
     most = card.limits.steps or limits.STEPS
-    counts = {f"params.{name}": len(request.params.get(name, [])) for name in ("timesteps", "sigmas")}
-    for param, count in (counts | {"num_inference_steps": request.num_inference_steps or 0}).items():
-        if count > most:
-            raise refused(param, f"The limit for {request.model} is {most} steps.")
+    if (request.num_inference_steps or 0) > most:
+        raise refused("num_inference_steps", f"The limit for {request.model} is {most} steps.")
     values = {name: defaults.get(name) if (own := getattr(request, name)) is None else own for name in SAMPLING}
     if values["num_inference_steps"]:
         values["num_inference_steps"] = min(values["num_inference_steps"], most)
@@ -115,8 +115,9 @@ def _format(request: JobRequest, card: Card) -> str:
 
 def _sound_length(request: JobRequest, sound: Sound) -> dict[str, float]:
     seconds = request.seconds or sound.seconds
-    if seconds > (sound.most_seconds or limits.SECONDS):
-        raise refused("seconds", f"{request.model} makes at most {sound.most_seconds:g} seconds.")
+    most = min(sound.most_seconds or limits.SECONDS, limits.SECONDS)
+    if seconds > most:
+        raise refused("seconds", f"{request.model} makes at most {most:g} seconds.")
     if seconds * sound.sample_rate < 1:
         raise refused("seconds", "That is shorter than one sample.")
     return {"seconds": seconds}
@@ -134,7 +135,11 @@ def _size(request: JobRequest, card: Card, defaults: dict[str, Any]) -> dict[str
         raise refused("width", f"{request.model} chooses its own size. Leave out width and height.")
     if (width or 1) * (height or 1) > (most := card.limits.pixels or limits.PIXELS):
         raise refused("width", f"{width}x{height} is over {request.model}'s limit of {most} pixels a frame.")
-    return {"width": width, "height": height}
+    sides = {"width": width, "height": height}
+    for name, side in sides.items():
+        if side and side > limits.SIDE:
+            raise refused(name, f"The model's default of {side} is over the limit. Give at most {limits.SIDE}.")
+    return sides
 
 
 def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: dict[str, Any]) -> JobRequest:
@@ -165,6 +170,10 @@ def _check_length(request: JobRequest, motion: Motion, most: int) -> None:
         raise refused(param, "That is shorter than one frame.")
     if rendered > most or played > limits.FRAMES:
         raise refused(param, f"The limit is {most if rendered > most else limits.FRAMES} frames.")
+    if request.num_frames and (why := too_long(played, request.fps or motion.fps)):
+        raise refused(param, why)
+    if max(rendered, played) * request.n > limits.FRAMES:
+        raise refused("n", f"The limit is {limits.FRAMES} frames for all outputs together. Submit several jobs.")
     tie, room, continuation = _tie(request, motion), _room(request, motion), motion.continuation
     advice = "For more, use a model that continues from its own frames, such as wan2.2-5b."
     if (tie or not continuation) and (len(ends) > 1 or rendered > room):

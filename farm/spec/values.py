@@ -3,7 +3,9 @@
 import json
 import math
 import secrets
-from contextlib import suppress
+import unicodedata
+from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -11,6 +13,9 @@ from pydantic_core import PydanticCustomError
 
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest, suggest
+
+INVISIBLE_CATEGORIES = {"Zs", "Zl", "Zp", "Cc", "Cf"}
+"""Unicode's separators, control characters and format characters."""
 
 
 class Value(BaseModel):
@@ -28,9 +33,16 @@ class Input(Value):
     @classmethod
     def _refuse_unknown(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            for name in data.keys() - cls.model_fields.keys():
-                raise refusal(ascii(name)[1:-1][:100], f"There is no such field. {suggest(name, cls.model_fields)}")
+            known = cls.model_fields
+            for name in data:
+                if name not in known:
+                    raise refusal(printable(name), f"There is no such field. {suggest(name, known)}")
         return data
+
+
+def printable(name: str) -> str:
+    """A name that a user gave, made short and safe to repeat in an error."""
+    return ascii(name[:100])[1:-1][:100]
 
 
 def refusal(field: str, message: str) -> PydanticCustomError:
@@ -61,25 +73,43 @@ def storable(text: str) -> str:
     return text
 
 
-def _check_json(value: Any, depth: int) -> None:
-    if depth > limits.NESTING:
-        raise ValueError(f"Nest at most {limits.NESTING} levels deep.")
+def is_blank(text: str) -> bool:
+    """Whether it has nothing but white space and invisible characters."""
+    if text[:1].isalnum():
+        return False
+    return all(unicodedata.category(character) in INVISIBLE_CATEGORIES for character in set(text))
+
+
+def _check_scalar(value: Any) -> None:
     if isinstance(value, str):
         storable(value)
     elif isinstance(value, float) and not math.isfinite(value):
         raise ValueError("Numbers must be finite.")
     elif isinstance(value, int) and abs(value) >= 2**64:
         raise ValueError("Whole numbers must fit in 64 bits.")
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_json(item, depth + 1)
+
+
+def _walk(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield a JSON value, and every key and value inside it."""
+    if depth > limits.NESTING:
+        raise ValueError(f"Nest at most {limits.NESTING} levels deep.")
+    yield value
+    if isinstance(value, dict):
+        for item in chain(value, value.values()):
+            yield from _walk(item, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _walk(item, depth + 1)
 
 
 def _free_form(value: dict[str, Any]) -> dict[str, Any]:
-    with suppress(RecursionError):  # the next check words it
-        if len(json.dumps(value, ensure_ascii=False).encode(errors="replace")) > limits.FREE_FORM_BYTES:
-            raise ValueError(f"The limit is {limits.FREE_FORM_BYTES} bytes of JSON.")
-    _check_json(value, 0)
+    too_large = f"The limit is {limits.FREE_FORM_BYTES} bytes of JSON."
+    for count, item in enumerate(_walk(value)):
+        if count > limits.FREE_FORM_BYTES:  # each takes a byte at least, so the rest needn't be read
+            raise ValueError(too_large)
+        _check_scalar(item)
+    if len(json.dumps(value, ensure_ascii=False).encode()) > limits.FREE_FORM_BYTES:
+        raise ValueError(too_large)
     return value
 
 

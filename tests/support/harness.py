@@ -109,7 +109,7 @@ class Servers(Processes):
         migrate(db)
         with db.begin() as tx:
             registry.add_presets(tx)
-        db.engine.dispose()
+        db.close()
 
     def __enter__(self):
         return self
@@ -158,7 +158,7 @@ class Site(Processes):
         self.children.close()
         self.client.close()
         self.http.close()
-        self.db.engine.dispose()
+        self.db.close()
         for relay in self._relays:
             relay.refuse()
         self.servers.free_redis_databases.insert(0, self._redis_database)

@@ -8,55 +8,62 @@ from alembic.script import ScriptDirectory
 from psycopg.errors import DeadlockDetected, LockNotAvailable
 from sqlalchemy.exc import OperationalError
 
-from farm.server.db import Database
+from farm.server.db.database import Database, without_deadline
 from farm.spec.errors import SetupError
 
 TRIES = 3
 CONTENTION = (DeadlockDetected, LockNotAvailable)
-"""With a farm that is running meanwhile."""
+"""What a farm that is running meanwhile can cause."""
+MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(hashtext('farm migrate'))"
 
 
-def _config() -> Config:
-    config = Config()
-    config.set_main_option("script_location", str(Path(__file__).parents[1] / "migrations").replace("%", "%%"))
-    return config
-
-
-def _revision(db: Database) -> str | None:
-    with db.begin() as tx:
-        if not tx.one("SELECT to_regclass('alembic_version') AS found")["found"]:
-            return None
-        return str(tx.one("SELECT max(version_num) AS revision FROM alembic_version")["revision"])
-
-
-def _known() -> list[str]:
-    """This release's revisions, newest first."""
-    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
-
-
-def migrate(db: Database) -> None:
-    if _revision(db) not in [None, *_known()]:
+def migrate(db: Database, revision: str = "head") -> None:
+    """Apply the missing migrations in one transaction."""
+    current = _current_revision(db)
+    if current is not None and current not in _known_revisions():
         raise SetupError("A newer release of diffusion-farm has migrated this database. Upgrade this one.")
-    for tries_left in reversed(range(TRIES)):
+    for _ in range(TRIES):
         try:
-            _upgrade(db)
-            break
+            _upgrade(db, revision)
+            return
         except OperationalError as error:
             if not isinstance(error.orig, CONTENTION):
                 raise
-            if not tries_left:
-                raise SetupError("Other sessions keep the tables locked. Nothing was changed; try again.") from None
-
-
-def _upgrade(db: Database) -> None:
-    config = _config()
-    with db.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection, connection.begin():
-        connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('farm migrate'))")
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+    raise SetupError("Other sessions keep the tables locked. Nothing was changed; try again.")
 
 
 def require_migrated(db: Database) -> None:
-    """A newer schema passes, so that old processes can restart during a rolling upgrade."""
-    if _revision(db) in [None, *_known()[1:]]:
+    """Refuse an older schema. A newer one passes, so that old processes can restart during a rolling upgrade."""
+    current = _current_revision(db)
+    older_revisions = _known_revisions()[1:]
+    if current is None or current in older_revisions:
         raise SetupError("The database's tables are missing or out of date. Run `farm migrate`.")
+
+
+def _upgrade(db: Database, revision: str) -> None:
+    config = _config()
+    with db.engine.connect() as connection:
+        connection.execution_options(isolation_level="READ COMMITTED")
+        with connection.begin(), without_deadline(connection):
+            connection.exec_driver_sql(MIGRATION_LOCK)
+            config.attributes["connection"] = connection
+            command.upgrade(config, revision)
+
+
+def _config() -> Config:
+    scripts = Path(__file__).parents[1] / "migrations"
+    config = Config()
+    config.set_main_option("script_location", str(scripts).replace("%", "%%"))
+    return config
+
+
+def _current_revision(db: Database) -> str | None:
+    with db.begin() as tx:
+        if not tx.one(bool, "SELECT to_regclass('alembic_version') IS NOT NULL"):
+            return None
+        return tx.first(str, "SELECT max(version_num) FROM alembic_version")
+
+
+def _known_revisions() -> list[str]:
+    """List this release's revisions, newest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]

@@ -16,7 +16,7 @@ from farm.spec.errors import Conflict, Unavailable
 
 RIGHTS = {
     "SELECT": "alembic_version, loras, models, commands",
-    "SELECT (id, max_running)": "accounts",
+    "SELECT (id, max_running, max_priority)": "accounts",
     "UPDATE (card)": "models",
     "UPDATE (finished_at, error, file_id)": "commands",
     "SELECT, UPDATE": "jobs",

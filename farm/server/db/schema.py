@@ -1,0 +1,415 @@
+"""Every table, index and constraint, as the migrations leave them.
+
+To change one, change it here and in a new migration: tests/server/db/test_schema.py holds the two together.
+Triggers are defined in the migrations alone, and named here beside their tables.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Date,
+    DateTime,
+    Double,
+    ForeignKey,
+    Identity,
+    Index,
+    Integer,
+    Interval,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects.postgresql import ARRAY
+
+metadata = MetaData()
+
+TIME = DateTime(timezone=True)
+JSONB = postgresql.JSONB(none_as_null=True)
+JSON = postgresql.JSON(none_as_null=True)
+"""For users' own JSON, since `jsonb` would reorder its keys and respell its numbers."""
+
+READY = "status = 'queued' AND not_before < '9000-01-01 00:00+00'"
+"""A queued job that waits for no other job. A statement must spell it like this to use the queue's indexes."""
+
+
+def required(name: str, *details: Any, default: str | None = None, **options: Any) -> Column[Any]:
+    """A column that is never NULL. Its default is SQL."""
+    return Column(name, *details, nullable=False, server_default=text(default) if default else None, **options)
+
+
+def optional(name: str, *details: Any, default: str | None = None) -> Column[Any]:
+    """A column that may be NULL. Its default is SQL."""
+    return Column(name, *details, server_default=text(default) if default else None)
+
+
+def primary(name: str, *details: Any) -> Column[Any]:
+    """A column of the primary key."""
+    return Column(name, *details, primary_key=True)
+
+
+def partial_index(name: str, *columns: Any, where: str, unique: bool = False) -> Index:
+    return Index(name, *columns, postgresql_where=text(where), unique=unique)
+
+
+# Accounts
+
+accounts = Table(
+    "accounts",
+    metadata,
+    primary("id", BigInteger, Identity(always=True)),
+    required("name", Text, unique=True),
+    required("max_priority", Integer, default="10"),
+    required("max_queued", Integer, default="100000"),
+    required("max_running", Integer, default="0"),  # 0 is no limit
+    required("requests_per_second", Integer, default="1000"),
+    required("link_secret", Text),
+    required("webhook_secret", Text),
+    optional("old_webhook_secret", Text),  # still signs for a while after a rotation
+    optional("old_webhook_secret_until", TIME),
+)
+
+keys = Table(
+    "keys",
+    metadata,
+    primary("id", Text),
+    required("account_id", BigInteger, ForeignKey("accounts.id")),
+    required("sha256", Text, unique=True),
+    required("hint", Text),
+    required("admin", Boolean),
+    required("created_at", TIME, default="now()"),
+    optional("revoked_at", TIME),
+)
+
+# Tokens that stand for a key in the dashboard: a sign-in link's until it is used, and a browser's cookie.
+sessions = Table(
+    "sessions",
+    metadata,
+    primary("sha256", Text),
+    required("kind", Text, CheckConstraint("kind IN ('link', 'cookie')")),
+    required("key_id", Text, ForeignKey("keys.id", ondelete="CASCADE")),
+    required("expires_at", TIME),
+    Index("sessions_expiry", "expires_at"),
+)
+
+# GPU time by day. Each change appends a row, and the keeper folds the rows together. It outlives the jobs.
+usage = Table(
+    "usage",
+    metadata,
+    required("account_id", BigInteger),
+    required("model", Text),
+    required("day", Date, default="(now() AT TIME ZONE 'UTC')::date"),
+    required("gpu_seconds", Double),
+    required("succeeded", BigInteger),
+    required("folded", Boolean, default="false"),
+    partial_index("usage_by_day", "day", "account_id", "model", where="folded", unique=True),
+    partial_index("usage_to_fold", "day", where="NOT folded"),
+)
+
+# Models
+
+models = Table(
+    "models",
+    metadata,
+    primary("name", Text),
+    required("source", Text),
+    required("options", JSONB),
+    required("preset", Boolean),
+    required("version", Integer, default="1"),
+    optional("card", JSON),  # written by the first worker that loads this version
+    optional("key", Text, ForeignKey("objects.key")),  # an uploaded model's manifest
+    # A removed model keeps its row: finished jobs refer to it, and its version must never start again from 1.
+    required("removed", Boolean, default="false"),
+    required("paused", Boolean, default="false"),
+)
+
+loras = Table(
+    "loras",
+    metadata,
+    primary("name", Text),
+    required("key", Text, ForeignKey("objects.key")),
+    required("bundle", Text),
+    required("experts", ARRAY(Text)),
+    required("bytes", BigInteger),
+    optional("about", Text),
+    required("pinned", Boolean),
+    required("created_at", TIME, default="now()"),
+    Index("loras_key_idx", "key"),
+)
+
+# Jobs
+
+# Triggers: `final_is_final` refuses to change the status of a job that has ended. `tally_new`, `tally_change` and
+# `tally_gone` keep `tallies`. `end_waits` tells `waits` that a job has ended, and hands its output on.
+jobs = Table(
+    "jobs",
+    metadata,
+    primary("id", Text),
+    required("seq", BigInteger, Identity(always=True)),  # the order of submission
+    required("account_id", BigInteger, ForeignKey("accounts.id")),
+    optional("batch_id", Text),
+    optional("retry_of", Text),
+    # What was asked for
+    required("model", Text, ForeignKey("models.name")),
+    required("request", JSON),
+    required("priority", Integer),
+    required("shape", Text),  # jobs of one shape can share denoiser calls
+    required("work", Double, default="0"),  # megapixels, times frames, times steps
+    required("needs_mb", Integer, default="0"),  # of GPU memory
+    optional("deadline_at", TIME),
+    optional("retention", Interval),
+    # Where it stands
+    required("status", Text, default="'queued'"),
+    required("created_at", TIME, default="now()"),
+    required("not_before", TIME, default="now()"),  # the year 9000 while it waits for another job
+    optional("started_at", TIME),
+    optional("finished_at", TIME),
+    optional("expires_at", TIME),
+    required("progress", JSONB, default="'{}'"),
+    optional("announced_at", TIME),  # when its progress last went to a webhook
+    optional("metrics", JSONB),
+    optional("error", JSONB),
+    required("gpu_seconds", Double, default="0"),  # of its closed attempts
+    # Its attempts
+    required("attempt", Integer, default="0"),  # the number of the latest
+    optional("lease_until", TIME),
+    optional("edition", Text),  # the fingerprint of the model that its stored work came from
+    required("checkpoint", BigInteger, default="0"),
+    required("crashes", Integer, default="0"),
+    required("losses", Integer, default="0"),
+    required("thrift", Integer, default="0"),  # a MemoryMode
+    CheckConstraint("status IN ('queued', 'running', 'succeeded', 'failed', 'canceled')"),
+    CheckConstraint("(finished_at IS NULL) = (status IN ('queued', 'running'))"),
+    CheckConstraint("(lease_until IS NOT NULL) = (status = 'running')"),
+    CheckConstraint("(error IS NOT NULL) = (status = 'failed')"),
+    # For the queue
+    partial_index("jobs_lanes", "model", "account_id", text("priority DESC"), "seq", where=READY),
+    partial_index("jobs_rank", "account_id", text("(-priority)"), "seq", where=READY),
+    partial_index("jobs_oldest", "model", "not_before", where=READY),
+    partial_index("jobs_running", "seq", where="status = 'running'"),
+    partial_index("jobs_started", "account_id", "started_at", where="started_at IS NOT NULL"),
+    # For lists
+    Index("jobs_by_account", "account_id", "seq"),
+    Index("jobs_by_status", "account_id", "status", "seq"),
+    Index("jobs_by_model", "account_id", "model", "seq"),
+    partial_index("jobs_by_batch", "batch_id", "seq", where="batch_id IS NOT NULL"),
+    partial_index("jobs_retries", "retry_of", "seq", where="retry_of IS NOT NULL"),
+    # For the keeper
+    partial_index("jobs_open_by_batch", "batch_id", where="batch_id IS NOT NULL AND finished_at IS NULL"),
+    partial_index("jobs_deadline", "deadline_at", where="deadline_at IS NOT NULL AND finished_at IS NULL"),
+    partial_index("jobs_expiry", "expires_at", where="expires_at IS NOT NULL"),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    primary("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
+    primary("number", Integer),
+    required("worker", Text),
+    required("checkpoint_before", BigInteger),  # the job's checkpoint when this attempt began
+    required("started_at", TIME, default="now()"),
+    optional("finished_at", TIME),
+    optional("outcome", Text),
+    optional("cause", Text),
+    CheckConstraint("(finished_at IS NULL) = (outcome IS NULL)"),
+    partial_index("one_open_attempt", "job_id", where="finished_at IS NULL", unique=True),
+)
+
+idempotency_keys = Table(
+    "idempotency_keys",
+    metadata,
+    primary("account_id", BigInteger, ForeignKey("accounts.id")),
+    primary("key", Text),
+    required("digest", Text),  # of the request that first used the key
+    required("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
+    Index("idempotency_keys_job_id_idx", "job_id"),
+)
+
+# An input that another job has yet to make. `outcome` and `error` are that job's, once it has ended.
+waits = Table(
+    "waits",
+    metadata,
+    primary("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
+    primary("position", Integer),
+    required("name", Text),
+    required("source_id", Text),
+    optional("outcome", Text),
+    optional("error", JSONB),
+    Index("waits_by_source", "source_id"),
+    partial_index("waits_over", "job_id", where="outcome IS NOT NULL"),
+)
+
+# The queue
+
+# The size of the queue. Each change appends a row, so that no two transactions wait on a counter, and the keeper
+# folds the rows together.
+tallies = Table(
+    "tallies",
+    metadata,
+    required("account_id", BigInteger),
+    required("model", Text),
+    required("priority", Integer),
+    required("queued", BigInteger),
+    required("blocked", BigInteger),  # jobs that wait for other jobs
+    required("work", Double),
+)
+
+# GPU-seconds for a unit of work. The shape '' stands for all of a model's.
+timings = Table(
+    "timings",
+    metadata,
+    primary("model", Text),
+    primary("shape", Text),
+    required("latest", ARRAY(Double)),
+    required("rate", Double),  # the median of the latest
+)
+
+# The fleet
+
+# Each worker writes its own row, with every heartbeat.
+workers = Table(
+    "workers",
+    metadata,
+    primary("id", Text),
+    required("state", Text),
+    required("alive_until", TIME),
+    optional("device", Text),
+    required("gpu_memory_mb", Integer),
+    required("memory_mb", Integer, default="0"),
+    optional("model", Text),
+    required("models", JSONB, default="'{}'"),  # where each loaded model is
+    required("declined", JSONB, default="'{}'"),  # by model, why it doesn't take it
+    required("unfit", JSONB),  # by model, why it can't run it now
+    required("unfit_versions", JSONB),  # by model, the version that it couldn't load
+    required("notes", JSONB),
+    optional("download", JSONB),
+    required("jobs", JSONB, default="'[]'"),
+    required("profiling", Boolean, default="false"),
+    optional("busy_seconds", Double),  # until it should be free
+)
+
+# What admins have told workers to do.
+commands = Table(
+    "commands",
+    metadata,
+    primary("id", Text),
+    required("seq", BigInteger, Identity(always=True)),
+    required("account_id", BigInteger, ForeignKey("accounts.id")),
+    required("worker", Text),
+    required("action", Text),
+    optional("model", Text),
+    required("created_at", TIME, default="now()"),
+    optional("finished_at", TIME),
+    optional("error", Text),
+    optional("file_id", Text),
+    Index("commands_by_worker", "worker", "seq"),
+)
+
+invites = Table(
+    "invites",
+    metadata,
+    primary("id", Text),  # also the name of its Postgres role and its Redis user
+    required("name", Text),
+    required("redis_sha256", Text),
+    optional("garage_key", Text),
+    required("created_at", TIME, default="now()"),
+    required("revoked", Boolean, default="false"),
+)
+
+# Storage
+
+# Every key that this farm may have written to the bucket. The keeper looks at one when `sweep_at` comes. The trigger
+# `let_go` sets that when a row of `artifacts`, `files`, `holds`, `loras` or `models` stops referring to the key.
+objects = Table(
+    "objects",
+    metadata,
+    primary("key", Text),
+    optional("job_id", Text),  # with `attempt`, who is writing it
+    optional("attempt", Integer),
+    optional("sweep_at", TIME),
+    # Weights are found by their hash, which is set once they are whole and cleared before they are deleted.
+    optional("sha256", Text),
+    optional("bytes", BigInteger),
+    partial_index("objects_to_sweep", "sweep_at", where="sweep_at IS NOT NULL"),
+    partial_index("objects_by_hash", "sha256", where="sha256 IS NOT NULL", unique=True),
+)
+
+# The objects that a job needs or has made.
+artifacts = Table(
+    "artifacts",
+    metadata,
+    primary("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
+    primary("role", Text),
+    primary("part", Integer),
+    primary("position", Integer),
+    required("key", Text, ForeignKey("objects.key")),
+    required("facts", JSONB),
+    CheckConstraint(
+        "role IN ('input', 'lora', 'journal', 'carry', 'stream', 'piece', 'sound', 'preview', 'output', 'poster')"
+    ),
+    Index("artifacts_key_idx", "key"),
+)
+
+# What users have uploaded.
+files = Table(
+    "files",
+    metadata,
+    primary("id", Text),
+    required("account_id", BigInteger, ForeignKey("accounts.id")),
+    required("key", Text, ForeignKey("objects.key"), unique=True),
+    required("bytes", BigInteger),
+    optional("expires_at", TIME),
+    partial_index("files_expiry", "expires_at", where="expires_at IS NOT NULL"),
+)
+
+# A bundle's manifest keeps the objects that it lists.
+holds = Table(
+    "holds",
+    metadata,
+    primary("holder", Text, ForeignKey("objects.key", ondelete="CASCADE")),
+    primary("key", Text, ForeignKey("objects.key")),
+    Index("holds_key_idx", "key"),
+)
+
+# Webhooks
+
+# The outbox. A row holds the job as it then was, so that it can outlive the job.
+deliveries = Table(
+    "deliveries",
+    metadata,
+    primary("id", Text),
+    required("account_id", BigInteger, ForeignKey("accounts.id")),
+    optional("job_id", Text, ForeignKey("jobs.id", ondelete="SET NULL")),
+    required("subject", Text),  # the job's or the batch's id, kept for good: one subject's events leave in order
+    required("type", Text),
+    required("url", Text),
+    required("lanes", ARRAY(Text)),  # the limits on concurrent sends that it counts against
+    required("record", JSON),
+    required("status", Text, default="'pending'"),
+    required("created_at", TIME, default="clock_timestamp()"),
+    required("trying_since", TIME, default="now()"),
+    required("failures", Integer, default="0"),
+    optional("due_at", TIME, default="clock_timestamp()"),
+    optional("sending_until", TIME),
+    required("tries", JSONB, default="'[]'"),
+    CheckConstraint("status IN ('pending', 'delivered', 'failed')"),
+    CheckConstraint("(due_at IS NOT NULL) = (status = 'pending')"),
+    partial_index("deliveries_due", "due_at", where="status = 'pending'"),
+    partial_index("deliveries_in_order", "subject", where="status = 'pending'"),
+    Index("deliveries_job_id_idx", "job_id"),
+)
+
+batch_webhooks = Table(
+    "batch_webhooks",
+    metadata,
+    primary("batch_id", Text),
+    required("account_id", BigInteger, ForeignKey("accounts.id")),
+    required("url", Text),
+    required("announced", Boolean, default="false"),
+    partial_index("batches_to_announce", "batch_id", where="NOT announced"),
+)

@@ -1,101 +1,133 @@
-"""Gets a model's files onto this machine, and names their revision."""
+"""Gets all of a model's files onto this machine, so that loading it needs no network. It doesn't load torch."""
 
-import hashlib
-import json
-import os
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffusers.loaders.single_file_utils import fetch_diffusers_config
-from safetensors.torch import load_file
+from huggingface_hub import ModelCard
 
 from farm.models import presets
-from farm.spec.errors import SetupError
+from farm.spec.errors import InvalidRequest, SetupError
 from farm.spec.model_config import UPLOADED, ModelConfig
-from farm.spec.weights import INDEXES
-from farm_worker.protocol import Downloading, Sender
-from farm_worker.runners.sources import hub
+from farm_worker.protocol import Downloading
+from farm_worker.runners.sources import completeness, fingerprint, hub, layout, single_file
+from farm_worker.runners.sources.download_messages import HubRequest
+from farm_worker.runners.sources.selection import (
+    MODEL_CARD,
+    OneFile,
+    Selection,
+    WholePipeline,
+    is_combined,
+    is_in_folder,
+)
 
-REMEMBER_FROM_BYTES = 2**26
-FP8_SCALES = (".scale_weight", ".weight_scale")
+NOT_MOUNTED = "Its files are not on this worker. Mount them at the same path, or add it with --upload."
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    parts: Path | str
-    """The folder with the index and the parts' configs. For a single file it may be a Hub id."""
+    """A model's files, all of them on this machine."""
+
+    parts: Path
+    """The folder with the index and the components' configs."""
     index: dict[str, Any]
     revision: str
     size: int
     file: Path | None = None
+    """For a model that is a single file."""
 
 
-def fetch(entry: ModelConfig, local: Path | None, send: Sender) -> Snapshot:
-    """A Hub model stays on the commit that its card names, so that every worker has the same weights."""
+def fetch(
+    entry: ModelConfig,
+    local: Path | None,
+    send: Callable[[Downloading], object],
+    is_abandoned: Callable[[], bool] = lambda: False,
+) -> Snapshot:
+    """Find or download a model's files. `local` is where an uploaded model has been put.
 
-    def progress(done: int, total: int) -> None:
-        send(Downloading(entry.name, done, total))
-
-    source, wanted = entry.source, entry.card.revision if entry.card else entry.options.revision
-    if local:
-        path, revision = local, source.removeprefix(UPLOADED)[:40]
-    elif source == presets.DEMO_SOURCE or source.startswith("/"):
-        path = presets.DEMO_FOLDER if source == presets.DEMO_SOURCE else Path(source)
-        if not path.exists():
-            raise SetupError("Its files are not on this worker. Mount them at the same path, or add it with --upload.")
-        revision = _digest(path) if path.is_dir() else _hash(path)[:40]
-    elif source.endswith(".safetensors"):
-        owner, repository, name = source.split("/", 2)
-        path, revision = hub.download_file(f"{owner}/{repository}", name, wanted, progress)
-    else:
-        path = hub.download_folder(source, wanted, entry.options.variant, progress)
-        revision = path.name
-    if path.is_dir():
-        size = sum(file.stat().st_size for file in path.rglob("*.safetensors"))
-        return Snapshot(path, _index(path, entry.options.pipeline), revision, size)
-    checkpoint = load_file(path)
-    if any(name.endswith(FP8_SCALES) for name in checkpoint):
-        raise SetupError("It holds scaled FP8 weights, whose scales diffusers would drop. Use the 16-bit file.")
-    config = entry.options.config or fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
-    parts = Path(config) if config.startswith("/") else config
-    folder = parts if isinstance(parts, Path) else hub.download_file(parts, hub.INDEX, None, progress)[0].parent
-    return Snapshot(parts, _index(folder, None), revision, path.stat().st_size, path)
+    Whatever may mend is raised as Unavailable or SetupError. A download stops soon after `is_abandoned` says so.
+    """
+    watcher = hub.Watcher(lambda done, total: send(Downloading(entry.name, done, total)), is_abandoned)
+    fetcher = _Fetcher(entry, watcher)
+    try:
+        path, revision = fetcher.get_upload(local) if local else fetcher.get_source()
+        if path.is_dir():
+            return fetcher.complete_folder(path, revision)
+        return fetcher.complete_file(path, revision)
+    except OSError as error:
+        raise SetupError(f"Its files can't be read on this worker: {error.strerror or error}.") from error
 
 
-def _index(folder: Path, pipeline: str | None) -> dict[str, Any]:
-    for name in INDEXES[::-1] if "Modular" in (pipeline or "") else INDEXES:
-        if (folder / name).is_file():
-            return dict(json.loads((folder / name).read_bytes()))
-    raise SetupError(f"The model's folder has no {' or '.join(INDEXES)}, so it is not a diffusers pipeline.")
+class _Fetcher:
+    def __init__(self, entry: ModelConfig, watcher: hub.Watcher) -> None:
+        self._entry = entry
+        self._watcher = watcher
+        self._pipeline = WholePipeline(entry.options.variant, entry.options.pipeline)
 
+    def get_upload(self, path: Path) -> tuple[Path, str]:
+        """An upload is checked against its hashes, so what it lacks was never there."""
+        try:
+            self._check_local(path)
+        except SetupError as error:
+            raise InvalidRequest(error.message.replace(layout.FINISH_COPYING, "Upload it again, whole.")) from error
+        return path, self._entry.source.removeprefix(UPLOADED)[: fingerprint.REVISION_LENGTH]
 
-def _digest(folder: Path) -> str:
-    """Of the contents, so that copies on two machines agree, and weights edited in place don't."""
-    walk = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
-    files = sorted(path for path in walk if path.suffix in (".safetensors", ".json", ".model", ".txt"))
-    with ThreadPoolExecutor() as pool:
-        lines = [
-            f"{path.relative_to(folder)} {digest}" for path, digest in zip(files, pool.map(_hash, files), strict=True)
-        ]
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:40]
+    def get_source(self) -> tuple[Path, str]:
+        """The folder or the file, and its revision.
 
+        A Hub model stays on the commit that its card names, so that every worker has the same weights.
+        """
+        entry = self._entry
+        if entry.source == presets.DEMO_SOURCE or entry.source.startswith("/"):
+            path = presets.DEMO_FOLDER if entry.source == presets.DEMO_SOURCE else Path(entry.source)
+            self._check_local(path)
+            return path, fingerprint.revision_of(path)
+        revision = entry.card.revision if entry.card else entry.options.revision
+        if entry.source.endswith(".safetensors") and entry.source.count("/") >= 2:
+            owner, repository, name = entry.source.split("/", 2)
+            folder = self._get_folder(f"{owner}/{repository}", OneFile(name), revision)
+            return folder / name, folder.name
+        folder = self._get_folder(entry.source, self._pipeline, revision)
+        return folder, folder.name
 
-def _hash(path: Path) -> str:
-    """A large file's hash is remembered for as long as the file system says that it is untouched."""
-    stat = path.stat()
-    identity = f"{path.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusion-farm/hashes"
-    memo = cache / hashlib.sha256(identity.encode()).hexdigest()
-    with suppress(OSError):
-        if len(known := memo.read_text()) == 64:
-            return known
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if stat.st_size >= REMEMBER_FROM_BYTES:
-        with suppress(OSError):
-            cache.mkdir(parents=True, exist_ok=True)
-            memo.write_text(digest)
-    return digest
+    def complete_folder(self, folder: Path, revision: str) -> Snapshot:
+        """Get the components that the folder says are elsewhere."""
+        index = layout.read_index(folder, self._pipeline.pipeline)
+        for component in layout.components(index):
+            if component.location and not is_in_folder(component, folder):
+                self._get_folder(component.location, self._pipeline.of(component), component.revision)
+        if is_combined(self._pipeline.pipeline or index.get("_class_name")) and (folder / MODEL_CARD).is_file():
+            for prior in ModelCard.load(folder / MODEL_CARD).data.get("prior", []):
+                self._get_folder(prior, WholePipeline(self._pipeline.variant))
+        size = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+        return Snapshot(folder, index, revision, size)
+
+    def complete_file(self, file: Path, revision: str) -> Snapshot:
+        """Get the configs, and the other components too if the file holds only a denoiser."""
+        tensor_names = completeness.tensor_names(file)
+        single_file.refuse_scaled_fp8(tensor_names)
+        config = self._entry.options.config or single_file.guess_config(file)
+        variant = self._pipeline.variant
+        folder = self._get_folder(config, WholePipeline(variant, weights="none"))
+        if not single_file.holds_whole_pipeline(tensor_names, layout.read_index(folder, None)):
+            folder = self._get_folder(config, WholePipeline(variant, weights="all_but_denoiser"), folder.name)
+        return Snapshot(folder, layout.read_index(folder, None), revision, file.stat().st_size, file)
+
+    def _get_folder(self, location: str, selection: Selection, revision: str | None = None) -> Path:
+        """`location` is a folder on this machine, or a Hub id."""
+        if location.startswith("/"):
+            if not Path(location).is_dir():
+                raise SetupError(f"It needs {location}, which is not on this worker. Mount it at the same path.")
+            selection.check(Path(location))
+            return Path(location)
+        request = HubRequest(location, revision or "main", selection, was_loaded_before=self._entry.card is not None)
+        return hub.get(request, self._watcher)
+
+    def _check_local(self, path: Path) -> None:
+        if path.is_file():
+            completeness.tensor_names(path)
+        elif path.is_dir() and any(path.iterdir()):
+            self._pipeline.check(path)
+        else:
+            raise SetupError(NOT_MOUNTED)

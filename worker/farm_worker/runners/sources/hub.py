@@ -1,116 +1,126 @@
-"""Downloads from the Hugging Face Hub, after checking the disk, and tells how far it has come."""
+"""Gets files from the Hugging Face Hub: from the cache where that will do, or by a download that has deadlines."""
 
-import re
-import shutil
-import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
 
-from diffusers import DiffusionPipeline
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub import constants
 
-from farm.models.presets import FOLDER_OPTIONS
-from farm.spec.errors import SetupError
-from farm.spec.weights import INDEXES
-from farm_worker.calls import faults
+from farm.spec.errors import FarmError, Unavailable
+from farm_worker.runners.sources import hub_cache
+from farm_worker.runners.sources.download_messages import Asking, Finished, HubRequest, Progress
 
-INDEX, MODULAR_INDEX = INDEXES
-SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-ANSWERS = {
-    errors.GatedRepoError: "{} is gated. Accept its terms on the Hub, and give workers HF_TOKEN.",
-    errors.RepositoryNotFoundError: "The Hub has no {}. Check the name; if it is private, give workers HF_TOKEN.",
-    errors.RevisionNotFoundError: "{} has no such revision. Name another with `farm models reload --revision`.",
-    errors.RemoteEntryNotFoundError: "{} has no such file, or is not a diffusers pipeline. Check the source.",
-}
-Progress = Callable[[int, int], None]
-
-
-def download_file(repository: str, name: str, revision: str | None, progress: Progress) -> tuple[Path, str]:
-    """The file, and its commit."""
-    listed = [file for file in _listing(repository, revision) if file.rfilename == name]
-    with _watched(repository, listed, progress):
-        path = Path(hf_hub_download(repository, name, revision=revision))
-    return path, path.parents[name.count("/")].name
+START_SECONDS = 60
+ANSWER_SECONDS = 20
+ANSWER_SECONDS_IF_CACHED = 3
+"""How long a model that is all there waits to hear of a newer commit."""
+STALL_SECONDS = 60
+STALL_BYTES = 6_000_000
+"""A download that gains less than this in STALL_SECONDS, which is 100 kB/s, is given up."""
+POLL_SECONDS = 0.1
 
 
-def download_folder(repository: str, revision: str | None, variant: str | None, progress: Progress) -> Path:
-    """The folder is named for its commit. Diffusers can pick the files only of a standard pipeline."""
-    files = _needed(_listing(repository, revision), variant)
-    cached = [name for name in INDEXES if isinstance(try_to_load_from_cache(repository, name, revision=revision), str)]
-    names = [file.rfilename for file in files] or cached
-    with _watched(repository, files, progress):
-        if MODULAR_INDEX in names and INDEX not in names:
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=names))
-        folder = Path(DiffusionPipeline.download(repository, revision=revision, variant=variant, use_safetensors=True))
-        if FOLDER_OPTIONS in names:
-            hf_hub_download(repository, FOLDER_OPTIONS, revision=folder.name)
-        return folder
+class Abandoned(Unavailable):
+    """The caller no longer wants the files."""
 
 
-def _needed(files: list[RepoSibling], variant: str | None) -> list[RepoSibling]:
-    """The small files, and each part's weights in one variant.
+@dataclass(frozen=True)
+class Watcher:
+    """The caller's part in a download."""
 
-    Weights beside the index are a copy in another tool's format, unless there are no others.
+    on_progress: Callable[[int, int], object]
+    """Takes the bytes that are there, and the bytes in all."""
+    is_abandoned: Callable[[], bool]
+
+
+def get(request: HubRequest, watcher: Watcher) -> Path:
+    """The folder with the files, which is named for its commit.
+
+    Only a model's first load asks the Hub about files that are cached, since a branch may have moved.
     """
-    weights: dict[tuple[str, str | None], list[RepoSibling]] = {}
-    for file in files:
-        path = PurePosixPath(file.rfilename)
-        if found := re.fullmatch(r"[^.]*?(?:\.([^.-]+))?(?:-\d+-of-\d+)?\.safetensors", path.name):
-            weights.setdefault((str(path.parent), found[1]), []).append(file)
-    needed = [file for file in files if file.rfilename.endswith(SMALL_FILES)]
-    for folder in {folder for folder, _ in weights} - {"."} or {"."}:
-        needed += weights.get((folder, variant)) or weights.get((folder, None), [])
-    return needed
+    hub_cache.remove_left_partial_files()
+    cached = hub_cache.find(request.repository, request.revision, request.selection)
+    if cached and (request.was_loaded_before or hub_cache.is_commit(request.revision)):
+        return cached
+    with _download_process(request) as connection:
+        download = _Download(request.repository, connection, watcher)
+        try:
+            download.wait_for_answer(ANSWER_SECONDS_IF_CACHED if cached else ANSWER_SECONDS)
+        except FarmError as error:
+            if cached is None or isinstance(error, Abandoned):
+                raise
+            return cached
+        return hub_cache.snapshot_folder(request.repository, download.wait_for_commit())
 
 
-def _listing(repository: str, revision: str | None) -> list[RepoSibling]:
-    """Empty if the Hub can't say. What is cached may be enough, and if not, the download gives the cause."""
-    with suppress(Exception):
-        return HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=10).siblings or []
-    return []
+class _Download:
+    """A download process, seen from outside."""
 
+    def __init__(self, repository: str, connection: Connection, watcher: Watcher) -> None:
+        self._repository = repository
+        self._connection = connection
+        self._watcher = watcher
 
-def _explained(error: BaseException, repository: str) -> SetupError:
-    """Diffusers buries the Hub's own answer under a guess about the network."""
-    while not isinstance(error, errors.HfHubHTTPError) and (deeper := error.__cause__):
-        error = deeper
-    known = (answer.format(repository) for kind, answer in ANSWERS.items() if isinstance(error, kind))
-    return SetupError(next(known, f"{repository} could not be downloaded. {faults.describe(error)}"))
+    def wait_for_answer(self, seconds: float) -> None:
+        self._receive(time.monotonic() + START_SECONDS, "could not be started")
+        self._receive(time.monotonic() + seconds, f"got no answer from the Hub in {seconds:g} s")
+
+    def wait_for_commit(self) -> str:
+        stalled = f"stalled: less than {STALL_BYTES / 1e6:g} MB came in {STALL_SECONDS:g} s"
+        deadline = time.monotonic() + STALL_SECONDS
+        last_gain = Progress(done_bytes=0, total_bytes=0, received_bytes=0)
+        while isinstance(message := self._receive(deadline, stalled), Progress):
+            self._watcher.on_progress(message.done_bytes, message.total_bytes)
+            written = abs(message.done_bytes - last_gain.done_bytes)
+            received = message.received_bytes - last_gain.received_bytes
+            if max(written, received) >= STALL_BYTES:
+                last_gain = message
+                deadline = time.monotonic() + STALL_SECONDS
+        assert isinstance(message, Finished)
+        return message.commit
+
+    def _receive(self, deadline: float, if_late: str) -> Asking | Progress | Finished:
+        while time.monotonic() < deadline:
+            if self._watcher.is_abandoned():
+                raise Abandoned(f"The download of {self._repository} was abandoned.")
+            if self._connection.poll(POLL_SECONDS):
+                return self._read()
+        raise Unavailable(f"The download of {self._repository} {if_late}. Check the network, and any proxy.")
+
+    def _read(self) -> Asking | Progress | Finished:
+        try:
+            message: Asking | Progress | Finished | FarmError = self._connection.recv()
+        except (EOFError, OSError) as error:
+            raise Unavailable(f"The download of {self._repository} died. The worker's log may say why.") from error
+        if isinstance(message, FarmError):
+            raise message
+        return message
 
 
 @contextmanager
-def _watched(repository: str, files: Collection[RepoSibling], progress: Progress) -> Iterator[None]:
-    """The cache may hold the repository's other files and commits too. A mirror may give no hashes or sizes."""
-    (cache := Path(constants.HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
-    blobs, done = cache / f"models--{repository.replace('/', '--')}" / "blobs", threading.Event()
-    sizes = {file.lfs.sha256 if file.lfs else file.blob_id: file.size or 0 for file in files}
-    total = sum(file.size or 0 for file in files) if None in sizes else sum(sizes.values())
-
-    def held(*suffixes: str) -> int:
-        """A file that was cut short stays there as .incomplete, but its download starts again."""
-        with suppress(FileNotFoundError):  # a finished file has just been renamed
-            wanted = (path for path in blobs.iterdir() if None in sizes or path.name.partition(".")[0] in sizes)
-            return sum(path.stat().st_size for path in wanted if path.suffix in suffixes)
-        return 0
-
-    def watch() -> None:
-        while not done.wait(0.25):
-            if now := held("", ".incomplete"):
-                progress(now, max(now, total))
-
-    if (missing := total - held("")) > (free := shutil.disk_usage(cache).free):
-        raise SetupError(
-            f"It needs {missing / 1e9:.1f} GB more, and the Hub cache's disk has {free / 1e9:.1f} GB free. "
-            "Make room, or point HF_HOME at a larger disk."
+def _download_process(request: HubRequest) -> Iterator[Connection]:
+    """The process is killed on the way out, wherever it is. It has a session of its own, to be spared Ctrl-C."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "farm_worker.runners.sources.downloader", str(theirs.fileno())],
+            env=os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
         )
-    watcher = threading.Thread(target=watch, name="download")
-    watcher.start()
-    try:
-        yield
-    except OSError as error:
-        raise _explained(error, repository) from error
-    finally:
-        done.set()
-        watcher.join()
+    with Connection(ours.detach()) as connection:
+        try:
+            connection.send(request)
+            yield connection
+        finally:
+            hub_cache.remove_partial_files_of(process.pid)
+            process.kill()
+            process.wait()

@@ -1,0 +1,114 @@
+"""Which of a repository's or a folder's files a load needs: a pipeline's, one component's, or one file."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Literal, Protocol
+
+from farm.models.presets import FOLDER_OPTIONS
+from farm.spec.errors import SetupError
+from farm_worker.runners.sources import completeness, layout
+from farm_worker.runners.sources.layout import SAFETY_CHECKER, Component
+
+CONFIG = "config.json"
+MODEL_CARD = "README.md"
+SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+
+
+class Selection(Protocol):
+    def choose(self, paths: Collection[str], folder: Path) -> list[str]:
+        """The needed ones among a repository's paths. There may be more once these are in `folder`."""
+
+    def check(self, folder: Path) -> None:
+        """Raise SetupError if a needed file is missing from `folder`, or cut short."""
+
+
+@dataclass(frozen=True)
+class OneFile:
+    path: str
+
+    def choose(self, paths: Collection[str], folder: Path) -> list[str]:
+        return [self.path] if self.path in paths else []
+
+    def check(self, folder: Path) -> None:
+        if not (folder / self.path).is_file():
+            raise SetupError(f"It has no such file as {self.path}. Check the source.")
+        completeness.tensor_names(folder / self.path)
+
+
+@dataclass(frozen=True)
+class OneComponent:
+    component: Component
+    variant: str | None
+    needs_weights: bool = True
+
+    def choose(self, paths: Collection[str], folder: Path) -> list[str]:
+        subfolder = self.component.subfolder
+        return [str(PurePosixPath(subfolder, name)) for name in self._choose_names(layout.names_in(subfolder, paths))]
+
+    def check(self, folder: Path) -> None:
+        own_folder = folder / self.component.subfolder
+        completeness.check_component(own_folder, self.component, self.variant, needs_weights=self.needs_weights)
+
+    def _choose_names(self, names: list[str]) -> list[str]:
+        """No more than diffusers would download, so that a cache that it filled counts as whole."""
+        candidates = layout.find_weights(names, self.variant)
+        if not candidates or layout.WEIGHTLESS_CLASS.search(self.component.class_name):
+            return [name for name in names if name.endswith(SMALL_FILES)]
+        wanted = {CONFIG}
+        if self.needs_weights:
+            for weights in candidates:
+                wanted.update(weights.files, weights.shard_indexes)
+        return [name for name in names if name in wanted]
+
+
+@dataclass(frozen=True)
+class WholePipeline:
+    variant: str | None
+    pipeline: str | None = None
+    """The class to load, in place of the one that the index names."""
+    weights: Literal["all", "all_but_denoiser", "none"] = "all"
+
+    def choose(self, paths: Collection[str], folder: Path) -> list[str]:
+        index_name = layout.index_name(paths, self.pipeline)
+        if index_name is None:
+            return []
+        if not (folder / index_name).is_file():
+            return [index_name]
+        index = layout.read_index(folder, self.pipeline)
+        extras = [FOLDER_OPTIONS, MODEL_CARD] if is_combined(index.get("_class_name")) else [FOLDER_OPTIONS]
+        chosen = {index_name, *(name for name in extras if name in paths)}
+        for component in layout.components(index):
+            if component.subfolder and layout.names_in(component.subfolder, paths):
+                chosen.update(self.of(component).choose(paths, folder))
+            elif component.location is None and CONFIG in paths:
+                chosen.update(self.of(component.at_root()).choose(paths, folder))
+        return sorted(chosen)
+
+    def check(self, folder: Path) -> None:
+        index = layout.read_index(folder, self.pipeline)
+        for component in layout.components(index):
+            if is_in_folder(component, folder) or self._must_have_folder(component, folder, index.get("_class_name")):
+                self.of(component).check(folder)
+
+    def of(self, component: Component) -> OneComponent:
+        left_out = self.weights == "none" or (self.weights == "all_but_denoiser" and component.is_denoiser)
+        return OneComponent(component, self.variant, needs_weights=not left_out)
+
+    def _must_have_folder(self, component: Component, folder: Path, class_name: object) -> bool:
+        if component.location is not None or is_combined(class_name):
+            return False  # it may be in another repository
+        if self.pipeline is not None:
+            return False  # that class may not take it
+        if self.weights == "none" and component.name == SAFETY_CHECKER:
+            return False
+        return not (folder / CONFIG).is_file()  # in a flat layout, its files are beside the index
+
+
+def is_in_folder(component: Component, folder: Path) -> bool:
+    return bool(component.subfolder) and (folder / component.subfolder).is_dir()
+
+
+def is_combined(class_name: object) -> bool:
+    """Whether it is a pipeline, like Kandinsky's, whose model card names another repository for its prior."""
+    return "Combined" in str(class_name)

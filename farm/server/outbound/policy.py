@@ -19,13 +19,19 @@ class Refused(InvalidRequest):
 
 
 def _unmapped(address: Address) -> Address:
-    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+    """The IPv4 address that an address such as ::ffff:10.0.0.1 stands for; any other as it is."""
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped
+    return address
 
 
 def is_public(address: Address) -> bool:
     address = _unmapped(address)
-    routed = address.is_global and not address.is_multicast and (address.version == 4 or address in GLOBAL_UNICAST)
-    return routed and not any(address in network for network in SPECIAL)
+    if not address.is_global or address.is_multicast:
+        return False
+    if address.version == 6 and address not in GLOBAL_UNICAST:
+        return False
+    return not any(address in network for network in SPECIAL)
 
 
 class Policy:
@@ -41,15 +47,17 @@ class Policy:
                 self._hosts.add(entry)
 
     def permitted(self, host: str, addresses: Iterable[str]) -> list[str]:
-        """Those of a host's addresses that may be contacted. There is at least one."""
-        passed = [
-            str(address)
-            for address in map(_unmapped, map(ip_address, addresses))
-            if host in self._hosts or is_public(address) or any(address in network for network in self._networks)
-        ]
+        """Those of a host's addresses that may be contacted. Raises Refused if there are none."""
+        parsed = [_unmapped(ip_address(address)) for address in addresses]
+        passed = [str(address) for address in parsed if self._allows(host, address)]
         if not passed:
             raise Refused(f"{host} is a private address. An operator can allow it with FARM_OUTBOUND_ALLOW={host}.")
         return passed
+
+    def _allows(self, host: str, address: Address) -> bool:
+        if host in self._hosts or is_public(address):
+            return True
+        return any(address in network for network in self._networks)
 
     def screen(self, url: str) -> httpx2.URL:
         """Parse a URL, and refuse it if that needs no lookup. Each request checks the real addresses again."""
@@ -60,8 +68,16 @@ class Policy:
             raise Refused("This is not a valid URL.") from None
         if parsed.scheme not in ("http", "https") or not host or (parsed.port or 0) > 65535:
             raise Refused("Give an http or https URL with a host.")
-        try:
-            self.permitted(host, ["127.0.0.1", "::1"] if host == "localhost" else [host])
-        except ValueError:
-            return parsed  # a name, not an address
+        if known := _addresses_without_lookup(host):
+            self.permitted(host, known)
         return parsed
+
+
+def _addresses_without_lookup(host: str) -> list[str]:
+    if host == "localhost":
+        return ["127.0.0.1", "::1"]
+    try:
+        ip_address(host)
+    except ValueError:
+        return []
+    return [host]

@@ -1,1 +1,1 @@
-"""Files in and out: decoding inputs and encoding outputs, in the supervisor, beside the GPU."""
+"""Files in and out: decoding a job's inputs in child processes, and encoding its outputs."""

@@ -1,30 +1,30 @@
-"""Turns a part's frames, sound or latents into pieces in the job's format, and an output's pieces into one file."""
+"""Encodes each part of a job as a piece in the job's format, and assembles an output's pieces into one file."""
 
 import hashlib
-import io
-import shutil
-import wave
-import zipfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from farm.spec.errors import InvalidRequest, RenderFailed
 from farm.spec.job import FILE_TYPES, Media
 from farm.spec.plan import Plan, frame_rate
 from farm.spec.request import Format, JobRequest
 from farm.spec.resolve import DEFAULT_CRF
-from farm_worker.media import sound, video
+from farm_worker.media import frame_zips, pieces, sound, tensors, video
+from farm_worker.media.pictures import encode_picture
+from farm_worker.media.pieces import DamagedPiece
+from farm_worker.media.unreadable import if_damaged
 from farm_worker.protocol import Workspace
 
-QUALITY = 95
+PICTURE_OPTIONS = {"quality": 95, "subsampling": 0, "compress_level": frame_zips.PNG_COMPRESSION}
+POSTER_QUALITY = 85
+HASH_BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Encoder:
     request: JobRequest
     plan: Plan
     workspace: Workspace
+    check: Callable[[], None] = lambda: None
+    """Called for every frame. It may raise to stop the work."""
 
     @property
     def format(self) -> Format:
@@ -42,112 +44,152 @@ class Encoder:
         return frame_rate(self.request.fps or 1)
 
     def piece(self, part: int) -> Path:
-        return (
-            self.segment(part) if self.format == "mp4" else self.segment(part).with_suffix(FILE_TYPES[self.format][0])
-        )
+        if self.format == "mp4":
+            return self.segment(part)
+        suffix, _ = FILE_TYPES[self.format]
+        return self.segment(part).with_suffix(suffix)
 
     def segment(self, part: int) -> Path:
         return self.workspace.path / f"part-{part}.ts"
 
     def is_streamed(self, part: int) -> bool:
-        """The stream shows a long video's first output."""
-        return len(self.plan.windows) > 1 and part < len(self.plan.windows)
+        """Whether a part is in the HLS stream, which shows a long video's first output."""
+        windows = len(self.plan.windows)
+        return windows > 1 and part < windows
 
     def encode(self, part: int) -> None:
-        noise = self.workspace.sound(part)
+        """Turn what the engine left for a part into its piece."""
+        raw_sound = self.workspace.sound(part)
         if self.format == "latents":
             self.workspace.latents(part).rename(self.piece(part))
-            noise.unlink(missing_ok=True)
+            raw_sound.unlink(missing_ok=True)
         elif self.format == "wav":
-            sound.fit_to_seconds(noise, self.request.seconds or 0)
-            with self.piece(part).open("w+b") as wav:
-                sound.write_wav(wav, [noise])
-            noise.unlink()
+            sound.fit_to_seconds(raw_sound, self.request.seconds or 0)
+            sound.write_wav(self.piece(part), [raw_sound])
+            raw_sound.unlink()
         else:
             self._encode_frames(part)
 
     def _encode_frames(self, part: int) -> None:
-        """At a low frame rate a short window may have no frame to show, and then leaves no piece."""
-        window, raw, noise = self.plan.window(part), self.workspace.frames(part), self.workspace.sound(part)
-        rendered = np.load(raw, mmap_mode="r")
-        frames = [rendered[index] for index in self.plan.picks(window)]
-        if not frames:
-            noise.unlink(missing_ok=True)
-        elif not self.request.fps:
-            self.piece(part).write_bytes(_picture(frames[0], self.format))
+        rendered = np.load(self.workspace.frames(part), mmap_mode="r")
+        frames = [rendered[index] for index in self.plan.picks(self.plan.window(part))]
+        if not frames:  # at a low frame rate a short window may have none to show, and leaves no piece
+            self.workspace.sound(part).unlink(missing_ok=True)
+        elif self.request.fps:
+            self._encode_video(part, frames)
         else:
-            if noise.exists():
-                sound.fit_to_frames(noise, window.played, self.rate)
-            if self.format == "mp4" or self.is_streamed(part):
-                codec = video.h264(self.request.crf or DEFAULT_CRF)
-                heard = noise if noise.exists() and self.is_streamed(part) else None
-                video.encode_clip(self.segment(part), frames, self.rate, codec, window.played.start, heard)
-            if self.format == "mov":
-                video.encode_clip(self.piece(part), frames, self.rate, video.PRORES_HQ, 0)
-            if self.format == "frames":
-                _zip_frames(self.piece(part), frames, window.played)
-        raw.unlink()
+            self.piece(part).write_bytes(encode_picture(Image.fromarray(frames[0]), self.format, **PICTURE_OPTIONS))
+        self.workspace.frames(part).unlink()
+
+    def _encode_video(self, part: int, frames: Sequence[NDArray[np.uint8]]) -> None:
+        played = self.plan.window(part).played
+        raw_sound = self.workspace.sound(part)
+        if raw_sound.exists():
+            sound.fit_to_frames(raw_sound, played, self.rate)
+        if self.format == "mp4" or self.is_streamed(part):
+            video.encode_clip(
+                self.segment(part),
+                frames,
+                self.rate,
+                video.h264(self.request.crf or DEFAULT_CRF),
+                check=self.check,
+                first_frame=played.start,
+                sound=raw_sound if raw_sound.exists() and self.is_streamed(part) else None,
+            )
+        if self.format == "mov":
+            video.encode_clip(self.piece(part), frames, self.rate, video.PRORES_HQ, check=self.check)
+        if self.format == "frames":
+            frame_zips.write(self.piece(part), frames, played, self.check)
+
+    def verify(self, part: int) -> None:
+        """Raise DamagedPiece unless a part's piece, and its sound if it has one, hold what the plan says."""
+        self.check()
+        if not self.plan.window(part).played:
+            return
+        with if_damaged(lambda cause: DamagedPiece(part, f"is missing or can't be read ({cause})")):
+            if self.format == "latents":
+                self._verify_latents(part)
+            elif self.format == "wav":
+                samples, sample_rate = pieces.measure_wav(self.piece(part))
+                _require_count(part, "samples", samples, round((self.request.seconds or 0) * sample_rate))
+            else:
+                self._verify_frames(part)
+
+    def _verify_latents(self, part: int) -> None:
+        try:
+            tensors.require_whole(self.piece(part), "latents")
+        except InvalidRequest:
+            raise DamagedPiece(part, "is no whole safetensors file") from None
+
+    def _verify_frames(self, part: int) -> None:
+        played = self.plan.window(part).played
+        planned = len(played) if self.request.fps else 1
+        _require_count(part, "frames", pieces.count_frames(self.piece(part)), planned)
+        if self.request.fps and self.workspace.sound(part).exists():
+            samples, sample_rate = sound.read_sound(self.workspace.sound(part))
+            _require_count(part, "samples", samples.shape[1], sound.samples_during(played, self.rate, sample_rate))
 
     def assemble(self, output: int) -> tuple[Path, Media, Path | None]:
-        """The file, its facts and, for a video, its poster."""
-        count, (suffix, content_type) = len(self.plan.windows), FILE_TYPES[self.format]
-        parts = [part for part in range(output * count, (output + 1) * count) if self.plan.window(part).played]
-        path, poster = self.piece(parts[0]), None
+        """Make an output's file. Returns it, its facts and, for a video, its poster."""
+        windows = len(self.plan.windows)
+        all_parts = range(output * windows, (output + 1) * windows)
+        parts = [part for part in all_parts if self.plan.window(part).played]
+        has_sound = any(self.workspace.sound(part).exists() for part in parts)
+        for part in parts:
+            self.verify(part)
+            if has_sound and not self.workspace.sound(part).exists():
+                raise DamagedPiece(part, "has lost its sound")
+        if self.request.fps and self.format not in ("latents", "wav"):
+            return self._assemble_video(output, parts, has_sound=has_sound)
+        piece = self.piece(parts[0])
+        return piece, self._describe(piece, **self._facts_of_piece(piece)), None
+
+    def _assemble_video(self, output: int, parts: Sequence[int], *, has_sound: bool) -> tuple[Path, Media, Path]:
+        suffix, _ = FILE_TYPES[self.format]
+        path = self.workspace.path / f"output-{output}{suffix}"
+        clips = [self.piece(part) for part in parts]
+        sounds = [self.workspace.sound(part) for part in parts] if has_sound else []
+        if self.format == "frames":
+            frames = frame_zips.join(path, clips, sounds, self.check)
+        else:
+            frames = video.join_clips(path, clips, sounds, self.rate, self.check)
+        if frames != self._planned_frames:
+            raise RenderFailed(f"The output has {frames} frames of {self._planned_frames}. Retry the job.")
+        first = pieces.first_picture(clips[0])
+        poster = self.workspace.path / f"poster-{output}.jpg"
+        poster.write_bytes(encode_picture(first, "jpeg", quality=POSTER_QUALITY))
+        return path, self._describe(path, width=first.width, height=first.height, **self._timing(frames)), poster
+
+    @property
+    def _planned_frames(self) -> int:
+        return self.plan.windows[-1].played.stop
+
+    def _timing(self, frames: int) -> dict[str, Any]:
+        return {"num_frames": frames, "fps": self.request.fps, "seconds": round(float(frames / self.rate), 6)}
+
+    def _facts_of_piece(self, piece: Path) -> dict[str, Any]:
+        """For an output that is one piece as it stands: a picture, a WAV or latents."""
         facts: dict[str, Any] = {"width": self.request.width, "height": self.request.height}
         if self.request.fps:
-            frames = self.plan.windows[-1].played.stop
-            facts |= {"num_frames": frames, "fps": self.request.fps, "seconds": round(float(frames / self.rate), 6)}
+            facts |= self._timing(self._planned_frames)
         if self.format == "wav":
-            with wave.open(str(path)) as wav:
-                facts |= {"sample_rate": wav.getframerate(), "seconds": round(wav.getnframes() / wav.getframerate(), 6)}
+            samples, sample_rate = pieces.measure_wav(piece)
+            facts |= {"sample_rate": sample_rate, "seconds": round(samples / sample_rate, 6)}
         elif self.format != "latents":
-            opening = _first_picture(path)
-            facts |= {"width": opening.width, "height": opening.height}
-            if self.request.fps:
-                self._join(path := self.workspace.path / f"output-{output}{suffix}", parts)
-                opening.save(poster := path.with_name(f"poster-{output}.jpg"), quality=85)
+            picture = pieces.first_picture(piece)
+            facts |= {"width": picture.width, "height": picture.height}
+        return facts
+
+    def _describe(self, path: Path, **facts: Any) -> Media:
+        digest = hashlib.sha256()
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return path, Media(content_type=content_type, bytes=path.stat().st_size, sha256=digest, **facts), poster
-
-    def _join(self, path: Path, parts: Sequence[int]) -> None:
-        pieces = [self.piece(part) for part in parts]
-        sounds = [noise if (noise := self.workspace.sound(part)).exists() else None for part in parts]
-        if self.format == "frames":
-            _join_zips(path, pieces, list(filter(None, sounds)))
-        else:
-            video.join_clips(path, zip(pieces, sounds, strict=True), self.rate)
+            while block := file.read(HASH_BLOCK_BYTES):
+                self.check()
+                digest.update(block)
+        _, content_type = FILE_TYPES[self.format]
+        return Media(content_type=content_type, bytes=path.stat().st_size, sha256=digest.hexdigest(), **facts)
 
 
-def _picture(pixels: NDArray[np.uint8], kind: str = "png") -> bytes:
-    Image.fromarray(pixels).save(encoded := io.BytesIO(), kind, quality=QUALITY, subsampling=0, compress_level=3)
-    return encoded.getvalue()
-
-
-def _zip_frames(path: Path, frames: Sequence[NDArray[np.uint8]], numbers: range) -> None:
-    with zipfile.ZipFile(path, "w") as archive, ThreadPoolExecutor() as pool:
-        for number, png in zip(numbers, pool.map(_picture, frames), strict=True):
-            archive.writestr(zipfile.ZipInfo(f"{number:06}.png"), png)  # undated, so that equal frames give equal files
-
-
-def _join_zips(path: Path, pieces: Sequence[Path], sounds: Sequence[Path]) -> None:
-    with zipfile.ZipFile(path, "w") as archive:
-        for piece in pieces:
-            with zipfile.ZipFile(piece) as source:
-                for entry in source.infolist():
-                    archive.writestr(zipfile.ZipInfo(entry.filename), source.read(entry))
-        if sounds:
-            with path.with_suffix(".wav").open("w+b") as wav, archive.open(zipfile.ZipInfo("sound.wav"), "w") as member:
-                sound.write_wav(wav, sounds)
-                wav.seek(0)
-                shutil.copyfileobj(wav, member)
-
-
-def _first_picture(piece: Path) -> Image.Image:
-    if piece.suffix in (".ts", ".mov"):
-        with av.open(piece) as clip:
-            return Image.fromarray(next(clip.decode(video=0)).to_ndarray(format="rgb24"))
-    if piece.suffix == ".zip":
-        with zipfile.ZipFile(piece) as archive:
-            return Image.open(io.BytesIO(archive.read(archive.namelist()[0])))
-    return Image.open(io.BytesIO(piece.read_bytes()))
+def _require_count(part: int, unit: str, counted: int, planned: int) -> None:
+    if counted != planned:
+        raise DamagedPiece(part, f"holds {counted} {unit} where {planned} were rendered")

@@ -4,66 +4,94 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import av
 import numpy as np
 from av.container import OutputContainer
 from numpy.typing import NDArray
 
+from farm_worker.media import scratch
+
 Samples = NDArray[np.float32]
-CONTAINERS = {"format_whitelist": "wav,w64,flac,mp3,ogg,aac,aiff,caf,mov,matroska,avi", "protocol_whitelist": "file"}
+"""Channels by time."""
+CONTAINERS = {
+    "format_whitelist": "wav,w64,flac,mp3,ogg,aac,aiff,caf,mov,matroska,avi",
+    "protocol_whitelist": "file",
+}
 
 
-def decode(path: Path, rate: int, most: int) -> Samples:
-    """Mono stays mono, and all else becomes stereo. Reading stops once there are `most` samples."""
+def decode(path: Path, rate: int, most_samples: int) -> Samples:
+    """Read a user's sound, stopping at `most_samples`. Mono stays mono, and all else becomes stereo."""
+    blocks = []
+    length = 0
     with av.open(path, options=CONTAINERS, metadata_errors="replace") as container:
         stream = container.streams.audio[0]
-        resampler = av.AudioResampler("fltp", "mono" if stream.channels == 1 else "stereo", rate)
-        pieces, length = [], 0
+        resampler = av.AudioResampler("fltp", _layout(stream.channels), rate)
         for frame in chain(container.decode(stream), [None]):
             for resampled in resampler.resample(frame):
-                pieces.append(resampled.to_ndarray())
+                # Mixing surround sound down can add up to more than full scale.
+                blocks.append(np.nan_to_num(resampled.to_ndarray()).clip(-1, 1))
                 length += resampled.samples
-            if length >= most:
+            if length >= most_samples:
                 break
-    # Mixing surround sound down can add up to more than full scale.
-    return np.nan_to_num(np.concatenate(pieces, axis=1, dtype=np.float32), copy=False).clip(-1, 1)
+    return np.concatenate(blocks, axis=1, dtype=np.float32)
+
+
+def _layout(channels: int) -> str:
+    return "mono" if channels == 1 else "stereo"
 
 
 def read_sound(path: Path) -> tuple[Samples, int]:
+    """A part's samples, and their rate."""
     with np.load(path) as saved:
         return saved["samples"], int(saved["rate"])
 
 
+def _write_sound(path: Path, samples: NDArray[Any], rate: int) -> None:
+    np.savez(path, samples=samples.clip(-1, 1).astype(np.float32), rate=rate)
+
+
+def samples_during(played: range, frame_rate: Fraction, rate: int) -> int:
+    """How many samples go with these frames, counted from the video's start so as not to drift."""
+    return round(played.stop / frame_rate * rate) - round(played.start / frame_rate * rate)
+
+
 def fit_to_frames(path: Path, played: range, frame_rate: Fraction) -> None:
-    """Make a window's sound last exactly as long as its frames play, counted from the start so as not to drift."""
+    """Make a window's sound last exactly as long as its frames play."""
     samples, rate = read_sound(path)
-    length = round(played.stop / frame_rate * rate) - round(played.start / frame_rate * rate)
-    have = samples.shape[1]
-    places = np.arange(length) * (have / length if abs(have - length) > 1 else 1)
-    fitted = np.stack([np.interp(places, np.arange(have), channel) for channel in samples])
-    np.savez(path, samples=fitted.clip(-1, 1).astype(np.float32), rate=rate)
+    wanted = samples_during(played, frame_rate, rate)
+    made = samples.shape[1]
+    step = made / wanted if abs(made - wanted) > 1 else 1
+    places = np.arange(wanted) * step
+    fitted = np.stack([np.interp(places, np.arange(made), channel) for channel in samples])
+    _write_sound(path, fitted, rate)
 
 
 def fit_to_seconds(path: Path, seconds: float) -> None:
-    """Models round a length to their own steps. Silence makes up what one left short."""
+    """Cut a sound to a length, or pad it with silence. Models round a length to their own steps."""
     samples, rate = read_sound(path)
-    length = round(seconds * rate)
-    fitted = np.pad(samples[:, :length], [(0, 0), (0, max(0, length - samples.shape[1]))])
-    np.savez(path, samples=fitted.clip(-1, 1).astype(np.float32), rate=rate)
+    wanted = round(seconds * rate)
+    missing = max(0, wanted - samples.shape[1])
+    _write_sound(path, np.pad(samples[:, :wanted], [(0, 0), (0, missing)]), rate)
 
 
 class SoundTrack:
-    def __init__(self, container: OutputContainer, codec: str, like: Path, start_seconds: Fraction | int) -> None:
+    """A container's audio stream, with the rate and the channels of the sound at `like`."""
+
+    def __init__(self, container: OutputContainer, codec: str, like: Path, start_seconds: Fraction | int = 0) -> None:
         samples, self._rate = read_sound(like)
-        self._container, self._layout = container, "mono" if len(samples) == 1 else "stereo"
+        self._container = container
+        self._layout = _layout(len(samples))
         self._stream: Any = container.add_stream(codec, self._rate, layout=self._layout)
         self._position = round(start_seconds * self._rate)
 
-    def add(self, samples: Samples) -> None:
+    def add(self, path: Path) -> None:
+        samples, _ = read_sound(path)
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[:2]), "fltp", self._layout)
-        frame.sample_rate, frame.time_base, frame.pts = self._rate, Fraction(1, self._rate), self._position
+        frame.sample_rate = self._rate
+        frame.time_base = Fraction(1, self._rate)
+        frame.pts = self._position
         self._position += samples.shape[1]
         self._container.mux(self._stream.encode(frame))
 
@@ -71,9 +99,9 @@ class SoundTrack:
         self._container.mux(self._stream.encode())
 
 
-def write_wav(file: IO[bytes], sounds: Sequence[Path]) -> None:
-    with av.open(file, "w", "wav") as container:
-        track = SoundTrack(container, "pcm_s16le", sounds[0], 0)
+def write_wav(path: Path, sounds: Sequence[Path]) -> None:
+    with scratch.open_container(path, "wav") as container:
+        track = SoundTrack(container, "pcm_s16le", like=sounds[0])
         for sound in sounds:
-            track.add(read_sound(sound)[0])
+            track.add(sound)
         track.close()

@@ -1,6 +1,7 @@
 """Encodes a window as a clip of its own, and joins clips without encoding them again."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -8,14 +9,19 @@ from typing import Any
 
 import av
 import numpy as np
+from av.container import InputContainer, OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
-from farm_worker.media.sound import SoundTrack, read_sound
+from farm_worker.media import scratch
+from farm_worker.media.sound import SoundTrack
 
 BT709 = 1
+KEYFRAME_SECONDS = 2
 STREAM_LEAD_SECONDS = 1
 """Room before the first frame for AAC's priming, or the muxer would shift the first segment alone."""
+LEAST_TICKS_A_SECOND = 10_000
 
 
 @dataclass(frozen=True)
@@ -27,64 +33,106 @@ class Codec:
 
 def h264(crf: int) -> Codec:
     # With no B-frames and stitchable headers, clips of any length join by counting their packets.
-    return Codec("libx264", "yuv420p", {"crf": str(crf), "preset": "veryfast", "x264-params": "bframes=0:stitchable=1"})
+    options = {"crf": str(crf), "preset": "veryfast", "x264-params": "bframes=0:stitchable=1"}
+    return Codec("libx264", "yuv420p", options)
 
 
 PRORES_HQ = Codec("prores_ks", "yuv422p10le", {"profile": "3", "vendor": "apl0"})
 
 
 def encode_clip(
-    path: Path, frames: Sequence[NDArray[np.uint8]], rate: Fraction, codec: Codec, first: int, sound: Path | None = None
+    path: Path,
+    frames: Sequence[NDArray[np.uint8]],
+    rate: Fraction,
+    codec: Codec,
+    *,
+    check: Callable[[], None],
+    first_frame: int = 0,
+    sound: Path | None = None,
 ) -> None:
-    """A .ts clip is an HLS segment, timed from frame `first` of the whole video."""
-    segment = path.suffix == ".ts"
-    first = first + round(STREAM_LEAD_SECONDS * rate) if segment else 0
-    with av.open(path, "w", options={"mpegts_flags": "initial_discontinuity"} if segment else {}) as container:
-        stream: Any = container.add_stream(codec.name, rate, dict(codec.options))
-        height, width = (side - side % 2 for side in frames[0].shape[:2])
-        stream.width, stream.height, stream.pix_fmt = width, height, codec.pixel_format
-        context = stream.codec_context
-        context.colorspace = context.color_primaries = context.color_trc = BT709
-        context.color_range, context.thread_type, context.gop_size = ColorRange.MPEG, "AUTO", round(2 * rate)
-        track = SoundTrack(container, "aac", sound, first / rate) if sound else None
-        convert = VideoReformatter().reformat
-        for index, pixels in enumerate(frames, first):
-            rgb = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels[:height, :width]), "rgb24")
-            frame = convert(
-                rgb, format=codec.pixel_format, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-            )
-            frame.color_primaries = frame.color_trc = BT709
-            frame.pts, frame.time_base = index, 1 / rate
+    """Write frames as a clip. A .ts clip is an HLS segment, timed from `first_frame` of the whole video."""
+    options = {}
+    if path.suffix == ".ts":
+        options["mpegts_flags"] = "initial_discontinuity"
+        first_frame += round(STREAM_LEAD_SECONDS * rate)
+    with scratch.open_container(path, options=options) as container:
+        stream = _add_video_stream(container, codec, rate, frames[0])
+        track = SoundTrack(container, "aac", like=sound, start_seconds=first_frame / rate) if sound else None
+        reformatter = VideoReformatter()
+        for index, pixels in enumerate(frames, first_frame):
+            check()
+            frame = _to_yuv(reformatter, pixels[: stream.height, : stream.width], codec)
+            frame.pts = index
+            frame.time_base = 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
         if track and sound:
-            track.add(read_sound(sound)[0])
+            track.add(sound)
             track.close()
 
 
-def join_clips(path: Path, clips: Iterable[tuple[Path, Path | None]], rate: Fraction) -> None:
-    """Each clip comes with its raw sound, if any. That is encoded in one piece, which leaves no gap at a seam."""
+def _add_video_stream(container: OutputContainer, codec: Codec, rate: Fraction, like: NDArray[np.uint8]) -> Any:
+    stream: Any = container.add_stream(codec.name, rate, dict(codec.options))
+    height, width, _ = like.shape
+    stream.width = width - width % 2  # colour is stored for pairs of pixels
+    stream.height = height - height % 2
+    stream.pix_fmt = codec.pixel_format
+    context = stream.codec_context
+    context.colorspace = context.color_primaries = context.color_trc = BT709
+    context.color_range = ColorRange.MPEG
+    context.thread_type = "AUTO"
+    context.gop_size = round(KEYFRAME_SECONDS * rate)
+    return stream
+
+
+def _to_yuv(reformatter: VideoReformatter, pixels: NDArray[np.uint8], codec: Codec) -> av.VideoFrame:
+    frame = reformatter.reformat(
+        av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
+        format=codec.pixel_format,
+        dst_colorspace=Colorspace.ITU709,
+        dst_color_range=ColorRange.MPEG,
+    )
+    frame.color_primaries = frame.color_trc = BT709
+    return frame
+
+
+def frame_packets(clip: InputContainer) -> "Iterator[av.Packet[VideoStream]]":
+    """One packet for each frame of a clip that was encoded here."""
+    return (packet for packet in clip.demux(clip.streams.video[0]) if packet.size)
+
+
+def join_clips(
+    path: Path, clips: Sequence[Path], sounds: Sequence[Path], rate: Fraction, check: Callable[[], None]
+) -> int:
+    """Join clips, and return how many frames were written.
+
+    `sounds` is empty, or has each clip's raw sound. That is encoded in one go, which leaves no gaps.
+    """
     options = {"movflags": "+faststart+write_colr", "video_track_timescale": str(_timescale(rate))}
-    with av.open(path, "w", options=options) as container:
-        stream = track = None
-        index = 0
-        for clip, sound in clips:
+    written = 0
+    track = None
+    with scratch.open_container(path, options=options) as container:
+        for index, clip in enumerate(clips):
             with av.open(clip) as source:
-                if stream is None:
+                if index == 0:
                     stream = container.add_stream_from_template(source.streams.video[0], opaque=True)
-                    track = sound and SoundTrack(container, "aac" if path.suffix == ".mp4" else "pcm_s16le", sound, 0)
-                for packet in source.demux(source.streams.video[0]):
-                    if packet.size:
-                        packet.stream, packet.time_base = stream, 1 / rate
-                        packet.pts, packet.dts, packet.duration = index, index, 1
-                        container.mux(packet)
-                        index += 1
-            if track and sound:
-                track.add(read_sound(sound)[0])
+                if index == 0 and sounds:
+                    track = SoundTrack(container, "aac" if path.suffix == ".mp4" else "pcm_s16le", like=sounds[0])
+                for packet in frame_packets(source):
+                    check()
+                    packet.stream = stream
+                    packet.time_base = 1 / rate
+                    packet.pts = packet.dts = written
+                    packet.duration = 1
+                    container.mux(packet)
+                    written += 1
+            if track:
+                track.add(sounds[index])
         if track:
             track.close()
+    return written
 
 
 def _timescale(rate: Fraction) -> int:
-    """A whole number of ticks a frame, and fine enough for players that round."""
-    return rate.numerator * -(-10_000 // rate.numerator)
+    """Ticks a second: a whole number for each frame, and fine enough for players that round."""
+    return rate.numerator * math.ceil(LEAST_TICKS_A_SECOND / rate.numerator)

@@ -1,0 +1,200 @@
+"""Turns one input into the array that the engine reads. It runs in a decoder process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, repeat
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from PIL import Image, UnidentifiedImageError
+
+from farm.spec import limits
+from farm.spec.card import Card, InputKind
+from farm.spec.plan import Plan
+from farm.spec.request import JobRequest
+from farm.spec.values import refused
+from farm_worker.media import footage, pictures, scratch, sound, tensors
+from farm_worker.media.pictures import Size
+from farm_worker.media.unreadable import if_damaged
+from farm_worker.protocol import Workspace
+
+PICTURE = "a PNG, JPEG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture"
+EXPECTED: dict[InputKind, str] = {
+    "image": PICTURE,
+    "mask": PICTURE,
+    "video": "an MP4, MOV, WebM, AVI, TS or GIF video, or a zip of frames",
+    "audio": "a WAV, FLAC, MP3, Ogg, AAC, AIFF, CAF or video file with sound",
+}
+ASPECT_TOLERANCE = 0.03
+
+
+def kind_of(name: str, card: Card) -> InputKind:
+    return card.input_kinds.get(name, "video" if name == "video" else "image")
+
+
+@dataclass(frozen=True)
+class MainPicture:
+    """The first picture or video of a job that was read."""
+
+    name: str
+    aspect: float
+    fitted_size: Size
+    """What every picture of the job is fitted to: the request's size, or else this one's own."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    request: JobRequest
+    plan: Plan
+    card: Card
+    workspace: Workspace
+    name: str
+    source: Path
+    main: MainPicture | None
+
+    @property
+    def param(self) -> str:
+        return f"inputs.{self.name}"
+
+    @property
+    def _kind(self) -> InputKind:
+        return kind_of(self.name, self.card)
+
+    @property
+    def _fitted_size(self) -> Size | None:
+        if self.main:
+            return self.main.fitted_size
+        if self.request.width and self.request.height:
+            return self.request.width, self.request.height
+        return None
+
+    def run(self) -> MainPicture | None:
+        """Write the input to the workspace, and remove its source. Returns the job's main picture so far."""
+        if self._holds_tensors():
+            tensors.require_whole(self.source, self.param)
+            self.source.rename(self.workspace.tensors(self.name))
+            return self.main
+        if self._kind == "audio":
+            self._write_sound()
+            main = self.main
+        else:
+            main = self._write_frames()
+        self.source.unlink()
+        return main
+
+    def _holds_tensors(self) -> bool:
+        if self._kind == "tensor":
+            return True
+        # As a refiner does, an image-to-image pipeline may go on from latents in place of a picture.
+        may_refine = self.name == "image" and self.card.kind == "image" and self.card.outputs_latents
+        return may_refine and tensors.is_safetensors(self.source)
+
+    def _write_sound(self) -> None:
+        if self.card.sound is None:
+            raise refused(self.param, f"{self.request.model} doesn't say at what sample rate it takes sound.")
+        rate = self.card.sound.sample_rate
+        most_samples = limits.INPUT_SECONDS * rate
+        with self._reading():
+            samples = sound.decode(self.source, rate, most_samples + 1)
+        if samples.shape[1] > most_samples:
+            raise refused(self.param, f"It is longer than the limit of {limits.INPUT_SECONDS} seconds. Cut it.")
+        scratch.require_room(self.workspace.path, samples.nbytes, self.param)
+        with self.workspace.opening(self.name).open("wb") as file:
+            _write_npy_header(file, samples.shape, samples.dtype)
+            file.write(np.ascontiguousarray(samples).data)
+
+    def _write_frames(self) -> MainPicture:
+        """Write one frame at a time, so that memory doesn't grow with the video's length."""
+        with self._reading():
+            expected, decoded = self._decode()
+            first = next(decoded, None)
+            if first is None:
+                raise EOFError
+        main = self.main or self._as_main(first)
+        frames = self._fit_all(chain([first], decoded), main)
+        frame = next(frames)
+        scratch.require_room(self.workspace.path, expected * frame.nbytes, self.param)
+        with self.workspace.opening(self.name).open("wb") as file:
+            _write_npy_header(file, (expected, *frame.shape), np.uint8)
+            count = 0
+            for pixels in chain([frame], frames):
+                file.write(pixels.tobytes())
+                count += 1
+            file.seek(0)  # a short zip has fewer. numpy pads a header so that its first length can change.
+            _write_npy_header(file, (count, *frame.shape), np.uint8)
+        return main
+
+    def _decode(self) -> tuple[int, Iterator[Image.Image]]:
+        """How many pictures the job needs of this input, and those pictures."""
+        motion = self.card.motion
+        if self._kind != "video" or motion is None:
+            try:
+                return 1, iter([pictures.open_picture(self.source, self._fitted_size)])
+            except UnidentifiedImageError:
+                if self._kind != "mask" or motion is None:  # a video's mask may move
+                    raise
+        window = self.plan.windows[0]
+        if self.name == self.plan.opening:
+            return window.overlap, footage.ending(self.source, window.overlap, motion.fps, self._fitted_size)
+        return window.frames, self._first_window(motion.fps)
+
+    def _first_window(self, fps: float) -> Iterator[Image.Image]:
+        window = self.plan.windows[0]
+        needed = window.overlap + len(window.fresh)
+        count = 0
+        for picture in footage.beginning(self.source, window.frames, fps, self._fitted_size):
+            count += 1
+            yield picture
+        if count < needed:
+            cause = f"It has {count} frames at the model's {fps:g} a second, and the job renders {needed}."
+            raise refused(self.param, f"{cause} Ask for no more with num_frames, or give a longer video.")
+        yield from repeat(picture, window.frames - count)  # for frames that are rendered only to be trimmed
+
+    def _as_main(self, picture: Image.Image) -> MainPicture:
+        most_pixels = self.card.limits.pixels or limits.PIXELS
+        if self._fitted_size is None and picture.width * picture.height > most_pixels:
+            raise refused(self.param, f"It sets the size, and is over {most_pixels} pixels. Scale it down.")
+        return MainPicture(self.name, picture.width / picture.height, self._fitted_size or picture.size)
+
+    def _fit_all(self, decoded: Iterator[Image.Image], main: MainPicture) -> Iterator[NDArray[np.uint8]]:
+        """Crop each picture to the output's shape, and pad it to the size that the model renders."""
+        width, height = main.fitted_size
+        padding = [_margins(height, self.plan.height), _margins(width, self.plan.width), (0, 0)]
+        with self._reading():
+            for picture in decoded:
+                if self._kind == "mask":
+                    self._require_aspect(picture, main)
+                    fitted = pictures.as_mask(picture, main.fitted_size)
+                else:
+                    fitted = pictures.as_colour(picture, main.fitted_size)
+                yield np.pad(np.asarray(fitted, np.uint8), padding, "edge")
+
+    def _require_aspect(self, mask: Image.Image, main: MainPicture) -> None:
+        if abs(mask.width / mask.height / main.aspect - 1) > ASPECT_TOLERANCE:
+            cause = f"It has another aspect ratio than inputs.{main.name}, so it would cover the wrong place."
+            raise refused(self.param, f"{cause} Save it at the same size.")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Refuse the input if a library can't read it. Nothing is written in here."""
+        expected = EXPECTED[self._kind]
+        try:
+            with if_damaged(lambda cause: refused(self.param, f"It is damaged, or not {expected} ({cause}).")):
+                yield
+        except Image.DecompressionBombError:
+            cause = f"It has more than the limit of {limits.INPUT_PIXELS} pixels."
+            raise refused(self.param, f"{cause} Scale it down.") from None
+
+
+def _margins(length: int, padded_length: int | None) -> tuple[int, int]:
+    extra = (padded_length or length) - length
+    return extra // 2, extra - extra // 2
+
+
+def _write_npy_header(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> None:
+    """Begin a .npy file, whose values the caller writes: `np.save` reports a full disk with no errno."""
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)

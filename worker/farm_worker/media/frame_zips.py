@@ -1,0 +1,48 @@
+"""The format `frames`: a zip of numbered PNGs, and a WAV if there is sound.
+
+Entries are undated, so that equal frames give equal files.
+"""
+
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from zipfile import ZipFile, ZipInfo
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from farm_worker.media import sound
+from farm_worker.media.pictures import encode_picture
+
+PNG_COMPRESSION = 3
+
+
+def write(path: Path, frames: Sequence[NDArray[np.uint8]], numbers: range, check: Callable[[], None]) -> None:
+    def encode(pixels: NDArray[np.uint8]) -> bytes:
+        check()
+        return encode_picture(Image.fromarray(pixels), "png", compress_level=PNG_COMPRESSION)
+
+    with ZipFile(path, "w") as archive, ThreadPoolExecutor() as pool:
+        for number, png in zip(numbers, pool.map(encode, frames), strict=True):
+            archive.writestr(ZipInfo(f"{number:06}.png"), png)
+
+
+def join(path: Path, pieces: Sequence[Path], sounds: Sequence[Path], check: Callable[[], None]) -> int:
+    """Join zips, and return how many frames were written."""
+    written = 0
+    with ZipFile(path, "w") as archive:
+        for piece in pieces:
+            with ZipFile(piece) as source:
+                for name in source.namelist():
+                    check()
+                    archive.writestr(ZipInfo(name), source.read(name))
+                    written += 1
+        if sounds:
+            wav_path = path.with_suffix(".wav")
+            sound.write_wav(wav_path, sounds)
+            with wav_path.open("rb") as wav, archive.open(ZipInfo("sound.wav"), "w") as member:
+                shutil.copyfileobj(wav, member)
+            wav_path.unlink()
+    return written

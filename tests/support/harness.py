@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shlex
 import signal
 import sys
 import threading
@@ -245,6 +246,11 @@ class Site(Processes):
 def variables(settings):
     """Lower-case names are the farm's settings; others are passed on as they are."""
     return {name if name.isupper() else f"FARM_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def parse_env(text):
+    """The variables of an env file, such as an invite."""
+    return dict(line.split("=", 1) for line in shlex.split(text))
 
 
 class Receiver:

@@ -9,8 +9,11 @@ from urllib.parse import urlsplit
 import httpx2
 import psycopg
 import redis
+from sqlalchemy import func, select
 
+from farm.server.bus.app import CONTROL_EXCHANGE, EVENT_EXCHANGE, REDIS_SECONDS
 from farm.server.db import Database, Tx
+from farm.server.db.schema import invites
 from farm.server.settings import NO_REDIS, Settings
 from farm.spec.errors import Conflict, Unavailable
 
@@ -27,9 +30,10 @@ RIGHTS = {
     "SELECT, INSERT, DELETE": "artifacts",
     "SELECT (job_id, type, sending_until), INSERT, DELETE": "deliveries",
 }
-REDIS_RULES = """~farm* ~_kombu.binding*.farm.* ~_kombu.binding_deadlines &/{db}.farm.pidbox
-+time +@read +@write +@transaction +@connection +@scripting +@pubsub -@dangerous -publish -spublish"""
-"""It reaches no other Celery app's messages. It hears the farm's broadcasts, and can't send them."""
+"""By right, the tables on which an invited worker has it."""
+INVITES_WITH_ROLES = select(invites.c.id).where(~invites.c.revoked, func.to_regrole(invites.c.id).is_not(None))
+REPLY_KEYS = f"%W~*.reply.{CONTROL_EXCHANGE}.pidbox"
+"""The Redis rule that lets it write its answers to `celery status` and `inspect`, and read nobody else's."""
 
 
 def add_role(tx: Tx, role: str, password: str) -> None:
@@ -42,15 +46,17 @@ def add_role(tx: Tx, role: str, password: str) -> None:
 
 
 def renew_roles(tx: Tx) -> None:
-    """After a migration, for its new tables. A database restored on another server has lost its roles."""
-    for row in tx.all("SELECT id FROM invites JOIN pg_roles ON rolname = id WHERE NOT revoked"):
-        _grant(tx, row["id"])
+    """Grant the rights that a migration has added. Roles that a restore to another server has lost are left out."""
+    for role in tx.all(str, INVITES_WITH_ROLES):
+        _grant(tx, role)
 
 
 def _grant(tx: Tx, role: str) -> None:
-    place = tx.one("SELECT quote_ident(current_database()) AS base, quote_ident(current_schema()) AS schema")
-    tx.run(f"GRANT CONNECT ON DATABASE {place['base'].replace('%', '%%')} TO {role}")
-    tx.run(f"GRANT USAGE ON SCHEMA {place['schema'].replace('%', '%%')} TO {role}")
+    # In a statement's text, a percent sign would begin a parameter.
+    database = tx.one(str, "SELECT quote_ident(current_database())").replace("%", "%%")
+    schema = tx.one(str, "SELECT quote_ident(current_schema())").replace("%", "%%")
+    tx.run(f"GRANT CONNECT ON DATABASE {database} TO {role}")
+    tx.run(f"GRANT USAGE ON SCHEMA {schema} TO {role}")
     for rights, tables in RIGHTS.items():
         tx.run(f"GRANT {rights} ON {tables} TO {role}")
 
@@ -63,31 +69,48 @@ def drop_role(db: Database, role: str) -> None:
         tx.run(f"DROP ROLE {role}")
 
 
+def add_redis_user(settings: Settings, name: str, sha256: str) -> bool:
+    """Make the user, or bring its rules up to date. Returns whether Redis would."""
+    return bool(_acl(settings, "SETUSER", name, "reset", "on", f"#{sha256}", *_redis_rules(settings)))
+
+
+def outdated_redis_users(settings: Settings, names: Collection[str]) -> set[str]:
+    """Find the users that Redis has forgotten, or that an older release made with no right to answer Celery's tools."""
+    descriptions = _acl(settings, "LIST")  # each reads "user NAME RULE RULE ..."
+    if descriptions is None:
+        return set()
+    current = {description.split()[1] for description in descriptions if REPLY_KEYS in description}
+    return set(names) - current
+
+
+def drop_redis_user(settings: Settings, name: str) -> None:
+    _acl(settings, "DELUSER", name)
+
+
+def _redis_rules(settings: Settings) -> list[str]:
+    """An invited worker reaches no other Celery app's messages. It hears the farm's broadcasts, and can't send them."""
+    number = urlsplit(settings.redis_url.get_secret_value()).path.strip("/") or 0
+    keys = ["~farm*", "~_kombu.binding*.farm.*", "~_kombu.binding_deadlines", REPLY_KEYS]
+    broadcasts = f"&/{number}.{CONTROL_EXCHANGE}.pidbox"
+    allowed = ["+time", "+@read", "+@write", "+@transaction", "+@connection", "+@scripting", "+@pubsub"]
+    refused = ["-@dangerous", "-publish", "-spublish"]
+    publish_events = f"(+publish &/{number}.{EVENT_EXCHANGE}/*)"
+    return [*keys, broadcasts, *allowed, *refused, publish_events]
+
+
 def _acl(settings: Settings, *words: str) -> Any:
-    """The reply. None if there is no Redis, or if it refuses: a managed service may not let its clients make users."""
-    if (url := settings.redis_url.get_secret_value()) == NO_REDIS:
+    """Send an ACL command. The reply is None if there is no Redis, or if it refuses, as a managed service may."""
+    url = settings.redis_url.get_secret_value()
+    if url == NO_REDIS:
         return None
+    deadlines = {"socket_timeout": REDIS_SECONDS, "socket_connect_timeout": REDIS_SECONDS}
     try:
-        with redis.Redis.from_url(url, socket_timeout=3, decode_responses=True) as client:
+        with redis.Redis.from_url(url, decode_responses=True, **deadlines) as client:
             return client.execute_command("ACL", *words)
     except redis.ResponseError:
         return None
     except redis.RedisError:
         raise Unavailable("Redis is unavailable. Try again shortly.") from None
-
-
-def add_redis_user(settings: Settings, name: str, sha256: str) -> bool:
-    """Returns whether Redis would."""
-    rules = REDIS_RULES.format(db=urlsplit(settings.redis_url.get_secret_value()).path.strip("/") or 0)
-    return bool(_acl(settings, "SETUSER", name, "reset", "on", f"#{sha256}", *rules.split()))
-
-
-def missing_redis_users(settings: Settings, names: Collection[str]) -> set[str]:
-    return set(names) - set(_acl(settings, "USERS") or names)
-
-
-def drop_redis_user(settings: Settings, name: str) -> None:
-    _acl(settings, "DELUSER", name)
 
 
 @contextmanager
@@ -103,7 +126,7 @@ def _garage(settings: Settings) -> Iterator[httpx2.Client]:
 
 
 def add_garage_key(settings: Settings, name: str, access_key: str) -> str:
-    """Returns its secret."""
+    """Make a key that reads and writes the farm's bucket, and return its secret."""
     secret = secrets.token_hex(32)
     with _garage(settings) as admin:
         bucket = admin.get("GetBucketInfo", params={"globalAlias": settings.s3_bucket}).raise_for_status().json()
@@ -116,5 +139,6 @@ def add_garage_key(settings: Settings, name: str, access_key: str) -> str:
 
 def drop_garage_key(settings: Settings, access_key: str) -> None:
     with _garage(settings) as admin:
-        if (reply := admin.post("DeleteKey", params={"id": access_key})).status_code != httpx2.codes.NOT_FOUND:
+        reply = admin.post("DeleteKey", params={"id": access_key})
+        if reply.status_code != httpx2.codes.NOT_FOUND:
             reply.raise_for_status()

@@ -106,7 +106,7 @@ def maintain(services: Services) -> None:
     for invite_id in left_over:
         revoke(services, invite_id)
     if digests:
-        for name in grants.missing_redis_users(services.settings, digests):
+        for name in grants.outdated_redis_users(services.settings, digests):
             grants.add_redis_user(services.settings, name, digests[name])
 
 

@@ -64,7 +64,7 @@ def main(name, orders_path):
         consumer.run_attempt(job_id, 1, body)
 
     actions = {"listen": consumer.listen, "start": start, "end": lambda job_id: may_end[job_id].set()}
-    with open(os.open(orders_path, os.O_RDWR)) as orders:  # open for writing too, so that it never reaches its end
+    with os.fdopen(os.open(orders_path, os.O_RDWR)) as orders:  # open for writing too, so that it never reaches its end
         log.info("ready")
         for line in orders:
             action, *arguments = json.loads(line)

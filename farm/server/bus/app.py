@@ -32,9 +32,13 @@ def node_name(process: str) -> str:
     return f"farm@{process}"
 
 
+def node_queue_name(process: str) -> str:
+    return f"farm.node.{process}"
+
+
 def node_queue(process: str) -> Queue:
     """Describe the queue that one process alone consumes."""
-    name = f"farm.node.{process}"
+    name = node_queue_name(process)
     return Queue(name, Exchange(name), routing_key=name, expires=NODE_QUEUE_SECONDS)
 
 

@@ -18,6 +18,7 @@ from farm.server.bus.app import (
     SEND_WEBHOOKS,
     node_name,
     node_queue,
+    node_queue_name,
 )
 from farm.server.bus.attempts import AttemptTasks
 from farm.server.bus.sender import Bus
@@ -50,7 +51,7 @@ class Consumer:
             hostname=node_name(name),
             pool_cls="threads",
             concurrency=MOST_TASKS,
-            queues=[node_queue(name).name],
+            queues=[node_queue_name(name)],
             without_gossip=True,
             without_mingle=True,
         )

@@ -20,7 +20,7 @@ from farm.server.bus.app import (
     make_app,
     model_queue,
     node_name,
-    node_queue,
+    node_queue_name,
 )
 from farm.server.settings import NO_REDIS, Settings
 
@@ -60,8 +60,8 @@ class Bus:
         self._post(partial(self._send_trimmed, WEBHOOK_QUEUE, SEND_WEBHOOKS))
 
     def attempt_claimed(self, worker: str, job_id: str, attempt: int) -> None:
-        """Send a worker the task in which it runs an attempt that it has claimed."""
-        self._post(partial(self.app.send_task, RUN_ATTEMPT, (job_id, attempt), queue=node_queue(worker)))
+        """Send this process, a worker, the task in which it runs an attempt that it has claimed."""
+        self._post(partial(self.app.send_task, RUN_ATTEMPT, (job_id, attempt), queue=node_queue_name(worker)))
 
     def recheck_leases(self, worker: str | None = None) -> None:
         """Have a worker, or all of them, renew now, and so learn of a cancel or a command."""

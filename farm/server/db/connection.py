@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import psycopg
@@ -21,10 +21,11 @@ STATEMENT_SECONDS = 9
 ANSWER_SECONDS = STATEMENT_SECONDS + 1
 """So a connection that gives no answer for this long has gone silent."""
 QUICK_ANSWER_SECONDS = 3
-"""For what takes Postgres no work, such as signing in or BEGIN."""
+"""For what takes Postgres no work, such as BEGIN."""
+CONNECT_SECONDS = 3
 
 NETWORK = {
-    "connect_timeout": QUICK_ANSWER_SECONDS,
+    "connect_timeout": CONNECT_SECONDS,
     "tcp_user_timeout": 10_000,
     "keepalives_idle": 5,
     "keepalives_interval": 2,
@@ -79,7 +80,7 @@ class Connector:
         connection.opened_at = time.monotonic()
         set_json_loads(from_json, connection)
         set_json_dumps(lambda value: as_json(value) or "null", connection)
-        with connection.deadline(QUICK_ANSWER_SECONDS):
+        with connection.deadline(CONNECT_SECONDS):
             connection.execute(SESSION)
         return connection
 
@@ -92,17 +93,21 @@ class Connection(psycopg.Connection[TupleRow]):
 
     connector: Connector
     opened_at: float
-    _answer_seconds: float = ANSWER_SECONDS
+    _deadline: float | None = None
 
     @contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
         """Give each call in the block this long for its answer."""
-        usual = self._answer_seconds
-        self._answer_seconds = seconds
+        usual = self._deadline
+        self._deadline = seconds
         try:
             yield
         finally:
-            self._answer_seconds = usual
+            self._deadline = usual
+
+    def quick_deadline(self) -> AbstractContextManager[None]:
+        """For calls that take Postgres no work."""
+        return self.deadline(QUICK_ANSWER_SECONDS)
 
     def is_usable(self) -> bool:
         """Tell, without a round trip, whether this idle connection is worth trying."""
@@ -140,6 +145,6 @@ class Connection(psycopg.Connection[TupleRow]):
             return result
 
     def _raise_if_overdue(self, waited: float) -> None:
-        allowed = QUICK_ANSWER_SECONDS if self.connector.exiting else self._answer_seconds
+        allowed = QUICK_ANSWER_SECONDS if self.connector.exiting else self._deadline or ANSWER_SECONDS
         if waited > allowed:
             raise Silence(f"Postgres gave no answer for {allowed:g} s.")

@@ -12,7 +12,7 @@ from psycopg import sql
 from sqlalchemy.exc import DBAPIError, DisconnectionError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from farm.server.db.connection import QUICK_ANSWER_SECONDS, Connection, Connector, Silence
+from farm.server.db.connection import Connection, Connector, Silence
 from farm.server.db.tx import Tx
 from farm.spec.errors import SetupError, Unavailable
 
@@ -94,7 +94,7 @@ class Database:
             while True:
                 for notice in connection.notifies(timeout=LISTEN_CHECK_SECONDS):
                     on_notice(notice.payload)
-                with connection.deadline(QUICK_ANSWER_SECONDS):
+                with connection.quick_deadline():
                     connection.execute("SELECT")
 
     def prepare_to_exit(self) -> None:
@@ -113,7 +113,7 @@ class Database:
     def _transaction(self) -> Iterator[sqlalchemy.Connection]:
         with self._borrow() as pooled, ExitStack() as stack:
             connection = _driver_connection(pooled)
-            with connection.deadline(QUICK_ANSWER_SECONDS):
+            with connection.quick_deadline():
                 stack.enter_context(connection.transaction())
             yield pooled
             if connection.closed:  # psycopg would skip the commit, and raise nothing

@@ -2,17 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import IO
+from contextlib import closing
 
 from flask import request
 
 from farm.server.bus import model_queue
 from farm.server.db import Row, Tx
-from farm.server.jobs import batches, inputs
+from farm.server.jobs import batches
 from farm.server.jobs.idempotency import Idempotency
+from farm.server.jobs.inline_files import InlineFiles
 from farm.server.jobs.submit import blaming
-from farm.server.storage import files
-from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.request import JobRequest
 from farm_api.context import caller, farm
 
@@ -44,32 +43,26 @@ def commit(idempotency: Idempotency | None, make: Callable[[Tx], list[Row]], bat
 
 
 def submit(requests: Sequence[JobRequest], key: str | None, batch_id: str | None = None, url: str | None = None) -> Row:
-    """`url` is told when the batch has ended."""
-    context, idempotency = farm(), once(key, requests)
+    """Make a job of each request. `url` is told when the batch has ended."""
+    context = farm()
+    idempotency = once(key, requests)
     if idempotency and any(job.inputs for job in requests):
         with context.db.begin() as tx:  # so that a repeat doesn't store its data URLs again
             if earlier := idempotency.earlier(tx):
                 return earlier
 
-    made: list[str] = []
-    stored: list[JobRequest] = []
-
-    def store(content: IO[bytes]) -> str:
-        made.append(files.store(context.db, context.bucket, caller().account_id, content, context.intake.retention).id)
-        return made[-1]
-
-    def make(tx: Tx) -> list[Row]:
-        if batch_id and url:
-            batches.watch(tx, caller().account_id, batch_id, url)
-        return context.intake.submit(tx, caller(), stored, batch_id)
-
-    try:
+    with closing(InlineFiles(context.db, context.bucket)) as inline_files:
+        with_file_ids = []
         for index, job in enumerate(requests):
             with blaming(index, batch_id is not None):
-                stored.append(inputs.without_data_urls(job, store))
+                with_file_ids.append(inline_files.extract(index, job))
+
+        def make(tx: Tx) -> list[Row]:
+            if batch_id and url:
+                batches.watch(tx, caller().account_id, batch_id, url)
+            inline_files.add(tx, caller().account_id, context.intake.retention)
+            jobs = context.intake.submit(tx, caller(), with_file_ids, batch_id)
+            inline_files.tie_to(tx, [job["id"] for job in jobs])
+            return jobs
+
         return commit(idempotency, make, batch_id)
-    except (Conflict, InvalidRequest, NotFound, OverLimit):
-        for file_id in made:  # nobody has learnt their ids, so nobody else could delete them
-            with context.db.begin() as tx:
-                files.delete(tx, caller().account_id, file_id)
-        raise

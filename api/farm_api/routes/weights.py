@@ -22,13 +22,13 @@ class ByHash(BaseModel):
 @admin_routes.post("/weights/missing", responses={200: MissingPieces})
 def missing_pieces(body: PieceList) -> Response:
     """Ask which pieces still have to be uploaded (admin)"""
-    with farm().db.begin() as tx:
-        return reply(MissingPieces(missing=bundles.missing(tx, body.pieces)))
+    return reply(MissingPieces(missing=bundles.missing(farm().db, farm().bucket, body.pieces)))
 
 
 @admin_routes.put("/weights/<sha256>", responses={204: None}, request_body=RAW_BODY)
 def upload_piece(path: ByHash) -> Response:
     """Upload a piece of a file of weights. It is deleted after a day unless a LoRA or a model names it (admin)"""
     request.max_content_length = limits.FILE_BYTES
-    bundles.store_piece(farm().db, farm().bucket, path.sha256, iter(partial(request.stream.read, 2**20), b""))
+    chunks = iter(partial(request.stream.read, 2**20), b"")
+    bundles.store_piece(farm().db, farm().bucket, path.sha256, chunks)
     return Response(status=204)

@@ -180,6 +180,7 @@ jobs = Table(
     optional("lease_until", TIME),
     optional("edition", Text),  # the fingerprint of the model that its stored work came from
     required("checkpoint", BigInteger, default="0"),
+    required("repairs", Integer, default="0"),  # how often its stored work was found damaged
     required("crashes", Integer, default="0"),
     required("losses", Integer, default="0"),
     required("thrift", Integer, default="0"),  # a MemoryMode
@@ -334,7 +335,11 @@ objects = Table(
     optional("sweep_at", TIME),
     # Weights are found by their hash, which is set once they are whole and cleared before they are deleted.
     optional("sha256", Text),
+    optional("keep_until", TIME),  # an upload of weights counts on it until then
+    required("damaged", Boolean, default="false"),  # weights that were read back wrong
+    # What was written, which reads are checked against. Rows from before revision 0007 may have neither.
     optional("bytes", BigInteger),
+    optional("content_sha256", Text),
     partial_index("objects_to_sweep", "sweep_at", where="sweep_at IS NOT NULL"),
     partial_index("objects_by_hash", "sha256", where="sha256 IS NOT NULL", unique=True),
 )
@@ -365,6 +370,15 @@ files = Table(
     required("bytes", BigInteger),
     optional("expires_at", TIME),
     partial_index("files_expiry", "expires_at", where="expires_at IS NOT NULL"),
+)
+
+# A file that came inside a job's request. The trigger `delete_unowned_file` deletes it with its last row here.
+job_files = Table(
+    "job_files",
+    metadata,
+    primary("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
+    primary("file_id", Text, ForeignKey("files.id", ondelete="CASCADE")),
+    Index("job_files_by_file", "file_id"),
 )
 
 # A bundle's manifest keeps the objects that it lists.

@@ -4,7 +4,7 @@ input            a file that it starts from
 lora             a file of a LoRA that it uses
 preview          the latest picture of the render in progress
 journal          a chunk of denoiser outputs, from call `position` on
-carry            what the next window needs of the last
+carry            what the next window needs of this one
 stream           a finished window as a segment of the HLS stream; for MP4 it is the piece as well
 piece, sound     a finished part, from which an output is assembled
 output, poster   what is published
@@ -41,8 +41,16 @@ def add_many(tx: Tx, held: Sequence[tuple[str, Artifact]]) -> None:
         )
 
 
-def drop(tx: Tx, job_id: str, roles: list[Role]) -> None:
-    tx.run("DELETE FROM artifacts WHERE job_id = %(job)s AND role = ANY(%(roles)s)", job=job_id, roles=roles)
+def drop(tx: Tx, job_id: str, roles: list[Role], *, from_part: int = 0, position: int | None = None) -> int:
+    """Let go of a job's objects. Returns how many."""
+    return tx.run(
+        """DELETE FROM artifacts WHERE job_id = %(job)s AND role = ANY(%(roles)s)
+           AND part >= %(part)s AND position = coalesce(%(position)s, position)""",
+        job=job_id,
+        roles=roles,
+        part=from_part,
+        position=position,
+    )
 
 
 def of(tx: Tx, job_id: str, roles: list[Role], part: int | None = None) -> list[Artifact]:

@@ -10,11 +10,16 @@ from farm.server.jobs.lease import Lease, hold
 from farm.server.jobs.stored import stored
 from farm.server.storage import ledger
 from farm.server.webhooks import outbox
+from farm.spec.errors import NotFound
 from farm.spec.job import Metrics, Progress
 from farm.spec.request import JobRequest
 
 PROGRESS_EVENT_SECONDS = 2
 CALLS_PER_PART = 2**32
+PREVIEW_LINGER_SECONDS = 30
+"""A client may just have been given the link to the preview that is replaced."""
+MOST_REPAIRS = 20
+"""How often a job's stored work may be found damaged. A bucket that spoils everything must not hold it for ever."""
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,15 @@ class Renewal:
     metrics: Metrics | None = None
 
 
-def begin(tx: Tx, lease: Lease, request: JobRequest, edition: str) -> list[Artifact]:
-    """Record what is being rendered, and return what there is to start from. Another edition's work is dropped."""
-    if hold(tx, lease)["edition"] not in (None, edition):
+def begin(tx: Tx, lease: Lease, request: JobRequest, model_fingerprint: str) -> list[Artifact]:
+    """Record what is being rendered, and return what there is to start from. Work of other weights is dropped."""
+    if hold(tx, lease)["edition"] not in (None, model_fingerprint):
         artifacts.drop(tx, lease.job_id, ["journal", *SEGMENT_ROLES])
     tx.run(
         "UPDATE jobs SET request = %(request)s, edition = %(edition)s WHERE id = %(id)s",
         id=lease.job_id,
         request=stored(request),
-        edition=edition,
+        edition=model_fingerprint,
     )
     return artifacts.of(tx, lease.job_id, ["input", "journal", *SEGMENT_ROLES])
 
@@ -110,14 +115,63 @@ def commit_chunk(tx: Tx, lease: Lease, chunk: Artifact, calls: int) -> None:
 
 
 def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
-    job, part = hold(tx, lease), segment[0].part
+    """Store a finished part. Every carry stays, so that the job can go on from any window if a later one is lost."""
+    job = hold(tx, lease)
+    part = segment[0].part
     if artifacts.of(tx, lease.job_id, SEGMENT_ROLES, part):
         return  # an earlier try committed, and only its reply was lost
-    artifacts.drop(tx, lease.job_id, ["journal", "carry"])
+    artifacts.drop(tx, lease.job_id, ["journal"])
     _advance(tx, lease, segment, (part + 1) * CALLS_PER_PART)
     if any(artifact.role == "stream" for artifact in segment):
         outbox.enqueue(tx, job, "job.segment")
         records.notify(tx, lease.job_id)
+
+
+def rewind(tx: Tx, lease: Lease, part: int) -> None:
+    """Drop the work from a part on. The checkpoint goes back too, so that rendering it again counts as progress."""
+    job = hold(tx, lease)
+    if not artifacts.drop(tx, lease.job_id, ["journal", *SEGMENT_ROLES], from_part=part):
+        return
+    if job["repairs"] >= MOST_REPAIRS:
+        message = f"The bucket has lost or damaged this job's work {MOST_REPAIRS + 1} times."
+        raise NotFound(f"{message} Check the object store, and retry the job.")
+    values = vars(lease) | {"checkpoint": part * CALLS_PER_PART}
+    tx.run(
+        "UPDATE jobs SET repairs = repairs + 1, checkpoint = least(checkpoint, %(checkpoint)s) WHERE id = %(job_id)s",
+        **values,
+    )
+    tx.run(
+        """UPDATE attempts SET checkpoint_before = least(checkpoint_before, %(checkpoint)s)
+           WHERE job_id = %(job_id)s AND number = %(attempt)s""",
+        **values,
+    )
+    records.notify(tx, lease.job_id)
+
+
+def keep_input(tx: Tx, lease: Lease, fetched: Artifact, *, changed: bool) -> None:
+    """Keep what an input's URL gave. If that has `changed` since the job last had it, the job's work is useless."""
+    hold(tx, lease)
+    artifacts.drop(tx, lease.job_id, ["input"], position=fetched.position)
+    artifacts.add(tx, lease.job_id, [fetched])
+    if changed:
+        rewind(tx, lease, 0)
+
+
+def forget_input(tx: Tx, lease: Lease, position: int) -> None:
+    """Let a retry fetch a URL again, unless windows were already made from what it gave."""
+    hold(tx, lease)
+    if not artifacts.of(tx, lease.job_id, SEGMENT_ROLES):
+        artifacts.drop(tx, lease.job_id, ["input"], position=position)
+
+
+def replace_preview(tx: Tx, lease: Lease, preview: Artifact) -> None:
+    hold(tx, lease)
+    earlier = artifacts.of(tx, lease.job_id, ["preview"])
+    artifacts.drop(tx, lease.job_id, ["preview"])
+    for old in earlier:
+        ledger.postpone(tx, old.key, PREVIEW_LINGER_SECONDS)
+    artifacts.add(tx, lease.job_id, [preview])
+    records.notify(tx, lease.job_id)
 
 
 def _advance(tx: Tx, lease: Lease, work: Sequence[Artifact], checkpoint: int) -> None:

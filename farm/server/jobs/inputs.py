@@ -1,11 +1,7 @@
 """Ties a request's inputs to objects, so that deleting their source can't break the job, or to the jobs making them."""
 
-import base64
-import io
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import IO
-from urllib.parse import unquote_to_bytes
 
 from farm.server.db import Row, Tx
 from farm.server.jobs.artifacts import Artifact
@@ -13,21 +9,6 @@ from farm.server.jobs.artifacts import of as artifacts_of
 from farm.server.jobs.stages import Wait
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.request import JobRequest
-
-
-def without_data_urls(request: JobRequest, store: Callable[[IO[bytes]], str]) -> JobRequest:
-    """Each becomes a file, to keep the job's row small."""
-    stored = {name: store(_decode(name, url)) for name, url in request.inputs.items() if url.startswith("data:")}
-    return request.model_copy(update={"inputs": request.inputs | stored}) if stored else request
-
-
-def _decode(name: str, url: str) -> IO[bytes]:
-    try:
-        header, payload = url.split(",", 1)
-        content = unquote_to_bytes(payload)
-        return io.BytesIO(base64.b64decode(content) if header.endswith(";base64") else content)
-    except ValueError:
-        raise InvalidRequest(f"inputs.{name}: This is not a valid data URL.", f"inputs.{name}") from None
 
 
 @dataclass(frozen=True)

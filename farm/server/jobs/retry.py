@@ -11,6 +11,7 @@ from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.server.jobs.inputs import Binder, Bound
 from farm.server.jobs.submit import Intake, check_room, new_row
 from farm.server.models import registry
+from farm.server.storage import files
 from farm.spec.errors import Conflict, NotFound
 from farm.spec.request import JobRequest
 
@@ -57,7 +58,9 @@ def _again(tx: Tx, intake: Intake, caller: Caller, old: Sequence[Row], batch_id:
         bound = Bound(bound.request, bound.artifacts + kept[row["id"]], bound.waits)
         origin = {"retry_of": row["id"], "edition": row["edition"]}
         jobs.append((new_row(bound, entry_of(row["model"]).card) | origin, bound))
-    return intake.insert(tx, caller, jobs, batch_id)
+    retries = intake.insert(tx, caller, jobs, batch_id)
+    files.share_with_retries(tx, [retry["id"] for retry in retries])
+    return retries
 
 
 def _kept(tx: Tx, old: Sequence[Row]) -> dict[str, list[Artifact]]:

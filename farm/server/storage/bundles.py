@@ -1,121 +1,161 @@
 """Uploaded weights. Each piece of a file is stored once, by its hash; a bundle is a manifest of files and their pieces.
 
 The manifest is stored like a piece, and keeps its pieces for as long as a model, a LoRA or a job keeps it.
+A piece that was lost or damaged is written again under its old key, which mends everything that holds it.
 """
 
 import hashlib
 import io
 import json
 import secrets
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from tempfile import SpooledTemporaryFile
 
 from farm.server.db import Database, Tx
-from farm.server.storage import ledger, safetensors
+from farm.server.storage import ledger, objects, safetensors
 from farm.server.storage.bucket import Bucket
+from farm.server.storage.ledger import StoredObject
 from farm.spec.errors import Conflict, NotFound
 from farm.spec.values import refused
 
-KEEP = "sweep_at = now() + interval '1 day'"
+KEEP = "sweep_at = now() + interval '1 day', keep_until = now() + interval '1 day'"
 """Time to upload the rest of a large model, and to name it."""
+HASHED_BYTES = 2**30
+"""How much of the pieces that one request asks about is read back. The rest is checked by size."""
 
 
 @dataclass(frozen=True)
-class Piece:
-    sha256: str
-    key: str
+class WeightsPiece(StoredObject):
     bytes: int
+    sha256: str
 
 
 @dataclass(frozen=True)
 class Bundle:
-    files: dict[str, list[Piece]]
+    files: dict[str, list[WeightsPiece]]
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[WeightsPiece]:
         return [piece for pieces in self.files.values() for piece in pieces]
 
     @property
     def size(self) -> int:
-        return sum(piece.bytes for piece in self.pieces)
+        return sum(map(self.size_of, self.files))
+
+    def size_of(self, path: str) -> int:
+        return sum(piece.bytes for piece in self.files[path])
 
     def tensor_names(self, bucket: Bucket, path: str, param: str) -> list[str]:
-        pieces = self.files[path]
-        size = sum(piece.bytes for piece in pieces)
-        return safetensors.tensor_names(param, size, partial(_read_start, bucket, pieces))
+        read_start = partial(_read_start, bucket, self.files[path])
+        return safetensors.tensor_names(param, self.size_of(path), read_start)
 
 
-def _read_start(bucket: Bucket, pieces: Iterable[Piece], count: int) -> bytes:
+def _read_start(bucket: Bucket, pieces: Iterable[WeightsPiece], count: int) -> bytes:
     start = io.BytesIO()
     for piece in pieces:
         if piece.bytes and start.tell() < count:
-            start.writelines(bucket.read(piece.key, most=count - start.tell())[1])
+            try:
+                _, chunks = bucket.read(piece.key, most=count - start.tell())
+            except NotFound:
+                raise _lacking(piece.sha256) from None
+            start.writelines(chunks)
     return start.getvalue()
 
 
-def missing(tx: Tx, hashes: Collection[str]) -> list[str]:
-    """Those that are stored are kept a while longer, since the caller won't send them."""
-    rows = tx.all(f"UPDATE objects SET {KEEP} WHERE sha256 = ANY(%(hashes)s) RETURNING sha256", hashes=list(hashes))
-    stored = {row["sha256"] for row in rows}
-    return [sha256 for sha256 in dict.fromkeys(hashes) if sha256 not in stored]
+def _lacking(sha256: str) -> Conflict:
+    message = f"The farm has no piece of weights with the hash {sha256}. Upload the weights again."
+    return Conflict(message, code="weights_missing")
+
+
+def missing(db: Database, bucket: Bucket, hashes: Collection[str]) -> list[str]:
+    """Those that must be uploaded: the farm never had them, or the bucket has lost or damaged them."""
+    with db.begin() as tx:
+        known = _keep(tx, hashes)
+        rows = tx.all("SELECT key FROM objects WHERE sha256 = ANY(%(hashes)s) AND damaged", hashes=list(hashes))
+    damaged = {row["key"] for row in rows}
+    pieces = [piece for piece in known if piece.key not in damaged]
+    hashed = sum(total <= HASHED_BYTES for total in accumulate(piece.bytes for piece in pieces))
+    damaged |= objects.find_damaged(bucket, pieces[:hashed], read_whole=True)
+    damaged |= objects.find_damaged(bucket, pieces[hashed:], read_whole=False)
+    good = {piece.sha256 for piece in pieces if piece.key not in damaged}
+    return [sha256 for sha256 in dict.fromkeys(hashes) if sha256 not in good]
+
+
+def _keep(tx: Tx, hashes: Collection[str]) -> list[WeightsPiece]:
+    """Keep from the sweep those pieces that are recorded, and return them."""
+    statement = f"UPDATE objects SET {KEEP} WHERE sha256 = ANY(%(hashes)s) RETURNING key, bytes, sha256"
+    return [WeightsPiece(**row) for row in tx.all(statement, hashes=list(hashes))]
 
 
 def store_piece(db: Database, bucket: Bucket, sha256: str, chunks: Iterable[bytes]) -> None:
-    # A key is never used twice, so a sweep that is deleting an earlier copy can't delete this one.
-    key, digest = bucket.key("weights", f"{sha256}-{secrets.token_hex(4)}"), hashlib.sha256()
+    """Write a piece, over any copy that the farm has."""
     with SpooledTemporaryFile(2**20) as content:
+        digest = hashlib.sha256()
         for chunk in chunks:
             digest.update(chunk)
             content.write(chunk)
         if digest.hexdigest() != sha256:
             raise refused("sha256", f"The body's is {digest.hexdigest()}. Did the file change during the upload?")
         with db.begin() as tx:
-            if not missing(tx, [sha256]):
-                return
-            ledger.record(tx, key)
-        size = content.tell()
+            key = _choose_key(tx, bucket, sha256, content.tell())
         content.seek(0)
         bucket.upload(key, content)
     with db.begin() as tx:
         tx.lock(sha256)
         tx.run(
-            f"""UPDATE objects SET sha256 = %(sha256)s, bytes = %(size)s, {KEEP}
-                WHERE key = %(key)s AND NOT EXISTS (SELECT FROM objects WHERE sha256 = %(sha256)s)""",
+            f"""UPDATE objects SET sha256 = %(sha256)s, damaged = false, {KEEP} WHERE key = %(key)s
+                AND NOT EXISTS (SELECT FROM objects WHERE sha256 = %(sha256)s AND key <> %(key)s)""",
             sha256=sha256,
-            size=size,
             key=key,
         )
 
 
-def _locate(tx: Tx, hashes: Collection[str]) -> dict[str, Piece]:
-    rows = tx.all("SELECT sha256, key, bytes FROM objects WHERE sha256 = ANY(%(all)s) FOR SHARE", all=list(hashes))
-    found = {row["sha256"]: Piece(**row) for row in rows}
-    for sha256 in hashes:
+def _choose_key(tx: Tx, bucket: Bucket, sha256: str, size: int) -> str:
+    """The key of the piece's recorded copy, or else a new one: a sweep may be deleting an earlier copy."""
+    if known := _keep(tx, [sha256]):
+        return known[0].key
+    key = bucket.key("weights", f"{sha256}-{secrets.token_hex(4)}")
+    ledger.record_content(tx, StoredObject(key, size, sha256))
+    return key
+
+
+def _by_hash(pieces: Iterable[WeightsPiece], wanted: Iterable[str]) -> dict[str, WeightsPiece]:
+    """Raises unless all that are wanted are among the pieces."""
+    found = {piece.sha256: piece for piece in pieces}
+    for sha256 in wanted:
         if sha256 not in found:
-            message = f"The farm has no piece of weights with the hash {sha256}. Upload the weights again."
-            raise Conflict(message, code="weights_missing")
+            raise _lacking(sha256)
     return found
 
 
+def _locate(tx: Tx, hashes: Collection[str]) -> dict[str, WeightsPiece]:
+    rows = tx.all("SELECT key, bytes, sha256 FROM objects WHERE sha256 = ANY(%(hashes)s)", hashes=list(hashes))
+    return _by_hash((WeightsPiece(**row) for row in rows), hashes)
+
+
 def gather(tx: Tx, files: Mapping[str, list[str]]) -> Bundle:
+    """The bundle of these files, each given as the hashes of its pieces."""
     found = _locate(tx, [sha256 for hashes in files.values() for sha256 in hashes])
     return Bundle({path: [found[sha256] for sha256 in hashes] for path, hashes in files.items()})
 
 
 def seal(db: Database, bucket: Bucket, bundle: Bundle) -> str:
-    """Store its manifest, whose hash is its name."""
+    """Store a bundle's manifest. Returns its hash, which is the bundle's name."""
     listed = {path: [piece.sha256 for piece in pieces] for path, pieces in bundle.files.items()}
     manifest = json.dumps(listed, sort_keys=True).encode()
-    store_piece(db, bucket, sha256 := hashlib.sha256(manifest).hexdigest(), [manifest])
+    sha256 = hashlib.sha256(manifest).hexdigest()
+    store_piece(db, bucket, sha256, [manifest])
     return sha256
 
 
 def hold(tx: Tx, sha256: str, bundle: Bundle) -> str:
-    """The key of a sealed bundle. The same transaction must store it in a row."""
-    found = _locate(tx, [sha256, *(piece.sha256 for piece in bundle.pieces)])
+    """Make a sealed bundle's manifest keep its pieces. Returns its key, which this transaction must store in a row."""
+    hashes = [sha256, *(piece.sha256 for piece in bundle.pieces)]
+    statement = "UPDATE objects SET keep_until = NULL WHERE sha256 = ANY(%(hashes)s) RETURNING key, bytes, sha256"
+    found = _by_hash((WeightsPiece(**row) for row in tx.all(statement, hashes=hashes)), hashes)
     key = found.pop(sha256).key
     tx.run(
         "INSERT INTO holds SELECT %(holder)s, unnest(%(keys)s::text[]) ON CONFLICT DO NOTHING",
@@ -126,21 +166,20 @@ def hold(tx: Tx, sha256: str, bundle: Bundle) -> str:
 
 
 def read(db: Database, bucket: Bucket, sha256: str) -> Bundle:
-    with db.begin() as tx:
+    with db.read() as tx:
         manifest = _locate(tx, [sha256])[sha256]
-    text = b"".join(verified(db, bucket, manifest))
-    with db.begin() as tx:
+    text = b"".join(read_piece(db, bucket, manifest))
+    with db.read() as tx:
         return gather(tx, json.loads(text))
 
 
-def verified(db: Database, bucket: Bucket, piece: Piece) -> Iterable[bytes]:
-    """Its bytes, which can be trusted only once they have all been taken."""
-    digest = hashlib.sha256()
-    with suppress(NotFound):
-        for chunk in bucket.read(piece.key)[1]:
-            digest.update(chunk)
-            yield chunk
-    if digest.hexdigest() != piece.sha256:
+def read_piece(db: Database, bucket: Bucket, piece: WeightsPiece) -> Iterator[bytes]:
+    """A piece's bytes, which can be trusted only once they have all been taken."""
+    try:
+        _, chunks = objects.stream(bucket, piece)
+        yield from chunks
+    except NotFound:
         with db.begin() as tx:  # so that the next upload sends it again
-            tx.run("UPDATE objects SET sha256 = NULL WHERE key = %(key)s", key=piece.key)
-        raise Conflict("The bucket's copy of the weights is damaged. Upload them again.", code="weights_missing")
+            tx.run("UPDATE objects SET damaged = true WHERE key = %(key)s", key=piece.key)
+        message = "The bucket's copy of the weights is damaged. Upload them again."
+        raise Conflict(message, code="weights_missing") from None

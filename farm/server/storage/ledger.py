@@ -3,9 +3,13 @@
 An object stays while a row of `HOLDERS` refers to it. Dropping a reference offers it to the sweep, by a trigger.
 """
 
+import builtins
+import hashlib
 import io
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import IO
 
 from farm.server.db import Database, Tx
 from farm.server.storage.bucket import Bucket
@@ -15,6 +19,32 @@ UPLOAD_SECONDS = 3600
 PROBE_SECONDS = 60
 HOLDERS = ("artifacts", "files", "holds", "loras", "models")
 HELD = " OR ".join(f"EXISTS (SELECT FROM {table} h WHERE h.key = d.key)" for table in HOLDERS)
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    """What was written under a key. Of an object that an earlier release wrote, only the key is known."""
+
+    key: str
+    bytes: int | None = None
+    sha256: str | None = None
+
+    @staticmethod
+    def of(key: str, content: IO[builtins.bytes]) -> "StoredObject":
+        """Measure a file, and leave it at its start."""
+        digest = hashlib.sha256()
+        content.seek(0)
+        while chunk := content.read(2**20):
+            digest.update(chunk)
+        size = content.tell()
+        content.seek(0)
+        return StoredObject(key, size, digest.hexdigest())
+
+    def allows_size(self, size: int | None) -> bool:
+        return self.bytes in (None, size)
+
+    def allows_hash(self, sha256: str | None) -> bool:
+        return self.sha256 in (None, sha256)
 
 
 def record(tx: Tx, key: str, job_id: str | None = None, attempt: int | None = None) -> None:
@@ -28,6 +58,24 @@ def record(tx: Tx, key: str, job_id: str | None = None, attempt: int | None = No
         attempt=attempt,
         grace=0 if job_id else UPLOAD_SECONDS,
     )
+
+
+def record_content(tx: Tx, stored: StoredObject, job_id: str | None = None, attempt: int | None = None) -> None:
+    """Record a key, with the size and the hash that reads of it are checked against."""
+    record(tx, stored.key, job_id, attempt)
+    tx.run("UPDATE objects SET bytes = %(bytes)s, content_sha256 = %(sha256)s WHERE key = %(key)s", **vars(stored))
+
+
+def look_up(tx: Tx, keys: Collection[str]) -> dict[str, StoredObject]:
+    """What is known of each key."""
+    statement = "SELECT key, bytes, content_sha256 AS sha256 FROM objects WHERE key = ANY(%(keys)s)"
+    known = {row["key"]: StoredObject(**row) for row in tx.all(statement, keys=list(keys))}
+    return {key: known.get(key, StoredObject(key)) for key in keys}
+
+
+def offer_to_sweep(tx: Tx, keys: Iterable[str]) -> None:
+    """Have the next sweep delete those that nothing refers to."""
+    tx.run("UPDATE objects SET sweep_at = now() WHERE key = ANY(%(keys)s)", keys=list(keys))
 
 
 def hand_over(tx: Tx, keys: Iterable[str]) -> None:

@@ -1,33 +1,38 @@
-"""One attempt, on a thread of its own, from the claim until the job is published or handed back."""
+"""One attempt at a job, from the claim to its ending: prepare, render, store, publish, record."""
 
 import shutil
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
 import structlog
 
-from farm.server.jobs import transitions
-from farm.server.outbound import http
+from farm.server.jobs import checkpoints, transitions
+from farm.server.jobs.artifacts import Artifact
 from farm.server.outbound.policy import Policy
 from farm.server.queue.claim import Claim
 from farm.server.services import Services
-from farm.spec import limits
 from farm.spec.errors import FarmError, LeaseLost, Unavailable
-from farm.spec.job import Failure, Setback
+from farm.spec.job import Failure, Metrics, Setback
+from farm.spec.plan import Plan, make_plan
 from farm.spec.request import JobRequest
 from farm.spec.resolve import resolve
 from farm_worker import blame
+from farm_worker.media.inputs import InputReader
+from farm_worker.media.outputs import Encoder
+from farm_worker.media.pieces import DamagedPiece
 from farm_worker.protocol import (
     Ended,
     Ending,
     JobReport,
     Journalled,
     Loaded,
+    LoraFile,
     Previewed,
     Rendered,
     Start,
@@ -35,14 +40,14 @@ from farm_worker.protocol import (
     Stop,
     Workspace,
 )
-from farm_worker.supervisor.attempt.previews import Previews
-from farm_worker.supervisor.attempt.publisher import Publisher
+from farm_worker.supervisor.attempt import previews, resume, uploads
+from farm_worker.supervisor.attempt.inputs import InputFetcher
 from farm_worker.supervisor.attempt.transfers import Transfers
 from farm_worker.supervisor.weights import fetch_weights
 
-URL_SECONDS = 300
 HANDED_BACK = Failure(code="released", message="The worker handed the job back.")
 SETBACKS: dict[Ending, Setback] = {"errored": "errored", "crashed": "crashed", "out_of_memory": "out_of_memory"}
+"""Any other ending that leaves the job unfinished is recorded as `released`."""
 
 
 @dataclass(frozen=True)
@@ -53,57 +58,46 @@ class Closed:
 
 
 class Attempt:
+    """`run` does the work, on one thread. Other threads call `deliver`, `stop`, `postpone` and `lose`."""
+
     def __init__(
         self, services: Services, claim: Claim, model: Loaded, engine: Callable[[Start | Stop], None], spool: Path
     ) -> None:
-        self.claim, self.model = claim, model
+        self.claim = claim
+        self.model = model
         self.attempt_id = f"{claim.lease.job_id}-{claim.lease.attempt}"
         self.latest: Stepped | None = None
-        self._services, self._engine = services, engine
+        self._services = services
+        self._engine = engine
         self._workspace = Workspace(spool / self.attempt_id)
-        self._inbox: SimpleQueue[Journalled | Rendered | Ended] = SimpleQueue()
-        self._lost, self._stopping, self._starting = threading.Event(), threading.Event(), threading.Lock()
-        self._transfers = Transfers(services, claim.lease, self._lost)
-        self._previews = Previews(services, claim.lease, self._workspace)
-        self._last_rendered = -1
-        self._postponed: Failure | None = None
         self._log = structlog.get_logger().bind(job=claim.lease.job_id, attempt=claim.lease.attempt)
+
+        self._reports: SimpleQueue[Journalled | Rendered | Ended] = SimpleQueue()
+        self._preview_numbers: SimpleQueue[int | None] = SimpleQueue()
+        self._last_rendered = -1
+        self._stage_seconds: dict[str, float] = defaultdict(float)
+
+        self._stopped = False
+        self._lost = False
+        self._postponed: Failure | None = None
+        self._start_or_stop = threading.Lock()
+        # A stop breaks off what prepares the render. What is already rendered is still stored.
+        self._preparing = Transfers(services, claim.lease, self._raise_if_stopped)
+        self._storing = Transfers(services, claim.lease, self._raise_if_lost_or_postponed)
 
     def start(self, on_close: Callable[[Closed], None]) -> None:
         threading.Thread(target=lambda: on_close(Closed(self.run())), name=self.attempt_id, daemon=True).start()
 
-    def deliver(self, report: JobReport) -> None:
-        if isinstance(report, Stepped):
-            self.latest = report
-            return
-        if isinstance(report, Previewed):
-            self._previews.offer(report.number)
-            return
-        if isinstance(report, Rendered):
-            self._last_rendered = report.part
-        self._inbox.put(report)
-
-    def stop(self) -> None:
-        """Leave the GPU after the call in flight, keeping all that is done."""
-        with self._starting:
-            self._stopping.set()
-            self._engine(Stop(self.attempt_id))
-
-    def lose(self) -> None:
-        self._lost.set()
-        self.stop()
-
-    def postpone(self, cause: str) -> None:
-        """Stop without waiting for the bucket, and hand the job back with this sentence as the reason."""
-        self._postponed = Failure(code=Unavailable.code, message=cause)
-        self._transfers.leave_bucket(cause)
-        self.stop()
-
     def run(self) -> Ended:
         """Take the job as far as it goes, and record how that ended."""
-        ended = self._outcome()
-        self._previews.close()
+        try:
+            ended = self._work()
+        except Exception as error:  # noqa: BLE001 - the task boundary
+            ended = self._judge(error)
+        if ended.how == "stopped" and self._postponed:
+            ended = Ended(self.attempt_id, "postponed", self._postponed)
         self.stop()
+        self._preview_numbers.put(None)
         try:
             self._record(ended)
         except Exception:  # noqa: BLE001 - the task boundary. An attempt that never closed would be renewed for ever.
@@ -112,66 +106,168 @@ class Attempt:
         shutil.rmtree(self._workspace.path, ignore_errors=True)
         return ended
 
+    def deliver(self, report: JobReport) -> None:
+        """Take one of the engine's reports."""
+        if isinstance(report, Stepped):
+            self.latest = report
+        elif isinstance(report, Previewed):
+            self._preview_numbers.put(report.number)
+        else:
+            if isinstance(report, Rendered):
+                self._last_rendered = report.part
+            self._reports.put(report)
+
+    def stop(self) -> None:
+        """Leave the GPU after the call in flight, keeping all that is done."""
+        with self._start_or_stop:
+            self._stopped = True
+            self._engine(Stop(self.attempt_id))
+
+    def postpone(self, cause: str) -> None:
+        """Stop without waiting for the bucket, and hand the job back with this sentence as the reason."""
+        self._postponed = Failure(code=Unavailable.code, message=cause)
+        self.stop()
+
+    def lose(self) -> None:
+        """Stop, and write nothing more: the lease is gone."""
+        self._lost = True
+        self.stop()
+
+    def _work(self) -> Ended:
+        request = resolve(JobRequest.read(self.claim.request), self.model.card)
+        plan = make_plan(request, self.model.card)
+        encoder = Encoder(request, plan, self._workspace, check=self._storing.check)
+        self._workspace.path.mkdir(parents=True)
+
+        earlier = self._preparing.write(checkpoints.begin, request, self.model.model_fingerprint)
+        with self._timing("fetching"):
+            first_part = resume.restore(self._preparing, earlier, plan, self._workspace)
+        ended = Ended(self.attempt_id, "rendered")
+        if first_part < plan.parts:
+            with ExitStack() as lora_locks:
+                with self._timing("fetching"):
+                    self._fetch_inputs(request, plan, earlier, first_part)
+                    loras = self._fetch_loras(request, lora_locks)
+                self._start_engine(request, first_part, loras)
+                ended = self._store_reports(encoder)
+        if ended.how == "rendered":
+            self._publish(encoder, earlier, first_part)
+        return ended
+
+    def _fetch_inputs(self, request: JobRequest, plan: Plan, earlier: list[Artifact], first_part: int) -> None:
+        reader = InputReader(
+            request, plan, self.model.card, self._workspace, account=self.claim.account_id, check=self._preparing.check
+        )
+        policy = Policy(self._services.settings.outbound_allow)
+        fetcher = InputFetcher(request, reader, self._workspace, policy, self._preparing, self._storing)
+        fetcher.fetch_all(earlier, plan, first_part)
+
+    def _fetch_loras(self, request: JobRequest, locks: ExitStack) -> tuple[LoraFile, ...]:
+        """The files stay on the disk until `locks` closes."""
+
+        def borrow() -> tuple[LoraFile, ...]:
+            check = self._preparing.check
+            files = fetch_weights.lora_files(self._services, self.claim.lease, request, self.model.card, check)
+            return locks.enter_context(files)
+
+        return self._preparing.call_bucket(borrow) if request.loras else ()
+
+    def _start_engine(self, request: JobRequest, first_part: int, loras: tuple[LoraFile, ...]) -> None:
+        claim = self.claim
+        start = Start(self.attempt_id, request, claim.thrift, self._workspace, first_part, claim.priority, loras)
+        if request.previews:
+            arguments = (Transfers(self._services, claim.lease, self._raise_if_stopped), self._workspace)
+            threading.Thread(target=previews.show_newest, args=(*arguments, self._preview_numbers), daemon=True).start()
+        with self._start_or_stop:
+            self._raise_if_stopped()
+            self._engine(start)
+
+    def _store_reports(self, encoder: Encoder) -> Ended:
+        """Store each journal chunk and each part as the engine makes it, until the job leaves the engine."""
+        while True:
+            report = self._reports.get()
+            if isinstance(report, Ended):
+                return report
+            if isinstance(report, Journalled):
+                self._store_chunk(report)
+            else:
+                self._store_part(encoder, report.part)
+
+    def _store_chunk(self, report: Journalled) -> None:
+        path = self._workspace.chunk(report.part, report.first_call)
+        if report.part > self._last_rendered:  # a finished part needs no journal
+            with self._timing("journalling"):
+                uploads.store_chunk(self._storing, path, report)
+        path.unlink()
+
+    def _store_part(self, encoder: Encoder, part: int) -> None:
+        with self._timing("encoding"):
+            encoder.encode(part)
+        if encoder.plan.parts > 1:  # a job of one part goes straight on to its output
+            with self._timing("uploading"):
+                uploads.store_part(self._storing, encoder, part)
+
+    def _publish(self, encoder: Encoder, earlier: list[Artifact], first_part: int) -> None:
+        with self._timing("fetching"):
+            resume.fetch_finished_parts(self._storing, earlier, first_part, encoder)
+        published = []
+        for output in range(encoder.plan.outputs):
+            try:
+                with self._timing("encoding"):
+                    path, media, poster = encoder.assemble(output)
+            except DamagedPiece as error:
+                self._storing.abandon()
+                rewound = resume.render_again(self._storing, error.part)
+                if error.part < first_part:
+                    raise rewound from None
+                raise
+            with self._timing("uploading"):
+                published += uploads.upload_output(self._storing, output, path, media, poster)
+        total_steps = self.latest.progress.total_steps if self.latest else None
+        self._storing.write(transitions.succeed, published, self._metrics(), total_steps)
+
+    def _metrics(self) -> Metrics:
+        """The engine's, with the times of this process added."""
+        metrics = self.latest.metrics if self.latest else Metrics()
+        own = {stage: round(seconds, 3) for stage, seconds in self._stage_seconds.items()}
+        return metrics.model_copy(update={"stage_seconds": metrics.stage_seconds | own})
+
+    def _judge(self, error: Exception) -> Ended:
+        if not isinstance(error, FarmError | OSError):
+            self._log.exception("attempt_failed")
+        if isinstance(error, resume.Rewound):
+            return Ended(self.attempt_id, "stopped", Failure(code=error.code, message=error.message))
+        if isinstance(error, DamagedPiece):  # it was spoilt on this worker, so another try may do better
+            return Ended(self.attempt_id, "errored", Failure(code=error.code, message=error.message))
+        verdict = blame.judge(error, self._workspace.path)
+        return Ended(self.attempt_id, verdict.how, verdict.cause)
+
     def _record(self, ended: Ended) -> None:
+        """Fail the job or hand it back. One that was rendered has already succeeded."""
+        recording = Transfers(self._services, self.claim.lease, self._raise_if_lost)
         try:
             if ended.how == "failed" and ended.cause:
-                self._transfers.write(transitions.fail, ended.cause)
+                recording.write(transitions.fail, ended.cause)
             elif ended.how != "rendered":
                 setback = SETBACKS.get(ended.how, "released")
-                self._transfers.write(transitions.set_back, setback, ended.cause or HANDED_BACK, shared=ended.shared)
+                recording.write(transitions.set_back, setback, ended.cause or HANDED_BACK, shared=ended.shared)
         except LeaseLost:
-            self._transfers.abandon()
+            self._storing.abandon()
 
-    def _outcome(self) -> Ended:
-        try:
-            ended = self._render()
-        except Exception as error:  # noqa: BLE001 - the task boundary
-            if not isinstance(error, FarmError | OSError):
-                self._log.exception("attempt_failed")
-            verdict = blame.judge(error, self._workspace.path)
-            ended = Ended(self.attempt_id, verdict.how, verdict.cause)
-        if ended.how == "stopped" and self._postponed:
-            return Ended(self.attempt_id, "postponed", self._postponed)
-        return ended
+    def _raise_if_stopped(self) -> None:
+        if self._stopped:
+            raise LeaseLost("The attempt was stopped.")
 
-    def _render(self) -> Ended:
-        request = resolve(JobRequest.read(self.claim.request), self.model.card)
-        self._workspace.path.mkdir(parents=True)
-        publisher = Publisher(request, self.model.card, self._workspace, self._transfers)
-        first_part = publisher.prepare(self.model.model_fingerprint, self._fetch)
-        ended = (
-            Ended(self.attempt_id, "rendered") if first_part is None else self._begin(request, publisher, first_part)
-        )
-        if ended.how == "rendered":
-            publisher.publish(self.latest)
-        return ended
+    def _raise_if_lost(self) -> None:
+        if self._lost:
+            raise LeaseLost("The lease is gone.")
 
-    def _fetch(self, url: str, path: Path) -> None:
-        def still_wanted() -> None:
-            if self._stopping.is_set():
-                raise LeaseLost("The attempt was stopped.")
+    def _raise_if_lost_or_postponed(self) -> None:
+        if self._lost or self._postponed:
+            raise LeaseLost("The attempt was given up.")
 
-        policy = Policy(self._services.settings.outbound_allow)
-        http.download(policy, url, path, limits.FILE_BYTES, URL_SECONDS, still_wanted)
-
-    def _begin(self, request: JobRequest, publisher: Publisher, first_part: int) -> Ended:
-        claim = self.claim
-        with ExitStack() as held:
-            lend = partial(fetch_weights.lora_files, self._services, claim.lease, request, self.model.card)
-            with publisher.timing("fetching"):
-                loras = self._transfers.persist(lambda: held.enter_context(lend()))
-            with self._starting:
-                if self._stopping.is_set():
-                    return Ended(self.attempt_id, "stopped")
-                self._engine(
-                    Start(self.attempt_id, request, claim.thrift, self._workspace, first_part, claim.priority, loras)
-                )
-            return self._follow(publisher)
-
-    def _follow(self, publisher: Publisher) -> Ended:
-        while not isinstance(report := self._inbox.get(), Ended):
-            if isinstance(report, Journalled):
-                publisher.store_chunk(report, superseded=report.part <= self._last_rendered)
-            else:
-                publisher.store_part(report.part)
-        return report
+    @contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._stage_seconds[stage] += time.monotonic() - started

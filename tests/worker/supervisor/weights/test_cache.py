@@ -7,37 +7,37 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from farm.spec.errors import SetupError, Unavailable
-from farm_worker.supervisor.weights.cache import Delivery, WeightsCache
+from farm_worker.supervisor.weights.cache import Download, WeightsCache
 
 
-def borrow(shelf, name, size=100, pinned=(), fill=None):
+def borrow(cache, name, size=100, pinned=(), fill=None):
     def write(folder):
         (folder / "part/weights").write_bytes(name.encode() * size)
 
-    return shelf.borrow(name, lambda: Delivery({"part/weights": size}, fill or write, pinned))
+    return cache.borrow(name, lambda: Download({"part/weights": size}, fill or write, pinned))
 
 
-def use(shelf, names, **options):
+def use(cache, names, **options):
     for name in names:
-        with borrow(shelf, name, **options) as folder:
+        with borrow(cache, name, **options) as folder:
             assert set((folder / "part/weights").read_text()) == {name}
-    return "".join(sorted(path.name for path in shelf.path.iterdir() if path.is_dir()))
+    return "".join(sorted(path.name for path in cache.path.iterdir() if path.is_dir()))
 
 
 def test_the_least_recently_used_goes_unless_it_is_pinned_or_in_use(tmp_path):
-    shelf = WeightsCache(tmp_path, 300)
-    assert use(shelf, "abcad") == "acd"
-    assert use(shelf, "e", pinned={"c"}) == "cde"
-    with borrow(shelf, "c"), borrow(shelf, "d"), borrow(shelf, "e"):
-        assert use(shelf, "fg") == "cdeg"
-    assert use(shelf, "h") == "egh"
+    cache = WeightsCache(tmp_path, 300)
+    assert use(cache, "abcad") == "acd"
+    assert use(cache, "e", pinned={"c"}) == "cde"
+    with borrow(cache, "c"), borrow(cache, "d"), borrow(cache, "e"):
+        assert use(cache, "fg") == "cdeg"
+    assert use(cache, "h") == "egh"
 
 
 def test_weights_too_large_for_the_disk_are_refused_before_anything_is_lost(tmp_path):
-    use(shelf := WeightsCache(tmp_path, 300), "a")
+    use(cache := WeightsCache(tmp_path, 300), "a")
     with pytest.raises(SetupError, match="FARM_WEIGHTS_DIR"):
-        use(shelf, "b", size=2 * shutil.disk_usage(tmp_path).total)
-    assert use(shelf, "") == "a"
+        use(cache, "b", size=2 * shutil.disk_usage(tmp_path).total)
+    assert use(cache, "") == "a"
 
 
 def test_a_broken_download_is_never_taken_for_a_whole_one(tmp_path):
@@ -46,8 +46,8 @@ def test_a_broken_download_is_never_taken_for_a_whole_one(tmp_path):
 
     (tmp_path / "z.part").mkdir()  # as a killed worker leaves it
     with pytest.raises(Unavailable):
-        use(shelf := WeightsCache(tmp_path, 300), "a", fill=broken)
-    assert (use(shelf, ""), use(shelf, "a")) == ("", "a")
+        use(cache := WeightsCache(tmp_path, 300), "a", fill=broken)
+    assert (use(cache, ""), use(cache, "a")) == ("", "a")
 
 
 def test_workers_share_one_download(tmp_path):
@@ -62,7 +62,7 @@ def test_workers_share_one_download(tmp_path):
         assert (set(pool.map(work, range(4))), len(fills)) == ({tmp_path / "a"}, 1)
 
 
-def test_workers_that_crowd_a_small_shelf_always_read_whole_files(tmp_path):
+def test_workers_that_crowd_a_small_cache_always_read_whole_files(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda names: use(WeightsCache(tmp_path, 200), names * 15), ["abc", "cde", "eab", "dbf"]))
     assert len(use(WeightsCache(tmp_path, 200), "g")) == 2

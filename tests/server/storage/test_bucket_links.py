@@ -1,6 +1,7 @@
 """Signed links. Signing contacts nobody."""
 
 from datetime import UTC, datetime, timedelta
+from urllib.parse import parse_qsl
 
 import boto3
 import pytest
@@ -14,19 +15,27 @@ from farm.spec.errors import SetupError
 UNUSED = {"database_url": "unused", "redis_url": "unused"}
 
 
+def split(link):
+    address, _, query = link.partition("?")
+    return address, dict(parse_qsl(query))
+
+
 @pytest.mark.parametrize(
     ("name", "region", "endpoint"),
     [("box", "us-east-1", None), ("a.box", "eu-west-3", None), ("box", "garage", "http://127.0.0.1:80/s3")],
 )
 def test_a_link_is_the_one_that_boto3_would_make(monkeypatch, name, region, endpoint):
-    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2027, 1, 2, tzinfo=UTC))
     store = {"s3_bucket": name, "s3_region": region, "s3_public_endpoint": endpoint}
     bucket = Bucket(Settings(**UNUSED, **store, s3_access_key="a/b", s3_secret_key="secret"))
     config = Config(signature_version="s3v4", s3={"addressing_style": "path" if endpoint else "auto"})
     s3 = boto3.Session("a/b", "secret", region_name=region).client("s3", endpoint_url=endpoint, config=config)
-    key, disposition = "my färm/../a+b?c~%20", "inline; filename*=UTF-8''%C3%A9%20%26%2B.mp4"
+    key = "my färm/../a+b?c~%20"
+    disposition = "inline; filename*=UTF-8''%C3%A9%20%26%2B.mp4"
     target = {"Bucket": name, "Key": key, "ResponseContentDisposition": disposition}
-    assert bucket.link(key, 60, "é &+.mp4") == s3.generate_presigned_url("get_object", target, 60)
+    address, query = split(bucket.link(key, 60, "é &+.mp4"))
+    signed_at = datetime.fromisoformat(query["X-Amz-Date"])
+    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: signed_at)
+    assert (address, query) == split(s3.generate_presigned_url("get_object", target, 60))
     assert bucket.lasting(86400) == 86400
 
 

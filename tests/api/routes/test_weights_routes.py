@@ -3,6 +3,7 @@
 import hashlib
 import io
 import pickle
+import shutil
 
 import pytest
 
@@ -14,6 +15,7 @@ from farm.server.storage import ledger
 from farm.spec.errors import Conflict
 from farm.spec.request import JobRequest
 from farm_worker.supervisor.weights import fetch_weights
+from tests.support.attempts import DAMAGES, damage
 from tests.support.fake_worker import FakeWorker
 from tests.support.uploads import add_lora, add_model, lora_bytes, send
 
@@ -162,6 +164,42 @@ def test_weights_damaged_in_the_bucket_are_not_loaded_and_a_new_upload_mends_the
         fetched(api_only, store, "single")
     add_model(api_only, "single", files)
     assert fetched(api_only, store, "single").read_bytes() == lora_bytes(4)
+
+
+def weights_keys(api_only):
+    return [row["key"] for row in api_only.sql("SELECT key FROM objects WHERE key LIKE '%%/weights/%%'")]
+
+
+@pytest.mark.parametrize("how", DAMAGES)
+def test_adding_a_lora_again_mends_it_even_for_jobs_that_are_queued(api_only, store, how):
+    shutil.rmtree(api_only.settings.weights_dir, ignore_errors=True)
+    add_lora(api_only, "ink", file=lora_bytes(5))
+    job = api_only.client.submit("a", model="lone", loras=[{"name": "ink"}])
+    for key in weights_keys(api_only):
+        damage(store.bucket, key, how)
+    assert add_lora(api_only, "ink", file=lora_bytes(5)).status_code == 201
+    swept(store)
+    assert started_with(api_only, store, job) == [("ink", 1, None, False, lora_bytes(5))]
+
+
+def test_sweeping_a_removed_lora_spares_the_pieces_that_a_new_upload_counts_on(api_only, store):
+    add_lora(api_only, "ink", file=lora_bytes(6))
+    swept(store)
+    api_only.http.delete("/v1/loras/ink")
+    pieces = send(api_only, lora_bytes(6), 300)
+    for _ in range(2):
+        ledger.sweep(store.db, store.bucket)
+    assert api_only.http.post("/v1/loras", json={"name": "ink", "file": pieces}).status_code == 201
+
+
+@pytest.mark.parametrize("content", [None, b"short", bytes(len(lora_bytes(7)))], ids=DAMAGES)
+def test_a_workers_damaged_copy_is_fetched_again(api_only, store, content):
+    add_model(api_only, "single", {"tuned.safetensors": lora_bytes(7)})
+    copy = fetched(api_only, store, "single")
+    copy.unlink()
+    if content:
+        copy.write_bytes(content)
+    assert fetched(api_only, store, "single").read_bytes() == lora_bytes(7)
 
 
 def test_a_model_is_removed_only_when_idle_and_its_weights_go_with_it(api_only, store):

@@ -61,7 +61,7 @@ def test_a_long_attempts_spent_journal_goes_while_it_runs_and_its_uploads_hold_u
     fake_worker.do(checkpoints.commit_segment, lease, [stream := fake_worker.upload(lease, "stream", 1)])
     while ledger.sweep(fake_worker.db, fake_worker.bucket, most=1):
         pass
-    assert [exists(fake_worker, found.key) for found in (under_way, chunk, carry, stream)] == [True, False, False, True]
+    assert [exists(fake_worker, found.key) for found in (under_way, chunk, carry, stream)] == [True, False, True, True]
 
 
 def test_an_input_outlives_its_source_for_as_long_as_a_job_needs_it(api_only):

@@ -1,0 +1,100 @@
+"""Brings a job's inputs to its workspace. What a URL gives is kept in the bucket, so every attempt has the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from farm.server.jobs import checkpoints
+from farm.server.jobs.artifacts import Artifact
+from farm.server.outbound import http
+from farm.server.outbound.policy import Policy
+from farm.server.storage.ledger import StoredObject
+from farm.spec import limits
+from farm.spec.errors import InvalidRequest, NotFound
+from farm.spec.plan import Plan
+from farm.spec.request import JobRequest
+from farm_worker.media import scratch
+from farm_worker.media.inputs import InputReader
+from farm_worker.protocol import Workspace
+from farm_worker.supervisor.attempt.resume import Rewound
+from farm_worker.supervisor.attempt.transfers import Transfers
+
+URL_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class InputFetcher:
+    request: JobRequest
+    reader: InputReader
+    workspace: Workspace
+    policy: Policy
+    downloads: Transfers
+    uploads: Transfers
+
+    def fetch_all(self, earlier: Sequence[Artifact], plan: Plan, first_part: int) -> None:
+        """Fetch and decode the inputs that the parts from `first_part` on need."""
+        held = [artifact for artifact in earlier if artifact.role == "input"]
+        stored = self.downloads.look_up(held)
+        copies = {artifact.facts["name"]: stored[artifact.key] for artifact in held}
+        begins_an_output = first_part <= plan.parts - len(plan.windows)
+        for name in self.reader.names:
+            if begins_an_output or name != plan.opening:
+                self._fetch(name, copies.get(name))
+                self._decode(name)
+
+    @property
+    def _path(self) -> Path:
+        return self.workspace.path / "input"
+
+    def _is_url(self, name: str) -> bool:
+        return self.request.inputs[name].startswith("http")
+
+    def _position(self, name: str) -> int:
+        return list(self.request.inputs).index(name)
+
+    def _fetch(self, name: str, copy: StoredObject | None) -> None:
+        if copy and self._download_copy(name, copy):
+            return
+        if not self._is_url(name):
+            cause = "The bucket has lost or damaged this input. Upload or render it again, and submit a new job."
+            raise NotFound(f"inputs.{name}: {cause}")
+        self._download_url(name)
+        self._keep(name, lost_copy=copy)
+
+    def _download_copy(self, name: str, copy: StoredObject) -> bool:
+        """Returns False if the job's own copy is missing or damaged."""
+        if copy.bytes:
+            scratch.require_room(self.workspace.path, copy.bytes, f"inputs.{name}")
+        try:
+            self.downloads.download(copy, self._path)
+        except NotFound:
+            return False
+        return True
+
+    def _download_url(self, name: str) -> None:
+        url = self.request.inputs[name]
+        require_room = partial(scratch.require_room, self.workspace.path, param=f"inputs.{name}")
+        try:
+            http.download(
+                self.policy, url, self._path, limits.FILE_BYTES, URL_SECONDS, self.downloads.check, on_size=require_room
+            )
+        except (InvalidRequest, http.Unreachable) as error:
+            raise type(error)(f"inputs.{name}: {error.message}") from None
+
+    def _keep(self, name: str, lost_copy: StoredObject | None) -> None:
+        """Store what a URL gave. If it gave something else before, the job starts again, so as not to join the two."""
+        fetched = self.uploads.upload(self._path, "input", 0, {"name": name}, position=self._position(name))
+        sha256 = self.uploads.look_up([fetched])[fetched.key].sha256 if lost_copy else None
+        changed = lost_copy is not None and lost_copy.sha256 != sha256
+        self.uploads.write(checkpoints.keep_input, fetched, changed=changed)
+        if changed:
+            raise Rewound(f"The bucket lost inputs.{name} and its URL has changed, so the job starts again.")
+
+    def _decode(self, name: str) -> None:
+        try:
+            self.reader.take(name, self._path)
+        except InvalidRequest:
+            if self._is_url(name):
+                self.uploads.write(checkpoints.forget_input, self._position(name))
+            raise

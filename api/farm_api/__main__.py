@@ -5,6 +5,7 @@ import sys
 from gunicorn.app.wsgiapp import run
 
 from farm.server.settings import Settings, load
+from farm_api import connections
 
 settings = load(Settings)
 host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -12,12 +13,13 @@ sys.argv = [
     "gunicorn",
     f"--bind={host}:{settings.port}",
     f"--workers={settings.api_processes}",
-    "--worker-class=gevent",
-    "--worker-connections=4096",
+    "--worker-class=farm_api.gunicorn_worker.Worker",
+    f"--worker-connections={connections.capacity()}",
     "--graceful-timeout=2",
     "--keep-alive=75",
     "--log-level=warning",
     "--no-control-socket",
     "farm_api.app:serve()",
 ]
+connections.raise_descriptor_limit()
 run()

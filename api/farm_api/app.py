@@ -3,6 +3,7 @@
 import gc
 import pkgutil
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from importlib import import_module
 from importlib.metadata import version
@@ -18,9 +19,11 @@ from farm.server.services import Services
 from farm.server.settings import Settings, load
 from farm.spec import limits
 from farm_api import compat, dashboard, errors, routes
-from farm_api.bodies import JsonRequest
+from farm_api.bodies import BoundedRequest
 from farm_api.context import Context, reply
+from farm_api.database import FairDatabase
 from farm_api.reader import Reader
+from farm_api.slots import ProcessSlots
 from farm_api.watch import Watcher
 
 
@@ -35,8 +38,16 @@ def _blueprints(package: ModuleType) -> Iterator[APIBlueprint]:
         yield from (value for value in vars(import_module(found.name)).values() if isinstance(value, APIBlueprint))
 
 
-def create_app(services: Services) -> OpenAPI:
+def _context(services: Services) -> Context:
     settings = services.settings
+    retention = timedelta(days=settings.retention_days) if settings.retention_days else None
+    intake = Intake(Policy(settings.outbound_allow), settings.default_model, retention)
+    reader = Reader(services.db)
+    for_routes = replace(services, db=FairDatabase(services.db))
+    return Context(**vars(for_routes), intake=intake, reader=reader, watcher=Watcher(services.db, reader))
+
+
+def create_app(services: Services) -> OpenAPI:
     app = OpenAPI(
         __name__,
         info={"title": "diffusion-farm", "version": version("diffusion-farm")},
@@ -45,14 +56,10 @@ def create_app(services: Services) -> OpenAPI:
         doc_prefix="/docs",
         static_folder=None,
     )
-    app.request_class = JsonRequest
+    app.request_class = BoundedRequest
     app.config.update(MAX_CONTENT_LENGTH=limits.BODY_BYTES, SWAGGER_CONFIG={"validatorUrl": None})
-    retention = timedelta(days=settings.retention_days) if settings.retention_days else None
-    intake = Intake(Policy(settings.outbound_allow), settings.default_model, retention)
-    reader = Reader(services.db)
-    app.extensions["farm"] = Context(
-        **vars(services), intake=intake, reader=reader, watcher=Watcher(services.db, reader)
-    )
+    app.extensions["farm"] = _context(services)
+    app.wsgi_app = ProcessSlots(app.wsgi_app)  # type: ignore[method-assign]
     app.register_error_handler(Exception, errors.on_error)
     app.after_request(_harden)
     for blueprint in dict.fromkeys([*_blueprints(routes), *_blueprints(compat)]):

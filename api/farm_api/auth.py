@@ -8,7 +8,7 @@ from flask_openapi import APIBlueprint
 
 from farm.server.accounts import keys
 from farm.spec.errors import Forbidden, OverLimit, Unauthorized
-from farm_api import cookie
+from farm_api import cookie, slots
 from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
 
@@ -58,6 +58,7 @@ def admit(identify: Callable[[], keys.Caller]) -> None:
     """A request that stays open asks again who is calling."""
     g.identify, g.caller = identify, identify()
     _spend(caller())
+    slots.admit(caller().account_id)
 
 
 def _authenticate() -> None:

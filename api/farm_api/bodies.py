@@ -1,34 +1,108 @@
-"""Reading a request's body: JSON, or a form on the routes that take one."""
+"""Reading a request's body within bounds of memory and time: JSON, or a form on the routes that take one."""
 
-import json
-from collections.abc import Iterable
-from typing import Any
+import io
+from collections.abc import Iterator
+from typing import IO, Any, cast
 
-from flask import Request, g, request
+from flask import Request
+from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
+from werkzeug.formparser import FormDataParser
+from werkzeug.utils import cached_property
 
 from farm.spec import limits
-from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
-from farm.spec.values import refused
+from farm_api import forms, slots
+from farm_api.pacing import pace
+from farm_api.parsing import SMALL_BYTES, parse_json, parse_url_encoded
 
-FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+UPLOAD_FORM_FIELDS = 16
+"""For a body that may be too large for memory. Its files go to disk, but its other fields don't."""
 
 
-class JsonRequest(Request):
-    max_form_memory_size = limits.BODY_BYTES  # a field may hold a data URL
+class BodyStream(io.RawIOBase):
+    """A body, read at a pace that lets other requests run. One that ends too soon or too late is an error."""
+
+    def __init__(self, source: IO[bytes], declared_bytes: int | None, most_bytes: int) -> None:
+        self._source = source
+        self._declared_bytes = declared_bytes
+        self._most_bytes = most_bytes
+        self._read_bytes = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        pace()
+        try:
+            data = self._source.read(len(buffer))
+        except OSError:
+            raise ClientDisconnected from None
+        if not data and self._read_bytes < (self._declared_bytes or 0):
+            raise ClientDisconnected  # the start of a form would pass for a whole one
+        self._read_bytes += len(data)
+        if self._read_bytes > self._most_bytes:
+            raise RequestEntityTooLarge
+        self._reserve_memory(ended=not data)
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _reserve_memory(self, *, ended: bool) -> None:
+        streamed_to_storage = self._most_bytes > limits.BODY_BYTES
+        if self._read_bytes <= SMALL_BYTES or streamed_to_storage:
+            return
+        expected = self._declared_bytes or self._most_bytes
+        slots.take(slots.BODY_BYTES, self._read_bytes if ended else expected)
+
+
+class FormParser(FormDataParser):
+    def parse(
+        self, stream: IO[bytes], mimetype: str, content_length: int | None, options: dict[str, str] | None = None
+    ) -> tuple[IO[bytes], MultiDict[str, str], MultiDict[str, FileStorage]]:
+        if mimetype != forms.URL_ENCODED:
+            return super().parse(stream, mimetype, content_length, options)
+        # werkzeug would parse any number of fields, of any size, without a pause.
+        body = b"".join(_chunks(stream, self.max_form_memory_size or limits.BODY_BYTES))
+        return stream, MultiDict(parse_url_encoded(body)), MultiDict()
+
+
+def _chunks(stream: IO[bytes], most_bytes: int) -> Iterator[bytes]:
+    total = 0
+    while chunk := stream.read(SMALL_BYTES):
+        total += len(chunk)
+        if total > most_bytes:
+            raise RequestEntityTooLarge
+        yield chunk
+
+
+class BoundedRequest(Request):
+    form_data_parser_class = FormParser
+
+    @cached_property
+    def stream(self) -> IO[bytes]:
+        """gunicorn ends its stream where the body ends, so reading to the end is safe."""
+        most_bytes = self.max_content_length or limits.BODY_BYTES
+        if (self.content_length or 0) > most_bytes:
+            raise RequestEntityTooLarge
+        return cast(IO[bytes], BodyStream(self.environ["wsgi.input"], self.content_length, most_bytes))
+
+    def make_form_data_parser(self) -> FormDataParser:
+        parser = super().make_form_data_parser()
+        if (self.max_content_length or 0) > limits.BODY_BYTES:
+            parser.max_form_memory_size = 4 * SMALL_BYTES
+            parser.max_form_parts = UPLOAD_FORM_FIELDS
+        else:
+            parser.max_form_memory_size = limits.BODY_BYTES  # a field may hold a data URL
+            parser.max_form_parts = limits.FORM_FIELDS
+        return parser
 
     def get_json(self, *args: Any, **kwargs: Any) -> Any:
         """The body is JSON whatever its declared type, and a body that isn't gets the parser's reason."""
-        body = self.get_data()
-        if len(body) < (self.content_length or 0):
-            raise ClientDisconnected  # the start of a form would pass for a whole one
-        if len(body) == self.max_content_length and self.content_length is None:
-            raise RequestEntityTooLarge  # a chunked body is cut off at the limit without complaint
-        if came_as_form():
-            return nested(self.form.lists())
+        if forms.came_as_form():
+            return forms.nested(self.form.lists())
+        body = b"".join(_chunks(self.stream, limits.BODY_BYTES))
         try:
-            parsed = json.loads(body or b"{}")
+            parsed = parse_json(body or b"{}")
         except RecursionError:
             raise InvalidRequest(f"The body nests too deeply. The limit is {limits.NESTING} levels.") from None
         except ValueError as error:
@@ -36,49 +110,3 @@ class JsonRequest(Request):
         if not isinstance(parsed, dict):
             raise InvalidRequest("The body must be a JSON object.")
         return parsed
-
-
-def allow_forms() -> None:
-    g.form = request.mimetype in FORMS
-
-
-def came_as_form() -> bool:
-    return bool(g.get("form"))
-
-
-def nested(fields: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
-    """`a[b]` is a member, `a[]` a list, and `a[][b]` a member of each item of a list."""
-    root: dict[str, Any] = {}
-    for name, texts in fields:
-        head, listed, member = name.partition("[]")
-        *path, last = steps = head.replace("]", "").split("[", limits.NESTING)
-        node: Any = root
-        try:
-            for step in path:
-                node = node.setdefault(step, {})
-            if member:
-                # A form keeps no order between names, so an item that lacked one would shift the rest.
-                for item, text in zip(node.setdefault(last, [{} for _ in texts]), texts, strict=True):
-                    item[member.strip("[]")] = text
-            else:
-                node[last] = texts if listed else texts[-1]
-        except (AttributeError, TypeError, ValueError):
-            param = ascii(steps[0])[1:-1][:100]
-            raise refused(param, "Its parts differ in shape. Give it as JSON text.") from None
-    return root
-
-
-def loose(value: Any) -> Any:
-    """What a form's text means as JSON. Text that isn't JSON means itself."""
-    if isinstance(value, list):
-        return [loose(item) for item in value]
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def typed(params: dict[str, Any], card: Card | None) -> dict[str, Any]:
-    """A form has only text, so the card says which of a pipeline's arguments are meant as text."""
-    texts = {name for name, parameter in card.parameters.items() if parameter.types == ["string"]} if card else set()
-    return {name: value if name in texts else loose(value) for name, value in params.items()}

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 
-import psycopg
+import gevent
 from gevent.event import Event
 
 from farm.server.db import Database, Row
@@ -12,44 +12,63 @@ from farm.server.jobs import records
 from farm.server.services import repeat
 from farm_api.reader import Reader
 
-RECHECK_SECONDS = 10
-FRONT, SLOW_FACTOR = 100, 6
-"""Nothing announces a move up the queue, so jobs near its front are read again. The rest are, but less often."""
+HEARTBEAT_SECONDS = 10
+FRONT_OF_QUEUE = 100
+REREAD_SECONDS = 60
+"""Nothing announces a move up the queue. A job near its front is read at each heartbeat, any other this often."""
 
 
 class Watcher:
     def __init__(self, db: Database, reader: Reader) -> None:
-        self._db, self._reader = db, reader
+        self._db = db
+        self._reader = reader
         self._waiting: dict[str, set[Event]] = {}
         repeat(self._listen, 1)
 
     def _listen(self) -> None:
-        with suppress(psycopg.OperationalError), self._db.connect() as connection:
-            connection.execute(f"LISTEN {records.CHANNEL}")
-            for job_id in list(self._waiting):  # whatever happened while nobody listened
-                self._wake(job_id)
-            for notice in connection.notifies():
-                self._wake(notice.payload)
+        self._db.listen(records.CHANNEL, on_listening=self._wake_all, on_notice=self._wake)
+
+    def _wake_all(self) -> None:
+        """Make up for whatever happened while nobody listened."""
+        for job_id in list(self._waiting):
+            self._wake(job_id)
 
     def _wake(self, job_id: str) -> None:
         for event in list(self._waiting.get(job_id, ())):
             event.set()
 
-    def follow(self, account_id: int, job_id: str, seconds: float) -> Iterator[Row]:
-        """The job now, after each change and every so often, until it ends or the time is up."""
-        deadline, changed = time.monotonic() + seconds, Event()
+    def follow(self, account_id: int, job_id: str, seconds: float, stop: Event) -> Iterator[Row]:
+        """Yield the job now, after each change and at each heartbeat, until it ends or the time is up."""
+        deadline = time.monotonic() + seconds
+        reread_at = 0.0
+        with self._subscription(job_id) as changed:
+            changed.set()
+            while True:
+                if changed.is_set() or time.monotonic() >= min(reread_at, deadline):
+                    changed.clear()
+                    record = self._reader.get(account_id, job_id)
+                    reread_at = time.monotonic() + _seconds_until_stale(record)
+                yield record
+                left = deadline - time.monotonic()
+                if record["finished_at"] or left <= 0:
+                    return
+                gevent.wait([changed, stop], min(left, HEARTBEAT_SECONDS), count=1)
+                if stop.is_set():
+                    return
+
+    @contextmanager
+    def _subscription(self, job_id: str) -> Iterator[Event]:
+        changed = Event()
         self._waiting.setdefault(job_id, set()).add(changed)
         try:
-            while True:
-                changed.clear()
-                record = self._reader.get(account_id, job_id)
-                for _ in range(1 if 0 < (record["queue_position"] or 0) <= FRONT else SLOW_FACTOR):
-                    yield record
-                    if record["finished_at"] or (left := deadline - time.monotonic()) <= 0:
-                        return
-                    if changed.wait(min(left, RECHECK_SECONDS)) or left <= RECHECK_SECONDS:
-                        break
+            yield changed
         finally:
             self._waiting[job_id].discard(changed)
             if not self._waiting[job_id]:
                 del self._waiting[job_id]
+
+
+def _seconds_until_stale(record: Row) -> float:
+    position = record["queue_position"]
+    near_front = position is not None and position <= FRONT_OF_QUEUE
+    return 0 if near_front else REREAD_SECONDS

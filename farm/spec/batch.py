@@ -21,8 +21,19 @@ class BatchWebhook(Input):
 class NewBatch(BatchRequest):
     webhook: BatchWebhook | None = None
 
+    @property
+    def finished_url(self) -> str | None:
+        """Where to send `batch.finished`, if anywhere."""
+        if self.webhook and "batch.finished" in self.webhook.events:
+            return str(self.webhook.url)
+        return None
+
     def requests(self) -> list[JobRequest]:
-        if not self.webhook or not (events := [event for event in self.webhook.events if event != "batch.finished"]):
+        """Its jobs, with the batch's webhook on each that has none of its own."""
+        if self.webhook is None:
             return self.jobs
-        shared = {"webhook": Webhook(url=self.webhook.url, events=events)}
+        job_events = [event for event in self.webhook.events if event != "batch.finished"]
+        if not job_events:
+            return self.jobs
+        shared = {"webhook": Webhook(url=self.webhook.url, events=job_events)}
         return [job if job.webhook else job.model_copy(update=shared) for job in self.jobs]

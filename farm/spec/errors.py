@@ -21,6 +21,10 @@ class InvalidRequest(FarmError):
     code, status = "invalid_request", 422
 
 
+class TooLarge(FarmError):
+    code, status = "too_large", 413
+
+
 class Unauthorized(FarmError):
     code, status = "unauthorized", 401
 

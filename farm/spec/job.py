@@ -129,6 +129,11 @@ class BatchSummary(Value):
 
 class Batch(BatchSummary):
     jobs: list[Job]
+    submitted: list[str] | None = Field(
+        None,
+        description="In the reply to a submission with an Idempotency-Key: the ids of the jobs that it made, "
+        "in the order of the request, deleted ones included.",
+    )
 
 
 class DeliveryTry(Value):

@@ -14,7 +14,7 @@ from werkzeug.datastructures import MultiDict
 from farm.server.jobs import transitions
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import Failure
-from farm_api.bodies import nested
+from farm_api.forms import nested
 from tests.support.fake_worker import FakeWorker
 from tests.support.harness import until
 

@@ -12,7 +12,7 @@ from farm.server.models import registry
 from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest, LoraUse
 from farm.spec.values import FreeForm, Input, Label, invalid, refusal, refused
-from farm_api import bodies
+from farm_api import forms
 from farm_api.auth import keyed
 from farm_api.context import farm
 
@@ -63,13 +63,13 @@ class Dialect(JobRequest):
     @model_validator(mode="before")
     @classmethod
     def _respell(cls, data: Any) -> Any:
-        form = bodies.came_as_form()
+        form = forms.came_as_form()
         data = {name: value for name, value in data.items() if value is not None and not (form and value == "")}
         for name in data.keys() & IDLE.keys():
             if str(data.pop(name)).lower() not in IDLE[name]:
                 raise refusal(name, "The farm has no such feature. Leave it out.")
         for name in data.keys() & STRUCTURED if form else ():
-            data[name] = bodies.loose(data[name])
+            data[name] = forms.as_json_value(data[name])
         if isinstance(lora := data.get("lora"), dict) and lora.keys() & {"path", "local_path", "lora_path"}:
             raise refusal("lora", "Give a name and a scale, with no path. GET /v1/loras lists the names.")
         for name in data.keys() & SYNONYMS.keys():
@@ -92,7 +92,7 @@ class Dialect(JobRequest):
         if self.enable_teacache and self.quality == "exact":
             raise refused("enable_teacache", "It approximates, which the quality `exact` forbids.")
         params = self.params | self.diffusers_kwargs | self.extra_params
-        params = bodies.typed(params, entry.card) if bodies.came_as_form() else params
+        params = forms.typed_params(params, entry.card) if forms.came_as_form() else params
         translated = {
             "model": entry.name,
             "inputs": self.inputs | inputs,
@@ -151,6 +151,6 @@ def _advise_on_retry(response: Response) -> Response:
 def spoken(tag: str) -> APIBlueprint:
     """A group of routes in the dialect."""
     routes = keyed(tag)
-    routes.before_request(bodies.allow_forms)
+    routes.before_request(forms.allow_forms)
     routes.after_request(_advise_on_retry)
     return routes

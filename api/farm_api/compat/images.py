@@ -1,9 +1,11 @@
 """/v1/images. Each call is one job, and answers when that has ended."""
 
 import base64
-import io
 import zipfile
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import ExitStack
+from tempfile import SpooledTemporaryFile
+from typing import IO, Literal
 
 from flask import Response
 from pydantic import Field
@@ -12,12 +14,17 @@ from farm.spec.job import Job
 from farm.spec.model_config import ModelConfig
 from farm.spec.request import ImageFormat, JobRequest
 from farm.spec.values import Value, refused
-from farm_api.compat import waiting
+from farm_api.compat import submitting
 from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
-from farm_api.context import published, reply
+from farm_api.context import read_published
+from farm_api.pacing import paced
 from farm_api.params import Submission
+from farm_api.replies import json_listing, streamed
 
 routes = spoken("images")
+
+ENCODED_BYTES = 3 * 2**16
+"""How much is encoded at once. Base64 pieces can be joined if each is of a multiple of three bytes."""
 
 
 class NewImage(Dialect):
@@ -57,22 +64,49 @@ class Images(Value):
     data: list[Image]
 
 
-def _image(job: Job, index: int, kind: ImageFormat, linked: bool) -> Image:
-    output, still = job.outputs[index], job.request["format"] == "frames"
-    if linked:
-        return Image(url=output.poster_url if still else output.url)
-    content = published(job.id, "poster" if still and kind == "jpeg" else "output", index, f"image/{kind}").get_data()
-    if still and kind == "png":
-        with zipfile.ZipFile(io.BytesIO(content)) as frames:
-            content = frames.read(frames.namelist()[0])
-    return Image(b64_json=base64.b64encode(content).decode())
+def _is_video_frame(job: Job) -> bool:
+    return bool(job.request["format"] == "frames")
 
 
-def _answer(body: NewImage, request: JobRequest, kind: ImageFormat, header: Submission) -> Response:
-    job = waiting.rendered(request, header)
-    images = [_image(job, index, kind, body.response_format == "url") for index in range(len(job.outputs))]
-    size, created = f"{job.outputs[0].width}x{job.outputs[0].height}", int(job.created_at.timestamp())
-    return reply(Images(id=job.id, created=created, model=job.model, size=size, output_format=kind, data=images))
+def _linked_image(job: Job, index: int) -> Image:
+    output = job.outputs[index]
+    return Image(url=output.poster_url if _is_video_frame(job) else output.url)
+
+
+def _inline_image(job: Job, index: int, image_format: ImageFormat) -> Iterator[bytes]:
+    """The pieces of an Image's JSON. A picture can be tens of megabytes, so it passes through a file."""
+    is_poster = _is_video_frame(job) and image_format == "jpeg"
+    _, content = read_published(job.id, "poster" if is_poster else "output", index)
+    with ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(SpooledTemporaryFile(ENCODED_BYTES))
+        for chunk in paced(content):
+            file.write(chunk)
+        file.seek(0)
+        if _is_video_frame(job) and not is_poster:
+            frames = stack.enter_context(zipfile.ZipFile(file))
+            file = stack.enter_context(frames.open(frames.namelist()[0]))
+        yield b'{"b64_json":"'
+        while chunk := file.read(ENCODED_BYTES):
+            yield base64.b64encode(chunk)
+        yield b'","url":null}'
+
+
+def _answer(body: NewImage, request: JobRequest, image_format: ImageFormat, header: Submission) -> Response:
+    job = submitting.rendered(request, header)
+    indexes = range(len(job.outputs))
+    images: list[Image] | list[Iterator[bytes]]
+    if body.response_format == "url":
+        images = [_linked_image(job, index) for index in indexes]
+    else:
+        images = [_inline_image(job, index, image_format) for index in indexes]
+    other_fields = {
+        "id": job.id,
+        "created": int(job.created_at.timestamp()),
+        "model": job.model,
+        "size": f"{job.outputs[0].width}x{job.outputs[0].height}",
+        "output_format": image_format,
+    }
+    return streamed(json_listing("data", images, lambda: other_fields))
 
 
 @routes.post("/images/generations", responses={200: Images, 202: Job})

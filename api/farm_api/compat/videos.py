@@ -7,21 +7,22 @@ from flask import Response, redirect
 from pydantic import BeforeValidator, Field
 from werkzeug import Response as Redirect
 
-from farm.server.jobs import browse
+from farm.server.jobs.records import Selection
 from farm.spec.errors import NotFound
 from farm.spec.job import Failure, Job
 from farm.spec.request import JobRequest
 from farm.spec.values import Value, refused
-from farm_api import accept, bodies
-from farm_api.compat import waiting
+from farm_api import ending, forms
+from farm_api.compat import submitting
 from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
-from farm_api.context import caller, farm, job_of, output_of, presenter, published, reply
+from farm_api.context import caller, published, reply
+from farm_api.job_reads import JobListing, job_of, output_of
 from farm_api.params import ById, Once, Paging, Submission, WhichOutput
-from farm_api.routes.jobs import delete_job
+from farm_api.replies import json_listing, streamed
 
 routes = spoken("videos")
 
-Source = Annotated[Reference | str | None, BeforeValidator(bodies.loose)]
+Source = Annotated[Reference | str | None, BeforeValidator(forms.as_json_value)]
 VideoStatus = Literal["queued", "in_progress", "completed", "failed"]
 STATUSES: dict[str, VideoStatus] = {"queued": "queued", "running": "in_progress", "succeeded": "completed"}
 CANCELED = Failure(code="canceled", message="The job was canceled.")
@@ -117,7 +118,7 @@ def _video(job: Job) -> Video:
 @routes.post("/videos", responses={200: Video})
 def create_video(body: NewVideo, header: Once) -> Response:
     """Submit a video, as JSON or as a form"""
-    return reply(_video(job_of(accept.submit([body.translated()], header.idempotency_key)["id"])))
+    return reply(_video(submitting.submit(body.translated(), header)))
 
 
 @routes.post("/videos/sync", responses={200: {"description": "The file", "content": {"video/mp4": {}}}, 202: Job})
@@ -125,7 +126,7 @@ def render_video(body: NewVideo, header: Submission) -> Response:
     """Submit a video, and answer with its file"""
     if body.n > 1:
         raise refused("n", "This route answers with one file. POST /v1/videos makes several.")
-    job = waiting.rendered(body.translated(), header)
+    job = submitting.rendered(body.translated(), header)
     response = published(job.id, "output", 0, job.outputs[0].content_type)
     response.headers["X-Request-Id"] = job.id
     return response
@@ -134,11 +135,13 @@ def render_video(body: NewVideo, header: Submission) -> Response:
 @routes.get("/videos", responses={200: Videos})
 def list_videos(query: Ordered) -> Response:
     """List the jobs of video models"""
-    with farm().db.read() as tx:
-        found = browse.videos(tx, caller().account_id, query.after, query.limit + 1, query.order == "asc")
-    videos = [_video(job) for job in map(presenter().job, found[: query.limit])]
-    first, last = (videos[0].id, videos[-1].id) if videos else (None, None)
-    return reply(Videos(object="list", data=videos, first_id=first, last_id=last, has_more=len(found) > query.limit))
+    selection = Selection(caller().account_id, videos_only=True, oldest_first=query.order == "asc")
+    jobs = JobListing(selection, query.limit, query.after)
+
+    def other_fields() -> dict[str, object]:
+        return {"object": "list", "first_id": jobs.first_id, "last_id": jobs.last_id, "has_more": jobs.has_more}
+
+    return streamed(json_listing("data", map(_video, jobs), other_fields))
 
 
 @routes.get("/videos/<id>", responses={200: Video})
@@ -159,5 +162,5 @@ def get_video_content(path: ById, query: Variant) -> Redirect:
 @routes.delete("/videos/<id>", responses={200: Deleted})
 def delete_video(path: ById) -> Response:
     """Delete a video, cancelling it first if need be"""
-    delete_job(path)
+    ending.delete(path.id)
     return reply(Deleted(id=path.id, object="video.deleted", deleted=True))

@@ -11,12 +11,13 @@ from farm.spec.errors import InvalidRequest
 from farm.spec.job import Job
 from farm.spec.request import JobRequest
 from farm.spec.values import Label, Value
-from farm_api import accept, bodies
-from farm_api.context import caller, farm, job_of, reply
+from farm_api import accept, forms
+from farm_api.context import caller, farm, reply
 from farm_api.dashboard import pages
 from farm_api.dashboard.filters import flat
 from farm_api.dashboard.layout import page, private
 from farm_api.dashboard.offer import offer
+from farm_api.job_reads import job_of
 from farm_api.params import Once
 
 routes = private("create")
@@ -75,14 +76,14 @@ def _request(fields: dict[str, Any], card: Card | None) -> JobRequest:
         fields["scenes"] = [first, *fields["scenes"]]
     scales = fields.pop("scale", {})
     fields["loras"] = [{"name": name, "scale": scales.get(name, 1)} for name in fields.pop("lora", {})]
-    return JobRequest(**fields | {"params": bodies.typed(fields.get("params", {}), card)})
+    return JobRequest(**fields | {"params": forms.typed_params(fields.get("params", {}), card)})
 
 
 @routes.post("/jobs")
 def submit() -> Response:
     """An empty control asks for the default. A form sends each line break as CRLF, which a prompt didn't have."""
     filled = ((name, texts) for name, texts in request.form.lists() if any(texts))
-    fields = bodies.nested((name, [text.replace("\r\n", "\n") for text in texts]) for name, texts in filled)
+    fields = forms.nested((name, [text.replace("\r\n", "\n") for text in texts]) for name, texts in filled)
     with farm().db.read() as tx:
         entry = registry.get(tx, Start(model=fields.get("model")).model or "")
     try:

@@ -8,6 +8,10 @@ from typing import Any
 from farm.server.queue.forecast import POSITION_LIMIT
 from farm.spec.job import Job, Output
 
+CAPTION_CHARACTERS = 300
+CAPTION_SCENES = 100
+"""Enough to fill a caption, however short their prompts."""
+
 
 def span(seconds: float) -> str:
     if seconds < 9.95:
@@ -46,7 +50,7 @@ def flat(request: dict[str, Any]) -> dict[str, Any]:
 
 def caption(job: Job) -> str:
     prompts = [scene["prompt"] for scene in job.request.get("scenes", [])] or [job.request.get("prompt", "")]
-    return " → ".join(prompts)[:300].strip() or job.request.get("name") or "Untitled"
+    return " → ".join(prompts)[:CAPTION_CHARACTERS].strip() or job.request.get("name") or "Untitled"
 
 
 def doing(job: Job) -> str:

@@ -14,7 +14,10 @@ from farm.spec.errors import Unauthorized
 from farm.spec.job import Job
 from farm.spec.values import invalid
 from farm_api import auth, cookie, errors
-from farm_api.context import farm, presenter, root
+from farm_api.context import farm, root
+from farm_api.dashboard.filters import CAPTION_CHARACTERS, CAPTION_SCENES
+from farm_api.job_reads import presenter, with_requests
+from farm_api.pacing import paced
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: {store}; "
@@ -36,9 +39,22 @@ def _admit() -> None:
         cookie.require_own_page()
 
 
-def shown(records: list[Row]) -> list[Job]:
-    """A stream comes from the page's own origin, by whatever name the browser reached it."""
-    return list(map(replace(presenter(), api_url=root()).job, records))
+def shown(record: Row) -> Job:
+    """A job whose stream comes from the page's own origin, by whatever name the browser reached it."""
+    return replace(presenter(), api_url=root()).job(record)
+
+
+def listed(records: list[Row]) -> list[Job]:
+    """Jobs for a list, which shows only the start of their prompts."""
+    return [shown(_with_few_scenes(record)) for record in paced(with_requests(records))]
+
+
+def _with_few_scenes(record: Row) -> Row:
+    scenes = record["request"].get("scenes")
+    if not scenes:
+        return record
+    few = [scene | {"prompt": scene["prompt"][:CAPTION_CHARACTERS]} for scene in scenes[:CAPTION_SCENES]]
+    return record | {"request": record["request"] | {"scenes": few}}
 
 
 def page(template: str, **values: Any) -> Response:

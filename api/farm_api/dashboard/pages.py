@@ -16,14 +16,16 @@ from farm.spec.errors import InvalidRequest
 from farm.spec.job import FINAL, Job, Status
 from farm.spec.values import Label, Value
 from farm_api import auth
-from farm_api.context import caller, farm, job_of, output_of, published
+from farm_api.context import caller, farm, published
 from farm_api.dashboard.filters import flat
-from farm_api.dashboard.layout import page, private, shown
+from farm_api.dashboard.layout import listed, page, private, shown
+from farm_api.job_reads import job_of, output_of, with_request
 from farm_api.params import ById, Text
 
 routes = private("pages")
 
 TILES, ROWS, FEW = 30, 20, 6
+DELIVERIES = 100
 STAGES = ["fetching", "preparing", "denoising", "journalling", "decoding", "encoding", "uploading"]
 UNREMARKABLE = {"n": 1, "priority": 0, "previews": 0, "generator_device": "cpu", "loras": [], "negative_prompt": ""}
 
@@ -47,7 +49,7 @@ def activity() -> dict[str, list[Job]]:
         active = records.page(tx, caller().account_id, FEW, None, status="running")
         active += _queued(tx, FEW - len(active))
         latest = records.page(tx, caller().account_id, FEW, None, status="succeeded")
-    return {"active": shown(active), "latest": shown(latest)}
+    return {"active": listed(active), "latest": listed(latest)}
 
 
 @routes.get("/activity")
@@ -64,7 +66,7 @@ def queue() -> Response:
         counts = browse.unfinished(tx, account)
         working = sum(n for state, n in workers.states(tx).items() if state not in ("draining", "drained", "asleep"))
     ended = sorted(ended, key=lambda record: record["finished_at"], reverse=True)[:FEW]
-    lists = {"running": shown(running[::-1]), "queued": shown(queued), "ended": shown(ended)}
+    lists = {"running": listed(running[::-1]), "queued": listed(queued), "ended": listed(ended)}
     return page("queue.html", **lists, counts=counts, workers=working)
 
 
@@ -76,7 +78,7 @@ def gallery() -> Response:
         found = records.page(tx, caller().account_id, TILES + 1, asked.after, **equal)
         models = sorted(registry.versions(tx))
     paging: dict[str, Any] = {"filters": asked.model_dump(exclude={"after"}), "paged": asked.after}
-    return page("gallery.html", jobs=shown(found[:TILES]), more=len(found) > TILES, models=models, **paging)
+    return page("gallery.html", jobs=listed(found[:TILES]), more=len(found) > TILES, models=models, **paging)
 
 
 def _sequel(job: Job, card: Card | None) -> str | None:
@@ -89,13 +91,13 @@ def _sequel(job: Job, card: Card | None) -> str | None:
 
 @routes.get("/jobs/<job_id>")
 def job_page(job_id: str) -> Response:
+    record = with_request(farm().reader.get(caller().account_id, ById(id=job_id).id))
     with farm().db.read() as tx:
-        record = records.get(tx, caller().account_id, ById(id=job_id).id)
-        deliveries = outbox.log_of(tx, job_id)
+        deliveries = outbox.latest_of(tx, job_id, DELIVERIES)
         card = None
         with suppress(InvalidRequest):  # its model may have been removed
             card = registry.get(tx, record["model"]).card
-    (job,) = shown([record])
+    job = shown(record)
     parameters = {
         name: ", ".join("{name} ({scale:g})".format(**lora) for lora in value) if name == "loras" else value
         for name, value in flat(job.request).items()

@@ -3,27 +3,24 @@
 from flask import Response, redirect
 from werkzeug import Response as Redirect
 
-from farm.server.bus import WEBHOOK_QUEUE
-from farm.server.jobs import records, removal, retry, submit, transitions
+from farm.server.jobs import retry, submit
+from farm.server.jobs.records import Selection
 from farm.spec.job import Job, JobChange, JobPage
 from farm.spec.request import JobRequest
-from farm_api import accept
+from farm_api import accept, ending
 from farm_api.auth import keyed
-from farm_api.context import caller, farm, job_of, output_of, presenter, reply, root
+from farm_api.context import caller, farm, reply, root
+from farm_api.job_reads import JobListing, job_of, output_of, reserve_wait
 from farm_api.params import ById, JobFilter, Once, Patience, Submission, WhichOutput
+from farm_api.replies import json_listing, streamed
 
 routes = keyed("jobs")
-
-
-def announce_cancel(was_running: bool = True) -> None:
-    if was_running:
-        farm().bus.recheck_leases()
-    farm().bus.wake(WEBHOOK_QUEUE)
 
 
 @routes.post("/jobs", responses={202: Job})
 def submit_job(body: JobRequest, header: Submission) -> Response:
     """Submit a job"""
+    reserve_wait(header.seconds)
     job_id = accept.submit([body], header.idempotency_key)["id"]
     response = reply(job_of(job_id, header.seconds), 202)
     response.headers["Location"] = f"{root()}/v1/jobs/{job_id}"
@@ -33,11 +30,9 @@ def submit_job(body: JobRequest, header: Submission) -> Response:
 @routes.get("/jobs", responses={200: JobPage})
 def list_jobs(query: JobFilter) -> Response:
     """List jobs, newest first"""
-    with farm().db.read() as tx:
-        filters = {"status": query.status, "model": query.model, "batch_id": query.batch}
-        found = records.page(tx, caller().account_id, query.limit + 1, query.after, **filters)
-    jobs = list(map(presenter().job, found[: query.limit]))
-    return reply(JobPage(data=jobs, has_more=len(found) > query.limit, last_id=jobs[-1].id if jobs else None))
+    selection = Selection(caller().account_id, status=query.status, model=query.model, batch_id=query.batch)
+    jobs = JobListing(selection, query.limit, query.after)
+    return streamed(json_listing("data", jobs, lambda: {"has_more": jobs.has_more, "last_id": jobs.last_id}))
 
 
 @routes.get("/jobs/<id>", responses={200: Job})
@@ -64,9 +59,7 @@ def get_content(path: ById, query: WhichOutput) -> Redirect:
 @routes.post("/jobs/<id>/cancel", responses={200: Job})
 def cancel_job(path: ById) -> Response:
     """Cancel a job, unless it has ended"""
-    with farm().db.begin() as tx:
-        was_running = transitions.cancel(tx, caller().account_id, path.id)
-    announce_cancel(was_running)
+    ending.cancel(path.id)
     return reply(job_of(path.id))
 
 
@@ -80,7 +73,5 @@ def retry_job(path: ById, header: Once) -> Response:
 @routes.delete("/jobs/<id>", responses={204: None})
 def delete_job(path: ById) -> Response:
     """Delete a job and its outputs, cancelling it first if need be"""
-    with farm().db.begin() as tx:
-        was_running = removal.delete(tx, caller().account_id, path.id)
-    announce_cancel(was_running)
+    ending.delete(path.id)
     return Response(status=204)

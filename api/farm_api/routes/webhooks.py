@@ -4,14 +4,17 @@ from flask import Response
 
 from farm.server.accounts import accounts
 from farm.server.bus import WEBHOOK_QUEUE
-from farm.server.jobs import records
+from farm.server.db import Tx
+from farm.server.jobs import batches
 from farm.server.webhooks import outbox
 from farm.spec.admin import Rotation
 from farm.spec.job import Delivery
 from farm.spec.values import Value
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
+from farm_api.paging import in_pages
 from farm_api.params import ById
+from farm_api.replies import json_listing, streamed
 
 routes = keyed("webhooks")
 
@@ -41,9 +44,23 @@ def rotate_secret(body: Rotation) -> Response:
 @routes.get("/jobs/<id>/deliveries", responses={200: Deliveries})
 def list_deliveries(path: ById) -> Response:
     """A job's webhook deliveries, each with its tries"""
+    farm().reader.get(caller().account_id, path.id)
+    return _deliveries_reply(path.id)
+
+
+@routes.get("/batches/<id>/deliveries", responses={200: Deliveries})
+def list_batch_deliveries(path: ById) -> Response:
+    """The delivery of a batch's `batch.finished`, with its tries"""
     with farm().db.read() as tx:
-        records.get(tx, caller().account_id, path.id)
-        return reply(Deliveries(data=outbox.log_of(tx, path.id)))
+        batches.summary(tx, caller().account_id, path.id)
+    return _deliveries_reply(path.id)
+
+
+def _deliveries_reply(subject: str) -> Response:
+    def read_page(tx: Tx, last: Delivery | None, limit: int) -> list[Delivery]:
+        return outbox.page_of(tx, subject, last, limit)
+
+    return streamed(json_listing("data", in_pages(read_page)))
 
 
 @routes.post("/deliveries/<id>/redeliver", responses={202: Delivery})

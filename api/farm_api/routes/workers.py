@@ -10,6 +10,7 @@ from farm.spec.fleet import Action, Command, WhichModel
 from farm.spec.values import Value
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
+from farm_api.job_reads import reserve_wait
 from farm_api.params import ById, Patience
 
 POLL_SECONDS = 0.1
@@ -26,6 +27,7 @@ class Commands(Value):
 
 
 def _command(command_id: str, wait: float) -> Command:
+    reserve_wait(wait)
     deadline = time.monotonic() + wait
     while True:
         with farm().db.read() as tx:
@@ -36,6 +38,7 @@ def _command(command_id: str, wait: float) -> Command:
 
 
 def _give(path: ById, header: Patience, action: Action, model: str | None = None) -> Response:
+    reserve_wait(header.seconds)
     with farm().db.begin() as tx:
         command_id = commands.give(tx, caller().account_id, path.id, action, model)
     farm().bus.recheck_leases(path.id)

@@ -231,6 +231,30 @@ idempotency_keys = Table(
     Index("idempotency_keys_job_id_idx", "job_id"),
 )
 
+# A batch's idempotency key, which lasts as long as any of its jobs.
+batch_keys = Table(
+    "batch_keys",
+    metadata,
+    primary("account_id", BigInteger, ForeignKey("accounts.id")),
+    primary("key", Text),
+    required("digest", Text),
+    required("batch_id", Text, unique=True),
+    required("job_ids", ARRAY(Text)),  # in the order of the request, deleted jobs too
+)
+
+# Recent calls of clients that number their tries, but send no idempotency key.
+client_tries = Table(
+    "client_tries",
+    metadata,
+    primary("key", Text),  # the idempotency key that the farm gave the call
+    required("account_id", BigInteger, ForeignKey("accounts.id")),
+    required("digest", Text),
+    required("retry_count", Integer),  # of its latest try
+    required("expires_at", TIME),
+    Index("client_tries_by_content", "account_id", "digest", "retry_count", "expires_at"),
+    Index("client_tries_expiry", "expires_at"),
+)
+
 # An input that another job has yet to make. `outcome` and `error` are that job's, once it has ended.
 waits = Table(
     "waits",
@@ -399,10 +423,11 @@ deliveries = Table(
     primary("id", Text),
     required("account_id", BigInteger, ForeignKey("accounts.id")),
     optional("job_id", Text, ForeignKey("jobs.id", ondelete="SET NULL")),
+    optional("batch_id", Text, ForeignKey("batch_webhooks.batch_id", ondelete="SET NULL")),
     required("subject", Text),  # the job's or the batch's id, kept for good: one subject's events leave in order
     required("type", Text),
     required("url", Text),
-    required("lanes", ARRAY(Text)),  # the limits on concurrent sends that it counts against
+    required("lanes", ARRAY(Text)),  # its receiver: the account, that with the host, and that with the path
     required("record", JSON),
     required("status", Text, default="'pending'"),
     required("created_at", TIME, default="clock_timestamp()"),
@@ -413,9 +438,31 @@ deliveries = Table(
     required("tries", JSONB, default="'[]'"),
     CheckConstraint("status IN ('pending', 'delivered', 'failed')"),
     CheckConstraint("(due_at IS NOT NULL) = (status = 'pending')"),
-    partial_index("deliveries_due", "due_at", where="status = 'pending'"),
-    partial_index("deliveries_in_order", "subject", where="status = 'pending'"),
+    partial_index(
+        "deliveries_by_receiver",
+        "account_id",
+        text("hashtextextended(lanes[2], 0)"),
+        text("hashtextextended(lanes[3], 0)"),
+        "due_at",
+        where="status = 'pending'",
+    ),
+    partial_index("deliveries_untried", "subject", "created_at", where="status = 'pending' AND failures = 0"),
+    partial_index("deliveries_in_flight", "subject", "sending_until", where="sending_until IS NOT NULL"),
+    partial_index("deliveries_to_forget", "id", where="job_id IS NULL AND batch_id IS NULL AND status <> 'pending'"),
+    partial_index("deliveries_by_batch", "batch_id", where="batch_id IS NOT NULL"),
+    Index("deliveries_by_subject", "subject", "created_at", "id"),
     Index("deliveries_job_id_idx", "job_id"),
+)
+
+# What would be the same in many of a job's events: its request, and each attempt that has ended.
+delivery_parts = Table(
+    "delivery_parts",
+    metadata,
+    primary("subject", Text),
+    primary("name", Text),
+    optional("job_id", Text, ForeignKey("jobs.id", ondelete="SET NULL")),
+    required("content", JSON),
+    Index("delivery_parts_by_job", "job_id"),
 )
 
 batch_webhooks = Table(

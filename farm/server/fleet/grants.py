@@ -24,7 +24,7 @@ RIGHTS = {
     "UPDATE (finished_at, error, file_id)": "commands",
     "SELECT, UPDATE": "jobs",
     "SELECT, INSERT": "tallies",
-    "INSERT": "usage",
+    "INSERT": "usage, delivery_parts",
     "SELECT, INSERT, UPDATE": "attempts, files, objects, timings, workers",
     "SELECT, UPDATE, DELETE": "waits",
     "SELECT, INSERT, DELETE": "artifacts",

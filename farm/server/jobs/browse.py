@@ -1,22 +1,45 @@
-"""An account's jobs in the orders that pages and other clients show them. Each read costs a page, not a history."""
+"""Reads for pages and players, each of which costs a page and not a history."""
 
-from farm.server.db import Row, Tx
-from farm.server.jobs import records
+from dataclasses import dataclass
+
+from sqlalchemy import func, select
+
+from farm.server.db import ByIndex, Tx
+from farm.server.db.schema import artifacts
 from farm.server.queue import queue_counts
 from farm.server.queue.lanes import RUNNING
 
-
-def videos(tx: Tx, account_id: int, after: str | None, limit: int, oldest: bool) -> list[Row]:
-    """The jobs of video models, and of those with no card. Newest first, or oldest, and with no place in the queue."""
-    models = "ARRAY(SELECT name FROM models WHERE NOT removed AND coalesce(card->>'kind', 'video') = 'video')"
-    conditions = ["j.account_id = %(account)s", f"j.model = ANY({models})"]
-    if cursor := records.cursor_at(tx, account_id, after):
-        conditions.append(f"j.seq {'>' if oldest else '<'} %(seq)s")
-    clauses = f"WHERE {' AND '.join(conditions)} ORDER BY j.seq {'' if oldest else 'DESC'} LIMIT %(limit)s"
-    return tx.all(f"{records.MANY} {clauses}", account=account_id, limit=limit, **cursor)
+COUNT_RUNNING = ByIndex(f"SELECT {RUNNING.format(account='%(account)s')}")
 
 
-def unfinished(tx: Tx, account_id: int) -> Row:
-    """How many are `queued`, and how many `running`."""
-    running = tx.one(f"SELECT {RUNNING.format(account='%(account)s')} AS running", account=account_id)
-    return running | {"queued": queue_counts.queued_for(tx, account_id)}
+@dataclass(frozen=True)
+class Unfinished:
+    queued: int
+    running: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    part: int
+    seconds: float
+
+
+def unfinished(tx: Tx, account_id: int) -> Unfinished:
+    """Count an account's jobs that haven't ended."""
+    running = tx.one(int, COUNT_RUNNING, account=account_id)
+    return Unfinished(queued=queue_counts.queued_for(tx, account_id), running=running)
+
+
+def segments(tx: Tx, job_id: str, after: Segment | None, limit: int) -> list[Segment]:
+    """A page of a job's stream, in order."""
+    statement = select(artifacts.c.part, artifacts.c.facts["seconds"].as_float().label("seconds"))
+    statement = statement.where(artifacts.c.job_id == job_id, artifacts.c.role == "stream")
+    if after:
+        statement = statement.where(artifacts.c.part > after.part)
+    return tx.all(Segment, statement.order_by(artifacts.c.part).limit(limit))
+
+
+def longest_segment_seconds(tx: Tx, job_id: str) -> float | None:
+    """The longest that any segment of the job's stream will be. None until it has one."""
+    longest = select(func.max(artifacts.c.facts["longest"].as_float()))
+    return tx.first(float, longest.where(artifacts.c.job_id == job_id, artifacts.c.role == "stream"))

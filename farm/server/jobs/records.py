@@ -4,17 +4,26 @@
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from farm.server.db import Row, Tx, planned_once
+from sqlalchemy import select
+
+from farm.server.db import ByIndex, Row, Tx, planned_once
+from farm.server.db.schema import jobs
 from farm.server.queue import forecast
 from farm.server.queue.lanes import NEVER, READY
 from farm.server.queue.timings import JOB_SECONDS
 from farm.spec.errors import NotFound
 
 CHANNEL = "farm_jobs"
+SMALL_REQUEST_BYTES = 4096
+"""As stored. A request can be megabytes, so a statement that reads many records leaves larger ones out."""
+VIDEO_MODELS = "ARRAY(SELECT name FROM models WHERE NOT removed AND coalesce(card->>'kind', 'video') = 'video')"
 
 MANY = f"""
-SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.request, j.created_at, j.started_at, j.finished_at,
+SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j.started_at, j.finished_at,
+       CASE WHEN pg_column_size(j.request) <= {SMALL_REQUEST_BYTES} THEN j.request END AS request,
        j.expires_at, j.error, j.progress, j.metrics, j.account_id, j.seq, j.priority, j.needs_mb,
        j.work, extract(epoch FROM j.not_before - now())::float AS due_in,
        NULL AS queue_position, false AS loading, {READY} AS ready,
@@ -28,7 +37,21 @@ SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.request, j.cr
         FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster', 'preview')) AS published,
        (SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) AS attempts
 FROM jobs j"""
-"""`forecast.annotate` completes the records of queued jobs."""
+"""`forecast.annotate` completes the records of queued jobs, and `with_request` those with large requests."""
+BY_ID = f"{MANY} WHERE j.id = ANY({planned_once('ids')})"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of an account's jobs to list, and in which order."""
+
+    account_id: int
+    status: str | None = None
+    model: str | None = None
+    batch_id: str | None = None
+    videos_only: bool = False
+    """The jobs of video models, and of models that have no card yet."""
+    oldest_first: bool = False
 
 
 def notify(tx: Tx, job_id: str) -> None:
@@ -36,15 +59,15 @@ def notify(tx: Tx, job_id: str) -> None:
     tx.run("SELECT pg_notify(%(channel)s, %(id)s)", channel=CHANNEL, id=job_id)
 
 
-def _read(tx: Tx, clauses: str, /, **values: object) -> list[Row]:
-    rows = tx.all(f"{MANY} {clauses}", **values)
+def _read(tx: Tx, statement: str | ByIndex, /, **values: object) -> list[Row]:
+    rows = tx.all(dict, statement, **values)
     forecast.annotate(tx, rows)
     return rows
 
 
 def by_id(tx: Tx, job_ids: Iterable[str]) -> dict[str, Row]:
     """Of any account: pass each through `owned`."""
-    return {row["id"]: row for row in _read(tx, f"WHERE j.id = ANY({planned_once('ids')})", ids=list(job_ids))}
+    return {row["id"]: row for row in _read(tx, BY_ID, ids=list(job_ids))}
 
 
 def owned(row: Row | None, account_id: int) -> Row:
@@ -54,7 +77,17 @@ def owned(row: Row | None, account_id: int) -> Row:
 
 
 def get(tx: Tx, account_id: int, job_id: str) -> Row:
-    return owned(by_id(tx, [job_id]).get(job_id), account_id)
+    return with_request(tx, owned(by_id(tx, [job_id]).get(job_id), account_id))
+
+
+def with_request(tx: Tx, record: Row) -> Row:
+    """The record with its request, however large."""
+    if record["request"] is not None:
+        return record
+    row = tx.first(dict, select(jobs.c.request).where(jobs.c.id == record["id"]))
+    if row is None:
+        raise NotFound("There is no such job.")
+    return record | row
 
 
 def lock(tx: Tx, account_id: int, job_id: str) -> Row:
@@ -63,44 +96,46 @@ def lock(tx: Tx, account_id: int, job_id: str) -> Row:
     return owned(tx.first(statement, id=job_id, account=account_id), account_id)
 
 
-def of_batch(tx: Tx, account_id: int, batch_id: str) -> list[Row]:
-    """In the order submitted."""
-    clauses = "WHERE j.batch_id = %(id)s AND j.account_id + 0 = %(account)s ORDER BY j.seq"
-    if rows := _read(tx, clauses, id=batch_id, account=account_id):
-        return rows
-    raise NotFound("There is no such batch.")
+def seq_of(tx: Tx, account_id: int, job_id: str | None) -> int | None:
+    """Where a page goes on from, given the `after` that a user sent."""
+    if not job_id:
+        return None
+    seq = tx.first(int, select(jobs.c.seq).where(jobs.c.id == job_id, jobs.c.account_id == account_id))
+    if seq is None:
+        raise NotFound("The job named by `after` doesn't exist.", "after")
+    return seq
 
 
-def cursor_at(tx: Tx, account_id: int, after: str | None) -> Row:
-    """The `seq` that a page goes on from; nothing for the first page."""
-    if not after:
-        return {}
-    statement = "SELECT seq FROM jobs WHERE id = %(id)s AND account_id = %(account)s"
-    if cursor := tx.first(statement, id=after, account=account_id):
-        return cursor
-    raise NotFound("The job named by `after` doesn't exist.", "after")
+def selected(tx: Tx, selection: Selection, limit: int, after_seq: int | None = None) -> list[Row]:
+    """A page of records."""
+    conditions = ["j.account_id + 0 = %(account_id)s" if selection.batch_id else "j.account_id = %(account_id)s"]
+    for column in ("status", "model", "batch_id"):
+        if getattr(selection, column):
+            conditions.append(f"j.{column} = %({column})s")
+    if selection.videos_only:
+        conditions.append(f"j.model = ANY({VIDEO_MODELS})")
+    if after_seq is not None:
+        conditions.append("j.seq > %(after_seq)s" if selection.oldest_first else "j.seq < %(after_seq)s")
+    direction = "ASC" if selection.oldest_first else "DESC"
+    statement = f"{MANY} WHERE {' AND '.join(conditions)} ORDER BY j.seq {direction} LIMIT %(limit)s"
+    return _read(tx, ByIndex(statement), **vars(selection), limit=limit, after_seq=after_seq)
 
 
-def page(tx: Tx, account_id: int, limit: int, after: str | None, **equal: str | None) -> list[Row]:
-    """Newest first. `equal` holds columns to filter by; their names come from code, never from users."""
-    conditions = [f"j.{column} = %({column})s" for column, value in equal.items() if value]
-    if cursor := cursor_at(tx, account_id, after):
-        conditions.append("j.seq < %(seq)s")
-    where = " AND ".join(["j.account_id = %(account)s", *conditions])
-    clauses = f"WHERE {where} ORDER BY j.seq DESC LIMIT %(limit)s"
-    return _read(tx, clauses, account=account_id, limit=limit, **equal, **cursor)
+def page(tx: Tx, account_id: int, limit: int, after: str | None, **filters: Any) -> list[Row]:
+    """The page that follows the job `after`. `filters` are fields of a Selection."""
+    return selected(tx, Selection(account_id, **filters), limit, seq_of(tx, account_id, after))
 
 
 def next_up(tx: Tx, account_id: int, limit: int) -> list[Row]:
     """Its queued jobs that will start first."""
     clauses = f"WHERE j.account_id = %(account)s AND {READY} ORDER BY -j.priority, j.seq LIMIT %(limit)s"
-    return _read(tx, clauses, account=account_id, limit=limit)
+    return _read(tx, ByIndex(f"{MANY} {clauses}"), account=account_id, limit=limit)
 
 
 def stream_access(tx: Tx, job_id: str) -> Row | None:
     """What is needed to check a stream link, which comes with no key."""
     return tx.first(
-        """SELECT a.link_secret, j.finished_at IS NOT NULL AS ended
+        """SELECT j.account_id, a.link_secret, j.finished_at IS NOT NULL AS ended
            FROM jobs j JOIN accounts a ON a.id = j.account_id WHERE j.id = %(id)s""",
         id=job_id,
     )

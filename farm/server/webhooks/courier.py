@@ -1,8 +1,6 @@
 """Sends what the outbox holds, each delivery on a thread of its own, signed as Standard Webhooks lays down."""
 
 import threading
-from collections import Counter
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import structlog
@@ -10,18 +8,20 @@ from pydantic_core import to_json
 from standardwebhooks.webhooks import Webhook
 
 from farm.server.accounts import accounts
-from farm.server.db import Database, Row
+from farm.server.db import Database
 from farm.server.jobs.present import Presenter
 from farm.server.outbound import http
 from farm.server.outbound.policy import Policy
 from farm.server.settings import Settings
 from farm.server.storage.bucket import Bucket
-from farm.server.webhooks import outbox
+from farm.server.webhooks import outbox, snapshots
+from farm.server.webhooks.receivers import Branch, Reserved, Turns
 from farm.server.webhooks.schedule import next_wait
 from farm.spec.errors import FarmError, Unavailable
 from farm.spec.job import DeliveryTry
 
 TIMEOUT_SECONDS = 15
+RESERVATION_SECONDS = TIMEOUT_SECONDS + 5
 GONE = 410
 MOST_IN_FLIGHT = 1024
 log = structlog.get_logger()
@@ -30,56 +30,70 @@ log = structlog.get_logger()
 class Courier:
     def __init__(self, settings: Settings, db: Database, bucket: Bucket) -> None:
         self.wake = threading.Event()
-        self._settings, self._db, self._bucket = settings, db, bucket
+        self._settings = settings
+        self._db = db
+        self._bucket = bucket
         self._policy = Policy(settings.outbound_allow)
-        self._sending: dict[str, Row] = {}
+        self._turns = Turns()
+        self._in_flight: dict[str, Branch] = {}
+        """The receiver of each delivery that is being sent."""
 
     def dispatch(self) -> bool:
         """Start the next delivery that is due and has room. Returns whether there was one."""
-        sending = list(self._sending.values())
-        if len(sending) >= MOST_IN_FLIGHT:
+        busy = list(self._in_flight.values())
+        if len(busy) >= MOST_IN_FLIGHT:
             return False
-        traffic = Counter(lane for row in sending for lane in zip(row["lanes"], outbox.LANE_WIDTHS, strict=True))
-        full = [lane for (lane, width), count in traffic.items() if count >= width]
         with self._db.begin() as tx:
-            if (delivery := outbox.take(tx, TIMEOUT_SECONDS + 5, full)) is None:
+            delivery = self._turns.reserve_next(tx, busy, RESERVATION_SECONDS)
+            if delivery is None:
                 return False
-            secrets = accounts.webhook_secrets(tx, delivery["account_id"])
-        self._sending[delivery["id"]] = delivery
+            secrets = accounts.webhook_secrets(tx, delivery.account_id)
+        self._in_flight[delivery.id] = delivery.receiver
         threading.Thread(target=self._deliver, args=(delivery, secrets), daemon=True).start()
         return True
 
-    def _deliver(self, delivery: Row, secrets: list[str]) -> None:
+    def _deliver(self, delivery: Reserved, secrets: list[str]) -> None:
         try:
             tried, retry_after = self._send(delivery, secrets)
             retry_in = None
             if tried.error:
-                log.info("webhook_failed", job=delivery["job_id"], delivery=delivery["id"], cause=tried.error)
-                if delivery["type"] != "job.progress" and tried.status_code != GONE:
-                    retry_in = next_wait(delivery["failures"] + 1, delivery["age"], retry_after)
-            # If this can't be written, the reservation lapses and the event is sent again.
-            with suppress(Unavailable), self._db.begin() as tx:
-                outbox.settle(tx, delivery["id"], tried, retry_in)
+                log.info("webhook_failed", job=delivery.job_id, delivery=delivery.id, cause=tried.error)
+                if delivery.type != "job.progress" and tried.status_code != GONE:
+                    retry_in = next_wait(delivery.failures + 1, delivery.age_seconds, retry_after)
+            with self._db.begin() as tx:
+                outbox.settle(tx, delivery.id, tried, retry_in)
+        except Unavailable:
+            pass  # the reservation lapses, and the event is sent again
         finally:
-            self._sending.pop(delivery["id"], None)
+            self._in_flight.pop(delivery.id, None)
             self.wake.set()
 
-    def _send(self, delivery: Row, secrets: list[str]) -> tuple[DeliveryTry, str | None]:
-        settings, now = self._settings, datetime.now(UTC)
-        api_url = settings.public_url or f"http://127.0.0.1:{settings.port}"
-        data = delivery["record"]
-        if delivery["type"].startswith("job."):
-            data = Presenter(self._bucket, settings.link_seconds, api_url, delivery["link_secret"]).job(data)
-        body = to_json({"type": delivery["type"], "timestamp": delivery["created_at"], "data": data})
+    def _send(self, delivery: Reserved, secrets: list[str]) -> tuple[DeliveryTry, str | None]:
+        """Returns how it went, and the receiver's Retry-After."""
+        now = datetime.now(UTC)
+        body = self._body(delivery)
+        signatures = [Webhook(secret).sign(delivery.id, now, body.decode()) for secret in secrets]
         headers = {
             "Content-Type": "application/json",
-            "webhook-id": delivery["id"],
+            "webhook-id": delivery.id,
             "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": " ".join(Webhook(key).sign(delivery["id"], now, body.decode()) for key in secrets),
+            "webhook-signature": " ".join(signatures),
         }
         try:
-            reply = http.post(self._policy, delivery["url"], headers, body, TIMEOUT_SECONDS)
+            reply = http.post(self._policy, delivery.url, headers, body, TIMEOUT_SECONDS)
         except FarmError as error:
             return DeliveryTry(at=now, status_code=None, error=error.message), None
         refusal = None if reply.is_success else f"The receiver answered {reply.status_code}."
-        return DeliveryTry(at=now, status_code=reply.status_code, error=refusal), reply.headers.get("Retry-After")
+        tried = DeliveryTry(at=now, status_code=reply.status_code, error=refusal)
+        return tried, reply.headers.get("Retry-After")
+
+    def _body(self, delivery: Reserved) -> bytes:
+        data: object = delivery.record
+        if delivery.type.startswith("job."):
+            settings = self._settings
+            api_url = settings.public_url or f"http://127.0.0.1:{settings.port}"
+            presenter = Presenter(self._bucket, settings.link_seconds, api_url, delivery.link_secret)
+            with self._db.read() as tx:
+                record = snapshots.restore(tx, delivery.record)
+            data = presenter.job(record)
+        return to_json({"type": delivery.type, "timestamp": delivery.created_at, "data": data})

@@ -1,99 +1,127 @@
 """The deliveries table: one row for each event that a webhook asked for."""
 
-from collections.abc import Collection
-from itertools import accumulate
+from datetime import timedelta
 from typing import get_args
 from urllib.parse import urlsplit
 
-from farm.server.db import Row, Tx, as_json
-from farm.server.jobs import records
+from sqlalchemy import ColumnElement, case, delete, func, insert, literal, or_, select, tuple_, update
+
+from farm.server.db import ByIndex, Row, Tx
+from farm.server.db.schema import JSONB, batch_webhooks, deliveries
+from farm.server.webhooks import snapshots
 from farm.spec.errors import NotFound
-from farm.spec.job import Delivery, DeliveryTry
+from farm.spec.job import BatchSummary, Delivery, DeliveryTry
 from farm.spec.request import FinalEvent
 from farm.spec.values import new_id
 
-FINAL_EVENTS = list(get_args(FinalEvent))
-LANE_WIDTHS = (64, 16, 8)
-"""Deliveries in flight for one account, one of its hosts, and one path there. A slow receiver fills only its own."""
-IDLE = "(sending_until IS NULL OR sending_until < now())"
-SHOWN = "id, type, status, created_at, due_at AS next_try_at, tries"
+FINAL_EVENTS = get_args(FinalEvent)
+MOST_TRIES_LOGGED = 100
+
+DELIVERY_COLUMNS = (
+    deliveries.c.id,
+    deliveries.c.type,
+    deliveries.c.status,
+    deliveries.c.created_at,
+    deliveries.c.due_at.label("next_try_at"),
+    deliveries.c.tries,
+)
+FORGET = ByIndex("""
+DELETE FROM deliveries WHERE id = ANY(ARRAY(
+    SELECT id FROM deliveries WHERE job_id IS NULL AND batch_id IS NULL AND status <> 'pending'
+    ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED))""")
 
 
 def enqueue(tx: Tx, job: Row, event: str) -> None:
-    """Call this with the job's row locked, after the change."""
-    if (webhook := job["request"]["webhook"]) is None:
+    """Record a job's event, if its webhook asks for it. Call this with the job's row locked, after the change."""
+    webhook = job["request"]["webhook"]
+    if webhook is None:
         return
-    if event in ("job.progress", *FINAL_EVENTS):
-        tx.run(f"DELETE FROM deliveries WHERE job_id = %(id)s AND type = 'job.progress' AND {IDLE}", id=job["id"])
+    if "job.progress" in webhook["events"] and event in ("job.progress", *FINAL_EVENTS):
+        _drop_progress(tx, job["id"])
     if event in webhook["events"]:
-        add(tx, job["account_id"], job["id"], event, webhook["url"], records.get(tx, job["account_id"], job["id"]))
+        snapshot = snapshots.take(tx, job["account_id"], job["id"])
+        _add(tx, job["account_id"], webhook["url"], type=event, subject=job["id"], job_id=job["id"], record=snapshot)
 
 
-def add(tx: Tx, account_id: int, subject: str, event: str, url: str, record: object) -> None:
-    """The subject is a job or a batch."""
+def enqueue_batch_finished(tx: Tx, account_id: int, url: str, summary: BatchSummary) -> None:
+    batch_id = select(batch_webhooks.c.batch_id).where(batch_webhooks.c.batch_id == summary.id).scalar_subquery()
+    _add(tx, account_id, url, type="batch.finished", subject=summary.id, batch_id=batch_id, record=summary)
+
+
+def _drop_progress(tx: Tx, job_id: str) -> None:
+    """Delete the progress event that a newer event supersedes, unless it is being sent."""
+    idle = or_(deliveries.c.sending_until.is_(None), deliveries.c.sending_until < func.now())
+    tx.run(delete(deliveries).where(deliveries.c.job_id == job_id, deliveries.c.type == "job.progress", idle))
+
+
+def _add(tx: Tx, account_id: int, url: str, **columns: object) -> None:
     parts = urlsplit(url)
-    tx.run(
-        """INSERT INTO deliveries (id, account_id, job_id, subject, type, url, lanes, record)
-           VALUES (%(id)s, %(account)s, %(job)s, %(subject)s, %(type)s, %(url)s, %(lanes)s, %(record)s)""",
-        id=new_id("msg"),
-        account=account_id,
-        job=subject if event.startswith("job.") else None,
-        subject=subject,
-        type=event,
-        url=url,
-        lanes=list(accumulate([str(account_id), f" {parts.hostname}:{parts.port}", parts.path or "/"])),
-        record=as_json(record),
-    )
-
-
-def take(tx: Tx, seconds: float, full_lanes: Collection[str]) -> Row | None:
-    """Reserve the next delivery that is due. A job's events go one at a time, so they leave in order."""
-    return tx.first(
-        f"""UPDATE deliveries SET sending_until = now() + make_interval(secs => %(seconds)s) WHERE id = (
-                SELECT id FROM deliveries d WHERE status = 'pending' AND due_at <= now() AND {IDLE}
-                AND NOT lanes && %(full)s::text[]
-                AND NOT EXISTS (SELECT FROM deliveries e WHERE e.subject = d.subject AND e.status = 'pending'
-                                AND (e.sending_until >= now() OR (e.created_at < d.created_at AND e.failures = 0)))
-                ORDER BY due_at LIMIT 1 FOR UPDATE SKIP LOCKED)
-            RETURNING *, extract(epoch FROM now() - trying_since)::float AS age,
-                      (SELECT link_secret FROM accounts WHERE id = account_id)""",
-        seconds=seconds,
-        full=list(full_lanes),
-    )
+    host = f"{account_id} {parts.hostname}:{parts.port}"
+    receiver = [str(account_id), host, host + (parts.path or "/")]
+    tx.run(insert(deliveries).values(id=new_id("msg"), account_id=account_id, url=url, lanes=receiver, **columns))
 
 
 def settle(tx: Tx, delivery_id: str, tried: DeliveryTry, retry_in: float | None) -> None:
+    """Record a try. With no `retry_in`, a failure is the last."""
+    status = "delivered"
+    due_at = None
+    if tried.error and retry_in is None:
+        status = "failed"
+    elif retry_in is not None:
+        status = "pending"
+        due_at = func.now() + timedelta(seconds=retry_in)
     tx.run(
-        """UPDATE deliveries SET status = %(status)s, due_at = now() + make_interval(secs => %(retry_in)s),
-               sending_until = NULL, failures = failures + %(failed)s::int,
-               tries = (CASE WHEN jsonb_array_length(tries) < 100 THEN tries ELSE tries - 0 END) || %(tried)s::jsonb
-           WHERE id = %(id)s AND status = 'pending'""",
-        id=delivery_id,
-        status="delivered" if tried.error is None else "failed" if retry_in is None else "pending",
-        failed=tried.error is not None,
-        retry_in=retry_in,
-        tried=as_json([tried]),
+        update(deliveries)
+        .where(deliveries.c.id == delivery_id, deliveries.c.status == "pending")
+        .values(
+            status=status,
+            due_at=due_at,
+            sending_until=None,
+            failures=deliveries.c.failures + (1 if tried.error else 0),
+            tries=_tries_with(tried),
+        )
     )
 
 
-def log_of(tx: Tx, job_id: str) -> list[Delivery]:
-    rows = tx.all(f"SELECT {SHOWN} FROM deliveries WHERE job_id = %(job)s ORDER BY created_at", job=job_id)
-    return [Delivery(**row) for row in rows]
+def _tries_with(tried: DeliveryTry) -> ColumnElement[object]:
+    tries = deliveries.c.tries
+    without_oldest = tries.op("-", return_type=JSONB)(0)
+    kept = case((func.jsonb_array_length(tries) < MOST_TRIES_LOGGED, tries), else_=without_oldest)
+    return kept.op("||")(literal([tried], JSONB))
+
+
+def page_of(tx: Tx, subject: str, after: Delivery | None, limit: int) -> list[Delivery]:
+    """A job's or a batch's deliveries, oldest first."""
+    order = (deliveries.c.created_at, deliveries.c.id)
+    statement = select(*DELIVERY_COLUMNS).where(deliveries.c.subject == subject).order_by(*order).limit(limit)
+    if after:
+        statement = statement.where(tuple_(*order) > (after.created_at, after.id))
+    return tx.all(Delivery, statement)
+
+
+def latest_of(tx: Tx, subject: str, limit: int) -> list[Delivery]:
+    """The last few of them, oldest first."""
+    statement = select(*DELIVERY_COLUMNS).where(deliveries.c.subject == subject)
+    newest_first = tx.all(Delivery, statement.order_by(deliveries.c.created_at.desc()).limit(limit))
+    return newest_first[::-1]
 
 
 def redeliver(tx: Tx, account_id: int, delivery_id: str) -> Delivery:
-    """Progress is never sent again: it might follow the final event."""
-    row = tx.first(
-        f"""UPDATE deliveries SET status = 'pending', due_at = now(), trying_since = now(), failures = 0
-            WHERE id = %(id)s AND account_id = %(account)s AND type <> 'job.progress' RETURNING {SHOWN}""",
-        id=delivery_id,
-        account=account_id,
+    """Make a delivery due again. Progress is never sent again: it might follow the final event."""
+    delivery = tx.first(
+        Delivery,
+        update(deliveries)
+        .where(deliveries.c.id == delivery_id, deliveries.c.account_id == account_id)
+        .where(deliveries.c.type != "job.progress")
+        .values(status="pending", due_at=func.now(), trying_since=func.now(), failures=0)
+        .returning(*DELIVERY_COLUMNS),
     )
-    if row is None:
+    if delivery is None:
         raise NotFound("There is no such delivery to repeat.")
-    return Delivery(**row)
+    return delivery
 
 
 def tidy(tx: Tx) -> None:
-    """Forget what was sent for batches, and for jobs that have been deleted."""
-    tx.run("DELETE FROM deliveries WHERE job_id IS NULL AND status <> 'pending'")
+    """Forget what was sent for jobs and batches that have been deleted."""
+    tx.run(FORGET)
+    snapshots.forget_unused(tx)

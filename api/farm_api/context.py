@@ -1,6 +1,6 @@
 """What a route can reach: the process's services, and the account that is calling."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 from urllib.parse import urlsplit
@@ -12,6 +12,7 @@ from farm.server.accounts.keys import Caller
 from farm.server.jobs import artifacts
 from farm.server.jobs.submit import Intake
 from farm.server.services import Services
+from farm.server.storage import objects
 from farm.spec.errors import NotFound
 from farm_api import slots
 from farm_api.reader import Reader
@@ -46,14 +47,14 @@ def reply(value: object, status: int = 200) -> Response:
     return Response(to_json(value), status, content_type="application/json")
 
 
-def read_published(job_id: str, role: artifacts.Role, index: int) -> tuple[int, Iterator[bytes]]:
+def read_published(job_id: str, role: artifacts.Role, index: int) -> tuple[int, Iterable[bytes]]:
     """The length and the bytes of one of a job's files."""
     slots.take(slots.DOWNLOADS)
     with farm().db.read() as tx:
         found = artifacts.of(tx, job_id, [role], index)
     if not found:
         raise NotFound("The job has no such file.")
-    return farm().bucket.read(found[0].key)
+    return objects.read(farm().db, farm().bucket, found[0].key)
 
 
 def published(job_id: str, role: artifacts.Role, index: int, content_type: str) -> Response:

@@ -1,6 +1,5 @@
 """Ending the caller's jobs, and telling the workers and the keeper."""
 
-from farm.server.bus import WEBHOOK_QUEUE
 from farm.server.jobs import removal, transitions
 from farm_api.context import caller, farm
 
@@ -8,7 +7,7 @@ from farm_api.context import caller, farm
 def announce_cancel(*, was_running: bool) -> None:
     if was_running:
         farm().bus.recheck_leases()
-    farm().bus.wake(WEBHOOK_QUEUE)
+    farm().bus.webhooks_due()
 
 
 def cancel(job_id: str) -> None:

@@ -3,7 +3,6 @@
 from flask import Response
 
 from farm.server.accounts import accounts
-from farm.server.bus import WEBHOOK_QUEUE
 from farm.server.db import Tx
 from farm.server.jobs import batches
 from farm.server.webhooks import outbox
@@ -68,5 +67,5 @@ def redeliver(path: ById) -> Response:
     """Send a webhook again, under the same webhook-id"""
     with farm().db.begin() as tx:
         delivery = outbox.redeliver(tx, caller().account_id, path.id)
-    farm().bus.wake(WEBHOOK_QUEUE)
+    farm().bus.webhooks_due()
     return reply(delivery, 202)

@@ -1,0 +1,82 @@
+"""FlashAttention-3 and FP8 run where the quality allows them, and stay close to plain diffusers."""
+
+from functools import partial
+from importlib import import_module
+
+import pytest
+import torch
+
+from tests.support import gpu, tiny
+from tests.support.distance import distance
+
+JOB = {
+    "prompt": "red",
+    "seed": 1,
+    "width": 512,
+    "height": 512,
+    "num_frames": 33,  # 9,216 tokens, which is enough for attention in FP8
+    "num_inference_steps": 3,
+    "guidance_scale": 1.0,
+}
+FP8 = torch.float8_e4m3fn
+LOSSLESS_TOLERANCE = 0.01
+FP8_TOLERANCE = 0.06
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("FlashAttention-3 needs a Hopper GPU")
+    return tiny.saved(partial(gpu.wide_wan, layers=2), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def engine(folder, tmp_path_factory):
+    with gpu.gpu_engine(folder, tmp_path_factory.mktemp("work"), compile="auto", dtype="bfloat16") as running:
+        yield running
+        assert running.notes() == []
+
+
+@pytest.fixture(scope="module")
+def wanted(folder):
+    return gpu.plain_latents(gpu.load_plain(folder, torch.bfloat16), **JOB)
+
+
+@pytest.fixture
+def flash_dtypes(engine, spy):
+    """The engine comes first, so that its own check of the kernel isn't counted."""
+    return spy(import_module("fa3_fwd_interface"), "flash_attn_func", lambda query, *rest: query.dtype)
+
+
+@pytest.fixture
+def fp8_products(spy):
+    return spy(torch, "_scaled_mm", lambda inputs, weight, *rest: (inputs.dtype, weight.dtype))
+
+
+def test_the_tolerances_would_show_an_attention_kernel_that_is_wrong(folder, wanted):
+    pipeline = gpu.load_plain(folder, torch.bfloat16)
+    for block in pipeline.transformer.blocks:
+        block.attn1.norm_q.weight.data /= 2
+    assert distance(gpu.plain_latents(pipeline, **JOB), wanted) > FP8_TOLERANCE
+
+
+def test_lossless_uses_flash_attention_3_and_no_fp8(engine, wanted, flash_dtypes, fp8_products):
+    assert distance(gpu.latents(engine, **JOB), wanted) < LOSSLESS_TOLERANCE
+    assert set(flash_dtypes) == {torch.bfloat16}
+    assert fp8_products == []
+
+
+def test_fast_uses_fp8_for_linear_layers_and_for_attention(engine, wanted, flash_dtypes, fp8_products):
+    found = gpu.latents(engine, **JOB, quality="fast", compute_share=1)
+    assert distance(found, wanted) < FP8_TOLERANCE
+    assert set(flash_dtypes) == {FP8}
+    assert set(fp8_products) == {(FP8, FP8)}
+
+
+def test_exact_uses_neither_even_after_a_fast_job(engine, wanted, flash_dtypes, fp8_products):
+    gpu.latents(engine, **JOB, quality="fast", compute_share=1)
+    flash_dtypes.clear()
+    fp8_products.clear()
+    assert torch.equal(gpu.latents(engine, **JOB, quality="exact"), wanted)
+    assert flash_dtypes == []
+    assert fp8_products == []

@@ -1,0 +1,47 @@
+"""The VAE decodes in half precision, unless the job is `exact` or half precision overflows."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKL, AutoencoderKLWan
+
+from farm.models.presets import DEMO_FOLDER
+from tests.support import gpu, tiny
+from tests.support.clips import DEMO_CALL
+
+CLIP = DEMO_CALL | {"prompt": "a red circle moving left", "seed": 1}
+PICTURE = {"prompt": "red", "seed": 1, "width": 64, "height": 64, "num_inference_steps": 2}
+
+
+def precision(vae, latents, *rest):
+    return vae.dtype, latents.dtype
+
+
+def overflowing_stable_diffusion():
+    """Its decoder's first layer passes float16's largest number. The norms after it bring the values back."""
+    pipeline = tiny.stable_diffusion()
+    pipeline.vae.decoder.conv_in.weight.data *= 1e5
+    return pipeline
+
+
+@pytest.mark.parametrize(
+    ("quality", "dtype", "most_levels_off"), [("lossless", torch.float16, 4), ("exact", torch.float32, 0)]
+)
+def test_frames_are_decoded_in_the_precision_that_the_quality_allows(tmp_path, spy, quality, dtype, most_levels_off):
+    wanted = gpu.plain_frames(gpu.load_plain(DEMO_FOLDER), **CLIP)
+    with gpu.gpu_engine(DEMO_FOLDER, tmp_path) as engine:
+        decodes = spy(AutoencoderKLWan, "decode", precision)
+        assert np.abs(engine.render(**CLIP, quality=quality) - wanted).max() <= most_levels_off
+        assert decodes == [(dtype, dtype)]
+        assert engine.notes() == []
+
+
+def test_a_vae_that_overflows_in_half_precision_decodes_in_its_own(tmp_path, spy):
+    folder = tiny.saved(overflowing_stable_diffusion, tmp_path / "model")
+    wanted = gpu.plain_frames(gpu.load_plain(folder), **PICTURE)
+    decodes = spy(AutoencoderKL, "decode", precision)
+    with gpu.gpu_engine(folder, tmp_path / "work") as engine:
+        assert np.abs(engine.render(**PICTURE) - wanted).max() <= 1
+        assert (torch.float16, torch.float16) in decodes
+        assert decodes[-1] == (torch.float32, torch.float32)
+        assert any("overflowed" in note for note in engine.notes())

@@ -58,6 +58,8 @@ class Settings(DatabaseSettings):
     lease_seconds: float = Field(15, ge=1)
     journal_seconds: float = Field(5, gt=0)
     hang_seconds: float = Field(600, gt=0)
+    turn_seconds: float = Field(10, gt=0)
+    model_wait_seconds: float = Field(86400, ge=0)
     max_batch: int = Field(16, ge=1)
     compile: Literal["auto", "on", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -1,4 +1,4 @@
-"""Fair turns, and why a job waits."""
+"""Whose turn it is on each worker, and when each timing was last seen."""
 
 from alembic import op
 
@@ -6,7 +6,8 @@ revision = "0006"
 down_revision = "0005"
 
 CHANGES = """
-SELECT;
+ALTER TABLE workers ADD turn_account bigint, ADD turn_tier int, ADD turn_seconds float;
+ALTER TABLE timings ADD observed_at timestamptz NOT NULL DEFAULT now();
 """
 
 

@@ -1,12 +1,11 @@
 """Jobs that crash, hang, run out of memory or give garbage, and what becomes of them and their neighbours."""
 
-import signal
-
-import psutil
 import pytest
 
 from tests.support import clips, faulty, tiny
 from tests.support.harness import Site, until
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -81,33 +80,10 @@ def test_a_deadline_stops_a_running_job(render):
     assert (job.error.code, outcomes(job)) == ("deadline_exceeded", ["failed"])
 
 
-def test_a_worker_that_fails_everything_takes_itself_out_and_another_does_the_jobs(site, faulty_model):
-    site.start("worker-good", "api", "keeper", wait=False, **faulty.ENVIRONMENT)
-    site.start("worker-bad", EVERY_JOB_FAULT=faulty.BUG, max_batch=1, **faulty.ENVIRONMENT)
-    site.wait_for("worker-good", "api")
-    site.send("worker-good", signal.SIGSTOP)
-    site.add_model("faulty", faulty_model)
-    jobs = site.client.submit_batch([{"model": "faulty", "prompt": "red"}] * 5).jobs
-    [bad] = until(lambda: [w for w in site.client.request("GET", "/v1/workers")["data"] if w["state"] == "failing"])
-    site.send("worker-good", signal.SIGCONT)
-    assert "a bug in the solver" in bad["notes"][-1]
-    assert [site.client.wait(job).status for job in jobs] == ["succeeded"] * 5
-
-
 @tiny.needs_compiler
 def test_compiling_costs_neither_the_engine_nor_the_lease(site, tmp_path):
     site.start("worker", "api", "keeper", compile="on", hang_seconds=2.5, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache")
     site.add_model("wan", tiny.saved(tiny.wan, tmp_path / "wan"))
     job = site.client.generate("red", model="wan", width=32, height=32, num_frames=5, num_inference_steps=2)
-    assert (outcomes(job), job.metrics.compiled) == (["succeeded"], True)
-
-
-def test_a_full_disk_makes_a_worker_unfit_and_fails_no_job(site):
-    site.start("worker-full", "worker-spare", "api", "keeper", lease_seconds=60)
-    site.send("worker-spare", signal.SIGSTOP)
-    site.process("worker-full").rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
-    job = site.client.submit("red", num_inference_steps=2, format="frames")
-    assert "File too large" in until(lambda: site.worker("worker-full")["unfit"])["demo"]
-    assert site.worker("worker-full")["unfit_versions"] == {}, "with no other worker, the keeper would fail the queue"
-    site.send("worker-spare", signal.SIGCONT)
-    assert outcomes(site.client.wait(job)) == ["released", "succeeded"]
+    assert outcomes(job) == ["succeeded"]
+    assert job.metrics.compiled

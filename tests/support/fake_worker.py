@@ -15,14 +15,17 @@ from farm.server.storage.bucket import Bucket
 from farm.spec.admin import AccountLimits
 from farm.spec.job import Metrics
 from farm.spec.request import JobRequest
-from farm_worker.supervisor.dispatch import turn
+from farm_worker.supervisor.scheduler.fair_share import FairShare
+from farm_worker.supervisor.scheduler.policy import in_order
 
 FACTS = {"content_type": "video/mp4", "bytes": 4, "sha256": "0" * 64, "width": 128, "height": 128}
+WORKER_ID = "fake-worker"
 
 
 class FakeWorker:
     def __init__(self, site):
-        self.db, self.bucket = site.db, Bucket(site.settings)
+        self.db = site.db
+        self.bucket = Bucket(site.settings)
         self.caller = self.do(keys.authenticate, site.key)
 
     def do(self, change, *args, **kwargs):
@@ -36,15 +39,18 @@ class FakeWorker:
     def claim(self, lease_seconds=60, model="demo", gpu_mb=0):
         """The model's job whose turn it is."""
         with self.db.begin() as tx:
-            for lane in sorted((lane for lane in lanes.open_to(tx, gpu_mb) if lane.model == model), key=turn):
-                return claim.take(tx, claim.Claimant("clerk", gpu_mb, lease_seconds), lane)[0].lease
+            of_model = [lane for lane in lanes.open_to(tx, gpu_mb) if lane.model == model]
+            for lane in in_order(of_model, FairShare(turn_seconds=10)):
+                return claim.take(tx, claim.Claimant(WORKER_ID, gpu_mb, lease_seconds), lane)[0].lease
         return None
 
     def account(self, name, **limits):
-        """A clerk that submits for another account."""
-        other, issued = copy.copy(self), self.do(keys.issue, name, False)
+        """A fake worker that submits for another account."""
+        other = copy.copy(self)
+        issued = self.do(keys.issue, name, admin=False)
         self.do(accounts.set_limits, name, AccountLimits(**limits))
-        other.caller, other.key = self.do(keys.authenticate, issued.key), issued.key
+        other.caller = self.do(keys.authenticate, issued.key)
+        other.key = issued.key
         return other
 
     def upload(self, lease, role, part=0, facts=FACTS):

@@ -1,12 +1,13 @@
 """Decides whose fault an error is. Every boundary of the worker asks here, in the supervisor and in the engine.
 
-Whose           Ending          What follows
-the job's       failed          It fails at once.
-the job's,      errored,        It is tried again a few times, more sparingly if memory ran out. If such endings
-most likely     crashed,        come in a row, the worker renders something of its own to learn whether the
-                out_of_memory   fault is really its own.
-the worker's    unfit           The job goes back to the queue, and fails only if that goes on for about an hour.
-nobody's        postponed       A service is away. The job goes back at no cost, and its `waiting` says why.
+Ending                            Whose fault       What follows
+failed                            The job's         It fails at once.
+errored, crashed, out_of_memory   Likely the job's  It gets a few more tries. The worker checks itself by a
+                                                    render of its own (health/self_test.py).
+unfit                             The worker's      The job goes back to the queue. The worker takes no more
+postponed                         A service's       until its disk and the bucket work (health/machine.py).
+
+farm/server/jobs/retry_policy.py says how many tries each ending leaves a job.
 """
 
 import errno
@@ -21,7 +22,7 @@ from farm_worker.protocol import Ending
 
 UNFIT = "worker_unfit"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-MACHINE_FAULTS = (*DISK_FULL, errno.EROFS, errno.EIO, errno.EACCES, errno.EMFILE, errno.ENFILE)
+MACHINE_FAULTS = (*DISK_FULL, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES, errno.EMFILE, errno.ENFILE)
 JOBS_SHARE_OF_DISK = 0.5
 """A job whose own files take more of the scratch disk than this is what filled it."""
 
@@ -66,8 +67,6 @@ def _judge_own_error(error: FarmError) -> Verdict:
 
 
 def _outgrew_the_disk(error: OSError, workspace: Path) -> bool:
-    if error.errno == errno.EFBIG:
-        return True
     if error.errno not in DISK_FULL or not workspace.is_dir():
         return False
     used = sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file())

@@ -292,6 +292,7 @@ timings = Table(
     primary("shape", Text),
     required("latest", ARRAY(Double)),
     required("rate", Double),  # the median of the latest
+    required("observed_at", TIME, default="now()"),
 )
 
 # The fleet
@@ -316,6 +317,10 @@ workers = Table(
     required("jobs", JSONB, default="'[]'"),
     required("profiling", Boolean, default="false"),
     optional("busy_seconds", Double),  # until it should be free
+    # Who has its GPU, if they would give it up to another account
+    optional("turn_account", BigInteger),
+    optional("turn_tier", Integer),
+    optional("turn_seconds", Double),
 )
 
 # What admins have told workers to do.

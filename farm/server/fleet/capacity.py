@@ -4,33 +4,45 @@ from dataclasses import dataclass
 
 from farm.server.fleet.workers import LIVE, TAKING
 
-_TAKES = f"{TAKING} AND NOT w.declined ? m.name AND NOT w.unfit ? m.name"
+_WILLING = "NOT w.declined ? m.name"
+_TAKES = f"{TAKING} AND {_WILLING} AND NOT w.unfit ? m.name"
 CAPACITY = f"""
 SELECT m.name AS model, m.paused, s.* FROM models m, LATERAL (
-    SELECT count(*) AS live, count(*) FILTER (WHERE NOT w.declined ? m.name) AS willing,
-           count(*) FILTER (WHERE {_TAKES}) AS workers, max(gpu_memory_mb) FILTER (WHERE {_TAKES}) AS most_mb,
+    SELECT count(*) AS live,
+           count(*) FILTER (WHERE {_WILLING}) AS willing,
+           count(*) FILTER (WHERE {_TAKES}) AS workers,
+           max(gpu_memory_mb) FILTER (WHERE {_TAKES}) AS most_mb,
            min(busy_seconds) FILTER (WHERE {_TAKES}) AS free_in,
            count(*) FILTER (WHERE state = 'loading' AND w.model = m.name) AS loading,
            count(*) FILTER (WHERE w.jobs <> '[]' AND w.model = m.name) AS busy,
-           min(w.declined->>m.name) AS declined, min(w.unfit->>m.name) AS unfit
+           min(w.declined->>m.name) AS declined,
+           min(w.unfit->>m.name) AS unfit,
+           min(w.notes->>-1) FILTER (WHERE state = 'failing' AND {_WILLING}) AS failing
     FROM workers w WHERE {LIVE}) s"""
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The live workers, as one model's jobs see them."""
+
     model: str
     paused: bool
     live: int
     willing: int
+    """Those that don't decline the model."""
     workers: int
+    """Those that would take one of its jobs now."""
     most_mb: int | None
     free_in: float | None
     loading: int
     busy: int
     declined: str | None
+    """One worker's reason, as are `unfit` and `failing`."""
     unfit: str | None
+    failing: str | None
 
     def obstacle(self, needs_mb: int = 0) -> str | None:
+        """Why the model's jobs can't start. A `needs_mb` of 1 stands for any GPU."""
         if self.paused:
             return f"An admin has paused {self.model}."
         if not self.live:
@@ -38,7 +50,9 @@ class Capacity:
         if not self.willing:
             return f"No worker takes {self.model}. {self.declined}"
         if not self.workers:
-            return f"No worker can take {self.model} now. {self.unfit or 'They are drained, asleep or resting.'}"
+            reason = self.unfit or self.failing or "They are drained or asleep."
+            return f"No worker can take {self.model} now. {reason}"
         if needs_mb > (self.most_mb or 0):
-            return f"It needs a GPU{f' of {needs_mb:,} MB or more' * (needs_mb > 1)}, and no worker has one."
+            gpu = f"a GPU of {needs_mb:,} MB or more" if needs_mb > 1 else "a GPU"
+            return f"It needs {gpu}, and no worker has one."
         return None

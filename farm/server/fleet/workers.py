@@ -1,17 +1,55 @@
 """What each worker last said of itself."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal
 
-from farm.server.db import Tx, as_json
+from sqlalchemy import ColumnElement, Interval, and_, bindparam, delete, exists, func, select, text, update
+from sqlalchemy.dialects.postgresql import insert
+
+from farm.server.db import Tx
+from farm.server.db.schema import models, workers
 from farm.spec.admin import Worker
 from farm.spec.errors import NotFound
 
+# As SQL, for the tuned statements too. `w` is the workers table.
 LIVE = "(w.alive_until > now() AND w.state <> 'stopped')"
 TAKING = "w.state IN ('starting', 'idle', 'loading', 'rendering')"
-REPORTED = [*Worker.model_fields, "unfit_versions", "busy_seconds", "alive_until"]
+w = workers.alias("w")
+
+_NEW_REPORT = insert(workers).values(alive_until=func.now() + bindparam("lease", type_=Interval))
+REPORT = _NEW_REPORT.on_conflict_do_update(
+    index_elements=[workers.c.id],
+    set_={column.name: column for column in _NEW_REPORT.excluded if column.name != "id"},
+)
+RIVALS = f"""
+SELECT * FROM (
+    SELECT count(*) FILTER (WHERE NOT coming) AS warm,
+           count(*) FILTER (WHERE state = 'idle') AS idle,
+           count(*) FILTER (WHERE coming) AS loading,
+           min(busy_seconds) FILTER (WHERE NOT coming) AS free_in
+    FROM workers w, LATERAL (SELECT state = 'loading' AND model = %(model)s AS coming) c
+    WHERE {LIVE} AND {TAKING} AND id <> %(id)s AND NOT unfit ? %(model)s
+      AND (coming OR models->%(model)s->>'place' = 'device')
+) others, (
+    SELECT coalesce(sum(queued), 0)::bigint AS queued,
+           sum(work) / nullif(sum(queued), 0)::float
+               * (SELECT rate FROM timings WHERE (model, shape) = (%(model)s, '')) AS job_seconds
+    FROM tallies WHERE model = %(model)s AND priority >= %(priority)s
+) waiting"""
 
 Gpus = Literal["none", "away", "live"]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Who has a worker's GPU, if they would give it up to another account."""
+
+    account_id: int
+    tier: int
+    seconds: float
+    """FARM_TURN_SECONDS."""
 
 
 @dataclass(frozen=True)
@@ -27,100 +65,118 @@ class Rivals:
     job_seconds: float | None
 
 
+@dataclass(frozen=True)
+class Unservable:
+    model: str
+    cause: str
+
+
 def report(
-    tx: Tx, worker: Worker, unfit_versions: dict[str, int], lease_seconds: float, busy_seconds: float | None = None
+    tx: Tx,
+    worker: Worker,
+    hopeless_versions: Mapping[str, int],
+    lease_seconds: float,
+    busy_seconds: float | None = None,
+    turn: Turn | None = None,
 ) -> None:
-    """`unfit_versions` are those that it failed to load. Adding a model again gives it a new chance at once."""
+    """Write a worker's row. `hopeless_versions` are the models that it has given up on loading."""
     tx.run(
-        f"""INSERT INTO workers SELECT * FROM jsonb_populate_record(NULL::workers,
-                %(row)s::jsonb || jsonb_build_object('alive_until', now() + make_interval(secs => %(lease)s)))
-            ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in REPORTED[1:])}""",
-        row=as_json(worker.model_dump() | {"unfit_versions": unfit_versions, "busy_seconds": busy_seconds}),
-        lease=lease_seconds,
+        REPORT,
+        **worker.model_dump(),
+        unfit_versions=dict(hopeless_versions),
+        lease=timedelta(seconds=lease_seconds),
+        busy_seconds=busy_seconds,
+        turn_account=turn.account_id if turn else None,
+        turn_tier=turn.tier if turn else None,
+        turn_seconds=turn.seconds if turn else None,
     )
+
+
+def announce_load(tx: Tx, worker_id: str, model: str) -> None:
+    """In the transaction that decides it, so that the next worker to decide counts this one."""
+    tx.run(update(workers).where(workers.c.id == worker_id).values(state="loading", model=model))
 
 
 def live(tx: Tx) -> list[Worker]:
-    return [Worker(**row) for row in tx.all(f"SELECT * FROM workers w WHERE {LIVE} ORDER BY id")]
+    return tx.all(Worker, select(w).where(text(LIVE)).order_by(w.c.id))
 
 
-def states(tx: Tx) -> dict[str, int]:
-    return {
-        row["state"]: row["n"] for row in tx.all(f"SELECT state, count(*) AS n FROM workers w WHERE {LIVE} GROUP BY 1")
-    }
-
-
-def get(tx: Tx, worker: str) -> Worker:
-    if row := tx.first(f"SELECT * FROM workers w WHERE {LIVE} AND id = %(id)s", id=worker):
-        return Worker(**row)
+def get(tx: Tx, worker_id: str) -> Worker:
+    if worker := tx.first(Worker, select(w).where(text(LIVE), w.c.id == worker_id)):
+        return worker
     raise NotFound("There is no such worker running. `farm workers list` shows those that are.")
 
 
-def rivals(tx: Tx, worker: str, model: str, priority: int) -> Rivals:
+def states(tx: Tx) -> dict[str, int]:
+    """How many live workers are in each state."""
+    counts = select(w.c.state, func.count().label("workers")).where(text(LIVE)).group_by(w.c.state)
+    return {row["state"]: row["workers"] for row in tx.all(dict, counts)}
+
+
+def taking(tx: Tx) -> int:
+    """How many workers are taking jobs."""
+    return tx.one(int, select(func.count()).select_from(w).where(text(LIVE), text(TAKING)))
+
+
+def other_takers(tx: Tx, worker_id: str, model: str, *, idle: bool = False) -> bool:
+    """Whether another worker would take a job of the model; with `idle`, one that has nothing to do."""
+    state = w.c.state == "idle" if idle else text(TAKING)
+    return tx.one(bool, select(exists().where(_could_serve(model), state, w.c.id != worker_id)))
+
+
+def rivals(tx: Tx, worker_id: str, model: str, priority: int) -> Rivals:
     """Only jobs of at least that priority are counted."""
-    row = tx.one(
-        f"""SELECT * FROM (
-                SELECT count(*) FILTER (WHERE NOT coming) AS warm, count(*) FILTER (WHERE state = 'idle') AS idle,
-                       count(*) FILTER (WHERE coming) AS loading, min(busy_seconds) FILTER (WHERE NOT coming) AS free_in
-                FROM workers w, LATERAL (SELECT state = 'loading' AND model = %(model)s AS coming) c
-                WHERE {LIVE} AND {TAKING} AND id <> %(id)s AND NOT unfit ? %(model)s
-                  AND (coming OR models->%(model)s->>'place' = 'device')) others, (
-                SELECT coalesce(sum(queued), 0)::bigint AS queued, sum(work) / nullif(sum(queued), 0)::float
-                       * (SELECT rate FROM timings WHERE (model, shape) = (%(model)s, '')) AS job_seconds
-                FROM tallies WHERE model = %(model)s AND priority >= %(priority)s) waiting""",
-        id=worker,
-        model=model,
-        priority=priority,
-    )
-    return Rivals(**row)
-
-
-def announce_load(tx: Tx, worker: str, model: str) -> None:
-    """In the transaction that decides it, so that the next worker to decide counts this one."""
-    tx.run("UPDATE workers SET state = 'loading', model = %(model)s WHERE id = %(id)s", id=worker, model=model)
+    return tx.one(Rivals, RIVALS, id=worker_id, model=model, priority=priority)
 
 
 def largest_gpu_mb(tx: Tx) -> int:
     """Among the live workers; or, for a fleet that has scaled to nothing, that of the last one seen."""
-    row = tx.one(
-        f"""SELECT coalesce((SELECT max(gpu_memory_mb) FROM workers w WHERE {LIVE} AND device IS NOT NULL),
-                            (SELECT gpu_memory_mb FROM workers WHERE device IS NOT NULL
-                             ORDER BY alive_until DESC LIMIT 1), 0) AS mb"""
-    )
-    return int(row["mb"])
+    has_started = w.c.device.is_not(None)
+    largest_live = select(func.max(w.c.gpu_memory_mb)).where(text(LIVE), has_started)
+    last_seen = select(w.c.gpu_memory_mb).where(has_started).order_by(w.c.alive_until.desc()).limit(1)
+    return tx.one(int, select(func.coalesce(largest_live.scalar_subquery(), last_seen.scalar_subquery(), 0)))
 
 
 def gpus(tx: Tx) -> Gpus:
-    found = tx.one(f"SELECT bool_or({LIVE}) AS live FROM workers w WHERE gpu_memory_mb > 0")["live"]
-    return "none" if found is None else "live" if found else "away"
+    """Whether the farm has a live GPU worker, has had one, or has had none."""
+    any_live = tx.first(bool, select(func.bool_or(text(LIVE))).where(w.c.gpu_memory_mb > 0))
+    if any_live is None:
+        return "none"
+    return "live" if any_live else "away"
 
 
-def outgrown(tx: Tx, worker: str, model: str) -> int | None:
-    """More GPU memory than that worker has, if a live worker that takes the model has as much."""
-    row = tx.first(
-        f"""SELECT mb FROM (SELECT (gpu_memory_mb * 1.1)::int + 1 AS mb FROM workers WHERE id = %(id)s) more
-            WHERE EXISTS (SELECT FROM workers w WHERE {LIVE} AND gpu_memory_mb >= mb
-                          AND NOT declined ? %(model)s AND NOT unfit ? %(model)s)""",
-        id=worker,
-        model=model,
+def larger_gpu_mb(tx: Tx, worker_id: str, model: str) -> int | None:
+    """A tenth more GPU memory than that worker has, if a live worker that could serve the model has as much."""
+    own_mb = tx.first(int, select(workers.c.gpu_memory_mb).where(workers.c.id == worker_id))
+    if own_mb is None:
+        return None
+    larger_mb = round(own_mb * 1.1) + 1
+    found = tx.one(bool, select(exists().where(_could_serve(model), w.c.gpu_memory_mb >= larger_mb)))
+    return larger_mb if found else None
+
+
+def unservable(tx: Tx) -> list[Unservable]:
+    """The models that every live worker that would take them has given up on, each with one worker's cause."""
+    willing = ~w.c.declined.has_key(models.c.name)
+    gave_up = w.c.unfit_versions[models.c.name].as_integer().is_not_distinct_from(models.c.version)
+    any_gave_up = exists().where(workers.c.unfit_versions.has_key(models.c.name))
+    statement = (
+        select(models.c.name.label("model"), func.min(w.c.unfit[models.c.name].astext).label("cause"))
+        .join_from(models, w, willing)
+        .where(text(LIVE), ~models.c.paused, any_gave_up)
+        .group_by(models.c.name)
+        .having(func.bool_and(gave_up))
     )
-    return row["mb"] if row else None
-
-
-def unservable(tx: Tx) -> dict[str, str]:
-    """The models that every live worker that would take them has failed to load, each with one worker's cause."""
-    rows = tx.all(
-        f"""SELECT m.name, min(w.unfit->>m.name) AS cause
-            FROM workers w JOIN models m ON (w.unfit_versions->>m.name)::int = m.version
-            WHERE {LIVE} AND w.unfit <> '{{}}' AND NOT w.declined ? m.name AND NOT m.paused GROUP BY m.name
-            HAVING count(*) = (SELECT count(*) FROM workers w WHERE {LIVE} AND NOT w.declined ? m.name)"""
-    )
-    return {row["name"]: row["cause"] for row in rows}
+    return tx.all(Unservable, statement)
 
 
 def forget_departed(tx: Tx) -> None:
     """The last GPU is remembered, so that CPU workers leave its models alone while the fleet is scaled down."""
-    tx.run(
-        """DELETE FROM workers WHERE alive_until < (SELECT max(alive_until) FROM workers) - interval '1 hour'
-           AND alive_until IS DISTINCT FROM (SELECT max(alive_until) FROM workers WHERE gpu_memory_mb > 0)"""
-    )
+    last_seen = select(func.max(w.c.alive_until))
+    long_gone = workers.c.alive_until < last_seen.scalar_subquery() - timedelta(hours=1)
+    last_gpu_seen = last_seen.where(w.c.gpu_memory_mb > 0).scalar_subquery()
+    tx.run(delete(workers).where(long_gone, workers.c.alive_until.is_distinct_from(last_gpu_seen)))
+
+
+def _could_serve(model: str) -> ColumnElement[bool]:
+    return and_(text(LIVE), ~w.c.declined.has_key(model), ~w.c.unfit.has_key(model))

@@ -14,7 +14,7 @@ The database itself refuses to leave a final state.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from farm.server.db import Row, Tx, as_json, planned_once
+from farm.server.db import ByIndex, Row, Tx, as_json, planned_once
 from farm.server.fleet import usage, workers
 from farm.server.jobs import artifacts, records, stages
 from farm.server.jobs.artifacts import Artifact
@@ -61,7 +61,7 @@ def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics,
     steps = steps or job["progress"].get("total_steps")
     artifacts.add(tx, job["id"], outputs)
     if job["attempt"] == 1:
-        timings.observe(tx, job, metrics.gpu_seconds)
+        timings.observe(tx, job["model"], job["shape"], job["work"], metrics.gpu_seconds)
     progress = Progress(fraction=1, step=steps or 0, total_steps=steps, eta_seconds=0)
     _finish(tx, [job | {"metrics": metrics.model_dump()}], "succeeded", progress=progress)
 
@@ -83,15 +83,19 @@ def set_back(tx: Tx, lease: Lease, setback: Setback, cause: Failure, *, shared: 
     before = RetryState(job["crashes"], job["losses"], MemoryMode(job["thrift"]))
     after = judge(before, setback, cause, advanced=job["checkpoint"] > attempt["checkpoint_before"], shared=shared)
     needs_mb = job["needs_mb"]
-    if after.failure and setback == "out_of_memory" and (more := workers.outgrown(tx, attempt["worker"], job["model"])):
-        after, needs_mb = replace(before, thrift=MemoryMode.ALONE), more
+    if (
+        after.failure
+        and setback == "out_of_memory"
+        and (more := workers.larger_gpu_mb(tx, attempt["worker"], job["model"]))
+    ):
+        after, needs_mb = replace(before, memory_mode=MemoryMode.ALONE), more
     if after.failure:
         _finish(tx, [job], "failed", after.failure)
         return
-    usage.charge(tx, job, _used(job), succeeded=False)
+    usage.charge(tx, job["account_id"], job["model"], _used(job), succeeded=False)
     tx.run(
         """UPDATE jobs SET status = 'queued', lease_until = NULL, crashes = %(crashes)s, losses = %(losses)s,
-                           thrift = %(thrift)s, not_before = now() + make_interval(secs => %(wait)s),
+                           thrift = %(memory_mode)s, not_before = now() + make_interval(secs => %(wait)s),
                            needs_mb = %(needs_mb)s, gpu_seconds = gpu_seconds + %(used)s,
                            progress = progress || '{"stage": "queued", "eta_seconds": null}'
            WHERE id = %(id)s""",
@@ -155,7 +159,8 @@ def advance_stages(tx: Tx) -> list[Row]:
 
 
 def _sweep(tx: Tx, condition: str, **values: object) -> list[Row]:
-    return tx.all(f"SELECT * FROM jobs WHERE {condition} LIMIT {SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED", **values)
+    statement = f"SELECT * FROM jobs WHERE {condition} LIMIT {SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED"
+    return tx.all(ByIndex(statement), **values)
 
 
 def _used(job: Row) -> float:
@@ -197,6 +202,6 @@ def _close(
         channel=records.CHANNEL,
     )
     for job in jobs:
-        usage.charge(tx, job, _used(job), status == "succeeded")
+        usage.charge(tx, job["account_id"], job["model"], _used(job), succeeded=status == "succeeded")
         outbox.enqueue(tx, job, f"job.{status}")
     return any(row["awaited"] for row in closed)

@@ -30,6 +30,8 @@ def run(services: Services) -> NoReturn:
     repeat(sweeps.retention, 2)
     repeat(sweeps.objects, 2)
     repeat(sweeps.invites, 5)
+    repeat(sweeps.statistics, 1)
+    repeat(sweeps.timings, 600)
     name = f"keeper-{socket.gethostname()}-{os.getpid()}"
     Consumer(services.bus, name, on_wake=courier.wake.set, on_recheck=courier.wake.set).listen(WEBHOOK_QUEUE)
     structlog.get_logger().info("ready")

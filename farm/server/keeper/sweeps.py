@@ -4,10 +4,10 @@ import time
 
 import structlog
 
-from farm.server.bus import WEBHOOK_QUEUE, model_queue
+from farm.server.db.statistics import analyze_grown_tables
 from farm.server.fleet import commands, invites, usage, workers
 from farm.server.jobs import batches, removal, transitions
-from farm.server.queue import queue_counts
+from farm.server.queue import queue_counts, timings
 from farm.server.services import Services
 from farm.server.storage import files, ledger
 from farm.server.webhooks import outbox
@@ -33,33 +33,32 @@ class Sweeps:
         self._services.show_alive()
         for job in expired:
             log.warning("lease_expired", job=job["id"], attempt=job["attempt"])
-            self._services.bus.wake(model_queue(job["model"]))
+            self._services.bus.job_queued(job["model"], job["id"])
         return len(expired) == transitions.SWEEP_ROWS
 
     def hopeless_jobs(self) -> bool:
         with self._services.db.begin() as tx:
             failed = transitions.fail_overdue(tx)
-            for model, cause in workers.unservable(tx).items():
-                failed += transitions.fail_unservable(tx, model, cause)
+            for unservable in workers.unservable(tx):
+                failed += transitions.fail_unservable(tx, unservable.model, unservable.cause)
         for job in failed:
             log.warning("job_given_up", job=job["id"])
         if failed:
             self._services.bus.recheck_leases()
-            self._services.bus.wake(WEBHOOK_QUEUE)
+            self._services.bus.webhooks_due()
         return len(failed) >= transitions.SWEEP_ROWS
 
     def stages(self) -> bool:
         with self._services.db.begin() as tx:
             moved = transitions.advance_stages(tx)
-        for model in {job["model"] for job in moved}:
-            self._services.bus.wake(model_queue(model))
+        self._services.bus.jobs_queued((job["model"], job["id"]) for job in moved)
         return bool(moved)
 
     def batches(self) -> bool:
         with self._services.db.begin() as tx:
             announced = batches.announce_finished(tx)
         if announced:
-            self._services.bus.wake(WEBHOOK_QUEUE)
+            self._services.bus.webhooks_due()
         return bool(announced)
 
     def counters(self) -> None:
@@ -74,6 +73,13 @@ class Sweeps:
             commands.tidy(tx)
             workers.forget_departed(tx)
             return removal.delete_expired(tx)
+
+    def timings(self) -> None:
+        with self._services.db.begin() as tx:
+            timings.forget_unused(tx)
+
+    def statistics(self) -> None:
+        analyze_grown_tables(self._services.db)
 
     def invites(self) -> None:
         invites.maintain(self._services)

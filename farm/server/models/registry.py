@@ -1,6 +1,7 @@
 """The models that a farm serves. Only admins give sources; everyone else gives names."""
 
 import re
+from dataclasses import dataclass
 
 from farm.models import presets
 from farm.server.db import Database, Tx, as_json
@@ -103,6 +104,19 @@ def _lock(tx: Tx, name: str) -> ModelConfig:
 
 def entries(tx: Tx) -> list[ModelConfig]:
     return [ModelConfig(**row) for row in tx.all("SELECT * FROM models WHERE NOT removed ORDER BY name")]
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """It changes whenever a model's config does."""
+
+    name: str
+    version: int
+    has_card: bool
+
+
+def stamps(tx: Tx) -> list[Stamp]:
+    return tx.all(Stamp, "SELECT name, version, card IS NOT NULL AS has_card FROM models ORDER BY name")
 
 
 def versions(tx: Tx) -> dict[str, int]:

@@ -4,83 +4,223 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from farm.server.db import Row, Tx, planned_once
+from farm.server.db import ByIndex, Tx, planned_once
+from farm.server.db.schema import READY
 from farm.server.fleet.capacity import CAPACITY, Capacity
-from farm.server.queue.lanes import READY, RUNNING, SERVED
+from farm.server.fleet.workers import LIVE, TAKING
+from farm.server.queue.lanes import RUNNING, SERVED
+from farm.server.queue.rank import Rank
 from farm.server.queue.timings import MODEL_RATE
 
 POSITION_LIMIT = 1000
 PRIORITY_STEP = 2**48
-"""More than any `seq`, so that one number gives a job's turn in its account."""
+"""More than any `seq`, so that one number gives a job's place in its account's order."""
+USUAL_TURN_SECONDS = 10
+"""For when no worker has said how long its turns are."""
 
-OUTLOOK = f"""
+OUTLOOK = ByIndex(f"""
 SELECT ARRAY(SELECT seq - priority * {PRIORITY_STEP} FROM jobs
-             WHERE {READY} AND account_id = %(account)s AND (-priority, seq) < (%(rank)s, %(seq)s)
-             ORDER BY -priority, seq LIMIT {POSITION_LIMIT}) AS own,
-       (SELECT json_agg(s) FROM ({CAPACITY} WHERE m.name = ANY({planned_once("models")})) s) AS supplies,
-       (SELECT max_running FROM accounts WHERE id = %(account)s AND max_running > 0
-        AND max_running <= {RUNNING.format(account="%(account)s")}) AS cap,
-       (SELECT json_agg(l) FROM (
+             WHERE {READY} AND account_id = %(account)s AND (-priority, seq) < (-%(priority)s::int, %(seq)s)
+             ORDER BY -priority, seq LIMIT {POSITION_LIMIT}) AS own_order,
+       (SELECT json_agg(c) FROM ({CAPACITY} WHERE m.name = ANY({planned_once("models")})) c) AS capacities,
+       a.max_priority AS ceiling,
+       CASE WHEN a.max_running > 0 AND a.max_running <= {RUNNING.format(account="a.id")}
+            THEN a.max_running END AS reached_cap,
+       turns.*,
+       (SELECT json_agg(b) FROM (
             SELECT account_id, priority, sum(queued) AS jobs,
+                   (SELECT max_priority FROM accounts WHERE id = t.account_id) AS ceiling,
                    coalesce({SERVED.format(account="t.account_id")}, 0) AS served_at,
                    coalesce(sum(work * rate) / nullif(sum(queued) FILTER (WHERE rate > 0), 0), 0) AS each_seconds
             FROM (SELECT account_id, priority, sum(queued) AS queued, sum(work) AS work,
                          {MODEL_RATE.format(model="y.model")} AS rate
-                  FROM tallies y WHERE priority >= -%(rank)s
+                  FROM tallies y WHERE priority >= least(%(priority)s::int, 0)
                   GROUP BY account_id, priority, model HAVING sum(queued) > 0) t
-            GROUP BY 1, 2) l) AS lines"""
+            GROUP BY 1, 2) b) AS backlogs
+FROM accounts a, (SELECT min(turn_tier) AS lowest_other_tier, max(turn_seconds) AS turn_seconds FROM workers w
+                  WHERE {LIVE} AND {TAKING} AND turn_account <> %(account)s) turns
+WHERE a.id = %(account)s""")
 
 
 @dataclass(frozen=True)
-class Line:
+class Outlook:
+    """The queue and the fleet, as one account's jobs see them."""
+
+    own_order: list[int]
+    capacities: list[dict[str, Any]]
+    ceiling: int
+    reached_cap: int | None
+    lowest_other_tier: int | None
+    """Of the other accounts' jobs that have a GPU and could give it up."""
+    turn_seconds: float | None
+    backlogs: list[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class Backlog:
     """One account's queued jobs of one priority."""
 
     account_id: int
     priority: int
+    ceiling: int
     jobs: int
     served_at: float
     each_seconds: float
 
-
-def annotate(tx: Tx, records: Sequence[Row]) -> None:
-    """Fill in the records of the jobs that are ready to run, at one statement for each account."""
-    ready = defaultdict(list)
-    for record in records:
-        if record["ready"]:
-            ready[record["account_id"]].append(record)
-    for account_id, own in ready.items():
-        _annotate(tx, account_id, own)
+    @property
+    def rank(self) -> Rank:
+        return Rank(self.account_id, self.priority, self.ceiling)
 
 
-def _annotate(tx: Tx, account_id: int, ready: Sequence[Row]) -> None:
-    rank, seq = max((-record["priority"], record["seq"]) for record in ready)
-    found = tx.one(OUTLOOK, account=account_id, rank=rank, seq=seq, models=list({record["model"] for record in ready}))
-    supplies = {supply["model"]: Capacity(**supply) for supply in found["supplies"]}
-    lines = sorted((Line(**line) for line in found["lines"] or []), key=lambda line: (line.served_at, line.account_id))
-    capped = found["cap"] and f"This account may run {found['cap']} at once."
+@dataclass(frozen=True)
+class QueuedJob:
+    """What a forecast needs to know of a job that waits for no other job."""
+
+    id: str
+    account_id: int
+    model: str
+    priority: int
+    seq: int
+    needs_mb: int
+    seconds_left: float | None
+    """GPU-seconds, if its model has been timed."""
+    due_in: float
+    """Seconds until it may be tried again."""
+    last_setback: str | None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    position: int
+    eta_seconds: float | None
+    waiting: str | None
+    loading: bool
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """The queued work that goes before a job ends."""
+
+    jobs: int
+    seconds: float
+
+
+def of(tx: Tx, jobs: Sequence[QueuedJob]) -> dict[str, Forecast]:
+    """Each job's forecast by its id, at one statement for each account."""
+    by_account = defaultdict(list)
+    for job in jobs:
+        by_account[job.account_id].append(job)
+    forecasts = {}
+    for account_id, own in by_account.items():
+        last = max(own, key=_order)
+        models = list({job.model for job in own})
+        outlook = tx.one(Outlook, OUTLOOK, account=account_id, priority=last.priority, seq=last.seq, models=models)
+        capacities = {found["model"]: Capacity(**found) for found in outlook.capacities}
+        backlogs = [Backlog(**found) for found in outlook.backlogs or []]
+        forecasts |= {job.id: _forecast(job, outlook, capacities[job.model], backlogs) for job in own}
+    return forecasts
+
+
+def annotate(tx: Tx, records: Sequence[dict[str, Any]]) -> None:
+    """Fill in the records of the jobs that are ready to run."""
+    ready = [record for record in records if record["ready"]]
+    jobs = [
+        QueuedJob(
+            **{name: record[name] for name in ("id", "account_id", "model", "priority", "seq", "needs_mb", "due_in")},
+            seconds_left=record["seconds"] and record["seconds"] * (1 - record["progress"].get("fraction", 0)),
+            last_setback=record["attempts"][-1]["cause"] if record["attempts"] else None,
+        )
+        for record in ready
+    ]
+    forecasts = of(tx, jobs)
     for record in ready:
-        # The job itself may have left the queue since its record was read.
-        ahead = bisect_left(found["own"], record["seq"] - record["priority"] * PRIORITY_STEP)
-        supply, position, seconds = supplies[record["model"]], POSITION_LIMIT, 0.0
-        if ahead < POSITION_LIMIT:
-            position, seconds = place(lines, account_id, record["priority"], ahead)
-        obstacle = supply.obstacle(record["needs_mb"])
-        record |= {"queue_position": position, "waiting": obstacle or capped, "loading": supply.loading > 0}
-        if record["seconds"] and position < POSITION_LIMIT and not obstacle:
-            own = record["seconds"] * (1 - record["progress"].get("fraction", 0))
-            eta = (supply.free_in or 0) + seconds / supply.workers * (position > supply.workers) + own
-            record["progress"] |= {"eta_seconds": round(eta, 1)}
+        found = forecasts[record["id"]]
+        record |= {"queue_position": found.position, "waiting": found.waiting, "loading": found.loading}
+        if found.eta_seconds is not None:
+            record["progress"] |= {"eta_seconds": found.eta_seconds}
 
 
-def place(lines: Sequence[Line], account_id: int, priority: int, own_ahead: int) -> tuple[int, float]:
-    """A job's position, and the GPU-seconds before it, if accounts take turns in the order of `lines`."""
-    higher = sum(line.jobs for line in lines if line.account_id == account_id and line.priority > priority)
-    rounds = max(0, own_ahead - higher)
-    jobs, seconds, before_us = 0, 0.0, True
-    for line in lines:
-        before_us &= line.account_id != account_id
-        if line.priority >= priority:
-            ahead = line.jobs if line.priority > priority else min(line.jobs, rounds + before_us)
-            jobs, seconds = jobs + ahead, seconds + ahead * line.each_seconds
-    return min(jobs + 1, POSITION_LIMIT), seconds
+def _order(job: QueuedJob) -> int:
+    return job.seq - job.priority * PRIORITY_STEP
+
+
+def _forecast(job: QueuedJob, outlook: Outlook, capacity: Capacity, backlogs: Sequence[Backlog]) -> Forecast:
+    rank = Rank(job.account_id, job.priority, outlook.ceiling)
+    turn_seconds = outlook.turn_seconds or USUAL_TURN_SECONDS
+    own_ahead = bisect_left(outlook.own_order, _order(job))  # it may have left the queue since it was read
+    obstacle = capacity.obstacle(job.needs_mb)
+    takes_turns = outlook.lowest_other_tier is not None and outlook.lowest_other_tier <= rank.tier
+    position = POSITION_LIMIT
+    eta_seconds = None
+    if own_ahead < POSITION_LIMIT:
+        ahead = work_ahead(backlogs, rank, own_ahead, job.seconds_left or 0, turn_seconds)
+        position = min(ahead.jobs + 1, POSITION_LIMIT)
+        if job.seconds_left and position < POSITION_LIMIT and not obstacle:
+            queued_seconds = ahead.seconds / capacity.workers if position > capacity.workers else 0
+            running_seconds = capacity.free_in or 0
+            if takes_turns:  # a running job gets no more of its GPU than this account does
+                running_seconds = min(running_seconds, queued_seconds + job.seconds_left + turn_seconds / 2)
+            eta_seconds = round(max(running_seconds + queued_seconds, job.due_in) + job.seconds_left, 1)
+    waiting = obstacle or _own_obstacle(job, outlook)
+    if not waiting and own_ahead == 0 and (capacity.free_in or 0) > turn_seconds:
+        waiting = _long_job_in_the_way(takes_turns, outlook)
+    return Forecast(position, eta_seconds, waiting, loading=capacity.loading > 0)
+
+
+def _own_obstacle(job: QueuedJob, outlook: Outlook) -> str | None:
+    if outlook.reached_cap:
+        return f"This account may run {outlook.reached_cap} at once."
+    if job.due_in > 0 and job.last_setback:
+        return f"It is tried again shortly. {job.last_setback}"
+    return None
+
+
+def _long_job_in_the_way(takes_turns: bool, outlook: Outlook) -> str | None:
+    """Behind its own account's job, it is only waiting its turn."""
+    if takes_turns:
+        return "Every worker is busy. Another account's job gives way at the end of its turn."
+    if outlook.lowest_other_tier is not None:
+        return "Every worker is busy with jobs of higher priority."
+    return None
+
+
+def work_ahead(backlogs: Sequence[Backlog], rank: Rank, own_ahead: int, own_seconds: float, turn: float) -> Ahead:
+    """What is queued before a job that has `own_ahead` of its account's before it and takes `own_seconds`.
+
+    Higher tiers go first. In its own tier accounts alternate job by job, starting with the one served
+    longest ago, except that none gets more than half a turn of time ahead of another.
+    """
+    higher = [backlog for backlog in backlogs if backlog.rank.tier > rank.tier]
+    peers = defaultdict(list)
+    for backlog in sorted(backlogs, key=lambda backlog: (backlog.served_at, backlog.account_id, -backlog.priority)):
+        if backlog.rank.tier == rank.tier:
+            peers[backlog.account_id].append(backlog)
+    rounds = max(0, own_ahead - sum(backlog.jobs for backlog in higher if backlog.account_id == rank.account_id))
+    own_share = _first(peers.get(rank.account_id, []), rounds).seconds + own_seconds
+    jobs = sum(backlog.jobs for backlog in higher)
+    seconds = sum(backlog.jobs * backlog.each_seconds for backlog in higher)
+    goes_first = True
+    for account_id, theirs in peers.items():
+        if account_id == rank.account_id:
+            goes_first = False
+        by_jobs = _first(theirs, rounds + 1 if goes_first else rounds)
+        jobs += by_jobs.jobs
+        if account_id == rank.account_id:
+            seconds += by_jobs.seconds
+        else:
+            by_time = min(max(by_jobs.seconds, own_share - turn / 2), own_share + turn / 2)
+            seconds += min(by_time, sum(backlog.jobs * backlog.each_seconds for backlog in theirs))
+    return Ahead(jobs, seconds)
+
+
+def _first(backlogs: Sequence[Backlog], count: int) -> Ahead:
+    """The first so many of an account's jobs, or all that it has."""
+    jobs = 0
+    seconds = 0.0
+    for backlog in backlogs:
+        taken = min(backlog.jobs, count - jobs)
+        jobs += taken
+        seconds += taken * backlog.each_seconds
+    return Ahead(jobs, seconds)

@@ -1,64 +1,90 @@
 """The queue as workers see it: a lane for each model and account, in order of priority and then age.
 
-Reading it costs a few index lookups a lane, however many jobs wait. supervisor/dispatch.py chooses among the lanes.
+Reading it costs a few index lookups a lane, however many jobs wait. The worker's scheduler/policy.py
+chooses among the lanes.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from farm.server.db import Tx
+from sqlalchemy import bindparam, func, select
+
+from farm.server.db import ByIndex, Tx
+from farm.server.db.schema import READY, tallies
+from farm.server.queue.rank import Rank
 
 NEVER = "'9000-01-01 00:00+00'"
-"""The `not_before` of a job that waits for another."""
-READY = f"status = 'queued' AND not_before < {NEVER}"
-"""Spelled as the partial indexes spell it."""
+"""The `not_before` of a job that waits for another. Released triggers and indexes know a blocked job by it."""
 DUE = f"{READY} AND not_before <= now() AND needs_mb <= %(gpu_mb)s"
 RUNNING = "(SELECT count(*) FROM jobs r WHERE r.account_id = {account} AND r.status = 'running')"
 SERVED = """(SELECT extract(epoch FROM started_at)::float FROM jobs s
              WHERE s.account_id = {account} AND started_at IS NOT NULL ORDER BY started_at DESC LIMIT 1)"""
 
-_FIRST = f"""SELECT model, account_id, priority, seq, shape, thrift, not_before FROM jobs WHERE {DUE} {{after}}
-             ORDER BY model, account_id, priority DESC, seq LIMIT 1"""
-HEADS = f"""
+_FIRST_DUE = f"""SELECT id, model, account_id, priority, seq, shape, thrift, not_before FROM jobs
+                 WHERE {DUE} {{after}} ORDER BY model, account_id, priority DESC, seq LIMIT 1"""
+# Each round of the recursion skips along the index to the first job of the next lane.
+HEADS = ByIndex(f"""
 WITH RECURSIVE heads AS (
-    ({_FIRST.format(after="")})
-    UNION ALL SELECT n.* FROM heads h,
-    LATERAL ({_FIRST.format(after="AND (model, account_id) > (h.model, h.account_id)")}) n
+    ({_FIRST_DUE.format(after="")})
+    UNION ALL
+    SELECT following.* FROM heads h,
+    LATERAL ({_FIRST_DUE.format(after="AND (model, account_id) > (h.model, h.account_id)")}) following
 )
-SELECT h.model, h.account_id, h.priority, h.seq, h.shape, h.thrift, extract(epoch FROM not_before)::float AS ready_at,
-       (SELECT version FROM models WHERE name = h.model), cap,
+SELECT h.id AS job_id, h.model, h.account_id, h.priority, h.seq, h.shape, h.thrift AS memory_mode, a.cap, a.ceiling,
+       extract(epoch FROM not_before)::float AS ready_at,
+       (SELECT version FROM models WHERE name = h.model),
        coalesce({SERVED.format(account="h.account_id")}, 0) AS served_at,
        CASE WHEN cap > 0 OR (SELECT min(account_id) < max(account_id) FROM heads)
             THEN {RUNNING.format(account="h.account_id")} ELSE 0 END AS running
-FROM heads h, LATERAL (SELECT max_running AS cap FROM accounts WHERE id = h.account_id LIMIT 1) a
-WHERE NOT (SELECT paused FROM models WHERE name = h.model)"""
+FROM heads h,
+LATERAL (SELECT max_running AS cap, max_priority AS ceiling FROM accounts WHERE id = h.account_id LIMIT 1) a
+WHERE NOT (SELECT paused FROM models WHERE name = h.model)""")
+
+_ANY_QUEUED = select(func.coalesce(func.sum(tallies.c.queued), 0) > 0)
+ANY_ABOVE = _ANY_QUEUED.where(tallies.c.priority > bindparam("priority"))
 
 
 @dataclass(frozen=True)
 class Lane:
-    """With the facts of its first job."""
+    """One account's due jobs for one model, with the facts of the first."""
 
     model: str
     version: int
+    job_id: str
     account_id: int
     priority: int
     seq: int
     shape: str
-    thrift: int
+    memory_mode: int
     ready_at: float
     served_at: float
     """When a job of its account last started."""
     running: int
     """Its account's running jobs. They go uncounted if it has no cap and nobody else is waiting."""
     cap: int
+    """Its account's `max_running`, or 0."""
+    ceiling: int
+    """Its account's `max_priority`."""
 
-
-def any_above(tx: Tx, priority: int) -> bool:
-    """The cheap question, for a worker that has no room."""
-    statement = "SELECT coalesce(sum(queued), 0) > 0 AS found FROM tallies WHERE priority > %(priority)s"
-    return bool(tx.one(statement, priority=priority)["found"])
+    @property
+    def rank(self) -> Rank:
+        return Rank(self.account_id, self.priority, self.ceiling)
 
 
 def open_to(tx: Tx, gpu_mb: int) -> list[Lane]:
-    """Less those of paused models, and of accounts that are at their cap."""
-    lanes = (Lane(**row) for row in tx.all(HEADS, gpu_mb=gpu_mb))
+    """The lanes, less those of paused models and of accounts that are at their cap."""
+    lanes = tx.all(Lane, HEADS, gpu_mb=gpu_mb)
     return [lane for lane in lanes if not lane.cap or lane.running < lane.cap]
+
+
+def any_above(tx: Tx, priority: int) -> bool:
+    return tx.one(bool, ANY_ABOVE, priority=priority)
+
+
+def any_besides(tx: Tx, account_ids: Collection[int]) -> bool:
+    """Whether some other account has a job queued."""
+    return tx.one(bool, _ANY_QUEUED.where(tallies.c.account_id.not_in(account_ids)))
+
+
+def running(tx: Tx, account_id: int) -> int:
+    return tx.one(int, ByIndex(f"SELECT {RUNNING.format(account='%(account)s')}"), account=account_id)

@@ -31,17 +31,20 @@ class EngineProcess:
         self.send = Sender(self._connection)
         self.compiling = False
         self._heard_at = time.monotonic()
-        self._verdict: str | None = None
+        self._killed_because: str | None = None
         self.send(config)
         threading.Thread(target=self._listen, args=(deliver,), name="engine", daemon=True).start()
 
-    def excuse(self) -> None:
-        """Silence counts only while the engine has a job to work on."""
+    def reset_silence(self) -> None:
+        """Silence counts only while the engine has something to do."""
         self._heard_at = time.monotonic()
 
     def kill_if_hung(self, seconds: float) -> None:
-        if time.monotonic() - self._heard_at > (max(seconds, COMPILE_SECONDS) if self.compiling else seconds):
-            self._verdict = f"The engine hung: it finished no call in {seconds:g} s (FARM_HANG_SECONDS)."
+        """Compiling and loading get an hour."""
+        if self.compiling:
+            seconds = max(seconds, COMPILE_SECONDS)
+        if time.monotonic() - self._heard_at > seconds:
+            self._killed_because = f"The engine hung: it finished no call in {seconds:g} s (FARM_HANG_SECONDS)."
             self._process.kill()
 
     def kill(self) -> None:
@@ -59,5 +62,7 @@ class EngineProcess:
                 else:
                     deliver(report)
         code = self._process.wait()
-        how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        deliver(Died(self._verdict or f"The engine {how}. The worker's log may say why."))
+        how = f"exited with status {code}"
+        if code < 0:
+            how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        deliver(Died(self._killed_because or f"The engine {how}. The worker's log may say why."))

@@ -3,11 +3,12 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from farm.server.fleet import commands, workers
 from farm.server.fleet.commands import Answer, Order
+from farm.server.fleet.workers import Turn
 from farm.server.jobs import checkpoints
 from farm.server.jobs.checkpoints import Renewal
 from farm.server.services import Services, repeat
@@ -21,9 +22,12 @@ BEAT_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Status:
+    """The worker's row. A change in the fields that are compared is written at once."""
+
     worker: Worker
-    unfit_versions: dict[str, int]
+    hopeless_versions: dict[str, int]
     busy_seconds: float | None = field(compare=False)
+    turn: Turn | None = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,14 @@ class Heartbeat:
         status: Callable[[], Status],
         deliver: Callable[[Orders], None],
     ) -> None:
-        self._services, self._attempts, self._status, self._deliver = services, attempts, status, deliver
+        self._services = services
+        self._attempts = attempts
+        self._status = status
+        self._deliver = deliver
         self._period = min(1.0, services.settings.lease_seconds / 5)
-        self._due = 0.0
-        self._written: dict[str, Stepped | None] = {}
-        self._reported: Status | None = None
+        self._full_beat_at = 0.0
+        self._written_steps: dict[str, Stepped | None] = {}
+        self._written_status: Status | None = None
         self._answers: deque[Answer] = deque()
         self._beating = threading.Lock()
         self._wake = threading.Event()
@@ -53,7 +60,7 @@ class Heartbeat:
 
     def recheck(self) -> None:
         """A lease may have been taken away, or a command given."""
-        self._due = 0
+        self._full_beat_at = 0
         self._wake.set()
 
     def answer(self, answer: Answer) -> None:
@@ -61,21 +68,30 @@ class Heartbeat:
         self.recheck()
 
     def beat(self) -> None:
+        """A full beat writes everything. Those between write only what has changed."""
         with self._beating:
-            if everything := time.monotonic() >= self._due:
-                self._due = time.monotonic() + self._period
+            is_full = time.monotonic() >= self._full_beat_at
+            if is_full:
+                self._full_beat_at = time.monotonic() + self._period
             answers = list(self._answers)  # before the status, which must show what they say is done
-            status, latest = self._status(), {attempt: attempt.latest for attempt in self._attempts()}
-            due = {a: step for a, step in latest.items() if everything or step is not self._written.get(a.attempt_id)}
-            if everything or due or status != self._reported:
-                self._write(due, status if everything or status != self._reported else None, answers)
-            self._written, self._reported = {attempt.attempt_id: step for attempt, step in latest.items()}, status
+            status = self._status()
+            steps = {attempt: attempt.latest for attempt in self._attempts()}
+            to_renew = {
+                attempt: step
+                for attempt, step in steps.items()
+                if is_full or step is not self._written_steps.get(attempt.attempt_id)
+            }
+            if is_full or status != self._written_status:
+                self._write(to_renew, status, answers)
+            elif to_renew:
+                self._write(to_renew, None, answers)
+            self._written_steps = {attempt.attempt_id: step for attempt, step in steps.items()}
+            self._written_status = status
 
-    def _write(self, due: dict[Attempt, Stepped | None], status: Status | None, answers: list[Answer]) -> None:
+    def _write(self, steps: Mapping[Attempt, Stepped | None], status: Status | None, answers: list[Answer]) -> None:
         lease_seconds = self._services.settings.lease_seconds
-        renewals = [
-            Renewal(a.claim.lease, s.progress, s.metrics) if s else Renewal(a.claim.lease) for a, s in due.items()
-        ]
+        renewals = [_renewal(attempt, step) for attempt, step in steps.items()]
+        pending = []
         with self._services.db.begin() as tx:
             if not answers:
                 tx.run("SET LOCAL synchronous_commit = off")  # a beat that a crash loses is soon made again
@@ -83,13 +99,20 @@ class Heartbeat:
             for answer in answers:
                 commands.answer(tx, answer)
             if status:
-                workers.report(tx, status.worker, status.unfit_versions, lease_seconds, status.busy_seconds)
-            pending = commands.pending(tx, status.worker.id) if status else []
+                worker = status.worker
+                workers.report(tx, worker, status.hopeless_versions, lease_seconds, status.busy_seconds, status.turn)
+                pending = commands.pending(tx, worker.id)
         for _ in answers:
             self._answers.popleft()
         if pending:
             self._deliver(Orders(pending))
-        for attempt in due:
+        for attempt in steps:
             if attempt.claim.lease in lost:
                 attempt.lose()
         self._services.show_alive()
+
+
+def _renewal(attempt: Attempt, step: Stepped | None) -> Renewal:
+    if step is None:
+        return Renewal(attempt.claim.lease)
+    return Renewal(attempt.claim.lease, step.progress, step.metrics)

@@ -6,14 +6,18 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Literal
 
 import structlog
 
-from farm.server.bus import WEBHOOK_QUEUE, Consumer, model_queue
+from farm.server.bus import Consumer, model_queue
+from farm.server.fleet import workers
+from farm.server.fleet.workers import Turn
 from farm.server.jobs import transitions
+from farm.server.models import registry
 from farm.server.queue.claim import Claim
 from farm.server.services import Services
 from farm.spec.admin import Worker, WorkerState
@@ -29,24 +33,42 @@ from farm_worker.protocol import (
     Previewed,
     Rendered,
     Report,
+    SelfTest,
+    SelfTested,
     Start,
     Stepped,
     Stop,
 )
-from farm_worker.supervisor.attempt.attempt import HANDED_BACK, Attempt, Closed
-from farm_worker.supervisor.catalogue import Catalogue
+from farm_worker.sharing import sharing_of
+from farm_worker.supervisor.attempt.attempt import HANDED_BACK, Attempt
+from farm_worker.supervisor.commands import CommandRunner
+from farm_worker.supervisor.engine_client import EngineClient
 from farm_worker.supervisor.engine_process import Died
-from farm_worker.supervisor.engine_slot import EngineSlot, Fetched
-from farm_worker.supervisor.floor import Floor
-from farm_worker.supervisor.health import Health
+from farm_worker.supervisor.health.machine import MachineHealth
+from farm_worker.supervisor.health.models import ModelHealth
+from farm_worker.supervisor.health.self_test import SelfTests
 from farm_worker.supervisor.heartbeat import Heartbeat, Orders, Status
-from farm_worker.supervisor.seeker import Seeker
-from farm_worker.supervisor.steward import Steward
+from farm_worker.supervisor.model_fetcher import Fetched
+from farm_worker.supervisor.scheduler import idle_loads
+from farm_worker.supervisor.scheduler.admission import Admission
+from farm_worker.supervisor.scheduler.catalogue import Catalogue
+from farm_worker.supervisor.scheduler.fair_share import FairShare
+from farm_worker.supervisor.scheduler.poller import Poller
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 7
 """For uploads, once the engine has stopped."""
+CUT_OFF_SECONDS = 10
+"""A worker that can't use the bucket keeps its jobs this long. Then they go to others, if any can."""
 log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Closed:
+    """An attempt has written all that it will."""
+
+    ended: Ended
+
 
 Event = Report | Died | Fetched | Start | Stop | Closed | Orders | Literal["wake", "drain"]
 
@@ -54,34 +76,35 @@ Event = Report | Died | Fetched | Start | Stop | Closed | Orders | Literal["wake
 class Supervisor:
     def __init__(self, services: Services, spool: Path, gpu: int) -> None:
         settings = services.settings
-        self._services, self._spool = services, spool
+        self._services = services
+        self._spool = spool
         self._id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._events: SimpleQueue[Event] = SimpleQueue()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._events.put("drain"))
         self._ending: Literal["draining", "stopped"] | None = None
-        self._health, self._catalogue = Health(), Catalogue(settings.models)
+        self._has_preloaded = False
+        self._offer_jobs_at = 0.0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+
+        self._machine = MachineHealth(services, spool)
+        self._models = ModelHealth(settings.model_wait_seconds)
+        self._self_tests = SelfTests(self._models)
         config = Configure(settings.device, gpu, settings.compile, settings.max_batch, settings.journal_seconds)
-        self._engine = EngineSlot(services, config, self._events.put, self._health)
-        self._floor = Floor(self._engine)
-        self._seeker = Seeker(services, self._id, self._engine, self._floor, self._catalogue, self._health)
-        self._steward = Steward(services, self._engine, self._floor, self._catalogue, self._health, spool)
-        self._heartbeat = Heartbeat(services, self._floor.attempts, self._status, self._events.put)
+        self._engine = EngineClient(services, config, self._events.put, self._models)
+
+        shares = FairShare(settings.turn_seconds)
+        self._catalogue = Catalogue(settings.models, self._models)
+        self._admission = Admission(self._engine, shares)
+        self._poller = Poller(services, self._id, self._engine, self._admission, self._catalogue, shares)
+        self._commands = CommandRunner(services, self._engine, self._admission, self._catalogue, self._models, spool)
+        self._heartbeat = Heartbeat(services, self._admission.attempts, self._status, self._events.put)
         self._consumer = Consumer(services.bus, self._id, lambda: self._events.put("wake"), self._heartbeat.recheck)
 
     def run(self) -> None:
         try:
             while not self._ending:
-                self._floor.tend()
-                for answer in self._steward.advance():
-                    self._heartbeat.answer(answer)
-                    self._seeker.hurry()
-                with suppress(Unavailable):
-                    self._seeker.publish_cards()
-                    if self._may_claim():
-                        self._seeker.look(self._begin)
-                listening = self._may_claim() and self._seeker.has_room()
-                self._consumer.listen(*map(model_queue, self._engine.places if listening else ()))
+                self._services.db.check_invite()
+                self._act()
                 self._take_events()
             self._drain()
         finally:
@@ -90,98 +113,190 @@ class Supervisor:
             with suppress(Unavailable):
                 self._heartbeat.beat()
 
+    def _on_signal(self, *_: object) -> None:
+        self._services.db.prepare_to_exit()
+        self._events.put("drain")
+
+    def _act(self) -> None:
+        self._engine.set_slow_load_aside()
+        self._admission.admit()
+        if self._engine.available and (model := self._self_tests.begin_next(self._engine.on_device())):
+            self._engine.send(SelfTest(model))
+        for answer in self._commands.advance():
+            self._heartbeat.answer(answer)
+            self._poller.hurry()
+        with suppress(Unavailable):
+            self._publish_cards()
+            self._poller.review_paused()
+            self._give_up_jobs_if_cut_off()
+            if self._may_claim() and self._poller.poll(self._begin):
+                self._load_if_idle()
+        listening = self._may_claim() and self._poller.has_room()
+        self._consumer.listen(*map(model_queue, self._engine.places if listening else ()))
+
     def _take_events(self) -> None:
         with suppress(Empty):
             self._handle(self._events.get(timeout=TICK_SECONDS))
             while True:
                 self._handle(self._events.get_nowait())
-        if self._floor.those("inside") and not self._engine.mid_load:
+        is_rendering = self._admission.in_phase("in_engine") or self._self_tests.running
+        if is_rendering or self._engine.mid_load:
             self._engine.process.kill_if_hung(self._services.settings.hang_seconds)
         else:
-            self._engine.process.excuse()
+            self._engine.process.reset_silence()
 
     def _handle(self, event: Event) -> None:
         match event:
             case "drain":
                 self._ending = "draining"
             case "wake":
-                self._seeker.hurry()
-            case Start() | Stop():
-                self._floor.on_request(event)
-            case Stepped() | Journalled() | Rendered() | Previewed() | Ended():
-                self._floor.on_report(event)
+                self._poller.hurry()
+            case Start():
+                self._admission.on_start_request(event)
+            case Stop():
+                self._admission.on_stop_request(event)
+            case Stepped() | Journalled() | Previewed() | Ended():
+                self._admission.on_report(event)
+            case Rendered():
+                self._admission.on_report(event)
+                self._poller.on_window_end()
             case Left(attempt_id):
-                self._floor.on_left(attempt_id)
+                self._admission.on_left(attempt_id)
             case Closed(ended):
-                self._close(ended)
+                self._on_close(ended)
             case Orders(pending):
-                self._steward.accept(pending)
+                self._commands.accept(pending)
+            case SelfTested(_, fault):
+                self._self_tests.finish(fault)
+                self._poller.hurry()
             case Died(cause):
-                self._floor.on_death(cause)
+                self._self_tests.on_death(cause, had_jobs=bool(self._admission.in_phase("in_engine")))
+                self._admission.on_death(cause)
                 self._engine.on_death(cause, restart=not self._ending)
             case _:
                 self._engine.on_report(event)
-                if isinstance(event, Hello | Loaded | LoadFailed):
-                    self._seeker.hurry()
+                if isinstance(event, Hello | Fetched | Loaded | LoadFailed):
+                    self._poller.hurry()
 
     def _may_claim(self) -> bool:
-        willing = self._steward.allows_claims and not self._health.resting()
-        return willing and self._engine.available and not self._floor.is_swamped()
+        is_fit = self._machine.is_fit and not self._self_tests.running
+        has_room = self._engine.available and not self._admission.is_swamped()
+        return self._commands.allows_claims and is_fit and has_room
 
-    def _begin(self, claim: Claim) -> None:
-        attempt = Attempt(self._services, claim, self._engine.held()[claim.model], self._events.put, self._spool)
-        self._floor.add(attempt)
-        attempt.start(self._events.put)
+    def _begin(self, claim: Claim, *, preempting: bool) -> None:
+        model = self._engine.held()[claim.model]
+        attempt = Attempt(self._services, claim, model, self._events.put, self._spool)
+        sharing = sharing_of(claim.request["quality"], claim.memory_mode, model.card.abilities)
+        self._admission.add(attempt, sharing, preempting=preempting)
 
-    def _close(self, ended: Ended) -> None:
-        attempt = self._floor.on_close(ended.attempt_id)
+        def run() -> str:
+            ended = attempt.run()
+            self._events.put(Closed(ended))
+            return ended.how
+
+        self._consumer.run_attempt(claim.lease.job_id, claim.lease.attempt, run)
+
+    def _on_close(self, ended: Ended) -> None:
+        attempt = self._admission.on_close(ended.attempt_id)
         if attempt.claim.request["webhook"]:
-            self._services.bus.wake(WEBHOOK_QUEUE)
+            self._services.bus.webhooks_due()
         if ended.how not in ("rendered", "failed"):
-            self._services.bus.wake(model_queue(attempt.claim.model))
-        if self._seeker.has_room():  # a stage may have been waiting for it, or its account for a place under its cap
-            self._seeker.hurry()
-        if self._health.observe(attempt.claim.lease.job_id, attempt.model.entry, ended):
-            log.error("resting", cause=self._health.resting())
+            self._services.bus.job_queued(attempt.claim.model, attempt.claim.lease.job_id)
+        if ended.how in ("unfit", "postponed"):
+            self._machine.suspect()
+        self._self_tests.observe(attempt.model.entry, ended)
+        if self._poller.has_room():  # a stage may have been waiting for it, or its account for a place under its cap
+            self._poller.hurry()
+
+    def _publish_cards(self) -> None:
+        while self._engine.new_cards:
+            loaded = self._engine.new_cards[0]
+            with self._services.db.begin() as tx:
+                registry.publish_card(tx, loaded.entry, loaded.card)
+            del self._engine.new_cards[0]
+
+    def _load_if_idle(self) -> None:
+        settings = self._services.settings
+        if self._engine.available and self._admission.is_empty():
+            if self._has_preloaded:
+                idle_loads.update_models(self._engine, self._catalogue)
+            else:
+                idle_loads.preload(self._engine, self._catalogue, [settings.preload, *settings.models])
+        self._has_preloaded = True
+
+    def _give_up_jobs_if_cut_off(self) -> None:
+        """If no other worker is taking jobs either, the bucket itself is away, and the work is best kept here."""
+        fault = self._machine.fault
+        now = time.monotonic()
+        if fault is None or not fault.is_bucket or now < max(fault.since + CUT_OFF_SECONDS, self._offer_jobs_at):
+            return
+        self._offer_jobs_at = now + 1
+        with self._services.db.read() as tx:
+            for attempt in self._admission.attempts():
+                if workers.other_takers(tx, self._id, attempt.claim.model):
+                    attempt.postpone(fault.cause)
 
     def _drain(self) -> None:
         """Wait for the call in flight, but not for a compiler or a load; then give the uploads a few seconds."""
-        floor, engine = self._floor, self._engine
-        log.info("draining", jobs=len(floor.attempts()))
+        admission = self._admission
+        log.info("draining", jobs=len(admission.attempts()))
         self._consumer.listen()
-        for attempt in floor.attempts():
+        for attempt in admission.attempts():
             attempt.stop()
-        while floor.those("inside") and not (engine.process.compiling or engine.mid_load):
+        while admission.in_phase("in_engine") and not (self._engine.process.compiling or self._engine.mid_load):
             self._take_events()
         deadline = time.monotonic() + DRAIN_SECONDS
-        while floor.attempts() and time.monotonic() < deadline:
+        while admission.attempts() and time.monotonic() < deadline:
             self._take_events()
         with suppress(Unavailable):  # then the leases run out instead
-            for attempt in floor.attempts():
+            for attempt in admission.attempts():
                 with suppress(LeaseLost), self._services.db.begin() as tx:
                     transitions.set_back(tx, attempt.claim.lease, "released", HANDED_BACK)
 
+    # The worker's row. The heartbeat's thread calls these.
+
     def _status(self) -> Status:
-        engine, attempts = self._engine, self._floor.attempts()
-        unfit, resting = self._health.unfit(), self._health.resting()
-        hello, loading, held = engine.hello, engine.loading, engine.shown()
-        state: WorkerState = "loading" if loading else "rendering" if attempts else "idle"
-        if not loading and (not engine.greeted or self._seeker.preload):
-            state = "starting"
+        engine = self._engine
+        job_ids = [attempt.claim.lease.job_id for attempt in self._admission.attempts()]
+        held = engine.shown()
+        loading = engine.model_on_its_way(is_idle=not job_ids)
+        fault = self._fault(is_idle=not job_ids)
         worker = Worker(
             id=self._id,
-            state=self._ending or self._steward.resting_as or ("failing" if resting else state),
-            device=hello and hello.device,
+            state=self._state(is_failing=bool(fault), is_loading=bool(loading), has_jobs=bool(job_ids)),
+            device=engine.hello.device if engine.hello else None,
             gpu_memory_mb=engine.gpu_mb,
-            model=loading.entry.name if loading else engine.latest if engine.latest in held else None,
-            notes=[*engine.notes, *filter(None, [resting])],
-            unfit={model: mark.cause for model, mark in unfit.items()},
+            model=loading or (engine.latest_model if engine.latest_model in held else None),
+            notes=[*engine.notes, fault] if fault else engine.notes,
+            unfit={model: trouble.cause for model, trouble in self._models.troubles().items()},
             declined=self._catalogue.declined,
             models=held,
             memory_mb=engine.memory_mb,
             download=engine.download,
-            jobs=[attempt.claim.lease.job_id for attempt in attempts],
+            jobs=job_ids,
             profiling=engine.profiling,
         )
-        unloadable = {model: mark.version for model, mark in unfit.items() if mark.loading}
-        return Status(worker, unloadable, self._floor.busy_seconds())
+        return Status(worker, self._models.hopeless_versions(), self._admission.busy_seconds(), self._turn())
+
+    def _fault(self, *, is_idle: bool) -> str | None:
+        """Why the worker shows as failing."""
+        if fault := self._machine.fault:
+            return fault.cause
+        return self._models.resting() if is_idle else None
+
+    def _state(self, *, is_failing: bool, is_loading: bool, has_jobs: bool) -> WorkerState:
+        if out_of_work := self._ending or self._commands.state:
+            return out_of_work
+        if is_failing:
+            return "failing"
+        if is_loading:
+            return "loading"
+        if not (self._engine.is_up and self._has_preloaded):
+            return "starting"
+        return "rendering" if has_jobs else "idle"
+
+    def _turn(self) -> Turn | None:
+        work = self._admission.work()
+        if work is None or not (work.can_pause or work.can_resume):
+            return None
+        return Turn(work.ranks[0].account_id, work.tier, self._services.settings.turn_seconds)

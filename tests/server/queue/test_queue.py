@@ -10,12 +10,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from farm import Client
 from farm.server.fleet import commands, usage, workers
 from farm.server.jobs import batches, records, transitions
-from farm.server.queue import claim, forecast, lanes, queue_counts
+from farm.server.queue import claim, forecast, lanes, queue_counts, timings
 from farm.spec.admin import Worker
 from farm.spec.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from farm.spec.job import Failure
-from farm_worker.supervisor.catalogue import Catalogue
-from tests.support.fake_worker import FakeWorker
+from farm_worker.supervisor.health.models import ModelHealth
+from farm_worker.supervisor.scheduler.catalogue import Catalogue
+from tests.support.fake_worker import WORKER_ID, FakeWorker
 
 CAUSE = Failure(code="render_failed", message="It went wrong.")
 
@@ -100,14 +101,14 @@ def test_a_job_says_why_it_cant_start(api_only, fake_worker):
 def test_jobs_fail_only_when_every_worker_that_takes_the_model_is_unfit(fake_worker):
     report(fake_worker, "gated", unfit=["demo"])
     report(fake_worker, "other", state="asleep")
-    assert fake_worker.do(workers.unservable) == {}
+    assert fake_worker.do(workers.unservable) == []
     report(fake_worker, "other", declined={"demo": "Not listed."})
-    assert fake_worker.do(workers.unservable) == {"demo": "It is gated."}
+    assert fake_worker.do(workers.unservable) == [workers.Unservable("demo", "It is gated.")]
 
 
 def test_a_cpu_worker_leaves_large_models_to_a_fleets_gpus_unless_told_to_take_them(fake_worker):
     def declined(*only):
-        fake_worker.do((catalogue := Catalogue(only)).refresh, 0)
+        fake_worker.do((catalogue := Catalogue(only, ModelHealth(60))).refresh, 0)
         return catalogue.declined.keys() & {"demo", "sdxl"}
 
     assert declined() == set()
@@ -116,7 +117,7 @@ def test_a_cpu_worker_leaves_large_models_to_a_fleets_gpus_unless_told_to_take_t
 
 
 def test_a_job_that_outgrows_a_small_gpu_goes_to_a_larger_one(api_only, fake_worker):
-    report(fake_worker, "clerk", 12_000)
+    report(fake_worker, WORKER_ID, 12_000)
     report(fake_worker, "large", 80_000)
     job = fake_worker.submit(model="demo")
     while lease := fake_worker.claim(gpu_mb=12_000):
@@ -205,3 +206,61 @@ def test_a_command_names_a_live_worker_and_fails_if_that_goes_away(api_only, fak
         "pending",
         "failed",
     )
+
+
+def test_an_ordinary_accounts_priority_orders_only_its_own_jobs(api_only, fake_worker):
+    modest = fake_worker.account(secrets.token_hex(4))
+    pushy = fake_worker.account(secrets.token_hex(4))
+    granted = fake_worker.account(secrets.token_hex(4), max_priority=20)
+    modest_jobs = [modest.submit() for _ in range(2)]
+    pushy_jobs = [pushy.submit(priority=priority) for priority in (0, 10, 10)]
+    granted_job = granted.submit(priority=1)
+    order = [
+        (granted, granted_job),
+        (modest, modest_jobs[0]),
+        (pushy, pushy_jobs[1]),
+        (modest, modest_jobs[1]),
+        (pushy, pushy_jobs[2]),
+        (pushy, pushy_jobs[0]),
+    ]
+    positions = [Client(api_only.url, account.key).get(job).queue_position for account, job in order]
+    assert positions == [1, 2, 3, 4, 5, 6]
+    assert [fake_worker.claim().job_id for _ in order] == [job for _, job in order]
+
+
+def test_a_job_behind_another_accounts_long_one_has_a_reason_and_an_eta_of_one_turn(api_only, fake_worker):
+    fake_worker.submit()
+    fake_worker.finish(gpu_seconds=2)
+    job = fake_worker.submit()
+    worker = Worker(id="w", state="rendering", device="x", gpu_memory_mb=0, model="demo", notes=[], unfit={})
+
+    def behind(account_id, tier):
+        fake_worker.do(workers.report, worker, {}, 60, 3600, workers.Turn(account_id, tier, seconds=10))
+        found = api_only.client.get(job)
+        return found.progress.eta_seconds, found.waiting
+
+    assert behind(account_id=-1, tier=0) == (
+        9,
+        "Every worker is busy. Another account's job gives way at the end of its turn.",
+    )
+    assert behind(account_id=-1, tier=5) == (3602, "Every worker is busy with jobs of higher priority.")
+    assert behind(fake_worker.caller.account_id, tier=0) == (3602, None)
+
+
+def test_a_job_that_waits_out_a_setback_says_why(api_only, fake_worker):
+    report(fake_worker)
+    job = fake_worker.submit()
+    fake_worker.do(lambda tx: tx.run("UPDATE jobs SET losses = 9"))
+    full_disk = Failure(code="worker_unfit", message="The disk is full.")
+    fake_worker.do(transitions.set_back, fake_worker.claim(), "released", full_disk)
+    assert api_only.client.get(job).waiting == "It is tried again shortly. The disk is full."
+
+
+def test_timings_of_shapes_that_nobody_renders_are_deleted(api_only, fake_worker):
+    for quality in ("exact", "fast"):
+        fake_worker.do(lambda tx: tx.run("UPDATE timings SET observed_at = now() - interval '8 days'"))
+        fake_worker.submit(quality=quality)
+        fake_worker.finish(gpu_seconds=1)
+    assert len(api_only.sql("SELECT shape FROM timings")) == 3
+    fake_worker.do(timings.forget_unused)
+    assert len(api_only.sql("SELECT shape FROM timings")) == 2

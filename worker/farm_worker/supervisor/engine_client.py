@@ -1,0 +1,283 @@
+"""The supervisor's side of the engine: keeps one running, takes it through each load, and knows what it holds."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import psutil
+import structlog
+
+from farm.server.services import Services
+from farm.spec.admin import Download, HeldModel
+from farm.spec.errors import SetupError
+from farm.spec.model_config import ModelConfig
+from farm_worker.protocol import (
+    Command,
+    Configure,
+    Downloading,
+    Hello,
+    Holding,
+    Load,
+    Loaded,
+    LoadFailed,
+    Note,
+    Profiled,
+    Report,
+    Start,
+    Unload,
+)
+from farm_worker.supervisor.engine_process import Died, EngineProcess
+from farm_worker.supervisor.health.models import ModelHealth
+from farm_worker.supervisor.model_fetcher import Fetched, ModelFetcher
+from farm_worker.supervisor.weights import fetch_weights
+
+FALSE_STARTS = 3
+MOST_NOTES = 5
+USUAL_LOAD_SECONDS = 30
+LEAST_COST = 0.05
+MOVE_MB_PER_SECOND = 5000
+"""Between the host and the device, with another model going the other way; until it has been timed."""
+FETCH_SECONDS = 3
+"""A model whose files take longer to come goes on downloading while the worker takes other jobs."""
+USABLE_MEMORY = 0.9
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Loading:
+    config: ModelConfig
+    preempting: bool
+    """Running jobs make way for it. Otherwise it waits for them to end."""
+    from_host: bool
+    """The engine holds it already, in host memory."""
+    asked_at: float
+    sent_at: float | None = None
+
+
+class EngineClient:
+    def __init__(
+        self,
+        services: Services,
+        config: Configure,
+        deliver: Callable[[Report | Died | Fetched], None],
+        health: ModelHealth,
+    ) -> None:
+        self._config = config
+        self._deliver = deliver
+        self._health = health
+        self._fetcher = ModelFetcher(services, deliver)
+        self._false_starts = 0
+        self._loaded: dict[str, Loaded] = {}
+        """Also of models that have since been dropped, for their load times."""
+        self._loads: dict[str, Load] = {}
+        self._move_seconds: dict[str, float] = {}
+        self.process = EngineProcess(config, deliver)
+        self.hello: Hello | None = None
+        self.is_up = False
+        self.profiling = False
+        self.loading: Loading | None = None
+        self.download: Download | None = None
+        self.places: dict[str, Literal["device", "host"]] = {}
+        self.memory_mb = 0
+        self.latest_model: str | None = None
+        self.switched_at = time.monotonic()
+        self.new_cards: list[Loaded] = []
+        """Loaded models whose cards the registry doesn't have yet."""
+        self.notes: list[str] = []
+
+    @property
+    def available(self) -> bool:
+        return self.is_up and self.loading is None
+
+    @property
+    def mid_load(self) -> bool:
+        return self.loading is not None and self.loading.sent_at is not None
+
+    @property
+    def gpu_mb(self) -> int:
+        return self.hello.gpu_memory_mb if self.hello else 0
+
+    def held(self) -> dict[str, Loaded]:
+        return {name: loaded for name, loaded in list(self._loaded.items()) if name in self.places}
+
+    def on_device(self) -> list[str]:
+        return [name for name in self.held() if self.places[name] == "device"]
+
+    def shown(self) -> dict[str, HeldModel]:
+        """The held models as the worker's record shows them."""
+        places = self.places  # the main thread may replace it meanwhile
+        return {
+            name: HeldModel(place=places[name], load_seconds=round(loaded.seconds, 3), memory_mb=loaded.memory_mb)
+            for name, loaded in list(self._loaded.items())
+            if name in places
+        }
+
+    def holds(self, config: ModelConfig) -> bool:
+        loaded = self.held().get(config.name)
+        return loaded is not None and loaded.entry.version == config.version
+
+    def is_fetching(self, config: ModelConfig) -> bool:
+        return self._fetcher.is_fetching(config)
+
+    def fetched(self) -> list[ModelConfig]:
+        """The models whose files have come, and that no load has used yet."""
+        return self._fetcher.ready()
+
+    def model_on_its_way(self, *, is_idle: bool) -> str | None:
+        """The one being loaded; or, on a worker with no jobs, one being downloaded."""
+        if loading := self.loading:
+            return loading.config.name
+        return next(iter(self._fetcher.under_way()), None) if is_idle else None
+
+    def cost(self, config: ModelConfig) -> float:
+        """Seconds to get a model onto the device."""
+        known = self._loaded.get(config.name)
+        if known is None:
+            return max(LEAST_COST, self._guess_load_seconds(config))
+        if not self.holds(config):
+            return max(LEAST_COST, known.seconds)
+        if self.places[config.name] == "device":
+            return 0
+        return max(LEAST_COST, self._move_seconds.get(config.name, known.memory_mb / MOVE_MB_PER_SECOND))
+
+    def send(self, command: Command) -> None:
+        self.process.send(command)
+
+    def start(self, start: Start) -> None:
+        self.latest_model = start.request.model
+        self.send(start)
+
+    def load(self, config: ModelConfig, *, preempting: bool) -> None:
+        """Fetch a model's files. `send_load` follows when they are here and the engine is free."""
+        if cause := self._too_big(config):
+            self._health.load_failed(config, cause, lasting=True)
+            return
+        log.info("loading", model=config.name, download_gb=None if config.card else config.options.download_gb)
+        from_host = self.holds(config)
+        self.loading = Loading(config, preempting, from_host, asked_at=time.monotonic())
+        if not from_host:
+            self._fetcher.start(config)
+
+    def can_send_load(self) -> bool:
+        loading = self.loading
+        if loading is None or loading.sent_at is not None:
+            return False
+        return loading.from_host or self._fetcher.has(loading.config)
+
+    def send_load(self) -> None:
+        assert self.loading is not None
+        config = self.loading.config
+        if not self.loading.from_host:
+            self._loads[config.name] = self._fetcher.take(config)
+        self.send(self._loads[config.name])
+        self.loading = replace(self.loading, sent_at=time.monotonic())
+
+    def set_slow_load_aside(self) -> None:
+        """Its fetch goes on, and the next `load` of that model finds the files ready."""
+        loading = self.loading
+        if loading is None or self.mid_load or self.can_send_load():
+            return
+        if time.monotonic() - loading.asked_at > FETCH_SECONDS:
+            self.loading = None
+
+    def unload(self, model: str) -> None:
+        """It is not held from this moment, so that no job is claimed for it before the engine answers."""
+        if model in self.places:
+            self._loaded.pop(model, None)
+            self.send(Unload(model))
+
+    def on_report(self, report: Report | Fetched) -> None:
+        match report:
+            case Hello():
+                self.hello = report
+                self.is_up = True
+                self._false_starts = 0
+                log.info("engine_ready", device=report.device)
+            case Fetched():
+                self._fetcher.on_fetched(report)
+                self.download = None
+            case Downloading(model, done_bytes, total_bytes):
+                self.download = Download(model=model, done_bytes=done_bytes, total_bytes=total_bytes)
+            case Holding():
+                self._on_holding(report)
+            case Loaded():
+                self._on_loaded(report)
+            case LoadFailed():
+                self._on_load_failed(report)
+            case Note(text):
+                others = [note for note in self.notes if note != text]
+                self.notes = [*others, text][-MOST_NOTES:]
+                log.warning("fallback", note=text)
+            case Profiled():
+                self.profiling = False
+
+    def on_death(self, cause: str, *, restart: bool) -> None:
+        log.error("engine_died", cause=cause)
+        if self.loading and self.mid_load:
+            message = f"The engine crashed while loading it; is there enough memory? {cause}"
+            self._on_load_failed(LoadFailed(self.loading.config, message, lasting=False))
+        if not self.is_up:
+            self._false_starts += 1
+        if self._false_starts >= FALSE_STARTS:
+            raise SetupError("The engine can't start. The log above says why.")
+        self.is_up = False
+        self.profiling = False
+        self.loading = None
+        self.places = {}
+        self.memory_mb = 0
+        if restart:
+            self.process = EngineProcess(self._config, self._deliver)
+
+    def _on_holding(self, holding: Holding) -> None:
+        if any(self.places.get(name) == "host" for name, place in holding.models.items() if place == "device"):
+            self.switched_at = time.monotonic()
+        self.places = holding.models
+        self.memory_mb = holding.memory_mb
+        on_the_way = [self.loading.config.name] if self.loading else []
+        fetch_weights.keep_only({*self.places, *on_the_way, *self._fetcher.names()})
+
+    def _on_loaded(self, loaded: Loaded) -> None:
+        name = loaded.entry.name
+        seconds = self._load_seconds()
+        if self.loading and self.loading.from_host:
+            self._move_seconds[name] = seconds
+        else:
+            self._loaded[name] = replace(loaded, seconds=loaded.seconds or seconds)
+            if loaded.card != loaded.entry.card:
+                self.new_cards.append(loaded)
+        self.loading = None
+        self.download = None
+        self.latest_model = name
+        self.switched_at = time.monotonic()
+        self._health.loaded(loaded.entry)
+        log.info("loaded", model=name, seconds=round(seconds, 3), abilities=loaded.card.abilities.model_dump())
+
+    def _on_load_failed(self, failure: LoadFailed) -> None:
+        config = failure.entry
+        log.warning("load_failed", model=config.name, cause=failure.cause, lasting=failure.lasting)
+        self._fetcher.on_failure(config)
+        self.download = None
+        engine_seconds = 0.0
+        if self.loading and (self.loading.config.name, self.loading.config.version) == (config.name, config.version):
+            engine_seconds = self._load_seconds()
+            self.loading = None
+        self._health.load_failed(config, failure.cause, lasting=failure.lasting, engine_seconds=engine_seconds)
+
+    def _load_seconds(self) -> float:
+        """How long the engine has been at the present load."""
+        if self.loading is None or self.loading.sent_at is None:
+            return 0
+        return time.monotonic() - self.loading.sent_at
+
+    def _guess_load_seconds(self, config: ModelConfig) -> float:
+        """A new model is taken to be like the slowest so far, or to take a second for each GB."""
+        slowest = max((loaded.seconds for loaded in self._loaded.values()), default=USUAL_LOAD_SECONDS)
+        return max(slowest, config.options.download_gb or 0)
+
+    def _too_big(self, config: ModelConfig) -> str | None:
+        """Weights that don't fit the GPU are offloaded, so only the two memories together are a limit."""
+        room_mb = USABLE_MEMORY * (self.gpu_mb + psutil.virtual_memory().total / 2**20)
+        if config.card is None or config.card.weights_mb <= room_mb:
+            return None
+        return f"Its weights take {config.card.weights_mb:,} MB, and this worker has room for {room_mb:,.0f} MB in all."

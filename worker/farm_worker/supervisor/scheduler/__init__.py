@@ -1,0 +1,6 @@
+"""Which jobs this worker takes, and which of them have the GPU.
+
+policy      decides, as pure functions: the order of jobs, preemption, model switches and batching
+poller      reads the queue, asks the policy, and carries out its answer
+admission   lets claimed attempts into the engine, and meters their time
+"""

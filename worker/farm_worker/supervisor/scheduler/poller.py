@@ -1,0 +1,235 @@
+"""Reads the queue, asks the policy what to do, and does it."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Protocol
+
+from farm.server.db import Tx
+from farm.server.fleet import workers
+from farm.server.fleet.workers import Rivals
+from farm.server.queue import claim, lanes
+from farm.server.queue.claim import Claim, Claimant
+from farm.server.queue.lanes import Lane
+from farm.server.services import Services
+from farm_worker.supervisor.engine_client import EngineClient
+from farm_worker.supervisor.scheduler import policy
+from farm_worker.supervisor.scheduler.admission import Admission
+from farm_worker.supervisor.scheduler.catalogue import Catalogue
+from farm_worker.supervisor.scheduler.fair_share import FairShare
+from farm_worker.supervisor.scheduler.policy import Join, Leave, Resume, Situation, Step, Switch, Take, Work
+
+POLL_SECONDS = 1
+SOON_SECONDS = 0.2
+SOMEONE_IS_DECIDING = Rivals(warm=0, idle=0, loading=1, free_in=None, queued=1, job_seconds=None)
+
+
+class Begin(Protocol):
+    def __call__(self, claim: Claim, *, preempting: bool) -> None: ...
+
+
+@dataclass
+class Outcome:
+    """What one look at the queue came to."""
+
+    step: Step | None = None
+    """The one that had an effect."""
+    claims: list[Claim] = field(default_factory=list)
+    newly_left: list[Lane] = field(default_factory=list)
+    """Lanes that it has just left to others. This worker may have consumed the message that was meant to wake one."""
+    look_again_soon: bool = False
+
+
+class Poller:
+    def __init__(
+        self,
+        services: Services,
+        worker_id: str,
+        engine: EngineClient,
+        admission: Admission,
+        catalogue: Catalogue,
+        shares: FairShare,
+    ) -> None:
+        self._services = services
+        self._worker_id = worker_id
+        self._engine = engine
+        self._admission = admission
+        self._catalogue = catalogue
+        self._shares = shares
+        self._poll_at = 0.0
+        self._review_paused_at = 0.0
+        self._room: float = 0
+        self._turn_was_over = False
+        self._left_since: dict[int, float] = {}
+
+    def hurry(self) -> None:
+        self._poll_at = 0
+
+    def on_window_end(self) -> None:
+        """It is the only moment at which a job that can neither pause nor resume gives way."""
+        work = self._admission.work()
+        if work and not work.can_pause:
+            self.hurry()
+
+    def has_room(self) -> bool:
+        return _room(self._admission.work()) > 0
+
+    def poll(self, begin: Begin) -> bool:
+        """Look at the queue if it is time to. A busy worker looks too, for a job that may preempt.
+
+        Returns whether it looked.
+        """
+        work = self._admission.work()
+        if not self._is_due(work):
+            return False
+        self._poll_at = time.monotonic() + POLL_SECONDS
+        if work and not self._could_change(work):
+            return False
+        with self._services.db.begin() as tx:
+            outcome = self._try_steps(tx, work)
+        self._carry_out(outcome, begin)
+        return True
+
+    def review_paused(self) -> None:
+        """Hand back the paused jobs that would do better in the queue."""
+        paused = self._admission.paused()
+        work = self._admission.work()
+        now = time.monotonic()
+        if not paused or work is None or now < self._review_paused_at:
+            return
+        self._review_paused_at = now + POLL_SECONDS
+        with self._services.db.read() as tx:
+            models = {job.model for job in paused}
+            idle = {model: workers.other_takers(tx, self._worker_id, model, idle=True) for model in models}
+        for job, state in paused.items():
+            waited = now - state.had_gpu_at
+            if state.can_resume and policy.hands_back(job, waited, work, self._shares, others_idle=idle[job.model]):
+                state.hand_back()
+
+    def _is_due(self, work: Work | None) -> bool:
+        """By the clock, or because the worker has just gained room or its jobs' turn has just ended."""
+        gained_room = _room(work) > self._room
+        turn_is_over = work is not None and self._turn_is_over(work)
+        turn_just_ended = turn_is_over and not self._turn_was_over
+        self._room = _room(work)
+        self._turn_was_over = turn_is_over
+        return gained_room or turn_just_ended or time.monotonic() >= self._poll_at
+
+    def _turn_is_over(self, work: Work) -> bool:
+        return any(self._shares.has_had_its_turn(account) for account in work.accounts)
+
+    def _could_change(self, work: Work) -> bool:
+        """The cheap question, which spares a full worker from reading the lanes."""
+        if work.room or self._admission.paused():
+            return True
+        with self._services.db.read() as tx:
+            if lanes.any_above(tx, min(rank.tier for rank in work.ranks)):
+                return True
+            return self._turn_is_over(work) and lanes.any_besides(tx, work.accounts)
+
+    def _try_steps(self, tx: Tx, work: Work | None) -> Outcome:
+        open_lanes = self._open_lanes(tx)
+        now = time.monotonic()
+        self._left_since = {lane.seq: self._left_since[lane.seq] for lane in open_lanes if lane.seq in self._left_since}
+        claimant = Claimant(self._worker_id, self._engine.gpu_mb, self._services.settings.lease_seconds)
+        outcome = Outcome()
+        for step in policy.steps(open_lanes, self._situation(tx, open_lanes, work)):
+            match step:
+                case Take(lane):
+                    outcome.claims = claim.take(tx, claimant, lane)
+                    outcome.look_again_soon |= not outcome.claims
+                case Join(lane, shape, most):
+                    outcome.claims = claim.take(tx, claimant, lane, shape, most)
+                case Switch(lane):
+                    workers.announce_load(tx, self._worker_id, lane.model)
+                case Leave(lane):
+                    outcome.look_again_soon = True
+                    if lane.seq not in self._left_since:
+                        self._left_since[lane.seq] = now
+                        outcome.newly_left.append(lane)
+            if outcome.claims or isinstance(step, Switch | Resume):
+                outcome.step = step
+                break
+        return outcome
+
+    def _open_lanes(self, tx: Tx) -> list[Lane]:
+        """The lanes that this worker could take a job from."""
+        stalled = self._admission.stalled_accounts()
+        found = [lane for lane in lanes.open_to(tx, self._engine.gpu_mb) if lane.account_id not in stalled]
+        catalogue = self._catalogue
+        outdated = not all(catalogue.knows(lane.model, lane.version) for lane in found)
+        if outdated or catalogue.is_stale():
+            catalogue.refresh(tx, self._engine.gpu_mb)
+        return [lane for lane in found if catalogue.knows(lane.model, lane.version) and self._can_serve(lane.model)]
+
+    def _can_serve(self, model: str) -> bool:
+        if not self._catalogue.takes(model):
+            return False
+        config = self._catalogue.configs[model]
+        if self._engine.holds(config):
+            return True
+        older_version_has_jobs = self._admission.renders(model)
+        return not (older_version_has_jobs or self._engine.is_fetching(config))
+
+    def _situation(self, tx: Tx, open_lanes: Sequence[Lane], work: Work | None) -> Situation:
+        engine = self._engine
+        costs = {name: engine.cost(loaded.entry) for name, loaded in engine.held().items()}
+        costs |= {lane.model: engine.cost(self._catalogue.configs[lane.model]) for lane in open_lanes}
+        paused = [job for job in self._admission.paused() if job.model in costs]
+        if work:
+            costs.setdefault(work.model, math.inf)  # it was dropped, and its job is about to be turned away
+        now = time.monotonic()
+        return Situation(
+            work=work,
+            paused=paused,
+            shares=self._shares,
+            costs=costs,
+            held={lane.model for lane in open_lanes if engine.holds(self._catalogue.configs[lane.model])},
+            settled_seconds=now - engine.switched_at,
+            left_seconds={seq: now - since for seq, since in self._left_since.items()},
+            rivals=self._rivals_reader(tx, costs),
+            running_elsewhere=self._running_elsewhere_reader(tx),
+        )
+
+    def _rivals_reader(self, tx: Tx, costs: dict[str, float]) -> Callable[[Lane], Rivals]:
+        @cache
+        def read(model: str, priority: int) -> Rivals:
+            # Workers decide one at a time, or every idle one would load a model for the same job.
+            if costs[model] and not tx.try_lock(f"load {model}"):
+                return SOMEONE_IS_DECIDING
+            return workers.rivals(tx, self._worker_id, model, priority)
+
+        return lambda lane: read(lane.model, lane.priority)
+
+    def _running_elsewhere_reader(self, tx: Tx) -> Callable[[int], int]:
+        held_here = Counter(attempt.claim.account_id for attempt in self._admission.attempts())
+
+        @cache
+        def read(account_id: int) -> int:
+            return max(0, lanes.running(tx, account_id) - held_here[account_id])
+
+        return read
+
+    def _carry_out(self, outcome: Outcome, begin: Begin) -> None:
+        """After the commit, so that nothing is begun that Postgres doesn't know of."""
+        step = outcome.step
+        for claimed in outcome.claims:
+            begin(claimed, preempting=isinstance(step, Take) and step.preempting)
+        for lane in outcome.newly_left:
+            self._services.bus.job_queued(lane.model, lane.job_id)
+        if isinstance(step, Switch):
+            self._engine.load(self._catalogue.configs[step.lane.model], preempting=True)
+        elif isinstance(step, Resume):
+            self._admission.resume(step.paused.attempt_id)
+        self._room = _room(self._admission.work())
+        if outcome.claims and self._room:
+            self.hurry()  # after the next event: one of those jobs is about to be ready
+        elif outcome.look_again_soon:
+            self._poll_at = time.monotonic() + SOON_SECONDS
+
+
+def _room(work: Work | None) -> float:
+    return work.room if work else math.inf

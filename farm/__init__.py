@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """Imported on first use, since `farm --help` and the engine's process need none of them."""
-        if name not in __all__:
-            raise AttributeError(f"module 'farm' has no attribute '{name}'")
-        homes = map(import_module, ["farm.spec.errors", "farm.spec.job", "farm.client"])
-        return next(vars(home)[name] for home in homes if name in vars(home))
+        """Import a public name on its first use, since `farm --help` and the engine's process need none."""
+        if name in __all__:
+            for module_name in ("farm.spec.errors", "farm.spec.job", "farm.client"):
+                module = import_module(module_name)
+                if hasattr(module, name):
+                    return getattr(module, name)
+        raise AttributeError(f"module 'farm' has no attribute '{name}'")
 
 
 __all__ = [

@@ -34,7 +34,9 @@ CONTENTS = {
 }
 
 
-class Farm(click.Group):
+class LazyGroup(click.Group):
+    """Imports the commands only when one is run or completed. `--help` prints CONTENTS instead."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         from farm.cli.commands import COMMANDS
 
@@ -56,7 +58,7 @@ class Farm(click.Group):
             return super().invoke(ctx)
 
 
-@click.group(cls=Farm, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="diffusion-farm")
 def farm() -> None:
     """A render farm for diffusers pipelines.

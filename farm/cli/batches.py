@@ -22,11 +22,12 @@ def get(client: Client, batch_id: str, as_json: bool) -> None:
     """Show a batch's progress. `farm jobs list --batch` lists its jobs."""
     batch = client.batch_summary(batch_id)
     if as_json:
-        return print_json(batch)
-    hours = batch.estimated_gpu_hours
-    estimate = "" if hours is None or batch.fraction == 1 else f" of about {duration(hours * 3600)}"
-    facts = {"Batch": batch.id, "Jobs": tally(batch.counts), "Done": f"{batch.fraction:.0%}"}
-    return print_facts(facts | {"GPU time": duration(batch.gpu_seconds) + estimate})
+        print_json(batch)
+        return
+    gpu_time = duration(batch.gpu_seconds)
+    if batch.estimated_gpu_hours is not None and batch.fraction < 1:
+        gpu_time += f" of about {duration(batch.estimated_gpu_hours * 3600)}"
+    print_facts({"Batch": batch.id, "Jobs": tally(batch.counts), "Done": f"{batch.fraction:.0%}", "GPU time": gpu_time})
 
 
 @batches.command()

@@ -1,32 +1,48 @@
-"""Every command, and how one that fails ends."""
+"""The table of every command, and how one that fails ends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
 
-from farm.cli import (
-    accounts,
-    batches,
-    completion,
-    doctor,
-    jobs,
-    loras,
-    models,
-    queue,
-    render,
-    roles,
-    submit,
-    webhooks,
-    workers,
-)
+from farm.cli.accounts import accounts, dashboard, keys
+from farm.cli.batches import batches
+from farm.cli.completion import completion
+from farm.cli.doctor import doctor
+from farm.cli.jobs import jobs
+from farm.cli.loras import loras
+from farm.cli.models import models
+from farm.cli.queue import queue, usage
+from farm.cli.render import render
+from farm.cli.roles import api, keeper, migrate, provision_garage, up, worker
+from farm.cli.submit import submit
 from farm.cli.terminal import plain, say
+from farm.cli.webhooks import webhooks
+from farm.cli.workers import workers
 from farm.spec import errors
 
-COMMANDS = [
-    *(render.render, submit.submit, jobs.jobs, batches.batches, webhooks.webhooks, accounts.dashboard),
-    *(models.models, loras.loras, workers.workers, queue.queue, queue.usage, accounts.keys, accounts.accounts),
-    *(*roles.COMMANDS, doctor.doctor, completion.completion),
+COMMANDS: list[click.Command] = [
+    accounts,
+    api,
+    batches,
+    completion,
+    dashboard,
+    doctor,
+    jobs,
+    keeper,
+    keys,
+    loras,
+    migrate,
+    models,
+    provision_garage,
+    queue,
+    render,
+    submit,
+    up,
+    usage,
+    webhooks,
+    worker,
+    workers,
 ]
 INTERRUPTED = 130
 EXIT_CODES: dict[type[errors.FarmError], int] = {
@@ -41,15 +57,24 @@ EXIT_CODES: dict[type[errors.FarmError], int] = {
 }
 
 
+def _exit_code(error: errors.FarmError) -> int:
+    for kind, code in EXIT_CODES.items():
+        if isinstance(error, kind):
+            return code
+    return 1
+
+
 @contextmanager
 def exit_on_failure() -> Iterator[None]:
+    """End a command that fails with a message and an exit code, and no traceback."""
     try:
         yield
     except errors.FarmError as error:
-        say("Error: " + "\n".join(map(plain, error.message.split("\n"))))
-        raise SystemExit(next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)) from None
+        lines = [plain(line) for line in error.message.split("\n")]
+        say("Error: " + "\n".join(lines))
+        raise SystemExit(_exit_code(error)) from None
     except BrokenPipeError:
-        raise  # click ends quietly
+        raise  # click ends quietly.
     except OSError as error:
         cause = f"{plain(error.filename)}: {error.strerror}." if error.filename else str(error)
         raise click.ClickException(cause) from None

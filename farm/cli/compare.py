@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
@@ -17,12 +18,13 @@ from farm.cli.terminal import json_option, pairs, print_list, say
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, SetupError
 from farm.spec.job import FILE_TYPES, Job, Metrics
+from farm.spec.request import Format
 from farm.spec.values import Value
 
 GPU_STAGES = ("preparing", "denoising", "decoding")
 
 
-class Way(Value):
+class Trial(Value):
     name: str
     steps: int
     computed_calls: int
@@ -44,52 +46,86 @@ def _frames(path: Path) -> Iterator[IO[bytes]]:
 def _squared_errors(one: Path, other: Path) -> Iterator[float]:
     from PIL import Image, ImageChops, ImageStat
 
-    for a, b in zip(_frames(one), _frames(other), strict=True):
-        yield from (rms**2 for rms in ImageStat.Stat(ImageChops.difference(Image.open(a), Image.open(b))).rms)
+    for frame, other_frame in zip(_frames(one), _frames(other), strict=True):
+        difference = ImageChops.difference(Image.open(frame), Image.open(other_frame))
+        yield from (rms**2 for rms in ImageStat.Stat(difference).rms)
 
 
 def _metrics(job: Job) -> Metrics:
     return job.metrics or Metrics()
 
 
-def _ways(client: Client, request: dict[str, Any], share: float | None, seeds: int, folder: Path) -> Iterator[Way]:
-    """Jobs go one at a time, so that each is timed alone."""
+def _gpu_seconds(job: Job) -> float:
+    return sum(_metrics(job).stage_seconds[stage] for stage in GPU_STAGES)
 
-    def generate(**changes: Any) -> Job:
-        return client.generate(**request | changes)
 
+def _psnr(paths: list[Path], reference_paths: list[Path]) -> float | None:
+    errors: list[float] = []
+    for path, reference in zip(paths, reference_paths, strict=True):
+        errors += _squared_errors(path, reference)
+    mean_error = statistics.mean(errors)
+    return round(10 * math.log10(255**2 / mean_error), 1) if mean_error else None
+
+
+@dataclass(frozen=True)
+class _Renders:
+    """The jobs of one trial, a seed each, and their files."""
+
+    name: str
+    jobs: list[Job]
+    paths: list[Path]
+
+    @property
+    def steps(self) -> int:
+        return int(self.jobs[0].request["num_inference_steps"])
+
+    @property
+    def computed_calls(self) -> int:
+        return _metrics(self.jobs[0]).computed_calls
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(map(_gpu_seconds, self.jobs))
+
+    def against(self, lossless: "_Renders") -> Trial:
+        return Trial(
+            name=self.name,
+            steps=self.steps,
+            computed_calls=self.computed_calls,
+            seconds=round(self.seconds, 3),
+            speed=round(lossless.seconds / self.seconds, 2),
+            psnr_db=_psnr(self.paths, lossless.paths),
+        )
+
+
+def _warm_up(client: Client, request: dict[str, Any]) -> Format:
+    """Have the worker load and compile both qualities. Returns the format in which the model's pictures are exact."""
     for quality in ("lossless", "fast"):
         say(f"Warming up {quality}.")
-        [made] = generate(num_inference_steps=2, quality=quality).outputs
-    if not made.width:
+        brief: dict[str, Any] = request | {"num_inference_steps": 2, "quality": quality}
+        [output] = client.generate(**brief).outputs
+    if not output.width:
         raise InvalidRequest(f"{request['model']} makes no pictures to compare.")
-    request["format"] = "frames" if made.fps else "png"
-    done: dict[str, tuple[list[Path], Way]] = {}
+    return "frames" if output.fps else "png"
 
-    def render(name: str, **changes: Any) -> Way:
+
+def _trials(client: Client, request: dict[str, Any], share: float | None, seeds: int, folder: Path) -> list[Trial]:
+    """Render in each of the four ways. Jobs go one at a time, so that each is timed alone."""
+    format = _warm_up(client, request)
+    suffix, _ = FILE_TYPES[format]
+
+    def render(name: str, **changes: Any) -> _Renders:
         say(f"Rendering {name}.")
-        jobs = [generate(**changes, seed=seed) for seed in range(seeds)]
-        suffix = FILE_TYPES[request["format"]][0]
+        jobs = [client.generate(**request | changes, format=format, seed=seed) for seed in range(seeds)]
         paths = [client.download(job, folder / f"{name}-{seed}{suffix}") for seed, job in enumerate(jobs)]
-        seconds = statistics.median(sum(_metrics(job).stage_seconds[stage] for stage in GPU_STAGES) for job in jobs)
-        wanted, reference = done.get("lossless", (paths, None))
-        error = statistics.mean(each for pair in zip(paths, wanted, strict=True) for each in _squared_errors(*pair))
-        way = Way(
-            name=name,
-            steps=jobs[0].request["num_inference_steps"],
-            computed_calls=_metrics(jobs[0]).computed_calls,
-            seconds=round(seconds, 3),
-            speed=round(reference.seconds / seconds, 2) if reference else 1,
-            psnr_db=round(10 * math.log10(255**2 / error), 1) if error else None,
-        )
-        done[name] = paths, way
-        return way
+        return _Renders(name, jobs, paths)
 
-    yield (whole := render("lossless"))
-    yield render("fast-with-no-cache", quality="fast", compute_share=1)
-    yield (cached := render("fast", quality="fast", compute_share=share))
-    fewer = max(1, round(whole.steps * cached.computed_calls / whole.computed_calls))
-    yield render("fast-with-fewer-steps", quality="fast", compute_share=1, num_inference_steps=fewer)
+    lossless = render("lossless")
+    uncached = render("fast-with-no-cache", quality="fast", compute_share=1)
+    cached = render("fast", quality="fast", compute_share=share)
+    steps = max(1, round(lossless.steps * cached.computed_calls / lossless.computed_calls))
+    shorter = render("fast-with-fewer-steps", quality="fast", compute_share=1, num_inference_steps=steps)
+    return [renders.against(lossless) for renders in (lossless, uncached, cached, shorter)]
 
 
 @click.command()
@@ -101,9 +137,14 @@ def _ways(client: Client, request: dict[str, Any], share: float | None, seeds: i
 @click.option("-o", "folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the renders here.")
 @json_option
 def compare(
-    name: str, prompt: str | None, compute_share: float | None, seeds: int,
-    fields: dict[str, Any], folder: Path | None, as_json: bool,
-) -> None:  # fmt: skip
+    name: str,
+    prompt: str | None,
+    compute_share: float | None,
+    seeds: int,
+    fields: dict[str, Any],
+    folder: Path | None,
+    as_json: bool,
+) -> None:
     """Measure what `fast` saves and what it changes.
 
     It renders PROMPT at `lossless`; at `fast` with and without the step cache; and with as few steps as the cache
@@ -114,14 +155,16 @@ def compare(
     if own := fields.keys() & {"model", "prompt", "seed", "quality", "compute_share", "format", "n"}:
         raise InvalidRequest(f"--set {min(own)}: The comparison sets that itself.")
     with tempfile.TemporaryDirectory() as scratch, connect(workers=1) as farm:
-        (folder := folder or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        ways = list(_ways(farm.client, {"model": name, "prompt": prompt, **fields}, compute_share, seeds, folder))
+        folder = folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        request = {"model": name, "prompt": prompt, **fields}
+        trials = _trials(farm.client, request, compute_share, seeds, folder)
     columns = {
-        "WAY": lambda way: way.name,
-        "STEPS": lambda way: way.steps,
-        "COMPUTED CALLS": lambda way: way.computed_calls,
-        "SECONDS": lambda way: way.seconds,
-        "SPEED": lambda way: f"{way.speed}x",
-        "PSNR": lambda way: "equal" if way.psnr_db is None else f"{way.psnr_db} dB",
+        "WAY": lambda trial: trial.name,
+        "STEPS": lambda trial: trial.steps,
+        "COMPUTED CALLS": lambda trial: trial.computed_calls,
+        "SECONDS": lambda trial: trial.seconds,
+        "SPEED": lambda trial: f"{trial.speed}x",
+        "PSNR": lambda trial: "equal" if trial.psnr_db is None else f"{trial.psnr_db} dB",
     }
-    print_list(ways, as_json, columns, "")
+    print_list(trials, as_json, columns, "")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 API_SETTINGS = ("FARM_URL", "FARM_API_KEY")
 EXTRAS = {"client": [], "server": ["celery", "flask_openapi"], "worker": ["celery", "diffusers"]}
+"""For each pip extra, packages that show it is installed."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,14 @@ class Connection:
 
     @property
     def idle_note(self) -> str | None:
-        """For a command that leaves jobs behind."""
-        return "The local farm stops now. What is queued will render at the next `farm up`." if self.temporary else None
+        """What to tell the user of a command that leaves jobs in a temporary farm."""
+        if self.temporary:
+            return "The local farm stops now. What is queued will render at the next `farm up`."
+        return None
 
 
 def require_local(extra: str) -> None:
-    """That part of a farm can run on this machine."""
+    """Raise unless this machine can run the part of a farm that a pip extra names."""
     otherwise = "or set FARM_URL and FARM_API_KEY to use a farm elsewhere."
     if sys.platform.startswith("win"):
         raise SetupError(f"A farm doesn't run on Windows itself. Use WSL 2 or docker-compose.yml, {otherwise}")
@@ -45,26 +48,28 @@ def require_local(extra: str) -> None:
 def running_locally(folder: "Folder", port: int | None, workers: int) -> AbstractContextManager[dict[str, str]]:
     require_local("worker" if workers else "server")
     from farm.cli.local.farm import local_farm
-    from farm.cli.local.session import interrupt_on_signals
+    from farm.cli.local.signals import interrupt_on_signals
 
     interrupt_on_signals(say)
     return local_farm(folder, port, workers, say)
 
 
 def _client(local: dict[str, str], **options: float) -> Client:
-    """The local farm's admin key serves only where the user has given none."""
-    return Client(local.get("FARM_URL"), os.environ.get("FARM_API_KEY") or local.get("FARM_API_KEY"), **options)
+    """Make a client. The local farm's admin key serves only where the user has given none."""
+    key = os.environ.get("FARM_API_KEY") or local.get("FARM_API_KEY")
+    return Client(local.get("FARM_URL"), key, **options)
 
 
 @contextmanager
 def connect(workers: int = 0) -> Iterator[Connection]:
+    """Connect to FARM_URL, or else to the local farm. If that isn't up, run it with this many workers."""
     if os.environ.get("FARM_URL"):
         with Client() as client:
             yield Connection(client, temporary=False)
         return
     require_local("client")
     from farm.cli.local.folder import Folder
-    from farm.cli.local.session import join_or_run
+    from farm.cli.local.sharing import join_or_run
 
     folder = Folder.at(None)
 
@@ -75,10 +80,10 @@ def connect(workers: int = 0) -> Iterator[Connection]:
 
     # A render that joined a farm with no worker would wait for ever.
     with (
-        join_or_run(folder, run, shareable=workers > 0) as (settings, temporary),
-        _client(settings) as client,
+        join_or_run(folder, run, shareable=workers > 0) as joined,
+        _client(joined.settings) as client,
     ):
-        yield Connection(client, temporary)
+        yield Connection(client, temporary=joined.temporary)
 
 
 def connected(command: Callable[Concatenate[Client, P], None]) -> Callable[P, None]:
@@ -93,7 +98,7 @@ def connected(command: Callable[Concatenate[Client, P], None]) -> Callable[P, No
 
 
 def local_settings() -> dict[str, str]:
-    """Those of the local farm, if it is up and FARM_URL names no other. This starts nothing."""
+    """The local farm's settings, if it is up and FARM_URL names no other. This starts nothing."""
     if os.environ.get("FARM_URL") or sys.platform.startswith("win"):
         return {}
     from farm.cli.local.folder import Folder
@@ -108,7 +113,7 @@ def join_local_servers() -> None:
 
 
 def running_farm() -> Client:
-    """For commands that have no use for a farm which they would have to start. It doesn't retry."""
+    """A client that doesn't retry, for commands that have no use for a farm which they would have to start."""
     settings = local_settings()
     if not (settings or os.environ.get("FARM_URL")):
         raise SetupError("No farm is running here. Start one with `farm up`, or set FARM_URL and FARM_API_KEY.")

@@ -21,7 +21,7 @@ Bar = Callable[[float, str], None]
 @contextmanager
 def bar() -> Iterator[Bar]:
     if not sys.stderr.isatty():
-        yield _log()
+        yield _LogLines().show
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -34,19 +34,25 @@ def bar() -> Iterator[Bar]:
         yield lambda fraction, text: progress.update(task, completed=fraction, description=plain(text))
 
 
-def _log() -> Bar:
-    """A stage gets a line when it first comes, not in each window of a long video."""
-    last, when, topics = "", 0.0, set[str]()
+class _LogLines:
+    """Progress for a log. A stage gets a line when it first comes, not in each window of a long video."""
 
-    def show(fraction: float, text: str) -> None:
-        nonlocal last, when
+    def __init__(self) -> None:
+        self._last_text = ""
+        self._last_time = 0.0
+        self._topics: set[str] = set()
+
+    def show(self, fraction: float, text: str) -> None:
+        if text == self._last_text:
+            return
         topic = "count" if text[:1].isdigit() else text.partition(" ")[0].rstrip(",")
-        if text != last and (topic not in topics or fraction == 1 or time.monotonic() - when >= LOG_EVERY_SECONDS):
-            topics.add(topic)
-            say(f"{fraction:4.0%} {plain(text)}")
-            last, when = text, time.monotonic()
-
-    return show
+        due = time.monotonic() - self._last_time >= LOG_EVERY_SECONDS
+        if topic in self._topics and fraction != 1 and not due:
+            return
+        say(f"{fraction:4.0%} {plain(text)}")
+        self._topics.add(topic)
+        self._last_text = text
+        self._last_time = time.monotonic()
 
 
 @contextmanager
@@ -56,6 +62,7 @@ def upload_meter() -> Iterator[Meter]:
 
 
 def describe(job: Job) -> str:
+    """What a job is doing, in a few words."""
     progress = job.progress
     if job.done:
         return job.status
@@ -63,38 +70,51 @@ def describe(job: Job) -> str:
         return f"waiting: {job.waiting}"
     if progress.stage == "loading":
         return f"loading {job.model}"
-    eta = f", {duration(left)} left" if (left := round(progress.eta_seconds or 0)) else ""
     if job.status == "queued":
-        return f"queued{f' at number {job.queue_position}' if job.queue_position else ''}{eta}"
-    return f"{progress.stage}{f' {progress.step}/{progress.total_steps}' if progress.total_steps else ''}{eta}"
+        text = f"queued at number {job.queue_position}" if job.queue_position else "queued"
+    elif progress.total_steps:
+        text = f"{progress.stage} {progress.step}/{progress.total_steps}"
+    else:
+        text = progress.stage
+    seconds_left = round(progress.eta_seconds or 0)
+    return f"{text}, {duration(seconds_left)} left" if seconds_left else text
 
 
 def follow(client: Client, job: Job) -> Job:
-    """The job once it has ended."""
-    stream_url = preview = None
+    """Show a job's progress, and return it once it has ended."""
+    stream_shown = False
+    preview_shown = None
     with bar() as show:
-        for job in client.stream(job):  # noqa: B020
-            if job.stream_url and not stream_url and not job.done:
-                say(f"Watch it while it renders: {(stream_url := job.stream_url)}")
-            # A link is signed anew at each reading; its path says whether the picture is new.
-            if job.preview_url and job.preview_url.partition("?")[0] != preview and not job.done:
-                preview = job.preview_url.partition("?")[0]
-                say(f"Preview: {job.preview_url}")
-            show(job.progress.fraction, describe(job))
-    return job
+        for now in client.stream(job):
+            if now.stream_url and not now.done and not stream_shown:
+                say(f"Watch it while it renders: {now.stream_url}")
+                stream_shown = True
+            # A link is signed anew at each reading. Its path says whether the picture is new.
+            preview = now.preview_url and now.preview_url.partition("?")[0]
+            if preview and not now.done and preview != preview_shown:
+                say(f"Preview: {now.preview_url}")
+                preview_shown = preview
+            show(now.progress.fraction, describe(now))
+    return now
 
 
 def changes(client: Client) -> Iterator[Job]:
-    """The account's newest unfinished jobs, at each change of status or tenth of progress, until none is left."""
-    seen: dict[str, object] = {}
+    """Yield the account's newest unfinished jobs, at each change of status or tenth of progress, until none is left."""
+    shown: dict[str, object] = {}
     while True:
         # Queued first: a job that starts between the two calls is then in one list or both.
         active = {job.id: job for status in UNFINISHED for job in client.jobs(status=status, limit=WATCHED)}
-        for job_id in seen.keys() - active:
+        for job_id in shown.keys() - active:
             with suppress(NotFound):
                 yield client.get(job_id)
-        states = {job.id: (job.status, int(job.progress.fraction * 10), job.waiting) for job in active.values()}
-        yield from (job for job in reversed(active.values()) if seen.get(job.id) != states[job.id])
-        if not (seen := dict(states)):
+        if not active:
             return
+        for job in reversed(active.values()):
+            if shown.get(job.id) != _coarse_state(job):
+                yield job
+        shown = {job.id: _coarse_state(job) for job in active.values()}
         time.sleep(1)
+
+
+def _coarse_state(job: Job) -> tuple[object, ...]:
+    return job.status, int(job.progress.fraction * 10), job.waiting

@@ -25,13 +25,14 @@ from farm.cli.terminal import (
 )
 from farm.client import Client
 from farm.client.client import succeeded
-from farm.spec.job import Job, Output, Status
+from farm.spec.job import Attempt, Job, Output, Status
 
 job_argument = click.argument("job_id", metavar="JOB", shell_complete=job_ids)
 
 
 def _prompt(job: Job) -> str:
-    return str(job.request.get("prompt") or " / ".join(scene["prompt"] for scene in job.request.get("scenes", [])))
+    scene_prompts = [scene["prompt"] for scene in job.request.get("scenes", [])]
+    return str(job.request.get("prompt") or " / ".join(scene_prompts))
 
 
 def print_jobs(found: list[Job], as_json: bool) -> None:
@@ -46,8 +47,46 @@ def print_jobs(found: list[Job], as_json: bool) -> None:
 
 
 def _output(output: Output) -> str:
-    shape = output.width and f"{output.width}x{output.height}", output.seconds and f"{output.seconds:g} s"
-    return ", ".join(fact for fact in (output.content_type, *shape, size(output.bytes)) if fact)
+    facts = [output.content_type]
+    if output.width:
+        facts.append(f"{output.width}x{output.height}")
+    if output.seconds:
+        facts.append(f"{output.seconds:g} s")
+    return ", ".join([*facts, size(output.bytes)])
+
+
+def _attempt(attempt: Attempt) -> str:
+    text = f"{attempt.worker}: {attempt.outcome or 'running'}"
+    return f"{text} ({attempt.cause})" if attempt.cause else text
+
+
+def _other_fields(job: Job) -> str:
+    """The fields of its request that have no line of their own."""
+    return " ".join(
+        f"{name}={value}"
+        for name, value in job.request.items()
+        if name not in ("model", "prompt", "scenes") and value not in ({}, [])
+    )
+
+
+def _facts(job: Job) -> dict[str, object]:
+    stages = job.metrics.stage_seconds if job.metrics else {}
+    return {
+        "Job": job.id,
+        "Status": describe(job),
+        "Error": job.error and f"{job.error.message} ({job.error.code})",
+        "Model": job.model,
+        "Prompt": _prompt(job),
+        "Request": _other_fields(job),
+        "Batch": job.batch,
+        "Retry of": job.retry_of,
+        "Submitted": ago(job.created_at),
+        "Attempts": [_attempt(attempt) for attempt in job.attempts],
+        "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages.items() if seconds >= 0.05),
+        "Stream": job.stream_url,
+        "Preview": job.preview_url,
+        "Outputs": [line for output in job.outputs for line in (_output(output), output.url)],
+    }
 
 
 @click.group()
@@ -76,29 +115,9 @@ def get(client: Client, job_id: str, as_json: bool) -> None:
     """Show a job."""
     job = client.get(job_id)
     if as_json:
-        return print_json(job)
-    asked = {name: value for name, value in job.request.items() if value not in ({}, [])}
-    stages = job.metrics.stage_seconds.items() if job.metrics else []
-    return print_facts(
-        {
-            "Job": job.id,
-            "Status": describe(job),
-            "Error": job.error and f"{job.error.message} ({job.error.code})",
-            "Model": job.model,
-            "Prompt": _prompt(job),
-            "Request": " ".join(f"{k}={v}" for k, v in asked.items() if k not in ("model", "prompt", "scenes")),
-            "Batch": job.batch,
-            "Retry of": job.retry_of,
-            "Submitted": ago(job.created_at),
-            "Attempts": [
-                f"{a.worker}: {a.outcome or 'running'}{f' ({a.cause})' if a.cause else ''}" for a in job.attempts
-            ],
-            "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages if seconds >= 0.05),
-            "Stream": job.stream_url,
-            "Preview": job.preview_url,
-            "Outputs": [line for output in job.outputs for line in (_output(output), output.url)],
-        }
-    )
+        print_json(job)
+    else:
+        print_facts(_facts(job))
 
 
 @jobs.command()
@@ -122,11 +141,12 @@ def watch(job_id: str | None, as_json: bool) -> None:
 
 def _watch_all(client: Client, as_json: bool) -> None:
     for job in changes(client):
-        state = f"{time.strftime('%X')}  {job.id}  {job.progress.fraction:4.0%}  {describe(job):32}"
         if as_json:
             print_line(job)
-        else:
-            click.echo(plain(f"{state}  {job.error.message if job.error else _prompt(job)[:60]}"))
+            continue
+        state = f"{time.strftime('%X')}  {job.id}  {job.progress.fraction:4.0%}  {describe(job):32}"
+        detail = job.error.message if job.error else _prompt(job)[:60]
+        click.echo(plain(f"{state}  {detail}"))
     say("No job is queued or running.")
 
 
@@ -139,7 +159,9 @@ def download(job_id: str, output: Path | None, as_json: bool) -> None:
     with connect(workers=1) as farm:
         job = farm.client.get(job_id)
         checked_format(output, job.request.get("format"))
-        paths = save(farm.client, succeeded(job if job.done else follow(farm.client, job)), output)
+        if not job.done:
+            job = follow(farm.client, job)
+        paths = save(farm.client, succeeded(job), output)
     if as_json:
         print_json(paths)
     else:
@@ -153,9 +175,8 @@ def download(job_id: str, output: Path | None, as_json: bool) -> None:
 def cancel(client: Client, job_id: str, as_json: bool) -> None:
     """Cancel a job."""
     job = client.cancel(job_id)
-    report(
-        job, as_json, f"{job.id} is canceled." if job.status == "canceled" else f"{job.id} had {job.status} already."
-    )
+    outcome = "is canceled" if job.status == "canceled" else f"had {job.status} already"
+    report(job, as_json, f"{job.id} {outcome}.")
 
 
 @jobs.command()

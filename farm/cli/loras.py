@@ -25,7 +25,7 @@ def loras() -> None:
 def list_loras(client: Client, as_json: bool) -> None:
     """List the LoRAs."""
     columns = {
-        "LORA": lambda lora: lora.name + " (pinned)" * lora.pinned,
+        "LORA": lambda lora: f"{lora.name} (pinned)" if lora.pinned else lora.name,
         "SIZE": lambda lora: size(lora.bytes),
         "EXPERTS": lambda lora: ", ".join(lora.experts),
         "ABOUT": lambda lora: lora.about,

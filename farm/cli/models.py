@@ -12,7 +12,7 @@ from farm.cli.connect import connect, connected
 from farm.cli.follow import upload_meter
 from farm.cli.terminal import json_option, pairs, print_facts, print_json, print_list, report
 from farm.client import Client
-from farm.spec.card import Card, Options
+from farm.spec.card import Card, Options, Parameter
 from farm.spec.errors import NotFound, suggest
 from farm.spec.weights import INDEXES
 
@@ -21,34 +21,49 @@ name_argument = click.argument("name", shell_complete=model_names)
 
 
 def _options(settings: dict[str, Any]) -> dict[str, Any]:
-    """Dots nest: scheduler.config.shift=5."""
+    """Turn `--set` pairs into a model's options. Dots nest: scheduler.config.shift=5."""
+    known = CALL_DEFAULTS | Options.model_fields.keys()
     options: dict[str, Any] = {}
     for key, value in settings.items():
-        *groups, member = (f"defaults.{key}" if key in CALL_DEFAULTS else key).split(".")
-        if (head := key.partition(".")[0]) not in (known := CALL_DEFAULTS | Options.model_fields.keys()):
+        head = key.partition(".")[0]
+        if head not in known:
             raise click.BadParameter(f"There is no option '{head}'. {suggest(head, known)}", param_hint="--set")
+        full_key = f"defaults.{key}" if key in CALL_DEFAULTS else key
+        *groups, member = full_key.split(".")
         within = options
         for group in groups:
-            if not isinstance(within := within.setdefault(group, {}), dict):
+            within = within.setdefault(group, {})
+            if not isinstance(within, dict):
                 raise click.BadParameter(f"'{group}' has a value, so it can't have members too.", param_hint="--set")
         within[member] = value
     return options
 
 
-def _local(source: str, upload: bool) -> Path | None:
+def _local_path(source: str, *, upload: bool) -> Path | None:
+    """The absolute path of a source on this machine. None for a Hub id, or a path that only workers have."""
     path = Path(source)
     if not (upload or path.exists() or source.startswith(".")):
         return None
-    if not (any((path / index).is_file() for index in INDEXES) or (path.is_file() and path.suffix == ".safetensors")):
-        message = f"'{source}' is neither a folder with a model_index.json nor a .safetensors file."
-        raise click.BadParameter(message, param_hint="SOURCE")
-    # A checkpoint in the Hub's cache is a link to a file with no suffix.
-    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    if any((path / index).is_file() for index in INDEXES):
+        return path.resolve()
+    if path.is_file() and path.suffix == ".safetensors":
+        # The file itself is not resolved: in the Hub's cache it is a link to one with no suffix.
+        return path.parent.resolve() / path.name
+    message = f"'{source}' is neither a folder with a model_index.json nor a .safetensors file."
+    raise click.BadParameter(message, param_hint="SOURCE")
+
+
+def _parameter(name: str, parameter: Parameter) -> str:
+    text = f"{name}: {' or '.join(parameter.types)}"
+    if parameter.default is None:
+        return text
+    return f"{text} = {json.dumps(parameter.default, ensure_ascii=False)}"
 
 
 def _card_facts(card: Card) -> dict[str, object]:
     motion = card.motion
     sizes = [f"{width}x{height}" for width, height in card.sizes or []]
+    inputs = [f"{name} (required)" if name in card.required_inputs else name for name in card.inputs]
     return {
         "Makes": card.kind,
         "Pipeline": card.pipeline,
@@ -56,15 +71,10 @@ def _card_facts(card: Card) -> dict[str, object]:
         "Sizes": None if card.sound else ", ".join(sizes) or "any",
         "Clip": motion and f"up to {motion.window} frames at {motion.fps:g} fps",
         "Long video": motion and ("yes" if motion.continuation else "no"),
-        "Inputs": ", ".join(name + " (required)" * (name in card.required_inputs) for name in card.inputs),
+        "Inputs": ", ".join(inputs),
         "LoRAs": {"none": "no", "single": "yes", "experts": "yes, as --high and --low"}[card.loras],
         "Abilities": ", ".join(ability for ability, held in card.abilities if held),
-        "Parameters": [
-            f"{name}: {' or '.join(p.types)}"
-            + f" = {json.dumps(p.default, ensure_ascii=False)}" * (p.default is not None)
-            for name, p in card.parameters.items()
-            if name not in card.ignored
-        ],
+        "Parameters": [_parameter(name, each) for name, each in card.parameters.items() if name not in card.ignored],
     }
 
 
@@ -79,7 +89,7 @@ def models() -> None:
 def list_models(client: Client, as_json: bool) -> None:
     """List the models."""
     columns = {
-        "MODEL": lambda model: model.name + " (default)" * model.default,
+        "MODEL": lambda model: f"{model.name} (default)" if model.default else model.name,
         "DOWNLOAD": lambda model: f"{model.download_gb:g} GB" if model.download_gb else "",
         "ABOUT": lambda model: model.about,
     }
@@ -93,12 +103,14 @@ def list_models(client: Client, as_json: bool) -> None:
 def show(client: Client, name: str, as_json: bool) -> None:
     """Show what a model accepts."""
     known = {model.name: model for model in client.models()}
-    if (model := known.get(name)) is None:
+    model = known.get(name)
+    if model is None:
         raise NotFound(f"There is no model '{name}'. {suggest(name, known)}")
     if as_json:
-        return print_json(model)
+        print_json(model)
+        return
     facts = _card_facts(model.card) if model.card else {"Card": "None yet. The first worker to load it makes one."}
-    return print_facts({"Model": model.name, "About": model.about, **facts})
+    print_facts({"Model": model.name, "About": model.about, **facts})
 
 
 @models.command()
@@ -113,7 +125,8 @@ def add(name: str, source: str, upload: bool, settings: dict[str, Any], as_json:
     SOURCE is a Hub id, a diffusers folder or a .safetensors checkpoint. Without --upload, every worker must have a
     folder or checkpoint at that same path.
     """
-    path, options = _local(source, upload), _options(settings)
+    path = _local_path(source, upload=upload)
+    options = _options(settings)
     with connect() as farm:
         if upload and path:
             with upload_meter() as meter:

@@ -11,17 +11,24 @@ from farm.client.client import destination
 from farm.spec.errors import SetupError
 from farm.spec.job import Job
 
+
+def _destination(context: click.Context, option: click.Parameter, given: str | None) -> Path | None:
+    return destination(given) if given else None
+
+
 output_option = click.option(
     "-o",
     "--output",
     type=click.Path(),
-    callback=lambda _, __, given: destination(given) if given else None,
+    callback=_destination,
     help="A file, whose suffix is that of the format, or a folder/.",
 )
 
 
 def checked_format(output: Path | None, asked: str | None) -> str | None:
-    folder = Path() if output is None else output if output.is_dir() else output.parent
+    """Check that `output` can be written, and return the format that was asked for or that its suffix implies."""
+    target = output or Path()
+    folder = target if target.is_dir() else target.parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise click.BadParameter(f"'{folder}' is not a folder that you can write to.", param_hint="-o")
     if output is None or output.is_dir():

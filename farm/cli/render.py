@@ -22,15 +22,20 @@ from farm.spec.request import Format, Quality
 def _source(context: click.Context, option: click.Parameter, value: str | None) -> str | Path | None:
     if value is None or not is_local(value):
         return value
-    if not (path := Path(value).expanduser()).is_file():
+    path = Path(value).expanduser()
+    if not path.is_file():
         raise click.BadParameter(f"There is no file '{value}'. Give a file, a URL or a job id.")
     return path
 
 
 def _inputs(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, str | Path | None]:
-    if unnamed := [pair for pair in given if "=" not in pair]:
-        raise click.BadParameter(f"'{unnamed[0]}' is not NAME=SOURCE.")
-    return {name: _source(context, option, source) for name, source in (pair.split("=", 1) for pair in given)}
+    inputs = {}
+    for pair in given:
+        name, equals, source = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"'{pair}' is not NAME=SOURCE.")
+        inputs[name] = _source(context, option, source)
+    return inputs
 
 
 def _loras(context: click.Context, option: click.Parameter, given: Sequence[str]) -> list[dict[str, Any]]:
@@ -40,23 +45,41 @@ def _loras(context: click.Context, option: click.Parameter, given: Sequence[str]
         raise click.BadParameter(f"{error} Give NAME or NAME:SCALE.") from None
 
 
-def _introduce(client: Client, name: str | None) -> str | None:
-    """Before anything starts, tell of a model that the user didn't choose, or that the farm has yet to download."""
+def _introduce_model(client: Client, name: str | None) -> str | None:
+    """Tell of a model that the user didn't choose, or that the farm has yet to download. Returns its name."""
     for model in client.models():
-        if model.name == name or (name is None and model.default):
-            if name is None or (model.about and model.card is None):
-                say(plain(model.about or f"Using {model.name}."))
-            if model.download_gb and model.card is None:
-                say(f"Its first use downloads about {model.download_gb:g} GB. `--model demo` needs no download.")
-            return model.name
+        wanted = model.default if name is None else model.name == name
+        if not wanted:
+            continue
+        never_loaded = model.card is None
+        if name is None or (model.about and never_loaded):
+            say(plain(model.about or f"Using {model.name}."))
+        if model.download_gb and never_loaded:
+            say(f"Its first use downloads about {model.download_gb:g} GB. `--model demo` needs no download.")
+        return model.name
     return name
 
 
+def _request(options: dict[str, Any]) -> dict[str, Any]:
+    """Turn the command's options into the fields of a request."""
+    fields = dict(options)
+    for name in ("image", "video"):
+        if source := fields.pop(name):
+            fields["inputs"] |= {name: source}
+    scenes = [{"prompt": prompt, "seconds": seconds} for prompt, seconds in fields["scenes"]]
+    fields["scenes"] = scenes or None
+    if fields["webhook"]:
+        fields["webhook"] = {"url": fields["webhook"]}
+    return fields
+
+
 def _after_interrupt(farm: Connection, job: Job | None) -> str:
+    """Cancel the job if its farm is about to stop, and say how to go on."""
     if job is None:
         return "Stopped while submitting. `farm jobs list` shows whether the job was accepted."
     fetch = f"`farm jobs download {job.id}`"
-    job = farm.client.cancel(job) if farm.temporary else job
+    if farm.temporary:
+        job = farm.client.cancel(job)
     if job.status == "succeeded":
         return f"{job.id} has finished, but is not saved. {fetch} fetches it."
     if job.done:
@@ -100,21 +123,22 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--webhook", metavar="URL", help="Is told when the job ends.")
 @click.option("--no-wait", is_flag=True, help="Print the job's id, and leave it to the farm.")
 @json_option
-def render(output: Path | None, as_json: bool, no_wait: bool, image: Any, video: Any, **fields: Any) -> None:
+def render(output: Path | None, as_json: bool, no_wait: bool, **options: Any) -> None:
     """Render a prompt and save the result."""
     if no_wait and output:
         raise click.UsageError("--no-wait saves nothing, so it can't go with -o.")
-    fields["format"] = fields["format"] if no_wait else checked_format(output, fields["format"])
-    fields["inputs"] |= {name: source for name, source in {"image": image, "video": video}.items() if source}
-    fields["scenes"] = [{"prompt": prompt, "seconds": seconds} for prompt, seconds in fields["scenes"]] or None
-    fields["webhook"] = fields["webhook"] and {"url": fields["webhook"]}
+    fields = _request(options)
+    if not no_wait:
+        fields["format"] = checked_format(output, fields["format"])
     with connect(workers=1) as farm:
-        fields["model"], job = _introduce(farm.client, fields["model"]), None
+        fields["model"] = _introduce_model(farm.client, fields["model"])
+        job = None
         try:
             job = farm.client.submit(**fields)
             if no_wait:
                 say(farm.idle_note or plain(f"It is {describe(job).rstrip('.')}."))
-                return report(job, as_json, job.id)
+                report(job, as_json, job.id)
+                return
             job = follow(farm.client, job)
             if as_json:
                 print_json(job)
@@ -123,4 +147,3 @@ def render(output: Path | None, as_json: bool, no_wait: bool, image: Any, video:
         except KeyboardInterrupt:
             say(_after_interrupt(farm, job))
             raise
-    return None

@@ -25,11 +25,12 @@ OPEN_FILES = 10_000
 
 
 def _allow_many_files() -> None:
-    """Event streams and webhooks in flight each hold descriptors, and the usual allowance is 1,024."""
+    """Raise the limit on open files. Event streams and webhooks in flight each hold one, and 1,024 is usual."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES if hard < 0 else min(hard, OPEN_FILES)), hard))
+    allowed = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
 
 
 def _services(role: str) -> "Services":
@@ -45,8 +46,8 @@ def _services(role: str) -> "Services":
     return services
 
 
-def _first_unlocked(folder: Path) -> int:
-    """The lock passes to the process that this one becomes, and ends with it."""
+def _lock_free_gpu(folder: Path) -> int:
+    """Lock the first GPU number that no other worker has. The lock passes to the process that this one becomes."""
     import fcntl
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -61,7 +62,7 @@ def _first_unlocked(folder: Path) -> int:
 
 
 def _become(package: str, *arguments: str) -> NoReturn:
-    """The core imports neither the API nor the worker."""
+    """Replace this process with the API or the worker, neither of which this package may import."""
     os.execv(sys.executable, [sys.executable, "-P", "-m", package, *arguments])
 
 
@@ -135,7 +136,9 @@ def worker(
         os.environ["FARM_MODELS"] = models
     if gpus:
         _become("farm_worker.crew", gpus)
-    _become("farm_worker", str(_first_unlocked(gpu_locks) if gpu_locks else gpu or 0))
+    if gpu_locks:
+        gpu = _lock_free_gpu(gpu_locks)
+    _become("farm_worker", str(gpu or 0))
 
 
 @click.command()
@@ -157,7 +160,8 @@ def migrate() -> None:
 
     settings = load(DatabaseSettings)
     given = settings.admin_key.get_secret_value() if settings.admin_key else None
-    if made := prepare_database(Database(settings.database_url.get_secret_value()), given):
+    db = Database(settings.database_url.get_secret_value())
+    if made := prepare_database(db, given):
         say("This admin key is shown only now:")
         click.echo(f"FARM_API_KEY={made}")
     say("The database is up to date.")
@@ -178,6 +182,3 @@ def provision_garage(**given: str) -> None:
         if time.monotonic() > deadline:
             raise SetupError("Garage would not be set up. Check its log, and that .env is the one that it began with.")
         time.sleep(0.2)
-
-
-COMMANDS = [up, api, worker, keeper, migrate, provision_garage]

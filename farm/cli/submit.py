@@ -9,11 +9,12 @@ from typing import Any
 import click
 
 from farm.cli.completion import model_names
-from farm.cli.connect import connect
+from farm.cli.connect import Connection, connect
 from farm.cli.follow import bar
-from farm.cli.shots import shoot
+from farm.cli.shots.collecting import changes, save
 from farm.cli.shots.folder import OutputFolder
 from farm.cli.shots.shot import Shot, read
+from farm.cli.shots.starting import start
 from farm.cli.terminal import json_option, pairs, plain, print_line, print_list, say, tally
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, NotFound, RenderFailed
@@ -31,45 +32,85 @@ class Result:
     files: list[Path] = field(default_factory=list)
     error: str | None = None
 
-    def note(self, job: Job) -> None:
-        self.job, self.batch, self.status = job.id, job.batch, job.status
+    def update(self, job: Job) -> None:
+        self.job = job.id
+        self.batch = job.batch
+        self.status = job.status
         self.error = job.error.message if job.error else None
 
 
-def _missing(shots: Sequence[Shot], folder: OutputFolder | None, results: dict[str, Result]) -> list[Shot]:
-    for shot in shots:
-        if folder and (files := folder.present(shot)):
-            results[shot.key].status, results[shot.key].files = "present", list(files)
-            for path in (path for path, standing in files.items() if standing == "foreign"):
-                say(plain(f"Kept {path}, which is no render of {shot.place} as it is now. Move it to render that."))
-    return [shot for shot in shots if results[shot.key].status != "present"]
+class Run:
+    """One run of a list, and what has come of each shot so far."""
+
+    def __init__(self, shots: Sequence[Shot], folder: OutputFolder | None) -> None:
+        self._shots = shots
+        self._folder = folder
+        self._shots_by_job: dict[str, Shot] = {}
+        self.results = {shot.key: Result(shot.place, shot.stem) for shot in shots}
+
+    def find_missing(self) -> list[Shot]:
+        """Mark the shots whose files are in the folder as present, and return the others."""
+        missing = []
+        for shot in self._shots:
+            files = self._folder.present(shot) if self._folder else {}
+            if not files:
+                missing.append(shot)
+                continue
+            self.results[shot.key].status = "present"
+            self.results[shot.key].files = list(files)
+            for path, state in files.items():
+                if state == "foreign":
+                    remark(f"Kept {path}, which is no render of {shot.place} as it is now. Move it to render that.")
+        return missing
+
+    def start(self, client: Client, shots: Sequence[Shot], *, fresh: bool) -> list[Job]:
+        jobs = start(client, shots, self._folder, fresh=fresh)
+        for shot, job in zip(shots, jobs, strict=True):
+            self._shots_by_job[job.id] = shot
+            self.results[shot.key].update(job)
+        if earlier := sum(job.status == "succeeded" for job in jobs):
+            say(f"An earlier run has rendered {earlier} of these {len(jobs)}. --fresh would render them anew.")
+        for batch in sorted({job.batch for job in jobs if job.batch and not job.done}):
+            say(f"`farm batches get {batch}` shows its progress, and `farm batches cancel` ends it.")
+        return jobs
+
+    def collect(self, client: Client, jobs: Sequence[Job]) -> None:
+        """Show progress until every job has ended, and save each as it succeeds."""
+        fractions = {job.id: 0.0 for job in jobs}
+        total = 0.0
+        ended = 0
+        with bar() as show:
+            for job in changes(client, jobs):
+                shot = self._shots_by_job[job.id]
+                self.results[shot.key].update(job)
+                if self._folder and job.status == "succeeded":
+                    self._save(client, shot, job, self._folder)
+                fraction = 1 if job.done else job.progress.fraction
+                total += fraction - fractions[job.id]
+                fractions[job.id] = fraction
+                if job.done:
+                    ended += 1
+                text = f"{ended} of {len(jobs)} shots ended"
+                if job.waiting:
+                    text += f"; {shot.place} waits: {job.waiting}"
+                show(1 if ended == len(jobs) else total / len(jobs), text)
+
+    def _save(self, client: Client, shot: Shot, job: Job, folder: OutputFolder) -> None:
+        result = self.results[shot.key]
+        try:
+            for file in save(client, shot, job, folder):
+                if file.blocked:
+                    result.status = "blocked"
+                    result.error = f"{file.path} is in the way. Move it, and run this again."
+                else:
+                    result.files.append(file.path)
+        except NotFound:
+            result.status = "canceled"
+            result.error = "Its output was deleted before it could be saved."
 
 
-def _collect(
-    client: Client, running: dict[str, Shot], jobs: list[Job], folder: OutputFolder | None, results: dict[str, Result]
-) -> None:
-    fractions, total, ended = dict.fromkeys(running, 0.0), 0.0, 0
-    with bar() as show:
-        for job in shoot.changes(client, jobs):
-            shot = running[job.id]
-            (result := results[shot.key]).note(job)
-            if folder and job.status == "succeeded":
-                _save(client, shot, job, folder, result)
-            fraction = 1 if job.done else job.progress.fraction
-            total, fractions[job.id], ended = total + fraction - fractions[job.id], fraction, ended + job.done
-            waiting = f"; {shot.place} waits: {job.waiting}" if job.waiting else ""
-            show(1 if ended == len(jobs) else total / len(jobs), f"{ended} of {len(jobs)} shots ended{waiting}")
-
-
-def _save(client: Client, shot: Shot, job: Job, folder: OutputFolder, result: Result) -> None:
-    try:
-        for path, ours in shoot.save(client, shot, job, folder):
-            if ours:
-                result.files.append(path)
-            else:
-                result.status, result.error = "blocked", f"{path} is in the way. Move it, and run this again."
-    except NotFound:
-        result.status, result.error = "canceled", "Its output was deleted before it could be saved."
+def remark(text: str) -> None:
+    say(plain(text))
 
 
 @click.command()
@@ -98,38 +139,37 @@ def submit(
     Each row is a request, and each column one of its fields: prompt, seconds, seed, name, image, ...
     If any row is wrong, nothing is submitted. Running it again renders only what is missing.
     """
+    if model:
+        defaults["model"] = model
     with click.open_file(path, "rb") as file:
-        shots = read(file, path, defaults | ({"model": model} if model else {}), lambda remark: say(plain(remark)))
+        shots = read(file, path, defaults, remark)
     if dry_run:
         for shot in shots:
             print_line(shot.request)
         return
-    folder, wait = OutputFolder(output) if output else None, wait or output is not None
-    results = {shot.key: Result(shot.place, shot.stem) for shot in shots}
-    if missing := _missing(shots, folder, results):
+    run = Run(shots, OutputFolder(output) if output else None)
+    if missing := run.find_missing():
         with connect(workers=1) as farm:
             try:
-                jobs = shoot.start(farm.client, missing, folder, fresh)
-                for shot, job in zip(missing, jobs, strict=True):
-                    results[shot.key].note(job)
-                if earlier := sum(job.status == "succeeded" for job in jobs):
-                    say(f"An earlier run has rendered {earlier} of these {len(jobs)}. --fresh would render them anew.")
-                for batch in sorted({job.batch for job in jobs if job.batch and not job.done}):
-                    say(f"`farm batches get {batch}` shows its progress, and `farm batches cancel` ends it.")
-                if wait:
-                    _collect(farm.client, {j.id: s for s, j in zip(missing, jobs, strict=True)}, jobs, folder, results)
+                jobs = run.start(farm.client, missing, fresh=fresh)
+                if wait or output:
+                    run.collect(farm.client, jobs)
                 elif farm.idle_note:
                     say(farm.idle_note)
             except InvalidRequest as error:
                 raise InvalidRequest(f"{path.name}, {error.message}") from None
             except KeyboardInterrupt:
-                say(farm.idle_note or "The jobs go on in the farm.")
-                say(f"Run this again{', without --fresh,' * fresh} to collect them.")
+                _say_how_to_go_on(farm, fresh=fresh)
                 raise
-    _summarise(list(results.values()), as_json)
+    _summarise(list(run.results.values()), as_json=as_json)
 
 
-def _summarise(results: list[Result], as_json: bool) -> None:
+def _say_how_to_go_on(farm: Connection, *, fresh: bool) -> None:
+    say(farm.idle_note or "The jobs go on in the farm.")
+    say("Run this again, without --fresh, to collect them." if fresh else "Run this again to collect them.")
+
+
+def _summarise(results: list[Result], *, as_json: bool) -> None:
     columns = {
         "SHOT": lambda result: result.place,
         "STATUS": lambda result: result.status,

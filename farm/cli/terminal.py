@@ -13,16 +13,18 @@ import click
 from pydantic_core import to_jsonable_python
 
 T = TypeVar("T")
+NARROWEST_WRAP = 20
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def plain(value: object) -> str:
-    """Users' text must not be able to steer the terminal."""
+    """A value as text with no control characters, since users' text must not be able to steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", "" if value is None else str(value))
 
 
 def say(message: str) -> None:
-    click.echo(message, file=sys.stderr)  # which a progress bar replaces, to print above itself
+    """Print a remark. A progress bar replaces `sys.stderr`, so that remarks appear above it."""
+    click.echo(message, file=sys.stderr)
 
 
 def print_json(value: Any) -> None:
@@ -30,46 +32,56 @@ def print_json(value: Any) -> None:
 
 
 def print_line(value: Any) -> None:
-    """One of JSON Lines."""
+    """Print one line of JSON Lines."""
     click.echo(json.dumps(value, default=to_jsonable_python))
 
 
 def report(value: Any, as_json: bool, sentence: str) -> None:
-    """What a command that changes something prints."""
+    """Print the outcome of a command that changes something."""
     if as_json:
         print_json(value)
     else:
         click.echo(plain(sentence))
 
 
-def print_list(found: Sequence[T], as_json: bool, columns: Mapping[str, Callable[[T], object]], none: str) -> None:
+def print_list(found: Sequence[T], as_json: bool, columns: Mapping[str, Callable[[T], object]], if_empty: str) -> None:
+    """Print a table. `columns` maps each heading to the function that gives its cell."""
     if as_json:
         print_json(found)
     elif found:
         print_table(list(columns), ([cell(item) for cell in columns.values()] for item in found))
     else:
-        say(none)
+        say(if_empty)
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
-    """Those that have a value, one to a line. Nothing is wrapped, so that links can be copied."""
+    """Print the facts that have a value. A list takes several lines. Nothing is wrapped, so links can be copied."""
     width = max(map(len, facts))
     for name, value in facts.items():
-        for index, line in enumerate(value if isinstance(value, list) else [value] * (value not in (None, ""))):
-            click.echo(f"{click.style(('' if index else name).ljust(width), bold=True)}  {plain(line)}")
+        if value in (None, ""):
+            continue
+        lines = value if isinstance(value, list) else [value]
+        for index, line in enumerate(lines):
+            label = name if index == 0 else ""
+            click.echo(f"{click.style(label.ljust(width), bold=True)}  {plain(line)}")
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    for unit, length, until in [("s", 1, 100), ("min", 60, 100), ("h", 3600, 48)]:
-        if (count := seconds / length) < until:
-            return f"{round(count, 1 if count < 10 else None):g} {unit}"
+    for unit, unit_seconds, most in [("s", 1, 100), ("min", 60, 100), ("h", 3600, 48)]:
+        count = seconds / unit_seconds
+        if count < most:
+            digits = 1 if count < 10 else 0
+            return f"{round(count, digits):g} {unit}"
     return f"{seconds / 86400:.0f} days"
 
 
 def ago(moment: datetime | None) -> str:
-    return f"{duration(max(0, round((datetime.now(UTC) - moment).total_seconds())))} ago" if moment else ""
+    if moment is None:
+        return ""
+    seconds = round((datetime.now(UTC) - moment).total_seconds())
+    return f"{duration(max(0, seconds))} ago"
 
 
 def size(count: float) -> str:
@@ -84,20 +96,23 @@ def tally(counts: Mapping[Any, int]) -> str:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Only the last column wraps, so that ids can be copied; in a pipe none does, so that a row is a line."""
+    """Print rows in columns. Only the last wraps, so that ids can be copied. In a pipe, each row is one line."""
     from rich.cells import cell_len
 
     lines = [list(columns), *(list(map(plain, row)) for row in rows)]
     widths = [max(cell_len(line[i]) for line in lines) + 2 for i in range(len(columns) - 1)]
-    room = shutil.get_terminal_size().columns - sum(widths) if sys.stdout.isatty() else 0
+    indent = " " * sum(widths)
+    room = shutil.get_terminal_size().columns - len(indent) if sys.stdout.isatty() else 0
     for number, (*cells, last) in enumerate(lines):
-        left = "".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
-        right = f"\n{' ' * sum(widths)}".join(textwrap.wrap(last, room)) if room >= 20 else last
-        click.secho((left + right).rstrip(), bold=True if number == 0 else None)
+        padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
+        if room >= NARROWEST_WRAP:
+            last = f"\n{indent}".join(textwrap.wrap(last, room))
+        line = "".join([*padded, last]).rstrip()
+        click.echo(click.style(line, bold=True) if number == 0 else line)
 
 
 def pairs(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
-    """KEY=VALUE options. A value is JSON if it parses as JSON, and text otherwise."""
+    """Parse KEY=VALUE options. A value is JSON if it parses as JSON, and text otherwise."""
     parsed = {}
     for pair in given:
         key, equals, value = pair.partition("=")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import httpx2
@@ -15,15 +15,23 @@ from farm.client import Client, WebhookEvent, verify_webhook
 from farm.spec import limits
 from farm.spec.errors import SetupError, Unauthorized
 
+if TYPE_CHECKING:
+    from http.server import ThreadingHTTPServer
+
 PASSED_ON = ("content-type", "webhook-id", "webhook-timestamp", "webhook-signature")
 
 
+def _detail(event: WebhookEvent) -> str:
+    job = event.job
+    if job is None:
+        return tally(event.data.get("counts", {}))
+    if job.error:
+        return job.error.message
+    return job.outputs[0].url if job.outputs else describe(job)
+
+
 def _line(event: WebhookEvent) -> str:
-    if (job := event.job) is None:
-        detail = tally(event.data.get("counts", {}))
-    else:
-        detail = job.error.message if job.error else job.outputs[0].url if job.outputs else describe(job)
-    return plain(f"{time.strftime('%X')}  {event.type:14}  {event.data.get('id')}  {detail}")
+    return plain(f"{time.strftime('%X')}  {event.type:14}  {event.data.get('id')}  {_detail(event)}")
 
 
 def _forward(url: str, body: bytes, headers: dict[str, str]) -> int:
@@ -36,21 +44,24 @@ def _forward(url: str, body: bytes, headers: dict[str, str]) -> int:
     return status
 
 
-def _receiver(port: int, secret: str, forward_to: str | None, as_json: bool) -> Any:
+def _receiver(port: int, secret: str, forward_to: str | None, as_json: bool) -> "ThreadingHTTPServer":
     from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 15
 
         def do_POST(self) -> None:
-            self.send_response(self._status())
+            self.send_response(self._receive())
             self.send_header("Content-Length", "0")
             self.end_headers()
 
-        def _status(self) -> int:
+        def _receive(self) -> int:
+            """Check, print and forward the webhook. Returns the status to answer with."""
             length = self.headers.get("Content-Length", "")
-            if not (length.isdecimal() and len(length) < 10 and int(length) <= limits.BODY_BYTES):
-                return 413 if length.isdecimal() else 411
+            if not length.isdecimal():
+                return 411
+            if len(length) > 9 or int(length) > limits.BODY_BYTES:
+                return 413
             body = self.rfile.read(int(length))
             try:
                 event = verify_webhook(body, self.headers, secret)

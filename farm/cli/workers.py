@@ -1,15 +1,17 @@
 """`farm workers`"""
 
 import math
-import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
 from farm.cli.completion import model_names, worker_ids
-from farm.cli.connect import connected
+from farm.cli.connect import connect, connected
 from farm.cli.terminal import ago, json_option, print_json, print_list, report, say, size
 from farm.client import Client
 from farm.spec.admin import Worker
@@ -17,23 +19,27 @@ from farm.spec.fleet import Command
 
 worker_argument = click.argument("worker", shell_complete=worker_ids)
 model_argument = click.argument("model", shell_complete=model_names)
+no_wait_option = click.option("--no-wait", is_flag=True, help="Only give the order.")
 
 
 def _notes(worker: Worker) -> str:
     notes = [*worker.notes, *(f"Unfit for {model}: {cause}" for model, cause in worker.unfit.items())]
-    if got := worker.download:
-        notes.append(f"Downloading {got.model}: {size(got.done_bytes)} of {size(got.total_bytes)}.")
-    return " ".join([*notes, *["Profiling."] * worker.profiling])
+    if download := worker.download:
+        notes.append(f"Downloading {download.model}: {size(download.done_bytes)} of {size(download.total_bytes)}.")
+    if worker.profiling:
+        notes.append("Profiling.")
+    return " ".join(notes)
 
 
-def _held(worker: Worker) -> str | None:
-    return (
-        ", ".join(name + " (parked)" * (held.place == "host") for name, held in worker.models.items()) or worker.model
-    )
+def _models(worker: Worker) -> str | None:
+    names = [f"{name} (parked)" if held.place == "host" else name for name, held in worker.models.items()]
+    return ", ".join(names) or worker.model
 
 
 def _memory(worker: Worker) -> str:
-    return f"{worker.memory_mb / 1024:.0f}/{worker.gpu_memory_mb / 1024:.0f} GiB" if worker.gpu_memory_mb else ""
+    if not worker.gpu_memory_mb:
+        return ""
+    return f"{worker.memory_mb / 1024:.0f}/{worker.gpu_memory_mb / 1024:.0f} GiB"
 
 
 @click.group()
@@ -52,35 +58,69 @@ def list_workers(client: Client, as_json: bool) -> None:
         "DEVICE": lambda worker: worker.device,
         "MEMORY": _memory,
         "JOBS": lambda worker: len(worker.jobs),
-        "MODELS": _held,
+        "MODELS": _models,
         "NOTES": _notes,
     }
     print_list(client.workers(), as_json, columns, "No worker is alive. `farm up` or `farm worker` starts one.")
 
 
-def _order(give: Callable[..., Command], summary: str, outcome: str) -> click.Command:
-    @workers.command(give.__name__, help=summary)
-    @worker_argument
-    @click.option("--no-wait", is_flag=True, help="Only give the order.")
-    @json_option
-    @connected
-    def order(client: Client, /, worker: str, no_wait: bool, as_json: bool, **subject: str) -> None:
+@workers.command()
+@worker_argument
+@no_wait_option
+@json_option
+def drain(**options: Any) -> None:
+    """Have a worker finish its jobs and take no more."""
+    _give_command(Client.drain, "takes no more jobs", **options)
+
+
+@workers.command()
+@worker_argument
+@no_wait_option
+@json_option
+def sleep(**options: Any) -> None:
+    """Have a worker hand its jobs back and free its GPU."""
+    _give_command(Client.sleep, "is asleep", **options)
+
+
+@workers.command()
+@worker_argument
+@no_wait_option
+@json_option
+def wake(**options: Any) -> None:
+    """Undo `drain` or `sleep`."""
+    _give_command(Client.wake, "takes jobs again", **options)
+
+
+@workers.command()
+@worker_argument
+@model_argument
+@no_wait_option
+@json_option
+def preload(model: str, **options: Any) -> None:
+    """Have a worker load a model before a job asks for it."""
+    _give_command(partial(Client.preload, model=model), f"has loaded {model}", **options)
+
+
+@workers.command()
+@worker_argument
+@model_argument
+@no_wait_option
+@json_option
+def unload(model: str, **options: Any) -> None:
+    """Have a worker drop a model."""
+    _give_command(partial(Client.unload, model=model), f"has dropped {model}", **options)
+
+
+def _give_command(method: Callable[..., Command], outcome: str, *, worker: str, no_wait: bool, as_json: bool) -> None:
+    """Call one of the client's worker commands, and report the `outcome` once the worker has carried it out."""
+    with connect() as farm:
         try:
-            command = give(client, worker, wait=0 if no_wait else math.inf, **subject)
+            command = method(farm.client, worker, wait=0 if no_wait else math.inf)
         except KeyboardInterrupt:
             say("The order stands. `farm workers list` shows how far it has got.")
             raise
-        state = outcome.format(**subject) if command.status == "done" else "has been told"
-        report(command, as_json, f"{command.worker} {state}.")
-
-    return order
-
-
-_order(Client.drain, "Have a worker finish its jobs and take no more.", "takes no more jobs")
-_order(Client.sleep, "Have a worker hand its jobs back and free its GPU.", "is asleep")
-_order(Client.wake, "Undo `drain` or `sleep`.", "takes jobs again")
-model_argument(_order(Client.preload, "Have a worker load a model before a job asks for it.", "has loaded {model}"))
-model_argument(_order(Client.unload, "Have a worker drop a model.", "has dropped {model}"))
+    state = outcome if command.status == "done" else "has been told"
+    report(command, as_json, f"{command.worker} {state}.")
 
 
 @workers.command()
@@ -115,16 +155,21 @@ def invite(client: Client, /, name: str, output: str, as_json: bool, **given: st
     """Write the file by which another machine's workers join. NAME says whom it is for."""
     if output == "-":
         issued = client.invite(name, **given)
-        return print_json(issued) if as_json else click.echo(issued.env, nl=False)
+        if as_json:
+            print_json(issued)
+        else:
+            click.echo(issued.env, nl=False)
+        return
     # The file comes first, since the credentials are shown only once. An earlier invite's file is never replaced.
-    with open(output, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        try:
-            file.write((issued := client.invite(name, **given)).env)
-        except BaseException:
-            Path(output).unlink()
-            raise
-    advice = f"Copy it to the other machine, and run `farm worker --env-file {Path(output).name}` there."
-    return report(issued.model_dump(exclude={"env"}), as_json, f"Wrote {issued.id} to {output}. {advice}")
+    path = Path(output)
+    path.touch(0o600, exist_ok=False)
+    with ExitStack() as on_failure:
+        on_failure.callback(path.unlink)
+        issued = client.invite(name, **given)
+        path.write_text(issued.env)
+        on_failure.pop_all()
+    advice = f"Copy it to the other machine, and run `farm worker --env-file {path.name}` there."
+    report(issued.model_dump(exclude={"env"}), as_json, f"Wrote {issued.id} to {output}. {advice}")
 
 
 @workers.command()
@@ -132,7 +177,11 @@ def invite(client: Client, /, name: str, output: str, as_json: bool, **given: st
 @connected
 def invites(client: Client, as_json: bool) -> None:
     """List the invites."""
-    columns = {"INVITE": lambda it: it.id, "MADE": lambda it: ago(it.created_at), "FOR": lambda it: it.name}
+    columns = {
+        "INVITE": lambda invite: invite.id,
+        "MADE": lambda invite: ago(invite.created_at),
+        "FOR": lambda invite: invite.name,
+    }
     print_list(client.invites(), as_json, columns, "There are no invites.")
 
 

@@ -12,8 +12,9 @@ class AccountCalls(Session):
         return await self._list(Key, "/v1/keys")
 
     async def create_key(self, account: str, *, admin: bool = False) -> IssuedKey:
-        """For an account, new or not."""
-        return IssuedKey(**await self.request("POST", "/v1/keys", json={"name": account, "admin": admin}))
+        """Make a key for an account, and the account if it is new."""
+        body = {"name": account, "admin": admin}
+        return IssuedKey(**await self.request("POST", "/v1/keys", json=body))
 
     async def rotate_key(self, key_id: str, *, grace_seconds: float = DAY) -> IssuedKey:
         path = route("/v1/keys/{}/rotate", key_id)
@@ -23,17 +24,21 @@ class AccountCalls(Session):
         return Key(**await self.request("DELETE", route("/v1/keys/{}", key_id)))
 
     async def set_limits(self, /, account: str, **limits: int | None) -> AccountLimits:
-        return AccountLimits(**await self.request("PATCH", route("/v1/accounts/{}", account), json=limits))
+        path = route("/v1/accounts/{}", account)
+        return AccountLimits(**await self.request("PATCH", path, json=limits))
 
     async def sign_in_link(self) -> str:
         """An address that opens the dashboard, once, as this key."""
-        return str((await self._post("/v1/sign-in-links"))["url"])
+        reply = await self._post("/v1/sign-in-links")
+        return str(reply["url"])
 
     async def webhook_secret(self) -> str:
-        return str((await self.request("GET", "/v1/webhooks/secret"))["secret"])
+        reply = await self.request("GET", "/v1/webhooks/secret")
+        return str(reply["secret"])
 
     async def rotate_webhook_secret(self, *, grace_seconds: float = DAY) -> str:
-        reply = await self.request("POST", "/v1/webhooks/secret/rotate", json={"grace_seconds": grace_seconds})
+        body = {"grace_seconds": grace_seconds}
+        reply = await self.request("POST", "/v1/webhooks/secret/rotate", json=body)
         return str(reply["secret"])
 
     async def redeliver(self, delivery_id: str) -> Delivery:

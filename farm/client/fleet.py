@@ -1,11 +1,10 @@
 """The client's calls that look at workers and the queue, and steer them. Most need an admin's key."""
 
 import math
-import time
 from datetime import date
 from pathlib import Path
 
-from farm.client.session import POLL_SECONDS, Location, Session, route
+from farm.client.session import Location, Session, route
 from farm.spec.admin import Worker
 from farm.spec.errors import FarmError
 from farm.spec.fleet import Command, Invite, IssuedInvite, ModelDemand, Queue, Usage
@@ -19,15 +18,15 @@ class FleetCalls(Session):
         return Worker(**await self.request("GET", route("/v1/workers/{}", worker_id)))
 
     async def drain(self, worker_id: str, *, wait: float = math.inf) -> Command:
-        """It finishes its jobs and takes no more."""
+        """Have a worker finish its jobs and take no more."""
         return await self._command(worker_id, "drain", wait)
 
     async def sleep(self, worker_id: str, *, wait: float = math.inf) -> Command:
-        """It hands its jobs back and frees its GPU."""
+        """Have a worker hand its jobs back and free its GPU."""
         return await self._command(worker_id, "sleep", wait)
 
     async def wake(self, worker_id: str, *, wait: float = math.inf) -> Command:
-        """Undoes `drain` and `sleep`."""
+        """Undo `drain` and `sleep`."""
         return await self._command(worker_id, "wake", wait)
 
     async def preload(self, worker_id: str, model: str, *, wait: float = math.inf) -> Command:
@@ -40,19 +39,24 @@ class FleetCalls(Session):
         return await self._command(worker_id, "profile/start", math.inf)
 
     async def stop_profile(self, worker_id: str, path: Location | None = None) -> Command:
-        """With a path, the trace is saved there."""
+        """End a recording. With a path, the trace is saved there."""
         command = await self._command(worker_id, "profile/stop", math.inf)
         if path and command.trace_url:
-            await self._fetch(command.trace_url, Path(path), None)
+            await self._download(command.trace_url, Path(path))
         return command
 
     async def _command(self, worker_id: str, action: str, wait: float, body: dict[str, str] | None = None) -> Command:
-        """Still `pending` if `wait` seconds were not enough."""
-        deadline = time.monotonic() + wait
-        command = Command(**await self.request("POST", f"{route('/v1/workers/{}', worker_id)}/{action}", json=body))
-        while command.status == "pending" and (left := deadline - time.monotonic()) > 0:
-            prefer = {"Prefer": f"wait={math.ceil(min(left, POLL_SECONDS))}"}
-            command = Command(**await self.request("GET", route("/v1/commands/{}", command.id), headers=prefer))
+        """Give a command and wait for it. It is still `pending` if `wait` seconds were not enough."""
+        worker_path = route("/v1/workers/{}", worker_id)
+        command = Command(**await self.request("POST", f"{worker_path}/{action}", json=body))
+        if command.status == "pending" and wait > 0:
+            command = await self._wait_until(
+                route("/v1/commands/{}", command.id),
+                Command,
+                lambda reading: reading.status != "pending",
+                timeout=wait,
+                outage_seconds=self._retry_seconds,
+            )
         if command.status == "failed":
             raise FarmError(f"{worker_id} could not {command.action}: {command.error}", code="command_failed")
         return command
@@ -60,7 +64,7 @@ class FleetCalls(Session):
     async def invite(
         self, name: str, *, host: str | None = None, s3_access_key: str | None = None, s3_secret_key: str | None = None
     ) -> IssuedInvite:
-        """Credentials by which another machine's workers join."""
+        """Make credentials by which another machine's workers join."""
         body = {"name": name, "host": host, "s3_access_key": s3_access_key, "s3_secret_key": s3_secret_key}
         return IssuedInvite(**await self.request("POST", "/v1/invites", json=body))
 
@@ -71,7 +75,7 @@ class FleetCalls(Session):
         await self.request("DELETE", route("/v1/invites/{}", invite_id))
 
     async def pause_model(self, name: str) -> ModelDemand:
-        """Its jobs are accepted, but none starts."""
+        """Start no more of a model's jobs. They are still accepted."""
         return ModelDemand(**await self._post(route("/v1/models/{}/pause", name)))
 
     async def resume_model(self, name: str) -> ModelDemand:
@@ -81,5 +85,5 @@ class FleetCalls(Session):
         return Queue(**await self.request("GET", "/v1/queue"))
 
     async def usage(self, since: date | None = None, until: date | None = None) -> list[Usage]:
-        """By account, model and day. By default, of the last 30 days."""
+        """GPU time by account, model and day. By default, of the last 30 days."""
         return await self._list(Usage, "/v1/usage", since=since, until=until)

@@ -1,186 +1,220 @@
-"""HTTP to the farm: errors come back as the farm's own, and passing trouble is retried where that is safe."""
+"""HTTP to the farm: every call has a deadline, errors come back as the farm's own, and passing ones are retried."""
 
 import hashlib
 import json
+import math
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx2
 from pydantic_core import to_jsonable_python
 
-from farm.client.wire import LoopWire, Wire
+from farm.client.retries import FAILURES, Retries
+from farm.client.transport import CONNECT_SECONDS, AsyncTransport, Transport
 from farm.spec import errors
-from farm.spec.errors import FarmError, SetupError, Unavailable
+from farm.spec.errors import FarmError, InvalidRequest, OverLimit, SetupError, Unavailable
 from farm.spec.values import Value
 
+T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 Location = str | os.PathLike[str]
 
-BY_STATUS: dict[int, type[FarmError]] = {
+ERRORS_BY_STATUS: dict[int, type[FarmError]] = {
     401: errors.Unauthorized,
     403: errors.Forbidden,
     404: errors.NotFound,
     409: errors.Conflict,
-    413: errors.InvalidRequest,
-    422: errors.InvalidRequest,
-    429: errors.OverLimit,
-    502: Unavailable,  # a gateway in front of an API that is restarting
+    413: InvalidRequest,
+    422: InvalidRequest,
+    429: OverLimit,
+    502: Unavailable,  # From a gateway in front of an API that is restarting.
     503: Unavailable,
     504: Unavailable,
 }
-POLL_SECONDS = 30
-NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout)
-TROUBLE = (FarmError, httpx2.TransportError)
+HOLD_SECONDS = 30
+"""The longest that the farm is asked to hold a reply, by `Prefer: wait`."""
+HELD_REPLY_MARGIN_SECONDS = 15
+"""How much later than that the reply may come."""
+POLL_SECONDS = 1.0
+"""The time between reads, while the farm won't hold a reply or open a stream."""
+BODY_SECONDS = 300
+"""The time in which a reply of the API must arrive whole, once it has begun. A download may take longer."""
+DOWNLOAD_CHUNK_BYTES = 2**20
 
 
 def route(template: str, *names: str) -> str:
-    """A name stays one segment of the path, whatever is in it."""
+    """Fill in a path. A name stays one segment of it, whatever characters it has."""
     return template.format(*(quote(name, safe="") for name in names))
 
 
-def once(key: str | None = None) -> dict[str, str]:
+def idempotency_header(key: str | None = None) -> dict[str, str]:
+    """With a new key, unless one is given."""
     return {"Idempotency-Key": key or uuid.uuid4().hex}
 
 
-class Patience:
-    """Sits out trouble that may pass, for a limited time since things last worked."""
-
-    def __init__(self, seconds: float, repeatable: bool = True) -> None:
-        self._seconds, self._repeatable = seconds, repeatable
-        self.reset()
-
-    def reset(self) -> None:
-        self._since: float | None = None
-
-    def pause(self, error: FarmError | httpx2.TransportError) -> float:
-        """How long to sleep before the next try. Raises if there should be none."""
-        harmless = self._repeatable or isinstance(error, NEVER_SENT)
-        if isinstance(error, httpx2.TransportError):
-            where, cause = error.request.url.netloc.decode(), type(error).__name__
-            error = Unavailable(
-                f"Could not reach {where} ({cause}). Is the farm up, and FARM_URL right?"
-                if harmless
-                else f"{where} did not answer ({cause}). Look whether the request took effect before you repeat it."
-            )
-        elif error.code in ("unavailable", "rate_limited"):  # the farm's own word that it did nothing
-            harmless = True
-        self._since = self._since or time.monotonic()
-        waited = time.monotonic() - self._since
-        if not harmless or error.retry_after is None or error.code == "queue_full" or waited >= self._seconds:
-            raise error from None
-        return min(0.1 + waited / 2, error.retry_after)
-
-
 class Session:
-    _new_wire: Callable[[], Wire] = LoopWire
+    _new_transport: Callable[[], Transport] = AsyncTransport
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 10) -> None:
-        url, api_key = url or os.environ.get("FARM_URL"), api_key or os.environ.get("FARM_API_KEY")
+        url = url or os.environ.get("FARM_URL")
+        api_key = api_key or os.environ.get("FARM_API_KEY")
         if not url or not api_key:
             raise SetupError("Set FARM_URL and FARM_API_KEY. `farm up` prints the command that sets both.")
-        self.url, api_key = url.strip().rstrip("/"), api_key.strip()
-        try:
-            parsed = httpx2.URL(self.url)
-        except httpx2.InvalidURL as error:
-            raise SetupError(f"The farm's URL is not valid: {error}") from None
-        if parsed.scheme not in ("http", "https") or not parsed.host:
-            raise SetupError("The farm's URL must start with http:// or https://.")
-        if not (api_key.isascii() and api_key.isprintable() and api_key):
-            raise SetupError("The API key has a character that no key has. Copy it again.")
-        self._authorization = {"Authorization": f"Bearer {api_key}"}
+        self.url = _checked_url(url)
+        self._authorization = {"Authorization": f"Bearer {_checked_key(api_key)}"}
         self._retry_seconds = retry_seconds
-        self._wire = self._new_wire()
+        self._transport = self._new_transport()
 
     async def close(self) -> None:
-        await self._wire.close()
+        await self._transport.close()
 
     async def request(self, /, method: str, path: str, **options: Any) -> Any:
-        """Any route, as parsed JSON. Options are those of httpx.
+        """Call any route, and return its parsed JSON. Options are those of httpx.
 
         A POST that may have arrived is sent again only if it has an Idempotency-Key.
         """
         repeatable = method.upper() != "POST" or "Idempotency-Key" in httpx2.Headers(options.get("headers"))
-        return await self._send(Patience(self._retry_seconds, repeatable), method, path, **options)
+        retries = Retries(self._retry_seconds, repeatable=repeatable)
+        return await self._retry(retries, partial(self._send, method, path, **options))
 
     async def _list(self, kind: type[V], path: str, **params: Any) -> list[V]:
         given = {name: value for name, value in params.items() if value is not None}
-        return [kind(**entry) for entry in (await self.request("GET", path, params=given))["data"]]
+        reply = await self.request("GET", path, params=given)
+        return [kind(**entry) for entry in reply["data"]]
 
     async def _post(self, path: str, body: Any = None) -> Any:
-        """For a route that does no more when it is called twice."""
-        return await self._send(Patience(self._retry_seconds), "POST", path, json=body)
+        """POST to a route that does no more when it is called twice."""
+        return await self._retry(Retries(self._retry_seconds), partial(self._send, "POST", path, json=body))
 
-    async def _send(self, patience: Patience, method: str, path: str, **options: Any) -> Any:
-        if (body := options.pop("json", None)) is not None:
-            options["content"] = json.dumps(body, default=to_jsonable_python)
-            options["headers"] = {"Content-Type": "application/json", **(options.get("headers") or {})}
+    async def _wait_until(
+        self, path: str, kind: type[V], ended: Callable[[V], bool], *, timeout: float, outage_seconds: float
+    ) -> V:
+        """Read a job or a command until it has ended or the time is up, and return the last reading."""
+        deadline = time.monotonic() + timeout
+        while True:
+            next_read = min(time.monotonic() + POLL_SECONDS, deadline)
+            retries = Retries(outage_seconds, deadline=deadline)
+            reading = kind(**await self._retry(retries, partial(self._get_held, path, deadline)))
+            if ended(reading) or time.monotonic() >= deadline:
+                return reading
+            await self._transport.sleep(max(0, next_read - time.monotonic()))
+
+    async def _get_held(self, path: str, deadline: float) -> Any:
+        """GET, and ask the farm to hold its reply. If the account has too many held, read at once instead."""
+        left = max(0, deadline - time.monotonic())
+        seconds = math.ceil(min(left, HOLD_SECONDS))
+        timeout = httpx2.Timeout(seconds + HELD_REPLY_MARGIN_SECONDS, connect=CONNECT_SECONDS)
+        try:
+            return await self._send("GET", path, headers={"Prefer": f"wait={seconds}"}, timeout=timeout)
+        except OverLimit:
+            return await self._send("GET", path, timeout=timeout)
+
+    async def _pause_between_polls(self) -> None:
+        await self._transport.sleep(POLL_SECONDS)
+
+    async def _retry(self, retries: Retries, attempt: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:
-                async with self._open(method, path, **options) as response:
-                    content = await self._wire.read(response)
-                return json.loads(content) if content else None
-            except json.JSONDecodeError:
-                raise SetupError(f"{response.url.host} did not answer {path} with JSON. Is FARM_URL right?") from None
-            except TROUBLE as error:
-                await self._wire.sleep(patience.pause(error))
+                return await attempt()
+            except FAILURES as failure:
+                await self._transport.sleep(retries.delay_after(failure))
 
-    def _open(
+    async def _send(self, method: str, path: str, **options: Any) -> Any:
+        """Make one request to the API, and return its parsed JSON."""
+        body = options.pop("json", None)
+        if body is not None:
+            options["content"] = json.dumps(body, default=to_jsonable_python)
+            options["headers"] = {"Content-Type": "application/json", **(options.get("headers") or {})}
+        async with self._open_api(method, path, **options) as response:
+            content = await self._read(response)
+        try:
+            return json.loads(content) if content else None
+        except ValueError:
+            raise SetupError(f"{response.url.host} did not answer {path} with JSON. Is FARM_URL right?") from None
+
+    def _open_api(
         self, method: str, path: str, headers: Mapping[str, str] | None = None, **options: Any
     ) -> AbstractAsyncContextManager[httpx2.Response]:
-        """The only place that adds the key, which must not go to the object store."""
+        """Open a reply of the API. This is the only place that adds the key, which must not go to the object store."""
         url = f"{self.url}/{path.removeprefix(self.url).lstrip('/')}"
-        return self._checked(method, url, headers={**self._authorization, **(headers or {})}, **options)
+        return self._open(method, url, headers={**self._authorization, **(headers or {})}, **options)
 
     @asynccontextmanager
-    async def _checked(self, method: str, url: str, **options: Any) -> AsyncGenerator[httpx2.Response]:
-        async with self._wire.open(method, url, **options) as response:
+    async def _open(self, method: str, url: str, **options: Any) -> AsyncGenerator[httpx2.Response]:
+        async with self._transport.open(method, url, **options) as response:
             if not response.is_success:
-                await self._wire.read(response)
-                raise _error_of(response)
+                raise _error_of(response, await self._read(response))
             yield response
 
-    async def _fetch(self, url: str, path: Path, sha256: str | None) -> Path:
-        """The file appears only when it is whole."""
-        if path.exists() and not path.is_file():  # the rename would put a file in place of /dev/null, or of a pipe
-            raise errors.InvalidRequest(f"{path} is not an ordinary file. Save under another name.")
-        patience, draft = Patience(self._retry_seconds), path.with_name(f".{uuid.uuid4().hex}.part")
+    async def _read(self, response: httpx2.Response) -> bytes:
+        """Read a whole body. httpx limits only each pause, which a body that trickles never reaches."""
+        deadline = time.monotonic() + BODY_SECONDS
+        chunks = []
+        async for chunk in self._transport.chunks(response):
+            if time.monotonic() > deadline:
+                raise httpx2.ReadTimeout("The reply is too slow.", request=response.request)
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    async def _download(self, url: str, path: Path, sha256: str | None = None) -> Path:
+        """Save a link's content. The file appears only when it is whole."""
+        # The rename would put a file in place of /dev/null, or of a pipe.
+        if path.exists() and not path.is_file():
+            raise InvalidRequest(f"{path} is not an ordinary file. Save under another name.")
+        draft = path.with_name(f".{uuid.uuid4().hex}.part")
         try:
-            while True:
-                digest = hashlib.sha256()
-                try:
-                    with draft.open("wb") as file:
-                        async with self._checked("GET", url) as response:
-                            async for chunk in self._wire.chunks(response):
-                                await self._wire.offload(partial(_absorb, chunk, file, digest))
-                    if sha256 and digest.hexdigest() != sha256:
-                        raise Unavailable("The download doesn't match its checksum. Try again.")
-                    return draft.replace(path)
-                except TROUBLE as error:
-                    await self._wire.sleep(patience.pause(error))
+            await self._retry(Retries(self._retry_seconds), partial(self._download_once, url, draft, sha256))
+            return draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 
+    async def _download_once(self, url: str, path: Path, sha256: str | None) -> None:
+        digest = hashlib.sha256()
 
-def _absorb(chunk: bytes, file: IO[bytes], digest: "hashlib._Hash") -> None:
-    digest.update(chunk)
-    file.write(chunk)
+        def store(chunk: bytes) -> None:
+            digest.update(chunk)
+            file.write(chunk)
+
+        with path.open("wb") as file:
+            async with self._open("GET", url) as response:
+                async for chunk in self._transport.chunks(response, DOWNLOAD_CHUNK_BYTES):
+                    await self._transport.offload(partial(store, chunk))
+        if sha256 and digest.hexdigest() != sha256:
+            raise Unavailable("The download doesn't match its checksum. Try again.")
 
 
-def _error_of(response: httpx2.Response) -> FarmError:
-    kind = BY_STATUS.get(response.status_code, FarmError)
+def _checked_url(url: str) -> str:
+    url = url.strip().rstrip("/")
     try:
-        said = response.json()["error"]
-        error = kind(said["message"], said["param"], code=said["code"])
-    except (ValueError, KeyError, TypeError):
-        error = kind(
-            f"{response.url.host} answered {response.status_code} {response.reason_phrase}.", code="http_error"
-        )
+        parsed = httpx2.URL(url)
+    except httpx2.InvalidURL as error:
+        raise SetupError(f"The farm's URL is not valid: {error}") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise SetupError("The farm's URL must start with http:// or https://.")
+    return url
+
+
+def _checked_key(api_key: str) -> str:
+    api_key = api_key.strip()
+    if not (api_key and api_key.isascii() and api_key.isprintable()):
+        raise SetupError("The API key has a character that no key has. Copy it again.")
+    return api_key
+
+
+def _error_of(response: httpx2.Response, content: bytes) -> FarmError:
+    kind = ERRORS_BY_STATUS.get(response.status_code, FarmError)
+    try:
+        body = json.loads(content)["error"]
+        error = kind(body["message"], body["param"], code=body["code"])
+    except (ValueError, KeyError, TypeError):  # From a gateway or the object store.
+        message = f"{response.url.host} answered {response.status_code} {response.reason_phrase}."
+        error = kind(message, code="http_error")
     error.status = response.status_code
     return error

@@ -33,8 +33,12 @@ class WebhookEvent(Value):
 
 
 def verify_webhook(body: bytes | str, headers: Headers, secret: str) -> WebhookEvent:
-    """`body` is as it arrived, unparsed. Raises Unauthorized unless the farm signed it in the last five minutes."""
-    if not re.fullmatch(r"whsec_[A-Za-z0-9+/]{16,}=*", secret := secret.strip()):
+    """Check a webhook's signature and return its event. `body` is as it arrived, unparsed.
+
+    Raises Unauthorized unless the farm signed it in the last five minutes.
+    """
+    secret = secret.strip()
+    if not re.fullmatch(r"whsec_[A-Za-z0-9+/]{16,}=*", secret):
         raise SetupError("That is not a webhook secret. `farm webhooks secret` prints yours.")
     lowered = {name.lower(): value for name, value in headers.items()}
     try:

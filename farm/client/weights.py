@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from farm.spec.weights import INDEXES, MODEL_SUFFIXES, PIECE_BYTES, Lora, NewLor
 
 Meter = Callable[[int, int], None]
 """Is told the bytes that are done, and the bytes in all."""
-STAND_IN = ["0" * 64]
+PLACEHOLDER_PIECES = ["0" * 64]
+"""Stands for a file's hashes, so that a request can be checked before the file is read."""
+PIECE_SECONDS = 600
 
 
 def _check(kind: type[Input], **fields: Any) -> None:
-    """Before gigabytes are sent."""
+    """Refuse what the API would, before gigabytes are sent."""
     try:
         kind(**fields)
     except ValidationError as error:
@@ -31,29 +33,44 @@ def _check(kind: type[Input], **fields: Any) -> None:
 def _check_safetensors(path: Path) -> None:
     with path.open("rb") as file:
         start = file.read(9)
-    if start[8:] != b"{" or int.from_bytes(start[:8], "little") + 8 > path.stat().st_size:
-        why = "It is only a Git LFS pointer: run `git lfs pull`." if start == b"version h" else "Convert it to one."
-        raise InvalidRequest(f"'{path}' is not a safetensors file. {why}")
+    header_bytes = int.from_bytes(start[:8], "little")
+    if start[8:] == b"{" and 8 + header_bytes <= path.stat().st_size:
+        return
+    is_lfs_pointer = start == b"version h"
+    remedy = "It is only a Git LFS pointer: run `git lfs pull`." if is_lfs_pointer else "Convert it to one."
+    raise InvalidRequest(f"'{path}' is not a safetensors file. {remedy}")
 
 
 def _model_files(source: Path) -> dict[str, Path]:
+    """The files to upload, by their paths within the model."""
     if not source.is_dir():
         return {source.name: source}
-    found, indexed = {}, any((source / index).is_file() for index in INDEXES)
+    has_index = any((source / index).is_file() for index in INDEXES)
+    found = {}
     for parent, folders, names in os.walk(source, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        for path in (Path(parent, name) for name in names if name.endswith(MODEL_SUFFIXES) and name[0] != "."):
-            # Beside an index, a checkpoint at the top is a second copy of the weights.
-            if not (indexed and path.parent == source and path.suffix == ".safetensors"):
-                found[path.relative_to(source).as_posix()] = path
+        for name in names:
+            path = Path(parent, name)
+            if name.startswith(".") or not name.endswith(MODEL_SUFFIXES):
+                continue
+            if has_index and path.parent == source and path.suffix == ".safetensors":
+                continue  # Beside an index, a checkpoint at the top is a second copy of the weights.
+            found[path.relative_to(source).as_posix()] = path
     return found
 
 
-def _piece(path: Path, offset: int) -> tuple[bytes, str]:
-    with path.open("rb") as file:
-        file.seek(offset)
-        content = file.read(PIECE_BYTES)
-    return content, hashlib.sha256(content).hexdigest()
+@dataclass(frozen=True)
+class _Piece:
+    file_name: str
+    path: Path
+    offset: int
+
+    def read(self) -> tuple[bytes, str]:
+        """Its bytes and their hash."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            content = file.read(PIECE_BYTES)
+        return content, hashlib.sha256(content).hexdigest()
 
 
 class WeightCalls(Session):
@@ -61,20 +78,21 @@ class WeightCalls(Session):
         return await self._list(Model, "/v1/models")
 
     async def add_model(self, /, name: str, source: str, **options: Any) -> Model:
-        """`source` is a Hub id, or a path that every worker can read."""
-        return Model(**await self._post("/v1/models", {"name": name, "source": source, "options": options}))
+        """Add or replace a model. `source` is a Hub id, or a path that every worker can read."""
+        body = {"name": name, "source": source, "options": options}
+        return Model(**await self._post("/v1/models", body))
 
     async def upload_model(
         self, /, name: str, source: Location, *, meter: Meter | None = None, **options: Any
     ) -> Model:
-        """Puts a local folder or checkpoint in the farm's bucket. Pieces that are there already aren't sent."""
+        """Put a local folder or checkpoint in the farm's bucket. Pieces that are there already aren't sent."""
         files = _model_files(Path(source))
-        _check(UploadedModel, name=name, files=dict.fromkeys(files, STAND_IN), options=options)
+        _check(UploadedModel, name=name, files=dict.fromkeys(files, PLACEHOLDER_PIECES), options=options)
         body = {"name": name, "files": await self._upload_pieces(files, meter), "options": options}
         return Model(**await self._post("/v1/models/uploaded", body))
 
     async def reload_model(self, name: str, revision: str | None = None) -> Model:
-        """Workers take its weights afresh, with no restart."""
+        """Have workers take a model's weights afresh, with no restart."""
         return Model(**await self._post(route("/v1/models/{}/reload", name), {"revision": revision}))
 
     async def remove_model(self, name: str) -> None:
@@ -94,42 +112,50 @@ class WeightCalls(Session):
         pinned: bool = False,
         meter: Meter | None = None,
     ) -> Lora:
-        """From one local file, or from `high` and `low` for a model with two experts."""
-        files = {role: Path(path) for role, path in {"file": file, "high": high, "low": low}.items() if path}
+        """Upload a LoRA from one local file, or from `high` and `low` for a model with two experts."""
+        given = {"file": file, "high": high, "low": low}
+        files = {role: Path(path) for role, path in given.items() if path}
         facts = {"name": name, "about": about, "pinned": pinned}
-        _check(NewLora, **facts, **dict.fromkeys(files, STAND_IN))
+        _check(NewLora, **facts, **dict.fromkeys(files, PLACEHOLDER_PIECES))
         for path in files.values():
             _check_safetensors(path)
-        return Lora(**await self._post("/v1/loras", facts | await self._upload_pieces(files, meter)))
+        hashes = await self._upload_pieces(files, meter)
+        return Lora(**await self._post("/v1/loras", facts | hashes))
 
     async def pin_lora(self, name: str) -> Lora:
-        """A worker that has used it never drops it."""
+        """Have each worker keep a LoRA once it has used it."""
         return Lora(**await self._post(route("/v1/loras/{}/pin", name)))
 
     async def unpin_lora(self, name: str) -> Lora:
         return Lora(**await self._post(route("/v1/loras/{}/unpin", name)))
 
     async def remove_lora(self, name: str) -> None:
-        """Jobs that were submitted with it keep it."""
+        """Remove a LoRA. Jobs that were submitted with it keep it."""
         await self.request("DELETE", route("/v1/loras/{}", name))
 
     async def _upload_pieces(self, files: Mapping[str, Path], meter: Meter | None) -> dict[str, list[str]]:
-        for path in (path for path in files.values() if path.suffix == ".safetensors"):
-            _check_safetensors(path)
-        sizes = {name: path.stat().st_size for name, path in files.items()}
-        cuts = [(name, offset) for name, size in sizes.items() for offset in range(0, size, PIECE_BYTES)]
-        done: list[int] = []
+        """Send the pieces that the farm lacks. Returns the hashes of each file's pieces, in order."""
+        pieces = []
+        total_bytes = 0
+        for name, path in files.items():
+            if path.suffix == ".safetensors":
+                _check_safetensors(path)
+            size = path.stat().st_size
+            total_bytes += size
+            pieces += [_Piece(name, path, offset) for offset in range(0, size, PIECE_BYTES)]
+        sizes_done: list[int] = []  # A list, since several threads may add to it.
 
-        async def send(cut: tuple[str, int]) -> str:
-            content, sha256 = await self._wire.offload(partial(_piece, files[cut[0]], cut[1]))
-            if (await self._post("/v1/weights/missing", {"pieces": [sha256]}))["missing"]:
-                await self.request("PUT", f"/v1/weights/{sha256}", content=content, timeout=600)
-            done.append(len(content))
+        async def send(piece: _Piece) -> str:
+            content, sha256 = await self._transport.offload(piece.read)
+            reply = await self._post("/v1/weights/missing", {"pieces": [sha256]})
+            if reply["missing"]:
+                await self.request("PUT", f"/v1/weights/{sha256}", content=content, timeout=PIECE_SECONDS)
+            sizes_done.append(len(content))
             if meter:
-                meter(sum(done), sum(sizes.values()))
+                meter(sum(sizes_done), total_bytes)
             return sha256
 
-        pieces: dict[str, list[str]] = {name: [] for name in files}
-        for (name, _), sha256 in zip(cuts, await self._wire.map(send, cuts), strict=True):
-            pieces[name].append(sha256)
-        return pieces
+        hashes: dict[str, list[str]] = {name: [] for name in files}
+        for piece, sha256 in zip(pieces, await self._transport.map(send, pieces), strict=True):
+            hashes[piece.file_name].append(sha256)
+        return hashes

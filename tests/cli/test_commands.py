@@ -21,7 +21,7 @@ from tests.support.harness import Receiver, until
 
 @contextmanager
 def started(site, *arguments):
-    """As a process of its own, for the tests that press Ctrl-C."""
+    """Start a command as a process of its own, for the tests that signal it."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-m", "farm", *arguments], env=site.environment(), **pipes) as process:
         try:
@@ -50,12 +50,40 @@ def test_each_kind_of_failure_has_its_exit_code(api_only):
     assert "must start with http" in run(api_only, "jobs", "list", code=1, FARM_URL="farm:8700").stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["render", "red", "--width", 64], "only 128x128"),
+        (["render", "red", "-o", "out.gif"], "End the name"),
+        (["render", "red", "-o", "/no/such/out.mp4"], "not a folder"),
+        (["render", "red", "--image", "missing.png"], "no file"),
+        (["render", "red", "-m", "wan2.2-5b", "--seconds", 9999], "downloads about 34 GB"),
+        (["models", "add", "m", "owner/name", "--set", "widht=8"], "Did you mean 'width'?"),
+        (["models", "add", "m", "./nowhere"], "model_index.json"),
+        (["jobs", "get", "job_0"], "no such job"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_makes_no_job(api_only, arguments, words):
+    done = run(api_only, *arguments, code=None)
+    assert done.exit_code > 0
+    assert words in done.stderr
+    assert api_only.sql("SELECT id FROM jobs") == []
+
+
+def test_a_prompt_stays_text_in_a_table(api_only):
+    api_only.client.submit("[bold]red[/] \x1b[2J")
+    assert "[bold]red[/]  [2J" in run(api_only, "jobs", "list").stdout
+
+
 def test_the_options_of_render_become_the_request(api_only, tmp_path):
-    (picture := tmp_path / "a=b.png").write_bytes(b"picture")
+    picture = tmp_path / "a=b.png"
+    picture.write_bytes(b"picture")
     options = ["--input", f"image={picture}", "--quality", "fast", "--compute-share", 0.5, "--previews", 2]
     request = said(api_only, "render", "red", *options, "--metadata", "take=2", "--no-wait")["request"]
     assert request["inputs"]["image"].startswith("file_")
-    assert (request["compute_share"], request["previews"], request["metadata"]) == (0.5, 2, {"take": 2})
+    assert request["compute_share"] == 0.5
+    assert request["previews"] == 2
+    assert request["metadata"] == {"take": 2}
     assert "format:" in run(api_only, "render", "red", "-o", tmp_path / "out.wav", code=2).stderr
     assert "NAME:SCALE" in run(api_only, "render", "red", "--lora", "ink:much", code=2).stderr
 
@@ -63,10 +91,12 @@ def test_the_options_of_render_become_the_request(api_only, tmp_path):
 def test_a_download_goes_only_where_it_fits(farm, tmp_path):
     job = farm.client.generate("red", num_inference_steps=1).id
     assert said(farm, "jobs", "download", job, "-o", f"{tmp_path}/new/") == [f"{tmp_path}/new/{job}.mp4"]
-    os.mkfifo(pipe := tmp_path / "pipe")
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
     for name in ("clip.png", "pipe"):
         run(farm, "jobs", "download", job, "-o", tmp_path / name, code=2)
-    assert (pipe.is_fifo(), {path.name for path in tmp_path.iterdir()}) == (True, {"new", "pipe"})
+    assert pipe.is_fifo()
+    assert {path.name for path in tmp_path.iterdir()} == {"new", "pipe"}
 
 
 def test_jobs_and_batches_are_steered(api_only):
@@ -80,13 +110,15 @@ def test_jobs_and_batches_are_steered(api_only):
     assert [job["retry_of"] for job in said(api_only, "jobs", "list", "--batch", again)] == [second, first]
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_render_says_that_the_job_goes_on(api_only):
     with started(api_only, "render", "red") as process:
         waiting = next(line for line in process.stderr if "0%" in line)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
         [job] = api_only.client.jobs()
-        assert (job.status, job.waiting in waiting) == ("queued", True)
+        assert job.status == "queued"
+        assert job.waiting in waiting
         assert f"`farm jobs download {job.id}` fetches it" in process.stderr.read()
 
 

@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 
-from farm.cli.doctor import machine
+import pytest
+
+from farm.cli.checks import machine
 from farm.cli.local.identity import free_port
 from tests.support.command import run, said
 from tests.support.harness import Receiver
@@ -38,6 +40,7 @@ def test_a_checkup_that_crashes_is_a_finding(api_only, monkeypatch):
     assert {"ok Driver 570", "FAIL GPU no libcuda", "FAIL Workers 0 of 0 take jobs."} <= set(shown)
 
 
+@pytest.mark.slow
 def test_a_gated_or_missing_model_is_told_from_one_that_can_be_fetched(api_only, tmp_path):
     def hub(handler):
         if "FLUX" in handler.path:
@@ -57,4 +60,6 @@ def test_a_gated_or_missing_model_is_told_from_one_that_can_be_fetched(api_only,
     for name in ("cli-small", "cli-huge"):
         api_only.client.remove_model(name)
     assert [finding["ok"] for finding in (gated, missing, huge, small)] == [False, False, False, True]
-    assert ("gated" in gated["detail"], "doesn't show" in missing["detail"], "HF_HOME" in huge["remedy"]) == (True,) * 3
+    assert "gated" in gated["detail"]
+    assert "doesn't show" in missing["detail"]
+    assert "HF_HOME" in huge["remedy"]

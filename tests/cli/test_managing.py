@@ -19,7 +19,8 @@ from tests.support.uploads import lora_bytes
 @pytest.fixture
 def sent(monkeypatch):
     """The pieces that are uploaded."""
-    pieces, request = [], Session.request
+    pieces = []
+    request = Session.request
 
     def noting(self, method, path, **options):
         if method == "PUT":
@@ -32,10 +33,14 @@ def sent(monkeypatch):
 
 def test_a_lora_goes_up_in_pieces_and_only_once(api_only, tmp_path, sent, monkeypatch):
     monkeypatch.setattr(weights, "PIECE_BYTES", 300)
-    (high := tmp_path / "high.safetensors").write_bytes(content := lora_bytes(901, 200))
+    content = lora_bytes(901, 200)
+    high = tmp_path / "high.safetensors"
+    high.write_bytes(content)
     added = said(api_only, "loras", "add", "cli-ink", "--high", high, "--about", "Ink")
-    assert (added["experts"], added["bytes"]) == (["high"], len(content))
-    assert sorted(sent) == sorted(pieces := [content[at : at + 300] for at in range(0, len(content), 300)])
+    assert added["experts"] == ["high"]
+    assert added["bytes"] == len(content)
+    pieces = [content[start : start + 300] for start in range(0, len(content), 300)]
+    assert sorted(sent) == sorted(pieces)
 
     async def again():
         async with AsyncClient(api_only.url, api_only.key) as client:
@@ -51,8 +56,10 @@ def test_a_lora_goes_up_in_pieces_and_only_once(api_only, tmp_path, sent, monkey
 
 
 def test_wrong_weights_are_refused_before_a_byte_is_sent(api_only, tmp_path, sent):
-    (good := tmp_path / "good.safetensors").write_bytes(lora_bytes(902))
-    (pointer := tmp_path / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    good = tmp_path / "good.safetensors"
+    good.write_bytes(lora_bytes(902))
+    pointer = tmp_path / "pointer.safetensors"
+    pointer.write_text("version https://git-lfs.github.com/spec/v1")
     assert "git lfs pull" in run(api_only, "loras", "add", "x", pointer, code=2).stderr
     assert "either file, or high" in run(api_only, "loras", "add", "x", good, "--low", good, code=2).stderr
     assert "'fps'" in run(api_only, "models", "add", "x", good, "--upload", "--set", "fsp=8", code=2).stderr
@@ -62,13 +69,15 @@ def test_wrong_weights_are_refused_before_a_byte_is_sent(api_only, tmp_path, sen
 
 def test_an_upload_takes_what_a_pipeline_loads_and_leaves_the_rest(api_only, tmp_path, sent):
     folder = shutil.copytree(DEMO_FOLDER, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    (tmp_path / "blob").write_bytes(linked := lora_bytes(903))
+    linked = lora_bytes(903)
+    (tmp_path / "blob").write_bytes(linked)
     (folder / "vae/model.safetensors").symlink_to(tmp_path / "blob")
     (folder / ".cache").mkdir()
     for name in (".cache/token.txt", "copy.safetensors", "vae/model.bin", "vae/._config.json"):
         (folder / name).write_text("left out")
     run(api_only, "models", "add", "cli-up", folder, "--upload", "--set", "about=Mine", "--set", "limits.steps=5")
-    assert (linked in sent, b"left out" in sent) == (True, False)
+    assert linked in sent
+    assert b"left out" not in sent
     assert "Mine" in run(api_only, "models", "show", "cli-up").stdout
     assert said(api_only, "models", "reload", "cli-up")["name"] == "cli-up"
     run(api_only, "models", "remove", "cli-up")
@@ -80,7 +89,8 @@ def test_a_paused_model_shows_in_the_queue(api_only):
     try:
         assert run(api_only, "models", "pause", "demo").stdout == "Paused demo, with 0 running and 1 queued.\n"
         row = run(api_only, "queue").stdout.splitlines()[1]
-        assert (row.split()[:3], "paused" in row.lower()) == (["demo", "0", "1"], True)
+        assert row.split()[:3] == ["demo", "0", "1"]
+        assert "paused" in row.lower()
     finally:
         assert said(api_only, "models", "resume", "demo")["paused"] is False
 
@@ -94,7 +104,8 @@ def test_a_worker_is_drained_woken_and_profiled(farm, tmp_path):
         assert run(farm, "workers", "wake", worker).stdout == f"{worker} takes jobs again.\n"
     assert said(farm, "workers", "preload", worker, "demo")["status"] == "done"
     run(farm, "workers", "sleep", "nobody", code=4)
-    run(farm, "workers", "profile", worker, "--seconds", 0, "-o", trace := tmp_path / "trace.json.gz")
+    trace = tmp_path / "trace.json.gz"
+    run(farm, "workers", "profile", worker, "--seconds", 0, "-o", trace)
     assert "traceEvents" in json.loads(gzip.decompress(trace.read_bytes()))
 
 
@@ -109,11 +120,14 @@ def test_an_account_gets_a_key_and_limits_and_sees_its_usage(farm):
 
 
 def test_an_invite_is_private_and_never_replaces_another(api_only, tmp_path):
-    options = ["--s3-access-key", "access", "--s3-secret-key", "secret", "-o", path := tmp_path / "worker.env"]
+    path = tmp_path / "worker.env"
+    options = ["--s3-access-key", "access", "--s3-secret-key", "secret", "-o", path]
     run(api_only, "workers", "invite", "box", "--host", "not a host", *options, code=2)
     made = said(api_only, "workers", "invite", "box", *options)
     try:
-        assert ("env" in made, path.stat().st_mode & 0o077, made["id"] in path.read_text()) == (False, 0, True)
+        assert "env" not in made
+        assert path.stat().st_mode & 0o077 == 0
+        assert made["id"] in path.read_text()
         assert "exists" in run(api_only, "workers", "invite", "other", *options, code=1).stderr
         assert [invite["name"] for invite in said(api_only, "workers", "invites")] == ["box"]
     finally:

@@ -5,7 +5,6 @@ import inspect
 import pickle
 import subprocess
 import sys
-from collections.abc import AsyncGenerator
 
 import httpx2
 import pytest
@@ -20,47 +19,22 @@ from tests.support.harness import Receiver, until
 PROMPT = "a red circle moving left"
 
 
-class Awaited:
-    """An AsyncClient, each of whose calls is run to its end on one loop."""
-
-    def __init__(self, runner, *arguments, **options):
-        self._run, self._client = runner.run, AsyncClient(*arguments, **options)
-
-    def __getattr__(self, name):
-        async def call(*arguments, **options):
-            made = getattr(self._client, name)(*arguments, **options)
-            return [item async for item in made] if isinstance(made, AsyncGenerator) else await made
-
-        return lambda *arguments, **options: self._run(call(*arguments, **options))
-
-
-@pytest.fixture(params=["blocking", "async"])
-def connect(request):
-    made = []
-
-    def make(*arguments, **options):
-        blocking = request.param == "blocking"
-        made.append(Client(*arguments, **options) if blocking else Awaited(runner, *arguments, **options))
-        return made[-1]
-
-    with asyncio.Runner() as runner:
-        yield make
-        for client in made:
-            client.close()
-
-
 def losing_the_first_answer(api_only):
     def answer(handler):
         headers = {name: value for name, value in handler.headers.items() if name != "Host"}
         reply = httpx2.post(api_only.url + handler.path, content=handler.body, headers=headers, trust_env=False)
-        return len(gateway.posts) == 1 or handler.reply(reply.status_code, reply.content)
+        if len(gateway.posts) == 1:
+            return True  # The connection closes with no reply.
+        return handler.reply(reply.status_code, reply.content)
 
-    return (gateway := Receiver(answer))
+    gateway = Receiver(answer)
+    return gateway
 
 
 def test_the_two_clients_have_the_same_calls():
     def calls_of(kind):
-        return {n: inspect.signature(f) for n, f in inspect.getmembers(kind, inspect.isfunction) if n[0] != "_"}
+        methods = inspect.getmembers(kind, inspect.isfunction)
+        return {name: inspect.signature(method) for name, method in methods if not name.startswith("_")}
 
     assert calls_of(Client) == calls_of(AsyncClient)
 
@@ -69,13 +43,15 @@ def test_the_client_and_the_command_import_no_server_package():
     script = "import sys, farm.cli.commands; print(*sys.modules)"
     loaded = set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split())
     heavy = {"torch", "numpy", "flask", "celery", "psycopg", "sqlalchemy", "boto3", "redis", "rich", "structlog"}
-    assert ("farm.client" in loaded, loaded & heavy) == (True, set())
+    assert "farm.client" in loaded
+    assert loaded & heavy == set()
 
 
 def test_a_submission_whose_answer_is_lost_is_repeated_and_makes_one_job(api_only, connect):
     with losing_the_first_answer(api_only) as gateway:
         job = connect(gateway.url, api_only.key).submit(PROMPT)
-    assert (len(gateway.posts), api_only.sql("SELECT id FROM jobs")) == (2, [{"id": job.id}])
+    assert len(gateway.posts) == 2
+    assert api_only.sql("SELECT id FROM jobs") == [{"id": job.id}]
 
 
 def test_a_call_that_would_act_twice_is_not_repeated(api_only, connect):
@@ -85,7 +61,8 @@ def test_a_call_that_would_act_twice_is_not_repeated(api_only, connect):
 
 
 def test_a_local_file_is_uploaded_once_and_text_is_never_taken_for_a_path(api_only, connect, tmp_path):
-    client, picture = connect(api_only.url, api_only.key), tmp_path / "cat.png"
+    client = connect(api_only.url, api_only.key)
+    picture = tmp_path / "cat.png"
     picture.write_bytes(b"picture")
     request = {"prompt": PROMPT, "inputs": {"image": picture}}
     first, second = client.submit_batch([request, request]).jobs
@@ -100,7 +77,8 @@ def test_errors_are_typed_and_lists_go_on_over_pages(api_only, connect, monkeypa
     client = connect(api_only.url, api_only.key)
     with pytest.raises(InvalidRequest, match="Did you mean 'seed'") as refused:
         client.submit(PROMPT, sead=1)
-    assert (refused.value.status, refused.value.param) == (422, "sead")
+    assert refused.value.status == 422
+    assert refused.value.param == "sead"
     with pytest.raises(Unauthorized):
         connect(api_only.url, "wrong").models()
 
@@ -121,7 +99,9 @@ def test_errors_are_typed_and_lists_go_on_over_pages(api_only, connect, monkeypa
 
 
 def test_a_download_that_fails_its_checksum_leaves_the_old_file(api_only, connect, tmp_path):
-    job_id, target = (fake_worker := FakeWorker(api_only)).submit(), tmp_path / "out.mp4"
+    fake_worker = FakeWorker(api_only)
+    job_id = fake_worker.submit()
+    target = tmp_path / "out.mp4"
     fake_worker.finish()  # its checksum is not that of its bytes
     target.write_text("old")
     with pytest.raises(Unavailable, match="checksum"):
@@ -163,7 +143,9 @@ def test_a_webhook_verifies_only_as_it_was_sent(farm, receiver):
     headers, body, _ = until(lambda: receiver.posts)[0]
     secret = farm.client.webhook_secret()
     event = package.verify_webhook(body, httpx2.Headers(headers), secret)
-    assert (event.type, event.job.id, event.batch) == ("job.succeeded", job.id, None)
+    assert event.type == "job.succeeded"
+    assert event.job.id == job.id
+    assert event.batch is None
     for forged in [(body + b" ", headers, secret), (body, {}, secret), (body, headers, "whsec_" + "A" * 44)]:
         with pytest.raises(Unauthorized):
             package.verify_webhook(*forged)

@@ -23,7 +23,7 @@ RUNNERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, 
 
 
 def blocks(page):
-    """Each one's language, mark and text."""
+    """The language, mark and text of each fenced block."""
     return [(kind, mark, inspect.cleandoc(f"\n{text}")) for _, kind, mark, text in FENCE.findall(page.read_text())]
 
 
@@ -31,7 +31,12 @@ def each_page(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@each_page([page for page in PAGES if any(mark for _, mark, _ in blocks(page))])
+def has_examples(page):
+    """Blocks marked `step=` don't count: they need servers of their own, and tests/scenarios runs them."""
+    return any(mark and not mark.startswith("step=") for _, mark, _ in blocks(page))
+
+
+@each_page(list(filter(has_examples, PAGES)))
 def test_the_examples_run(farm, page, tmp_path):
     env = farm.environment(PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
     for kind, mark, text in blocks(page):
@@ -48,24 +53,30 @@ def test_the_examples_run(farm, page, tmp_path):
             farm.client.cancel(job)
 
 
+def options_of(command):
+    names = {name for parameter in command.params for name in (*parameter.opts, *parameter.secondary_opts)}
+    return names | {"--help", "--version"}
+
+
 def unknown_words(line):
+    """The subcommands and options, in what follows `farm` on a line, that the CLI doesn't have."""
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, command = True, ROOT
+    lexer.whitespace_split = True
+    command = ROOT
     for word in lexer:
-        if set(word) <= set(lexer.punctuation_chars):
+        ends_the_command = set(word) <= set(lexer.punctuation_chars)
+        if ends_the_command:
             return
         if option := re.match(r"\[?(--?[a-z][a-z0-9-]*)", word):
-            if option[1] not in {
-                "--help",
-                "--version",
-                *(name for p in command.params for name in (*p.opts, *p.secondary_opts)),
-            }:
+            if option[1] not in options_of(command):
                 yield word
         elif isinstance(command, click.Group):
-            if word not in command.commands:
-                yield from re.findall(r"^[a-z-]+$", word)  # anything else stands for several commands
-                return
-            command = command.commands[word]
+            if word in command.commands:
+                command = command.commands[word]
+                continue
+            if re.fullmatch(r"[a-z-]+", word):  # Anything else stands for several commands.
+                yield word
+            return
 
 
 @each_page(PAGES)

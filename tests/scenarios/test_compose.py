@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,16 @@ from tests.support import clips
 from tests.support.harness import Processes, until
 
 ROOT = Path(__file__).parents[2]
+ONE_OFF = ("bucket", "migrate")
+"""The services that do their work and exit."""
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def compose(tmp_path_factory):
-    prefix, project = programs.default_prefix().with_name("compose"), tmp_path_factory.mktemp("compose")
+    prefix = programs.default_prefix().with_name("compose")
+    project = tmp_path_factory.mktemp("compose")
     if not (prefix / "bin/docker-compose").exists():
         asyncio.run(programs.install(["docker-compose"], prefix))
     shutil.copy(ROOT / "docker-compose.yml", project)
@@ -35,7 +41,8 @@ def compose(tmp_path_factory):
 
 def test_the_services_refuse_to_start_without_secrets_and_make_a_clip_with_them(compose, tmp_path):
     project, configure = compose
-    assert (configure().returncode, "make-env" in configure().stderr) == (1, True)
+    assert configure().returncode == 1
+    assert "make-env" in configure().stderr
     subprocess.run([ROOT / "deploy/make-env"], cwd=project, check=True)
     secrets = dict(line.split("=") for line in (project / ".env").read_text().splitlines())
     resolved = configure().stdout
@@ -53,12 +60,15 @@ def test_the_services_refuse_to_start_without_secrets_and_make_a_clip_with_them(
         text = re.sub(r"/var/lib/garage|/home/farm/.cache", str(tmp_path), text)
         return text.replace("0.0.0.0", "127.0.0.1").replace("$$", "$").replace("/garage", "garage")
 
-    services, bin_folder = json.loads(localise(resolved))["services"], programs.ensure_programs(print)
-    (garage_config := tmp_path / "garage.toml").write_text(localise((ROOT / "deploy/garage.toml").read_text()))
+    services = json.loads(localise(resolved))["services"]
+    bin_folder = programs.ensure_programs(print)
+    garage_config = tmp_path / "garage.toml"
+    garage_config.write_text(localise((ROOT / "deploy/garage.toml").read_text()))
     base = {
         "PATH": f"{Path(sys.executable).parent}:{bin_folder}:{os.defpath}",
         "HOME": str(tmp_path),
         "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
     }
     base |= {"GARAGE_CONFIG_FILE": str(garage_config), "PGPORT": ports["5432"], "FARM_PORT": ports["8700"]}
 
@@ -67,8 +77,22 @@ def test_the_services_refuse_to_start_without_secrets_and_make_a_clip_with_them(
 
     def healthy(name):
         kind, *test = services[name]["healthcheck"]["test"]
-        test[1:1] = ["-p", ports["6379"]] * (name == "valkey")
+        if name == "valkey":
+            test = [test[0], "-p", ports["6379"], *test[1:]]
         return not subprocess.run(test, shell=kind == "CMD-SHELL", env=env(name), capture_output=True).returncode
+
+    def launch(name):
+        command = services[name]["command"]
+        if name == "valkey":
+            command = [*command, "--port", ports["6379"], "--bind", "127.0.0.1"]
+        options = {"env": env(name) | {"CUDA_VISIBLE_DEVICES": ""}, "cwd": tmp_path}
+        running.launch(Program(name, command, options=options))
+        return running.process(name)
+
+    def start_and_check(name):
+        assert not healthy(name)
+        launch(name)
+        until(lambda: healthy(name))
 
     running = Processes(tmp_path)
     try:
@@ -77,28 +101,21 @@ def test_the_services_refuse_to_start_without_secrets_and_make_a_clip_with_them(
             ports={"postgres": int(ports["5432"])}, postgres_password=secrets["POSTGRES_PASSWORD"]
         )
         database = postgres.program(bin_folder, running.folder, local)
-        running.launch(
-            Program(
-                "postgres",
-                database.command + services["postgres"]["command"][1:],
-                database.stop_signal,
-                database.options,
-            )
-        )
+        flags = services["postgres"]["command"][1:]
+        running.launch(replace(database, command=database.command + flags))
         until(lambda: healthy("postgres"))
         owner = env("postgres") | {"PGPASSWORD": secrets["POSTGRES_PASSWORD"]}
-        subprocess.run(["createdb", "-h127.0.0.1", "-U", *[owner["POSTGRES_USER"]] * 2], env=owner, check=True)
+        user = owner["POSTGRES_USER"]
+        subprocess.run(["createdb", "--host=127.0.0.1", f"--username={user}", user], env=owner, check=True)
 
-        for name in ("valkey", "s3", "bucket", "migrate", "bucket", "migrate", "api", "keeper", "cpu-worker", "worker"):
-            command = services[name]["command"] + ["--port", ports["6379"], "--bind", "127.0.0.1"] * (name == "valkey")
-            assert name in ("bucket", "migrate") or not healthy(name)
-            running.launch(
-                Program(name, command, options={"env": env(name) | {"CUDA_VISIBLE_DEVICES": ""}, "cwd": tmp_path})
-            )
-            if name in ("bucket", "migrate", "worker"):
-                assert running.process(name).wait(120) == (name == "worker"), running.log(name)
-            else:
-                until(lambda name=name: healthy(name))
+        for name in ("valkey", "s3"):
+            start_and_check(name)
+        for name in (*ONE_OFF, *ONE_OFF):  # Compose runs them again at each `up`.
+            assert launch(name).wait(120) == 0, running.log(name)
+        for name in ("api", "keeper", "cpu-worker"):
+            start_and_check(name)
+        assert launch("worker").wait(120) == 1
+        assert not healthy("worker")
         assert "torch sees no GPU" in running.log("worker"), "a GPU worker must not fall back to the CPU unnoticed"
         with Client(localise(secrets["FARM_URL"]), secrets["FARM_API_KEY"]) as client:
             assert clips.meaning(clips.frames_of(client.generate("a white square moving up"))) == ("white", "up")
@@ -113,7 +130,8 @@ def test_replicas_that_share_a_lock_folder_take_one_gpu_each(api_only, tmp_path)
 
     def gpu_of(name):
         running.launch(Program(name, command, options={"env": api_only.environment()}))
-        return until(lambda: "farm_worker" in (line := running.process(name).cmdline()) and line)[-1]
+        until(lambda: "farm_worker" in running.process(name).cmdline())
+        return running.process(name).cmdline()[-1]
 
     try:
         assert [gpu_of("a"), gpu_of("b")] == ["0", "1"]

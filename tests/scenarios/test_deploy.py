@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
+from farm.cli.commands import COMMANDS
 from farm.cli.local.children import Program
-from farm.cli.roles import COMMANDS
 from farm.server.settings import Settings
 from tests.support.harness import Processes, until
 
@@ -26,7 +27,9 @@ def test_the_manifests_name_real_commands_settings_routes_and_fields(api_only):
     assert {container["command"][1] for container in containers} == {"migrate", "api", "keeper", "worker"}
     for container in containers:
         assert container["command"][1] in {command.name for command in COMMANDS}
-        assert {variable["name"][5:].lower() for variable in container.get("env", [])} <= Settings.model_fields.keys()
+        assert {
+            variable["name"].removeprefix("FARM_").lower() for variable in container.get("env", [])
+        } <= Settings.model_fields.keys()
     for probe in ("readinessProbe", "livenessProbe"):
         assert api_only.http.get(pods["farm-api"]["containers"][0][probe]["httpGet"]["path"]).is_success
 
@@ -35,12 +38,15 @@ def test_the_manifests_name_real_commands_settings_routes_and_fields(api_only):
     key = api_only.client.request("POST", "/v1/keys", json={"name": "autoscaler"})["key"]
     api_only.client.submit("red")
     reply = api_only.http.get(asked["url"].partition(":8700")[2], headers={"Authorization": f"Bearer {key}"})
-    assert (reply.json()[asked["valueLocation"]], scaler["scaleTargetRef"]["name"] in pods) == (1, True)
+    assert reply.json()[asked["valueLocation"]] == 1
+    assert scaler["scaleTargetRef"]["name"] in pods
 
 
+@pytest.mark.slow
 def test_one_command_runs_a_worker_for_each_card_and_replaces_one_that_dies(api_only, tmp_path):
     command = [sys.executable, "-m", "farm", "worker", "--gpus", "0,1", "--models", "demo"]
-    (running := Processes(tmp_path)).launch(Program("crew", command, options={"env": api_only.environment()}))
+    running = Processes(tmp_path)
+    running.launch(Program("crew", command, options={"env": api_only.environment()}))
     crew = running.process("crew")
 
     def cards():
@@ -52,10 +58,12 @@ def test_one_command_runs_a_worker_for_each_card_and_replaces_one_that_dies(api_
         first = until(cards)
         assert first["1"].environ()["FARM_MODELS"] == "demo"
         first["1"].kill()
-        second = until(lambda: (now := cards()) and now["1"] != first["1"] and now)
+        until(lambda: (now := cards()) and now["1"] != first["1"])
+        second = cards()
         assert second["0"] == first["0"]
         crew.send_signal(signal.SIGTERM)
-        assert (crew.wait(30), any(worker.is_running() for worker in second.values())) == (0, False)
+        assert crew.wait(30) == 0
+        assert not any(worker.is_running() for worker in second.values())
     finally:
         running.kill("crew")
         running.children.close()

@@ -12,8 +12,9 @@ from typing import Any
 
 import psutil
 
-from farm.cli.local import ending
+from farm.cli.local import guardian
 from farm.cli.local.folder import Folder
+from farm.cli.local.guardian import ProcessRecord
 from farm.spec.errors import SetupError
 
 PIDS = "pids.json"
@@ -29,15 +30,27 @@ class Program:
     """More arguments for Popen."""
 
 
+@dataclass(frozen=True)
+class Child:
+    program: Program
+    process: psutil.Popen
+
+    @property
+    def record(self) -> ProcessRecord:
+        return ProcessRecord(self.process.pid, hash(self.process), self.program.stop_signal)
+
+
 class Children:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._running: dict[str, tuple[Program, psutil.Popen]] = {}
-        folder.log("farm").parent.mkdir(0o700, exist_ok=True)
-        if (leftovers := folder.path / PIDS).exists():  # a killed farm's children may still hold the data
-            ending.end(json.loads(leftovers.read_text()))
+        self._running: dict[str, Child] = {}
+        folder.logs.mkdir(0o700, exist_ok=True)
+        # The children of a farm that was killed together with its guardian may still hold the data.
+        leftovers = folder.path / PIDS
+        if leftovers.exists():
+            guardian.end(ProcessRecord(*fields) for fields in json.loads(leftovers.read_text()))
         self._guardian = subprocess.Popen(
-            [sys.executable, "-P", ending.__file__],
+            [sys.executable, "-P", guardian.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -58,37 +71,35 @@ class Children:
                 start_new_session=True,  # Ctrl-C reaches only the farm, which stops them in order
                 **program.options,
             )
-        self._running[program.name] = (program, process)
-        with suppress(OSError):
-            print(json.dumps(_known(program, process)), file=self._guardian.stdin, flush=True)
-        self._folder.write(PIDS, json.dumps([_known(*child) for child in self._running.values()]))
+        child = Child(program, process)
+        self._running[program.name] = child
+        with suppress(OSError):  # If the guardian was killed, the next start ends what the file lists.
+            print(json.dumps(child.record), file=self._guardian.stdin, flush=True)
+        self._folder.write(PIDS, json.dumps([each.record for each in self._running.values()]))
 
     def process(self, name: str) -> psutil.Popen:
-        return self._running[name][1]
+        return self._running[name].process
 
     def exited(self) -> list[Program]:
-        return [program for program, process in self._running.values() if process.poll() is not None]
+        return [child.program for child in self._running.values() if child.process.poll() is not None]
 
     def wait_until(self, ready: Callable[[], object], what: str, seconds: float = 120) -> None:
+        """Wait for something to start. Raises if it takes too long, or if any child exits meanwhile."""
         deadline = time.monotonic() + seconds
         while not ready():
-            for program in self.exited():
-                log = self._folder.log(program.name)
-                ending = "\n".join(log.read_text(errors="replace").splitlines()[-8:])
-                raise SetupError(f"{program.name} stopped while starting. {log} ends:\n{ending}")
+            if exited := self.exited():
+                log = self._folder.log(exited[0].name)
+                last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-8:])
+                raise SetupError(f"{exited[0].name} stopped while starting. {log} ends:\n{last_lines}")
             if time.monotonic() > deadline:
-                raise SetupError(f"{what} was not ready after {seconds:g} s. See {self._folder.log('farm').parent}.")
+                raise SetupError(f"{what} was not ready after {seconds:g} s. See {self._folder.logs}.")
             time.sleep(0.05)
 
     def stop(self, names: Collection[str]) -> None:
         stopping = [self._running.pop(name) for name in names if name in self._running]
-        ending.end(_known(*child) for child in stopping)
-        psutil.wait_procs([process for _, process in stopping], 5)
+        guardian.end(child.record for child in stopping)
+        psutil.wait_procs([child.process for child in stopping], timeout=guardian.KILL_SECONDS)
 
     def close(self) -> None:
         self.stop(list(self._running))
         self._guardian.communicate()
-
-
-def _known(program: Program, process: psutil.Popen) -> ending.Known:
-    return process.pid, hash(process), program.stop_signal

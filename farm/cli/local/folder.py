@@ -12,6 +12,14 @@ from typing import IO, Self
 from farm.spec.errors import SetupError
 
 OVERWRITTEN = ("env", "farm.json", "garage", "pids.json", "postgres", "postgres.new", "valkey.conf")
+"""The names in a folder that a farm would replace."""
+FARM_MARKS = ("owner.lock", "garage.toml")
+"""Either shows that a folder is a farm's."""
+
+
+def open_private(path: str, flags: int) -> int:
+    """An opener for `open`, which makes a file that only its owner can read."""
+    return os.open(path, flags, 0o600)
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,7 @@ class Folder:
 
     @classmethod
     def at(cls, path: Path | None) -> Self:
-        """By default FARM_DIR, or else the user's data directory."""
+        """The folder at a path. By default FARM_DIR, or else the user's data directory."""
         data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
         return cls(Path(path or os.environ.get("FARM_DIR") or data / "diffusion-farm").resolve())
 
@@ -28,22 +36,28 @@ class Folder:
     def env_file(self) -> Path:
         return self.path / "env"
 
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
     def log(self, name: str) -> Path:
-        return self.path / "logs" / f"{name}.log"
+        return self.logs / f"{name}.log"
 
     def write(self, name: str, text: str) -> Path:
-        """Whole or not at all, and readable by the owner only."""
+        """Write a file, whole or not at all, that only its owner can read."""
         draft = self.path / f"{name}.new"
-        with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(draft, "w", opener=open_private) as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         return draft.replace(self.path / name)
 
     def write_env(self, settings: dict[str, str]) -> None:
-        self.write(self.env_file.name, "".join(f"{name}={shlex.quote(value)}\n" for name, value in settings.items()))
+        lines = [f"{name}={shlex.quote(value)}\n" for name, value in settings.items()]
+        self.write(self.env_file.name, "".join(lines))
 
     def read_env(self) -> dict[str, str] | None:
+        """The settings by which to join the farm, or None if it isn't up."""
         try:
             return dict(line.split("=", 1) for line in shlex.split(self.env_file.read_text()))
         except FileNotFoundError:
@@ -63,10 +77,8 @@ class Folder:
 
     @contextmanager
     def own(self) -> Iterator[bool]:
-        """Whether this process got to run the farm. The kernel frees the lock however its owner ends."""
-        found = [name for name in OVERWRITTEN if os.path.lexists(self.path / name)]
-        if found and not any(os.path.lexists(self.path / mark) for mark in ("owner.lock", "garage.toml")):
-            raise SetupError(f"A farm would overwrite {self.path / found[0]}. Give it a folder of its own.")
+        """Try to become the farm's owner, and yield whether that worked. The kernel frees the lock at any exit."""
+        self._refuse_foreign_files()
         with self.lock_file("owner") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -76,3 +88,10 @@ class Folder:
                 owned = True
                 self.env_file.unlink(missing_ok=True)
             yield owned
+
+    def _refuse_foreign_files(self) -> None:
+        if any(os.path.lexists(self.path / mark) for mark in FARM_MARKS):
+            return
+        for name in OVERWRITTEN:
+            if os.path.lexists(self.path / name):
+                raise SetupError(f"A farm would overwrite {self.path / name}. Give it a folder of its own.")

@@ -11,9 +11,13 @@ from farm.server.accounts.keys import new_secret
 from farm.spec.errors import SetupError
 from farm.spec.values import Value
 
-FILE, FORMAT = "farm.json", 1
-BUCKET, REGION = "farm", "garage"
+IDENTITY_FILE = "farm.json"
+FORMAT = 1
+BUCKET = "farm"
+REGION = "garage"
 SERVERS = ("postgres", "valkey", "s3", "garage_rpc", "garage_admin")
+PORTS = range(20_000, 32_000)
+"""Below the ports that the kernel hands to outgoing connections, which could take one at any time."""
 
 
 def _secret() -> str:
@@ -31,35 +35,60 @@ class Identity(Value):
     s3_access_key: str = Field(default_factory=lambda: f"GK{secrets.token_hex(12)}")
     s3_secret_key: str = Field(default_factory=_secret)
 
+    @property
+    def database_url(self) -> str:
+        return f"postgresql://farm:{self.postgres_password}@127.0.0.1:{self.ports['postgres']}/postgres"
+
+    @property
+    def s3_endpoint(self) -> str:
+        return f"http://127.0.0.1:{self.ports['s3']}"
+
+    @property
+    def garage_admin_url(self) -> str:
+        return f"http://127.0.0.1:{self.ports['garage_admin']}"
+
     def save(self, folder: Folder) -> None:
-        folder.write(FILE, self.model_dump_json(indent=2))
+        folder.write(IDENTITY_FILE, self.model_dump_json(indent=2))
 
     def settings(self) -> dict[str, str]:
         return {
-            "FARM_DATABASE_URL": f"postgresql://farm:{self.postgres_password}@127.0.0.1:{self.ports['postgres']}/postgres",
+            "FARM_DATABASE_URL": self.database_url,
             "FARM_REDIS_URL": f"redis://:{self.valkey_password}@127.0.0.1:{self.ports['valkey']}/0",
-            "FARM_S3_ENDPOINT": f"http://127.0.0.1:{self.ports['s3']}",
+            "FARM_S3_ENDPOINT": self.s3_endpoint,
             "FARM_S3_REGION": REGION,
             "FARM_S3_BUCKET": BUCKET,
             "FARM_S3_ACCESS_KEY": self.s3_access_key,
             "FARM_S3_SECRET_KEY": self.s3_secret_key,
-            "FARM_GARAGE_ADMIN_URL": f"http://127.0.0.1:{self.ports['garage_admin']}",
+            "FARM_GARAGE_ADMIN_URL": self.garage_admin_url,
             "FARM_GARAGE_ADMIN_TOKEN": self.garage_admin_token,
         }
 
 
-def load(folder: Folder) -> Identity:
-    """A server whose port another program has taken gets a new one."""
-    path = folder.path / FILE
-    identity = Identity.model_validate_json(path.read_bytes()) if path.exists() else Identity()
+def read(folder: Folder) -> Identity:
+    """The folder's identity, or a new one if it has none."""
+    path = folder.path / IDENTITY_FILE
+    if not path.exists():
+        return Identity()
+    identity = Identity.model_validate_json(path.read_bytes())
     if identity.format > FORMAT:
         raise SetupError(f"A newer release of diffusion-farm made {folder.path}. Upgrade this one.")
-    ports = {name: port for name, port in identity.ports.items() if is_free(port)}
-    for name in SERVERS:
-        ports[name] = ports.get(name) or free_port(ports.values())
-    identity = identity.model_copy(update={"ports": ports})
+    return identity
+
+
+def load(folder: Folder) -> Identity:
+    """The identity with which to start the folder's servers. It is saved for the next start."""
+    identity = with_free_ports(read(folder))
     identity.save(folder)
     return identity
+
+
+def with_free_ports(identity: Identity) -> Identity:
+    """Give a new port to each server that has none, or whose port another program has taken."""
+    ports = {name: port for name, port in identity.ports.items() if is_free(port)}
+    for name in SERVERS:
+        if name not in ports:
+            ports[name] = free_port(ports.values())
+    return identity.model_copy(update={"ports": ports})
 
 
 def is_free(port: int) -> bool:
@@ -71,7 +100,7 @@ def is_free(port: int) -> bool:
 
 
 def free_port(taken: Collection[int] = ()) -> int:
-    """From below the range that the kernel hands to outgoing connections, where it could be taken at any time."""
-    while (port := 20_000 + secrets.randbelow(12_000)) in taken or not is_free(port):
-        continue
-    return port
+    while True:
+        port = secrets.choice(PORTS)
+        if port not in taken and is_free(port):
+            return port

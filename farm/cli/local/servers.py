@@ -1,5 +1,7 @@
 """Starts the three servers of a local farm and waits until they answer."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from farm.cli.local import garage, postgres
@@ -7,19 +9,42 @@ from farm.cli.local.children import Children, Program
 from farm.cli.local.folder import Folder
 from farm.cli.local.identity import BUCKET, Identity, is_free
 
+# It saves nothing, since Postgres holds the truth of every job.
+VALKEY_CONFIG = """\
+bind 127.0.0.1
+port {port}
+requirepass {password}
+save ""
+"""
+
 
 def _valkey(programs: Path, folder: Folder, identity: Identity) -> Program:
-    """It saves nothing: all that it carries is prompts to look at Postgres."""
-    lines = ["bind 127.0.0.1", f"port {identity.ports['valkey']}", f"requirepass {identity.valkey_password}", 'save ""']
-    config = folder.write("valkey.conf", "\n".join(lines))
+    text = VALKEY_CONFIG.format(port=identity.ports["valkey"], password=identity.valkey_password)
+    config = folder.write("valkey.conf", text)
     return Program("valkey", [str(programs / "valkey-server"), str(config)], options={"cwd": folder.path})
 
 
 def start_servers(programs: Path, folder: Folder, identity: Identity, children: Children) -> None:
-    for describe in (garage.program, _valkey, postgres.program):
-        children.start(describe(programs, folder, identity))
-    admin = f"http://127.0.0.1:{identity.ports['garage_admin']}"
-    key = (identity.s3_access_key, identity.s3_secret_key)
-    children.wait_until(lambda: garage.provision(admin, identity.garage_admin_token, BUCKET, *key), "Garage")
+    def garage_is_provisioned() -> bool:
+        return garage.provision(
+            admin_url=identity.garage_admin_url,
+            token=identity.garage_admin_token,
+            bucket=BUCKET,
+            access_key=identity.s3_access_key,
+            secret_key=identity.s3_secret_key,
+        )
+
+    children.start(garage.program(programs, folder, identity))
+    children.start(_valkey(programs, folder, identity))
+    children.start(postgres.program(programs, folder, identity))
+    children.wait_until(garage_is_provisioned, "Garage")
     children.wait_until(lambda: postgres.is_ready(identity), "PostgreSQL")
     children.wait_until(lambda: not is_free(identity.ports["valkey"]), "Valkey")
+
+
+@contextmanager
+def running_servers(programs: Path, folder: Folder, identity: Identity) -> Iterator[None]:
+    """Run the servers alone, with no API, keeper or worker."""
+    with closing(Children(folder)) as children:
+        start_servers(programs, folder, identity, children)
+        yield

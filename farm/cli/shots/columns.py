@@ -2,13 +2,24 @@
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from farm.spec.errors import suggest
 from farm.spec.request import JobRequest
 
-Column = tuple[str, str | None]
-"""A request's field, and the member of it where it has members."""
 
+class Column(NamedTuple):
+    field: str
+    """Of a request."""
+    member: str | None = None
+    """For a field that has members: `image` of `inputs`."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.field}.{self.member}" if self.member else self.field
+
+
+PROMPT = Column("prompt")
 GROUPS = {"inputs", "params", "metadata", "webhook"}
 FIELD_ALIASES = {
     "steps": "num_inference_steps",
@@ -22,10 +33,10 @@ FIELD_ALIASES = {
 }
 NOTES = ("id", "shot", "scene", "take", "note", "notes", "comment", "comments", "remark", "remarks")
 KNOWN: dict[str, Column] = {
-    **{name: (name, None) for name in [*JobRequest.model_fields, "size"]},
-    **{alias: (name, None) for alias, name in FIELD_ALIASES.items()},
-    **{name: ("inputs", name) for name in ("image", "mask_image", "last_image", "video", "audio")},
-    **{name: ("metadata", name) for name in NOTES},
+    **{name: Column(name) for name in [*JobRequest.model_fields, "size"]},
+    **{alias: Column(name) for alias, name in FIELD_ALIASES.items()},
+    **{name: Column("inputs", name) for name in ("image", "mask_image", "last_image", "video", "audio")},
+    **{name: Column("metadata", name) for name in NOTES},
 }
 
 
@@ -38,23 +49,27 @@ BY_SPELLING = {_squeezed(name): column for name, column in KNOWN.items()}
 
 @lru_cache(4096)
 def find(heading: str) -> Column | None:
-    """Case, spaces, hyphens and underscores don't count, except in the user's own metadata keys."""
-    group, dot, member = (part.strip() for part in heading.partition("."))
-    if dot and member and (group := group.casefold()) in GROUPS:
-        return group, member if group == "metadata" else re.sub(r"[\s-]+", "_", member).lower()
-    return BY_SPELLING.get(_squeezed(heading))
+    """The column that a heading means. Case, spaces, hyphens and underscores count only in metadata keys."""
+    group, _, member = heading.partition(".")
+    group = group.strip().casefold()
+    member = member.strip()
+    if not member or group not in GROUPS:
+        return BY_SPELLING.get(_squeezed(heading))
+    if group == "metadata":
+        return Column(group, member)
+    return Column(group, re.sub(r"[\s-]+", "_", member).lower())
 
 
 def require(heading: str) -> Column:
+    """Like `find`, but an unknown heading raises ValueError with advice."""
     if column := find(heading):
         return column
     shown = heading.strip()[:60]
+    sentences = [f"There is no field '{shown}'."]
     hint = suggest(shown.casefold(), KNOWN)
-    raise ValueError(
-        f"There is no field '{shown}'. {hint + ' ' if hint.startswith('Did') else ''}"
+    if hint.startswith("Did you mean"):  # Otherwise it lists every heading, which is too long.
+        sentences.append(hint)
+    sentences.append(
         f"To keep it with the job, call it 'metadata.{shown}'; for an argument of the pipeline, 'params.{shown}'."
     )
-
-
-def label(column: Column) -> str:
-    return ".".join(filter(None, column))
+    raise ValueError(" ".join(sentences))

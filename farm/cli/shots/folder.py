@@ -4,85 +4,112 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from farm.cli.shots import names
+from farm.cli.shots.names import format_of, numbered
 from farm.cli.shots.shot import Shot, file_digest
 from farm.spec.job import FILE_TYPES, Job
 from farm.spec.request import Format
 
 LOG = ".farm-shots.jsonl"
 DEFAULT_FORMATS: list[Format] = ["mp4", "png", "wav"]
-RetryState = Literal["missing", "saved", "foreign"]
+FileState = Literal["missing", "saved", "foreign"]
+"""`foreign` is a file that the farm didn't write for this shot, and so must not replace."""
+
+
+@dataclass(frozen=True)
+class JobEntry:
+    id: str
+    batch: str | None
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    shot_key: str
+    sha256: str
 
 
 class OutputFolder:
     def __init__(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         self.path = path
-        self._jobs: dict[str, dict[str, Any]] = {}
-        self._files: dict[str, dict[str, Any]] = {}
-        self._append([])  # so that a folder which can't be written to stops us before anything is submitted
+        self._jobs_by_shot: dict[str, JobEntry] = {}
+        self._files_by_name: dict[str, FileEntry] = {}
+        self._append([])  # So that a folder which can't be written to stops the run before anything is submitted.
         for line in (path / LOG).read_bytes().splitlines():
-            with suppress(ValueError):  # a line that a crash cut short
-                self._learn(json.loads(line))
+            with suppress(ValueError):  # A line that a crash cut short.
+                self._index(json.loads(line))
 
-    def _learn(self, entry: dict[str, Any]) -> None:
-        if "file" in entry:
-            self._files[entry["file"]] = entry
-        else:
-            self._jobs[entry["shot"]] = entry
+    def job_of(self, shot: Shot) -> JobEntry | None:
+        return self._jobs_by_shot.get(shot.key)
 
-    def _append(self, entries: Iterable[dict[str, Any]]) -> None:
-        def not_through_a_link(path: str, flags: int) -> int:
-            return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o666)
-
-        with open(self.path / LOG, "a", opener=not_through_a_link) as log:
-            for entry in entries:
-                log.write(f"\n{json.dumps(entry)}")
-                self._learn(entry)
-
-    def job_of(self, shot: Shot) -> tuple[str, str | None] | None:
-        """Its id and its batch's."""
-        entry = self._jobs.get(shot.key)
-        return (entry["job"], entry["batch"]) if entry else None
-
-    def remember_jobs(self, pairs: Iterable[tuple[Shot, Job]]) -> None:
-        changed = [(shot, job) for shot, job in pairs if self.job_of(shot) != (job.id, job.batch)]
+    def log_jobs(self, pairs: Iterable[tuple[Shot, Job]]) -> None:
+        changed = [(shot, job) for shot, job in pairs if self.job_of(shot) != JobEntry(job.id, job.batch)]
         self._append({"shot": shot.key, "job": job.id, "batch": job.batch} for shot, job in changed)
 
-    def remember_file(self, shot: Shot, path: Path, sha256: str) -> None:
+    def log_file(self, shot: Shot, path: Path, sha256: str) -> None:
         self._append([{"shot": shot.key, "file": path.name, "sha256": sha256}])
 
     def paths(self, shot: Shot, job: Job) -> list[Path]:
-        suffix = _suffixes(shot, job.request["format"])[0]
-        return [self.path / f"{stem}{suffix}" for stem in names.numbered(shot.stem, len(job.outputs))]
+        """Where the job's outputs belong."""
+        [suffix] = _suffixes(shot, job.request["format"])
+        return self._paths(shot, len(job.outputs), suffix)
 
-    def standing(self, shot: Shot, path: Path) -> RetryState:
-        """A file that was saved for an earlier wording of the row is `missing`, unless someone has changed it."""
+    def state_of(self, shot: Shot, path: Path) -> FileState:
         if not path.is_file() or not path.stat().st_size:
             return "missing"
-        entry = self._files.get(path.name)
-        if entry and entry["shot"] == shot.key:
+        entry = self._files_by_name.get(path.name)
+        if entry is None:
+            return "foreign"
+        if entry.shot_key == shot.key:
             return "saved"
-        return "missing" if entry and entry["sha256"] == file_digest(path) else "foreign"
+        # It was saved for an earlier wording of the row, and may be replaced unless someone has changed it.
+        return "missing" if entry.sha256 == file_digest(path) else "foreign"
 
-    def present(self, shot: Shot) -> dict[Path, RetryState]:
-        """Its files, if none is missing. Where the row names no format, the model picks one, so any will do."""
-        stems = names.numbered(shot.stem, shot.request.get("n", 1))
-        found: dict[Path, RetryState] = {}
+    def present(self, shot: Shot) -> dict[Path, FileState]:
+        """The shot's files, if there is no need to render it. Where the row names no format, any default will do."""
         for suffix in _suffixes(shot, shot.request.get("format")):
-            files = {path: self.standing(shot, path) for path in (self.path / f"{stem}{suffix}" for stem in stems)}
-            # Another's intro.png is no render of a video model's shot `intro`, and a file that isn't in the log may yet
-            # be the output of the shot's job. Whether those are in the way shows when the job is saved.
-            in_the_way = (shot.request.get("format") or suffix == ".mp4") and not self.job_of(shot)
-            if "missing" not in files.values() and (in_the_way or "foreign" not in files.values()):
-                found = found or files
-        return found
+            paths = self._paths(shot, shot.request.get("n", 1), suffix)
+            states = {path: self.state_of(shot, path) for path in paths}
+            if "missing" in states.values():
+                continue
+            if "foreign" not in states.values() or self._is_surely_blocked(shot, suffix):
+                return states
+        return {}
+
+    def _is_surely_blocked(self, shot: Shot, suffix: str) -> bool:
+        """Whether a foreign file with this suffix is known now to be in the way. If not, saving the job will tell."""
+        if self.job_of(shot):  # The file may be that job's output.
+            return False
+        # Someone's intro.png is not in the way of a shot `intro` for which the model will choose .mp4.
+        return bool(shot.request.get("format")) or suffix == ".mp4"
+
+    def _paths(self, shot: Shot, count: int, suffix: str) -> list[Path]:
+        return [self.path / f"{stem}{suffix}" for stem in numbered(shot.stem, count)]
+
+    def _index(self, line: dict[str, Any]) -> None:
+        if "file" in line:
+            self._files_by_name[line["file"]] = FileEntry(line["shot"], line["sha256"])
+        else:
+            self._jobs_by_shot[line["shot"]] = JobEntry(line["job"], line["batch"])
+
+    def _append(self, lines: Iterable[dict[str, Any]]) -> None:
+        with open(self.path / LOG, "a", opener=_open_unless_a_link) as log:
+            for line in lines:
+                log.write(f"\n{json.dumps(line)}")
+                self._index(line)
+
+
+def _open_unless_a_link(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o666)  # Windows has no such flag.
 
 
 def _suffixes(shot: Shot, format: Format | None) -> list[str]:
-    if names.format_of(name := shot.request.get("name", "")):
+    """The suffixes that the shot's files could have."""
+    name = shot.request.get("name", "")
+    if format_of(name):
         return [Path(name).suffix]
-    return [FILE_TYPES[each][0] for each in ([format] if format else DEFAULT_FORMATS)]
+    formats = [format] if format else DEFAULT_FORMATS
+    return [FILE_TYPES[each][0] for each in formats]

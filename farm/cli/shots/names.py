@@ -17,14 +17,19 @@ def format_of(name: str) -> Format | None:
 
 
 def stem(name: str) -> str:
+    """A name without its format's suffix, made safe: one file, not hidden, that Windows allows too."""
     bare = name.rpartition(".")[0] if format_of(name) else name
     plain = re.sub(r'[/\\:*?"<>|\x00-\x1f\x7f-\x9f]', "_", unicodedata.normalize("NFC", bare))
-    plain = re.sub(r"^[.\s-]+", "_", plain.encode()[:STEM_BYTES].decode(errors="ignore")).rstrip(". ") or "_"
+    plain = plain.encode()[:STEM_BYTES].decode(errors="ignore")
+    plain = re.sub(r"^[.\s-]+", "_", plain)
+    plain = plain.rstrip(". ") or "_"
     return f"_{plain}" if WINDOWS_DEVICE.match(plain) else plain
 
 
 def slug(prompt: str) -> str:
-    return "-".join(re.findall(r"\w+", prompt[:200].lower()))[:40].strip("-") or "shot"
+    """A prompt's first words, for a shot that has no name."""
+    words = re.findall(r"\w+", prompt[:200].lower())
+    return "-".join(words)[:40].strip("-") or "shot"
 
 
 def numbered(stem: str, count: int) -> list[str]:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from farm.cli.shots import columns, numerals
-from farm.cli.shots.columns import Column
+from farm.cli.shots.columns import PROMPT, Column
 
-DECIMAL_POINTS = {",": ".", ";": ",", "\t": None, "|": None}
+DECIMAL_MARKS = {",": ".", ";": ",", "\t": None, "|": None}
 """Each separator, and the decimal mark of the spreadsheets that write it."""
 HEADER_WITHIN = 50
 TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt):? *", re.IGNORECASE)
@@ -30,26 +30,38 @@ class Unreadable(ValueError):
 class Row:
     place: str
     cells: list[tuple[Column, Any]]
-    point: str | None
+    decimal_mark: str | None
 
 
-def _records(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
+def _records(text: str, separator: str, *, strict: bool) -> Iterator[list[str]]:
     return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
 
 
+class _HeaderMerit(NamedTuple):
+    """How likely a row is to be the header. Earlier fields count for more."""
+
+    has_prompt: bool
+    known_headings: int
+    earliness: int
+    cells: int
+    separator_preference: int
+
+
 def _find_header(text: str) -> tuple[int, str]:
-    """The row and the separator that give the most known headings: titles may stand above it."""
-    found = []
-    for rank, separator in enumerate(DECIMAL_POINTS):
-        with suppress(csv.Error):  # reported with its row, when the file is read in earnest
-            for index, cells in enumerate(islice(_records(text, separator, False), HEADER_WITHIN)):
+    """The index of the row, and the separator, that give the most known headings. Titles may stand above it."""
+    candidates: dict[_HeaderMerit, tuple[int, str]] = {}
+    for rank, separator in enumerate(DECIMAL_MARKS):
+        with suppress(csv.Error):  # It is reported with its row, when the file is read in earnest.
+            for index, cells in enumerate(islice(_records(text, separator, strict=False), HEADER_WITHIN)):
                 known = {columns.find(cell) for cell in cells if len(cell) < 200} - {None}
-                merit = (("prompt", None) in known, len(known), -index, len(cells), -rank)
+                if not known:
+                    continue
+                merit = _HeaderMerit(PROMPT in known, len(known), -index, len(cells), -rank)
                 # With one column a spreadsheet writes no separator, and may leave a prompt's commas unquoted.
-                found += [(merit, index, separator if cells[1:] else NO_SEPARATOR)] * bool(known)
-    if not found:
+                candidates[merit] = (index, separator if len(cells) > 1 else NO_SEPARATOR)
+    if not candidates:
         raise Unreadable("row 1", "There is no header. Begin with a row that names the columns: prompt,seconds,name")
-    return max(found)[1:]
+    return candidates[max(candidates)]
 
 
 def _header(cells: list[str], place: str) -> list[Column | None]:
@@ -60,31 +72,43 @@ def _header(cells: list[str], place: str) -> list[Column | None]:
     seen = set()
     for column in filter(None, header):
         if column in seen:
-            raise Unreadable(place, f"Two columns mean {columns.label(column)}. Remove one.")
+            raise Unreadable(place, f"Two columns mean {column.label}. Remove one.")
         seen.add(column)
     return header
 
 
+def _is_blank_or_a_rule(filled: list[str]) -> bool:
+    return not "".join(filled).strip("-=_ ")
+
+
+def _is_a_total(filled: list[str]) -> bool:
+    label, *figures = filled
+    return bool(TOTAL.fullmatch(label) and figures and all(map(numerals.is_number, figures)))
+
+
 def table(text: str, remark: Callable[[str], None]) -> Iterator[Row]:
-    start, separator = _find_header(text)
+    """Yield the shots of a CSV file. `remark` is told of each row that has text but is no shot."""
+    header_index, separator = _find_header(text)
     header: list[Column | None] = []
     headings: list[str] = []
     index = -1
     try:
-        for index, cells in enumerate(_records(text, separator, True)):
-            place, filled = f"row {index + 1}", list(filter(None, map(str.strip, cells)))
-            if index == start:
-                header, headings = _header(cells, place), filled
-            elif not "".join(filled).strip("-=_ ") or filled == headings:  # lists that were joined repeat their header
+        for index, cells in enumerate(_records(text, separator, strict=True)):
+            place = f"row {index + 1}"
+            filled = [cell.strip() for cell in cells if cell.strip()]
+            if index == header_index:
+                header = _header(cells, place)
+                headings = filled
+            elif _is_blank_or_a_rule(filled) or filled == headings:  # Lists that were joined repeat their header.
                 continue
-            elif index < start:
+            elif index < header_index:
                 remark(f"Skipped {place}, above the header: {filled[0][:60]}")
             elif cells[0].lstrip().startswith(("# ", "```")):
                 remark(f"Skipped {place}, a comment: {cells[0][:60]}")
-            elif TOTAL.fullmatch(filled[0]) and filled[1:] and all(map(numerals.looks_like_one, filled[1:])):
+            elif _is_a_total(filled):
                 remark(f"Skipped {place}, which adds up the others.")
             else:
-                yield Row(place, list(_cells(header, cells, place, separator)), DECIMAL_POINTS.get(separator))
+                yield Row(place, list(_cells(header, cells, place, separator)), DECIMAL_MARKS.get(separator))
     except csv.Error as error:
         advice = 'Put quotes around the whole cell, and write each quote inside it twice ("").'
         raise Unreadable(f"row {index + 2}", f"A quote is misplaced or never closed ({error}). {advice}") from None
@@ -110,22 +134,25 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
     """One JSON value after another, with its line. A JSON file has one; JSON Lines have many."""
-    decoder, line, at = json.JSONDecoder(object_pairs_hook=_without_repeats), 1, 0
-    while found := NOT_BLANK.search(text, at):
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    line = 1
+    end = 0
+    while found := NOT_BLANK.search(text, end):
         start = found.start()
-        line += text.count("\n", at, start)
+        line += text.count("\n", end, start)
         try:
-            value, at = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             advice = "JSON has double quotes, no comments, and no comma after the last item."
             raise Unreadable(f"line {error.lineno}", f"{error.msg} at column {error.colno}. {advice}") from None
         except (ValueError, RecursionError) as error:
             raise Unreadable(f"from line {line}", error) from None
         yield line, value
-        line += text.count("\n", start, at)
+        line += text.count("\n", start, end)
 
 
 def objects(text: str) -> Iterator[Row]:
+    """Yield the shots of a JSON or JSON Lines file."""
     for line, value in _values(text):
         if isinstance(value, dict) and value.keys() in ({"jobs"}, {"shots"}):
             [value] = value.values()
@@ -138,4 +165,4 @@ def objects(text: str) -> Iterator[Row]:
                 cells = [(columns.require(key), cell) for key, cell in item.items()]
             except ValueError as error:
                 raise Unreadable(place, error) from None
-            yield Row(place, cells, ".")
+            yield Row(place, cells, decimal_mark=".")

@@ -13,14 +13,15 @@ from typing import IO, Any
 from pydantic import ValidationError
 
 from farm.cli.shots import cells, columns, names, rows
-from farm.cli.shots.columns import Column
+from farm.cli.shots.columns import PROMPT, Column
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest
 from farm.spec.values import invalid
 
 MOST_PROBLEMS = 20
-LENGTHS: set[Column] = {("seconds", None), ("num_frames", None), ("scenes", None)}
+LENGTHS = {Column("seconds"), Column("num_frames"), Column("scenes")}
+"""A row that gives any of these overrules the defaults for all of them."""
 SUBJECTS = {"prompt", "scenes", "inputs"}
 NO_EFFECT_ON_OUTPUT = {"priority", "deadline_seconds", "metadata", "webhook", "previews"}
 
@@ -49,14 +50,15 @@ def file_digest(path: Path) -> str:
 
 
 def read(file: IO[bytes], path: Path, defaults: Mapping[str, Any], remark: Callable[[str], None]) -> list[Shot]:
-    """`defaults` fill what a row leaves empty. Inputs are found from the list's own folder."""
+    """Read a list. `defaults` fill what a row leaves empty. Inputs are found from the list's own folder."""
     try:
-        usual = cells.fields_of([(columns.require(name), value) for name, value in defaults.items()], ".")
+        default_cells = [(columns.require(name), value) for name, value in defaults.items()]
+        default_fields = cells.fields_of(default_cells, decimal_mark=".")
     except ValueError as error:
         raise InvalidRequest(f"--set: {error}") from None
     shots: list[Shot] = []
     problems: list[str] = []
-    builder = _Builder(path.parent, usual)
+    builder = _Builder(path.parent, default_fields)
     try:
         for row in _rows(file, path, remark):
             if len(shots) == limits.BATCH_JOBS:
@@ -89,49 +91,76 @@ def _rows(file: IO[bytes], path: Path, remark: Callable[[str], None]) -> Iterato
         line = text.count("\n", 0, text.index("\0")) + 1
         raise rows.Unreadable(f"line {line}", "It has a NUL character. In Excel, save it as 'CSV UTF-8'.")
     suffix = path.suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".csv" and text.lstrip().startswith(("{", "["))):
+    looks_like_json = suffix != ".csv" and text.lstrip().startswith(("{", "["))
+    if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
         return rows.objects(text)
     return rows.table(text, remark)
 
 
 class _Builder:
-    def __init__(self, folder: Path, usual: dict[Column, Any]) -> None:
-        self._folder, self._usual, self._digest_of = folder, usual, cache(file_digest)
-        self._repeats: Counter[str] = Counter()
-        self._taken: dict[str, str] = {}
+    """Makes a shot of each row of one list, and keeps their keys and file names apart."""
+
+    def __init__(self, folder: Path, defaults: dict[Column, Any]) -> None:
+        self._folder = folder
+        self._defaults = defaults
+        self._digest_of = cache(file_digest)
+        self._takes: Counter[str] = Counter()
+        self._places_by_name: dict[str, str] = {}
 
     def shot(self, row: rows.Row) -> Shot:
-        own = cells.fields_of(row.cells, row.point)
-        if all(field == "metadata" for field, _ in own):
-            raise ValueError("It has no prompt, nor any other field of a request.")
-        overruled = LENGTHS if own.keys() & LENGTHS else set()
-        request = self._checked(cells.nested({k: v for k, v in self._usual.items() if k not in overruled} | own))
-        # A model that takes no prompt is rare, so only a row that names its model may leave that column empty.
-        if (("prompt", None) in dict(row.cells) and ("model", None) not in own) and not request.keys() & SUBJECTS:
-            raise ValueError("prompt: It is empty. Fill it in, or remove the row.")
-
-        essence = {name: value for name, value in request.items() if name not in NO_EFFECT_ON_OUTPUT}
-        sources = request.get("inputs", {})
-        essence["inputs"] = {name: self._digest_of(s) if isinstance(s, Path) else s for name, s in sources.items()}
-        self._repeats[same := digest(essence)] += 1  # equal rows are takes, each with a seed of its own
-        key = digest([same, self._repeats[same]])
-
+        request = self._request(row)
+        key = self._key(request)
         prompt = request.get("prompt") or request.get("scenes", [{}])[0].get("prompt", "")
         stem = names.stem(request.get("name") or f"{names.slug(prompt)}-{key[:8]}")
-        for each in names.numbered(stem, request.get("n", 1)):
-            if (first := self._taken.setdefault(each.casefold(), row.place)) != row.place:
-                raise ValueError(f"name: It would be saved as '{each}', like {first}. Give it another name.")
+        for name in names.numbered(stem, request.get("n", 1)):
+            first_place = self._places_by_name.setdefault(name.casefold(), row.place)
+            if first_place != row.place:
+                raise ValueError(f"name: It would be saved as '{name}', like {first_place}. Give it another name.")
         return Shot(row.place, request, key, stem)
 
-    def _checked(self, fields: dict[str, Any]) -> dict[str, Any]:
-        implied = names.format_of(name := str(fields.get("name", "")))
-        if implied and fields.setdefault("format", implied) != implied:
+    def _request(self, row: rows.Row) -> dict[str, Any]:
+        own = cells.fields_of(row.cells, row.decimal_mark)
+        if all(column.field == "metadata" for column in own):
+            raise ValueError("It has no prompt, nor any other field of a request.")
+        defaults = self._defaults
+        if own.keys() & LENGTHS:
+            defaults = {column: value for column, value in defaults.items() if column not in LENGTHS}
+        request = self._validated(cells.nested(defaults | own))
+
+        # A model that takes no prompt is rare, so only a row that names its model may leave that column empty.
+        needs_subject = PROMPT in dict(row.cells) and Column("model") not in own
+        if needs_subject and not request.keys() & SUBJECTS:
+            raise ValueError("prompt: It is empty. Fill it in, or remove the row.")
+        return request
+
+    def _key(self, request: dict[str, Any]) -> str:
+        """Equal rows are takes, each with a seed of its own, so the key counts them."""
+        essence = {name: value for name, value in request.items() if name not in NO_EFFECT_ON_OUTPUT}
+        essence["inputs"] = {
+            name: self._digest_of(source) if isinstance(source, Path) else source
+            for name, source in request.get("inputs", {}).items()
+        }
+        content = digest(essence)
+        self._takes[content] += 1
+        return digest([content, self._takes[content]])
+
+    def _validated(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Check the fields as the API would, and turn local inputs into paths."""
+        name = str(fields.get("name", ""))
+        implied_format = names.format_of(name)
+        if implied_format and fields.setdefault("format", implied_format) != implied_format:
             raise ValueError(f"name: '{name[:60]}' can't hold the format {fields['format']}.")
-        inputs = fields.get("inputs", {})
-        local = {n: self._file(n, s) for n, s in inputs.items() if isinstance(s, str) and is_local(s)}
-        stand_ins = {"inputs": inputs | dict.fromkeys(local, "file_")} if inputs else {}
-        request = JobRequest.model_validate(fields | stand_ins).model_dump(mode="json", exclude_unset=True)
-        return request | ({"inputs": request["inputs"] | local} if local else {})
+        local = {
+            name: self._file(name, source)
+            for name, source in fields.get("inputs", {}).items()
+            if isinstance(source, str) and is_local(source)
+        }
+        if local:  # They have no ids until they are uploaded.
+            fields["inputs"] |= dict.fromkeys(local, "file_")
+        request = JobRequest.model_validate(fields).model_dump(mode="json", exclude_unset=True)
+        if local:
+            request["inputs"] |= local
+        return request
 
     def _file(self, name: str, source: str) -> Path:
         path = self._folder / source.replace("\\", "/")

@@ -45,7 +45,7 @@ def requests(*arguments, **defaults):
     ],
 )
 def test_a_file_as_it_is_really_saved_gives_the_same_jobs(text):
-    assert [(s.request, s.key) for s in shots(text, "-")] == [(s.request, s.key) for s in shots(HEADER + ROWS)]
+    assert [shot.key for shot in shots(text, "-")] == [shot.key for shot in shots(HEADER + ROWS)]
     assert requests(text, "-") == CLEAN
 
 
@@ -84,7 +84,8 @@ def test_a_mistake_is_named_with_its_row(text, words):
 
 def test_columns_reach_every_part_of_a_request(tmp_path):
     (tmp_path / "refs").mkdir()
-    (picture := tmp_path / "refs/job_site.png").write_bytes(b"1")
+    picture = tmp_path / "refs/job_site.png"
+    picture.write_bytes(b"1")
     text = (
         "Shot;prompt;size;fps;image;LoRAs;params.flow_shift;params.tile;webhook;name;Quality\n"
         "007;red;1280 x 720;23,976;refs\\job_site.png;ink:0,8, film;1,5;TRUE;https://example.com/hook;a.mov;Fast"
@@ -109,13 +110,21 @@ def test_columns_reach_every_part_of_a_request(tmp_path):
     assert shots(text, tmp_path / "shots.csv", seconds=3)[0].key != shot.key
 
 
+def test_a_shots_key_is_the_one_in_the_logs_of_earlier_releases():
+    assert [shot.key for shot in shots(HEADER + ROWS)] == [
+        "aec6d1b11b69cdab34dd47bea912087b",
+        "3f98156c5aba7d4fa38590673af5d5f9",
+    ]
+
+
 def test_a_lone_column_keeps_its_commas_and_a_rows_own_length_beats_the_default():
     assert requests("prompt\nred, round; slow") == [{"prompt": "red, round; slow"}]
     assert requests("prompt,frames\nred,9", seconds=3) == [{"prompt": "red", "num_frames": 9}]
 
 
 def test_a_shot_keeps_its_name_when_rows_move_and_equal_rows_are_separate_takes():
-    before, after = shots("prompt\nred\nred"), shots("prompt,priority\nblue,\nred,5\nred,")
+    before = shots("prompt\nred\nred")
+    after = shots("prompt,priority\nblue,\nred,5\nred,")
     assert [shot.stem for shot in before] == [shot.stem for shot in after[1:]]
     assert len({shot.key for shot in after}) == 3
 
@@ -127,9 +136,15 @@ def test_a_shot_keeps_its_name_when_rows_move_and_equal_rows_are_separate_takes(
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_whatever_a_spreadsheet_writes_comes_back(rows, marks, quoting):
-    writer = csv.writer(file := io.StringIO(), delimiter=marks[0], quoting=quoting)
-    writer.writerows([["prompt", "seconds"], *([f"x{text}x", str(n / 100).replace(".", marks[1])] for text, n in rows)])
-    assert requests(file.getvalue()) == [{"prompt": f"x{text}x", "seconds": n / 100} for text, n in rows]
+    separator, decimal_mark = marks
+    file = io.StringIO()
+    writer = csv.writer(file, delimiter=separator, quoting=quoting)
+    writer.writerow(["prompt", "seconds"])
+    for text, hundredths in rows:
+        writer.writerow([f"x{text}x", str(hundredths / 100).replace(".", decimal_mark)])
+    assert requests(file.getvalue()) == [
+        {"prompt": f"x{text}x", "seconds": hundredths / 100} for text, hundredths in rows
+    ]
 
 
 @settings(max_examples=200)

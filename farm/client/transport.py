@@ -11,10 +11,12 @@ import httpx2
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-AT_ONCE = 4
-CHUNK_BYTES = 2**20
-OPTIONS: Any = {
-    "timeout": httpx2.Timeout(60, connect=5),
+CONCURRENCY = 4
+"""How many items `map` works on at once."""
+CONNECT_SECONDS = 5
+SILENCE_SECONDS = 60
+HTTP_OPTIONS: Any = {
+    "timeout": httpx2.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
     # A proxy named in the environment can't reach a local farm.
     "mounts": {"all://127.0.0.1": None},
     # Each `wait` holds a connection, and a cap would make the next call wait behind them.
@@ -22,10 +24,9 @@ OPTIONS: Any = {
 }
 
 
-class Wire(Protocol):
+class Transport(Protocol):
     def open(self, method: str, url: str, **options: Any) -> AbstractAsyncContextManager[httpx2.Response]: ...
-    async def read(self, response: httpx2.Response) -> bytes: ...
-    def chunks(self, response: httpx2.Response) -> AsyncIterator[bytes]: ...
+    def chunks(self, response: httpx2.Response, size: int | None = None) -> AsyncIterator[bytes]: ...
     def events(self, response: httpx2.Response) -> AsyncIterator[httpx2.ServerSentEvent]: ...
     async def offload(self, work: Callable[[], T]) -> T: ...
     async def map(self, work: Callable[[Item], Awaitable[T]], items: Iterable[Item]) -> list[T]: ...
@@ -33,18 +34,17 @@ class Wire(Protocol):
     async def close(self) -> None: ...
 
 
-class LoopWire:
+class AsyncTransport:
+    """Waits on asyncio's event loop."""
+
     def __init__(self) -> None:
-        self._http = httpx2.AsyncClient(**OPTIONS)
+        self._http = httpx2.AsyncClient(**HTTP_OPTIONS)
 
     def open(self, method: str, url: str, **options: Any) -> AbstractAsyncContextManager[httpx2.Response]:
         return self._http.stream(method, url, **options)
 
-    async def read(self, response: httpx2.Response) -> bytes:
-        return await response.aread()
-
-    def chunks(self, response: httpx2.Response) -> AsyncIterator[bytes]:
-        return response.aiter_bytes(CHUNK_BYTES)
+    def chunks(self, response: httpx2.Response, size: int | None = None) -> AsyncIterator[bytes]:
+        return response.aiter_bytes(size)
 
     def events(self, response: httpx2.Response) -> AsyncIterator[httpx2.ServerSentEvent]:
         return aiter(httpx2.EventSource(response))
@@ -53,10 +53,10 @@ class LoopWire:
         return await asyncio.to_thread(work)
 
     async def map(self, work: Callable[[Item], Awaitable[T]], items: Iterable[Item]) -> list[T]:
-        room = asyncio.Semaphore(AT_ONCE)
+        slots = asyncio.Semaphore(CONCURRENCY)
 
         async def in_turn(item: Item) -> T:
-            async with room:
+            async with slots:
                 return await work(item)
 
         tasks = [asyncio.create_task(in_turn(item)) for item in items]
@@ -73,30 +73,28 @@ class LoopWire:
         await self._http.aclose()
 
 
-def finish(work: Awaitable[T]) -> T:
+def run_to_end(work: Awaitable[T]) -> T:
+    """Run a coroutine that never suspends, with no event loop."""
     try:
         next(work.__await__())
     except StopIteration as end:
         return cast(T, end.value)
-    raise RuntimeError("A client's coroutine may wait only through its wire.")
+    raise RuntimeError("A client's coroutine may wait only through its transport.")
 
 
-class BlockingWire:
+class BlockingTransport:
     """Its coroutines block and never suspend, so whatever awaits only them runs to its end with no event loop."""
 
     def __init__(self) -> None:
-        self._http = httpx2.Client(**OPTIONS)
+        self._http = httpx2.Client(**HTTP_OPTIONS)
 
     @asynccontextmanager
     async def open(self, method: str, url: str, **options: Any) -> AsyncGenerator[httpx2.Response]:
         with self._http.stream(method, url, **options) as response:
             yield response
 
-    async def read(self, response: httpx2.Response) -> bytes:
-        return response.read()
-
-    async def chunks(self, response: httpx2.Response) -> AsyncIterator[bytes]:
-        for chunk in response.iter_bytes(CHUNK_BYTES):
+    async def chunks(self, response: httpx2.Response, size: int | None = None) -> AsyncIterator[bytes]:
+        for chunk in response.iter_bytes(size):
             yield chunk
 
     async def events(self, response: httpx2.Response) -> AsyncIterator[httpx2.ServerSentEvent]:
@@ -107,8 +105,8 @@ class BlockingWire:
         return work()
 
     async def map(self, work: Callable[[Item], Awaitable[T]], items: Iterable[Item]) -> list[T]:
-        with ThreadPoolExecutor(AT_ONCE) as pool:
-            return list(pool.map(lambda item: finish(work(item)), items))
+        with ThreadPoolExecutor(CONCURRENCY) as pool:
+            return list(pool.map(lambda item: run_to_end(work(item)), items))
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -1,0 +1,1 @@
+"""The checks of `farm doctor`. Each gives findings, and changes nothing."""

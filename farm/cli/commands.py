@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import click
 
 from farm.cli.accounts import accounts, dashboard, keys
+from farm.cli.backups import backup, reconcile, restore
 from farm.cli.batches import batches
 from farm.cli.completion import completion
 from farm.cli.doctor import doctor
@@ -24,6 +25,7 @@ from farm.spec import errors
 COMMANDS: list[click.Command] = [
     accounts,
     api,
+    backup,
     batches,
     completion,
     dashboard,
@@ -36,7 +38,9 @@ COMMANDS: list[click.Command] = [
     models,
     provision_garage,
     queue,
+    reconcile,
     render,
+    restore,
     submit,
     up,
     usage,

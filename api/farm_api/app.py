@@ -27,7 +27,7 @@ from farm_api.slots import ProcessSlots
 from farm_api.watch import Watcher
 
 
-def _harden(response: Response) -> Response:
+def _add_default_headers(response: Response) -> Response:
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers.setdefault("Cache-Control", "no-store")
     return response
@@ -35,7 +35,9 @@ def _harden(response: Response) -> Response:
 
 def _blueprints(package: ModuleType) -> Iterator[APIBlueprint]:
     for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        yield from (value for value in vars(import_module(found.name)).values() if isinstance(value, APIBlueprint))
+        for value in vars(import_module(found.name)).values():
+            if isinstance(value, APIBlueprint):
+                yield value
 
 
 def _context(services: Services) -> Context:
@@ -61,7 +63,7 @@ def create_app(services: Services) -> OpenAPI:
     app.extensions["farm"] = _context(services)
     app.wsgi_app = ProcessSlots(app.wsgi_app)  # type: ignore[method-assign]
     app.register_error_handler(Exception, errors.on_error)
-    app.after_request(_harden)
+    app.after_request(_add_default_headers)
     for blueprint in dict.fromkeys([*_blueprints(routes), *_blueprints(compat)]):
         app.register_api(blueprint)
     app.add_url_rule("/openapi.json", "spec", lambda: reply(app.api_doc))

@@ -1,23 +1,18 @@
-"""Who is calling, whether they may, and how often."""
+"""Who is calling, and whether they may."""
 
-import time
 from collections.abc import Callable
 
 from flask import g, request
 from flask_openapi import APIBlueprint
 
 from farm.server.accounts import keys
-from farm.spec.errors import Forbidden, OverLimit, Unauthorized
-from farm_api import cookie, slots
+from farm.spec.errors import Forbidden, Unauthorized
+from farm_api import cookie, rate_limit, slots
 from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
 
-BURST_SECONDS = 2
-SESSION_REACH = ("/v1/jobs", "/v1/files", "/v1/deliveries", "/v1/workers")
+SESSION_PATHS = ("/v1/jobs", "/v1/files", "/v1/deliveries", "/v1/workers")
 """What the dashboard's buttons need. Nothing here gives a secret that would outlast the session."""
-
-_allowances: dict[int, tuple[float, float]] = {}
-"""Each account's unspent requests in this process, and when they were counted. Redis may be away, so not there."""
 
 
 def keyed(tag: str, *, admin: bool = False) -> APIBlueprint:
@@ -40,24 +35,25 @@ def by_key() -> keys.Caller:
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthorized("Send your API key in a header: Authorization: Bearer KEY")
-    who = farm().callers.find(secret.strip())
-    if who is None:
+    found = farm().callers.find(secret.strip())
+    if found is None:
         raise Unauthorized("This key is unknown or revoked. An admin can make one with `farm keys create NAME`.")
-    return who
+    return found
 
 
 def by_cookie() -> keys.Caller:
     with farm().db.read() as tx:
-        who = cookie.holder(tx)
-    if who is None:
+        found = cookie.holder(tx)
+    if found is None:
         raise Unauthorized("You are signed out. Sign in again.")
-    return who
+    return found
 
 
 def admit(identify: Callable[[], keys.Caller]) -> None:
-    """A request that stays open asks again who is calling."""
-    g.identify, g.caller = identify, identify()
-    _spend(caller())
+    """Let the caller in, within the account's limits. A request that stays open calls `identify` again."""
+    g.caller = identify()
+    g.identify = identify
+    rate_limit.spend(caller())
     slots.admit(caller().account_id)
 
 
@@ -66,7 +62,7 @@ def _authenticate() -> None:
     if cookie.CSRF_HEADER in request.headers:
         admit(by_cookie)
         cookie.require_own_page()
-        if not request.path.startswith(SESSION_REACH):
+        if not request.path.startswith(SESSION_PATHS):
             raise Forbidden("This needs the key itself, not a dashboard session.")
     else:
         admit(by_key)
@@ -75,12 +71,3 @@ def _authenticate() -> None:
 def require_admin() -> None:
     if not caller().admin:
         raise Forbidden("This needs an admin key.")
-
-
-def _spend(who: keys.Caller) -> None:
-    rate, now = who.requests_per_second, time.monotonic()
-    left, then = _allowances.get(who.account_id, (rate * BURST_SECONDS, now))
-    left = min(rate * BURST_SECONDS, left + (now - then) * rate)
-    if left < 1:
-        raise OverLimit(f"This account may make {rate} requests a second. Slow down.", code="rate_limited")
-    _allowances[who.account_id] = (left - 1, now)

@@ -16,7 +16,7 @@ CSRF_HEADER = "X-CSRF-Token"
 
 
 def _name() -> str:
-    """A browser shares cookies between a host's ports, where there may be other farms."""
+    """The cookie's name. It has the port, since a host's ports share cookies and may have other farms."""
     return f"farm_session_{urlsplit(public_url()).port or ''}".rstrip("_")
 
 
@@ -29,7 +29,10 @@ def csrf_token() -> str:
 
 
 def require_own_page() -> None:
-    """SameSite can't do this: another port or subdomain counts as the same site."""
+    """Refuse a request that lacks this session's CSRF token.
+
+    SameSite can't do this: another port or subdomain counts as the same site.
+    """
     if not hmac.compare_digest(request.headers.get(CSRF_HEADER, "").encode(), csrf_token().encode()):
         raise Forbidden("This page is from another session. Reload it.", code="csrf")
 
@@ -39,7 +42,7 @@ def holder(tx: Tx) -> Caller | None:
 
 
 def give(response: Response, new: str | None) -> Response:
-    """None takes the cookie away."""
+    """Set the cookie on a response. None takes it away."""
     # The page's own origin tells of TLS that ends at a proxy.
     secure = request.is_secure or request.headers.get("Origin", "").startswith("https://")
     lifetime = sessions.LIFETIMES["cookie"] if new else 0

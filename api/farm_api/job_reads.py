@@ -8,10 +8,10 @@ from itertools import islice
 
 from flask import g
 
-from farm.server.db import Row, Tx
+from farm.server.db import Tx
 from farm.server.jobs import records
 from farm.server.jobs.present import Presenter
-from farm.server.jobs.records import Selection
+from farm.server.jobs.records import JobRecord, Selection
 from farm.spec.errors import Conflict, NotFound, Unavailable
 from farm.spec.job import Job, Output
 from farm_api import slots
@@ -26,16 +26,16 @@ def presenter() -> Presenter:
     return Presenter(context.bucket, context.settings.link_seconds, public_url(), caller().link_secret)
 
 
-def with_request(record: Row) -> Row:
+def with_request(record: JobRecord) -> JobRecord:
     """Add a large request to the record that was read without it. NotFound if the job has gone."""
-    if record["request"] is not None:
+    if record.request is not None:
         return record
     slots.take(slots.LARGE_REPLIES)
     with farm().db.read() as tx:
         return records.with_request(tx, record)
 
 
-def with_requests(found: Iterable[Row]) -> Iterator[Row]:
+def with_requests(found: Iterable[JobRecord]) -> Iterator[JobRecord]:
     """The same for each record, leaving out jobs that have been deleted meanwhile."""
     for record in found:
         try:
@@ -50,7 +50,7 @@ def reserve_wait(seconds: float) -> None:
         slots.take(slots.HELD)
 
 
-def following(job_id: str, seconds: float) -> Iterator[Row]:
+def following(job_id: str, seconds: float) -> Iterator[JobRecord]:
     """A job's record as it changes, while the client is there and its key holds."""
     reserve_wait(seconds)
     hung_up = slots.current().hung_up()
@@ -97,13 +97,13 @@ class JobListing:
         present = presenter().job
         found = in_pages(self._read_page, min(self._limit + 1, PAGE_ROWS))
         for record in with_requests(islice(found, self._limit)):
-            self.first_id = self.first_id or record["id"]
-            self.last_id = record["id"]
+            self.first_id = self.first_id or record.id
+            self.last_id = record.id
             yield present(record)
         self.has_more = next(found, None) is not None
 
-    def _read_page(self, tx: Tx, last: Row | None, limit: int) -> list[Row]:
+    def _read_page(self, tx: Tx, last: JobRecord | None, limit: int) -> list[JobRecord]:
         if last is not None:
-            return records.selected(tx, self._selection, limit, last["seq"])
+            return records.selected(tx, self._selection, limit, last.seq)
         after_seq = records.seq_of(tx, self._selection.account_id, self._after)
         return records.selected(tx, self._selection, limit, after_seq)

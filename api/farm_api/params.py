@@ -30,7 +30,7 @@ class ByName(BaseModel):
     name: Text
 
 
-class Patience(Param):
+class PreferWait(Param):
     prefer: str = Field(
         "", alias="Prefer", description=f"wait=N holds the reply until the end, {LONGEST_WAIT} s at most."
     )
@@ -49,7 +49,7 @@ class Once(Param):
     idempotency_key: Label | None = Field(None, alias="Idempotency-Key", description="Makes a repeat harmless.")
 
 
-class Submission(Once, Patience):
+class Submission(Once, PreferWait):
     pass
 
 

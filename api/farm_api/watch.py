@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import gevent
 from gevent.event import Event
 
-from farm.server.db import Database, Row
+from farm.server.db import Database
 from farm.server.jobs import records
+from farm.server.jobs.records import JobRecord
 from farm.server.services import repeat
 from farm_api.reader import Reader
 
@@ -37,7 +38,7 @@ class Watcher:
         for event in list(self._waiting.get(job_id, ())):
             event.set()
 
-    def follow(self, account_id: int, job_id: str, seconds: float, stop: Event) -> Iterator[Row]:
+    def follow(self, account_id: int, job_id: str, seconds: float, stop: Event) -> Iterator[JobRecord]:
         """Yield the job now, after each change and at each heartbeat, until it ends or the time is up."""
         deadline = time.monotonic() + seconds
         reread_at = 0.0
@@ -50,7 +51,7 @@ class Watcher:
                     reread_at = time.monotonic() + _seconds_until_stale(record)
                 yield record
                 left = deadline - time.monotonic()
-                if record["finished_at"] or left <= 0:
+                if record.finished_at or left <= 0:
                     return
                 gevent.wait([changed, stop], min(left, HEARTBEAT_SECONDS), count=1)
                 if stop.is_set():
@@ -68,7 +69,7 @@ class Watcher:
                 del self._waiting[job_id]
 
 
-def _seconds_until_stale(record: Row) -> float:
-    position = record["queue_position"]
+def _seconds_until_stale(record: JobRecord) -> float:
+    position = record.queue_position
     near_front = position is not None and position <= FRONT_OF_QUEUE
     return 0 if near_front else REREAD_SECONDS

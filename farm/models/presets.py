@@ -9,7 +9,9 @@ from typing import Any
 from farm.spec.card import Card, NewModel, Options
 
 HERE = Path(__file__).parent
-DEMO, DEMO_SOURCE, DEMO_FOLDER = "demo", "builtin:demo", HERE / "demo"
+DEMO = "demo"
+DEMO_SOURCE = "builtin:demo"
+DEMO_FOLDER = HERE / "demo"
 DEMO_CARD = HERE / "demo-card.json"
 FOLDER_OPTIONS = "farm.json"
 MERGED_BY_KEY = ("defaults", "component_dtypes", "needs", "limits")
@@ -19,41 +21,46 @@ def presets() -> list[NewModel]:
     table = tomllib.loads((HERE / "presets.toml").read_text())
     table[DEMO]["about"] = _read(DEMO_FOLDER, FOLDER_OPTIONS)["about"]
     shared = table.pop("shared")
-    return [
-        NewModel(name=name, source=entry.pop("source"), options=_merged(shared.get(entry.pop("like", ""), {}), entry))
-        for name, entry in table.items()
-    ]
+    models = []
+    for name, options in table.items():
+        source = options.pop("source")
+        inherited = shared.get(options.pop("like", ""), {})
+        models.append(NewModel(name=name, source=source, options=_merged(inherited, options)))
+    return models
 
 
 def demo_card() -> Card:
-    """Shipped, so that a new farm can judge a request and render it without probing first."""
+    """The demo's card, which is shipped so that a new farm can judge a request and render it without a probe."""
     return Card.model_validate_json(DEMO_CARD.read_bytes())
 
 
 def effective_options(index: dict[str, Any], folder: Path | str, own: Options) -> Options:
     """The registry's options over the folder's farm.json over the families'."""
-    kind = own.pipeline or str(index["_class_name"])
+    pipeline_class = own.pipeline or str(index["_class_name"])
     facts = _read(folder, "transformer/config.json") | _read(folder, "scheduler/scheduler_config.json") | index
     families = [
         family
         for family in tomllib.loads((HERE / "families.toml").read_text())["family"]
-        if re.match(family.pop("classes"), kind) and family.pop("when", {}).items() <= facts.items()
+        if re.match(family.pop("classes"), pipeline_class) and family.pop("when", {}).items() <= facts.items()
     ]
     return _merged(*families, _read(folder, FOLDER_OPTIONS), own.model_dump(exclude_unset=True))
 
 
 def _merged(*layers: dict[str, Any]) -> Options:
-    """Setting one part's dtype, or refusing one more argument, leaves the others as they were."""
+    """Lay options over one another. Setting one part's dtype, or refusing one more argument, keeps the others."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():
             if name in MERGED_BY_KEY:
                 value = merged.get(name, {}) | value
-            merged[name] = [*merged.get(name, []), *value] if name == "refused" else value
+            elif name == "refused":
+                value = [*merged.get(name, []), *value]
+            merged[name] = value
     return Options(**merged)
 
 
 def _read(folder: Path | str, name: str) -> dict[str, Any]:
-    """Empty if there is no such file, or if the folder is only a Hub id."""
-    held = isinstance(folder, Path) and (folder / name).exists()
-    return dict(json.loads(Path(folder, name).read_bytes())) if held else {}
+    """Parse a JSON file. Empty if there is no such file, or if the folder is only a Hub id."""
+    if not isinstance(folder, Path) or not (folder / name).exists():
+        return {}
+    return dict(json.loads((folder / name).read_bytes()))

@@ -18,37 +18,47 @@ class FarmError(Exception):
 
 
 class InvalidRequest(FarmError):
-    code, status = "invalid_request", 422
+    code = "invalid_request"
+    status = 422
 
 
 class TooLarge(FarmError):
-    code, status = "too_large", 413
+    code = "too_large"
+    status = 413
 
 
 class Unauthorized(FarmError):
-    code, status = "unauthorized", 401
+    code = "unauthorized"
+    status = 401
 
 
 class Forbidden(FarmError):
-    code, status = "forbidden", 403
+    code = "forbidden"
+    status = 403
 
 
 class NotFound(FarmError):
-    code, status = "not_found", 404
+    code = "not_found"
+    status = 404
 
 
 class Conflict(FarmError):
-    code, status = "conflict", 409
+    code = "conflict"
+    status = 409
 
 
 class OverLimit(FarmError):
-    code, status, retry_after = "over_limit", 429, 1
+    code = "over_limit"
+    status = 429
+    retry_after = 1
 
 
 class Unavailable(FarmError):
     """A service that the farm needs can't be reached for now."""
 
-    code, status, retry_after = "unavailable", 503, 2
+    code = "unavailable"
+    status = 503
+    retry_after = 2
 
 
 class SetupError(FarmError):
@@ -74,4 +84,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     if nearest := get_close_matches(name[:100], names, 1):
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names)}."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 from farm.spec.card import Card, Motion
 from farm.spec.request import JobRequest
@@ -59,33 +60,46 @@ class Plan:
         return [math.floor(frame * self.stride) - window.fresh.start for frame in window.played]
 
 
+class FrameCounts(NamedTuple):
+    rendered: int
+    """At the model's rate."""
+    played: int
+
+
 @lru_cache
 def frame_rate(fps: float) -> Fraction:
     """23.976, 29.97 and 59.94 stand for the broadcast rates, such as 30000/1001."""
     broadcast = Fraction(round(fps) * 1000, 1001)
-    return broadcast if fps > 20 and abs(broadcast - fps) < 0.005 else Fraction(fps).limit_denominator(1000)
+    if fps > 20 and abs(broadcast - fps) < 0.005:
+        return broadcast
+    return Fraction(fps).limit_denominator(1000)
 
 
 def _stride(request: JobRequest, motion: Motion) -> Fraction:
-    return frame_rate(motion.fps) / frame_rate(request.fps or motion.fps) if request.duration else Fraction(1)
+    """Rendered frames for each played one. A length in frames plays every frame, at whatever rate."""
+    if not request.duration:
+        return Fraction(1)
+    return frame_rate(motion.fps) / frame_rate(request.fps or motion.fps)
 
 
-def frame_counts(request: JobRequest, motion: Motion) -> tuple[int, int]:
-    """Frames to render at the model's rate, and frames to play."""
+def frame_counts(request: JobRequest, motion: Motion) -> FrameCounts:
     played = request.num_frames or round((request.duration or 0) * frame_rate(request.fps or motion.fps))
-    return math.floor((played - 1) * _stride(request, motion)) + 1, played
+    rendered = math.floor((played - 1) * _stride(request, motion)) + 1
+    return FrameCounts(rendered, played)
 
 
 def scene_ends(request: JobRequest, motion: Motion) -> list[int]:
-    rendered = frame_counts(request, motion)[0]
+    """For each scene, how many frames have been rendered by its end."""
+    rendered = frame_counts(request, motion).rendered
     cuts = accumulate(scene.seconds for scene in (request.scenes or [])[:-1])
     return [*(min(round(cut * motion.fps), rendered) for cut in cuts), rendered]
 
 
 def opening_input(request: JobRequest, motion: Motion | None) -> str | None:
-    """Only a model that continues from its own frames can go on from a user's."""
-    continues = motion and motion.continuation
-    return next((name for name in ("video", "image") if continues and name in request.inputs), None)
+    """The input that the video goes on from. Only a model that continues from its own frames has one."""
+    if not (motion and motion.continuation):
+        return None
+    return next((name for name in ("video", "image") if name in request.inputs), None)
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -103,16 +117,18 @@ def make_plan(request: JobRequest, card: Card) -> Plan:
     width, height = (side and _round_up(side, card.size_multiple) for side in (request.width, request.height))
     seed = request.seed or 0
     if card.motion is None:
-        whole = Window(request.prompt, 1, 0, range(1), range(1), opens_scene=True, passes=1)
+        whole = Window(request.prompt, frames=1, overlap=0, fresh=range(1), played=range(1), opens_scene=True, passes=1)
         return Plan(width, height, [whole], request.n, seed, Fraction(1))
-    windows, stride = _chain(request, card.motion), _stride(request, card.motion)
+    windows = _chain(request, card.motion)
+    stride = _stride(request, card.motion)
     return Plan(width, height, windows, request.n, seed, stride, opening_input(request, card.motion))
 
 
 def _chain(request: JobRequest, motion: Motion) -> list[Window]:
     history = motion.continuation.history if motion.continuation else 0
     prompts = [scene.prompt for scene in request.scenes] if request.scenes else [request.prompt]
-    stride, played = _stride(request, motion), frame_counts(request, motion)[1]
+    stride = _stride(request, motion)
+    played = frame_counts(request, motion).played
     windows: list[Window] = []
     start = 0
     for prompt, end in zip(prompts, scene_ends(request, motion), strict=True):
@@ -121,8 +137,15 @@ def _chain(request: JobRequest, motion: Motion) -> list[Window]:
             overlap = history if start or "video" in request.inputs else 0
             frames = call_frames(overlap + end - start, motion)
             stop = min(end, start + frames - overlap)
-            shown = range(math.ceil(start / stride), min(played, math.ceil(stop / stride)))
-            passes = 1 + max(0, math.ceil((frames - motion.window) / max(1, motion.window - history)))
-            windows.append(Window(prompt, frames, overlap, range(start, stop), shown, start == scene_start, passes))
+            window = Window(
+                prompt=prompt,
+                frames=frames,
+                overlap=overlap,
+                fresh=range(start, stop),
+                played=range(math.ceil(start / stride), min(played, math.ceil(stop / stride))),
+                opens_scene=start == scene_start,
+                passes=1 + max(0, math.ceil((frames - motion.window) / max(1, motion.window - history))),
+            )
+            windows.append(window)
             start = stop
     return windows

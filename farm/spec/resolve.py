@@ -1,5 +1,7 @@
 """Judges a request by a model's card and fills in its defaults. The API and the worker both call this."""
 
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, get_args
 
 from farm.spec import limits
@@ -22,16 +24,25 @@ JSON_TYPES: dict[type, set[JsonType]] = {
     str: {"string"},
     list: {"array"},
 }
-KINDS: dict[str, tuple[str, tuple[str, ...], tuple[str, ...]]] = {
-    "image": ("pictures", get_args(ImageFormat), ("num_frames", "seconds", "fps", "scenes")),
-    "video": ("video", get_args(VideoFormat), ()),
-    "audio": ("sound", ("wav",), ("width", "height", "num_frames", "fps", "scenes", "previews")),
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    makes: str
+    formats: tuple[str, ...]
+    """The default first."""
+    unused_fields: tuple[str, ...]
+
+
+KINDS = {
+    "image": ModelKind("pictures", get_args(ImageFormat), ("num_frames", "seconds", "fps", "scenes")),
+    "video": ModelKind("video", get_args(VideoFormat), ()),
+    "audio": ModelKind("sound", ("wav",), ("width", "height", "num_frames", "fps", "scenes", "previews")),
 }
-"""What each kind of model makes; its formats, the default first; and the fields that it has no use for."""
 
 
 def resolve(request: JobRequest, card: Card) -> JobRequest:
-    """Resolving a resolved request changes nothing."""
+    """Check a request and fill in its defaults. Resolving a resolved request changes nothing."""
     _check_arguments(request, card)
     check_params(request.params, card.limits)
     check_inputs(request, card)
@@ -44,19 +55,29 @@ def resolve(request: JobRequest, card: Card) -> JobRequest:
     request = request.model_copy(update=filled)
     if request.crf and request.format != "mp4":
         raise refused("crf", "It applies to mp4 only.")
-    return _resolve_video(request, card, card.motion, defaults) if card.motion else request
+    if card.motion:
+        return _resolve_video(request, card, card.motion, defaults)
+    return request
+
+
+def formats_of(card: Card) -> list[str]:
+    """The formats that a model can give, the default first."""
+    formats = list(KINDS[card.kind].formats)
+    if card.outputs_latents:
+        formats.append("latents")
+    return formats
 
 
 def shape_of(request: JobRequest, card: Card | None) -> str:
     """Jobs of one model and shape can share a denoiser call."""
     if card and card.motion:
-        frames = call_frames(frame_counts(request, card.motion)[0], card.motion)
+        frames = call_frames(frame_counts(request, card.motion).rendered, card.motion)
         return f"{request.width}x{request.height}x{frames}"
     return f"{request.width}x{request.height}x{request.num_frames or request.duration}"
 
 
 def _defaults(request: JobRequest, card: Card) -> dict[str, Any]:
-    """Those of the first pipeline that takes the request's inputs."""
+    """The defaults of the first pipeline that takes the request's inputs."""
     sets = zip(card.input_sets, card.input_defaults, strict=False)
     own: dict[str, Any] = next((defaults for inputs, defaults in sets if request.inputs.keys() <= set(inputs)), {})
     return {name: parameter.default for name, parameter in card.parameters.items()} | own
@@ -77,7 +98,8 @@ def _check_arguments(request: JobRequest, card: Card) -> None:
             raise refused(f"params.{name}", f"Give {name} as a field of the request itself.")
         if name not in others:
             raise refused(f"params.{name}", f"{request.model} takes no such argument. {suggest(name, others)}")
-        if not JSON_TYPES.get(type(value), set()) & set(types := card.parameters[name].types):
+        types = card.parameters[name].types
+        if JSON_TYPES.get(type(value), set()).isdisjoint(types):
             raise refused(f"params.{name}", f"Expected {' or '.join(types)}.")
 
 
@@ -96,7 +118,8 @@ def _sampling(request: JobRequest, card: Card, defaults: dict[str, Any]) -> dict
     most = card.limits.steps or limits.STEPS
     if (request.num_inference_steps or 0) > most:
         raise refused("num_inference_steps", f"The limit for {request.model} is {most} steps.")
-    values = {name: defaults.get(name) if (own := getattr(request, name)) is None else own for name in SAMPLING}
+    values = {name: defaults.get(name) for name in SAMPLING}
+    values |= request.model_dump(include=set(SAMPLING), exclude_none=True)
     if values["num_inference_steps"]:
         values["num_inference_steps"] = min(values["num_inference_steps"], most)
     # A pipeline refuses a text beside its embeddings, even an empty or a default one.
@@ -104,12 +127,13 @@ def _sampling(request: JobRequest, card: Card, defaults: dict[str, Any]) -> dict
 
 
 def _format(request: JobRequest, card: Card) -> str:
-    makes, formats, useless = KINDS[card.kind]
-    for name in useless:
+    kind = KINDS[card.kind]
+    for name in kind.unused_fields:
         if getattr(request, name):
-            raise refused(name, f"{request.model} makes {makes}, and has no use for it. Leave it out.")
-    if request.format not in (None, *(formats := formats + ("latents",) * card.outputs_latents)):
-        raise refused("format", f"{request.model} makes {makes}. Choose from: {', '.join(formats)}.")
+            raise refused(name, f"{request.model} makes {kind.makes}, and has no use for it. Leave it out.")
+    formats = formats_of(card)
+    if request.format and request.format not in formats:
+        raise refused("format", f"{request.model} makes {kind.makes}. Choose from: {', '.join(formats)}.")
     return request.format or formats[0]
 
 
@@ -133,7 +157,8 @@ def _size(request: JobRequest, card: Card, defaults: dict[str, Any]) -> dict[str
         raise refused(blamed, f"{request.model} can't draw {width}x{height}, only {sizes}.")
     if width and not card.sizes and "width" not in card.parameters:
         raise refused("width", f"{request.model} chooses its own size. Leave out width and height.")
-    if (width or 1) * (height or 1) > (most := card.limits.pixels or limits.PIXELS):
+    most = card.limits.pixels or limits.PIXELS
+    if (width or 1) * (height or 1) > most:
         raise refused("width", f"{width}x{height} is over {request.model}'s limit of {most} pixels a frame.")
     sides = {"width": width, "height": height}
     for name, side in sides.items():
@@ -145,11 +170,8 @@ def _size(request: JobRequest, card: Card, defaults: dict[str, Any]) -> dict[str
 def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: dict[str, Any]) -> JobRequest:
     most = card.limits.frames or limits.FRAMES
     filled: dict[str, Any] = {"fps": request.fps or motion.fps}
-    if not request.duration:
-        usual = min(defaults.get("num_frames") or motion.window, most)
-        filled["num_frames"] = request.num_frames or (
-            min(usual, _room(request, motion)) if _tie(request, motion) else usual
-        )
+    if not (request.duration or request.num_frames):
+        filled["num_frames"] = min(_default_frames(request, motion, defaults), most)
     if request.format == "mp4":
         filled["crf"] = request.crf or DEFAULT_CRF
     request = request.model_copy(update=filled)
@@ -159,38 +181,68 @@ def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: di
         if request.format in ("mp4", "mov") and (getattr(request, side) or 0) % 2:
             raise refused(side, f"It must be even for {request.format}. The format `frames` takes any size.")
     _check_length(request, motion, most)
+    _check_windows(request, motion)
     return request
 
 
+def _default_frames(request: JobRequest, motion: Motion, defaults: dict[str, Any]) -> int:
+    frames: int = defaults.get("num_frames") or motion.window
+    if _needs_one_window(request, motion):
+        return min(frames, _first_window_frames(request, motion))
+    return frames
+
+
+def _length_param(request: JobRequest) -> str:
+    """The field in which the request gives its length."""
+    if request.scenes:
+        return "scenes"
+    return "seconds" if request.seconds else "num_frames"
+
+
 def _check_length(request: JobRequest, motion: Motion, most: int) -> None:
-    param = "scenes" if request.scenes else "seconds" if request.seconds else "num_frames"
+    param = _length_param(request)
     rendered, played = frame_counts(request, motion)
-    ends = scene_ends(request, motion)
-    if played < 1 or len({0, *ends}) <= len(ends):
+    has_empty_scene = any(start == end for start, end in pairwise([0, *scene_ends(request, motion)]))
+    if played < 1 or has_empty_scene:
         raise refused(param, "That is shorter than one frame.")
-    if rendered > most or played > limits.FRAMES:
-        raise refused(param, f"The limit is {most if rendered > most else limits.FRAMES} frames.")
+    if rendered > most:
+        raise refused(param, f"The limit is {most} frames.")
+    if played > limits.FRAMES:
+        raise refused(param, f"The limit is {limits.FRAMES} frames.")
     if request.num_frames and (why := too_long(played, request.fps or motion.fps)):
         raise refused(param, why)
     if max(rendered, played) * request.n > limits.FRAMES:
         raise refused("n", f"The limit is {limits.FRAMES} frames for all outputs together. Submit several jobs.")
-    tie, room, continuation = _tie(request, motion), _room(request, motion), motion.continuation
+
+
+def _check_windows(request: JobRequest, motion: Motion) -> None:
+    """Refuse a video that takes several windows, where they can't be chained."""
+    param = _length_param(request)
+    several_scenes = len(request.scenes or []) > 1
+    room = _first_window_frames(request, motion)
     advice = "For more, use a model that continues from its own frames, such as wan2.2-5b."
-    if (tie or not continuation) and (len(ends) > 1 or rendered > room):
+    if several_scenes or frame_counts(request, motion).rendered > room:
         limit = f"{request.model} makes at most one scene of {room} frames ({room / motion.fps:.3g} s)"
-        raise refused(param, f"With {tie}, {limit}." if tie else f"{limit}. {advice}")
-    if continuation and continuation.style == "native" and len(ends) > 1:
+        if cause := _needs_one_window(request, motion):
+            raise refused(param, f"With {cause}, {limit}.")
+        if not motion.continuation:
+            raise refused(param, f"{limit}. {advice}")
+    if several_scenes and motion.continuation and motion.continuation.style == "native":
         raise refused(param, f"{request.model} makes at most one scene. {advice}")
 
 
-def _tie(request: JobRequest, motion: Motion) -> str | None:
-    """Something in the request that belongs to one call of the pipeline, and can't be spread over a chain."""
-    spread = (opening_input(request, motion), "last_image")
-    others = (f"inputs.{name}" for name in request.inputs if name not in spread)
-    return "the format `latents`" if request.format == "latents" else next(others, None)
+def _needs_one_window(request: JobRequest, motion: Motion) -> str | None:
+    """Name something in the request that belongs to one call of the pipeline, if there is anything."""
+    if request.format == "latents":
+        return "the format `latents`"
+    for name in request.inputs:
+        if name not in (opening_input(request, motion), "last_image"):
+            return f"inputs.{name}"
+    return None
 
 
-def _room(request: JobRequest, motion: Motion) -> int:
+def _first_window_frames(request: JobRequest, motion: Motion) -> int:
     """The new frames that the first window can hold."""
-    extends = motion.continuation if "video" in request.inputs else None
-    return motion.window - (extends.history if extends else 0)
+    if motion.continuation and "video" in request.inputs:
+        return motion.window - motion.continuation.history
+    return motion.window

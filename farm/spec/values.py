@@ -57,10 +57,14 @@ def refused(param: str, message: str) -> InvalidRequest:
 def invalid(error: ValidationError) -> InvalidRequest:
     """The first of pydantic's complaints. It never repeats the value, which may be huge or secret."""
     first = error.errors(include_input=False)[0]
-    path = [*first["loc"], *filter(None, [first.get("ctx", {}).get("field")])]
-    param = ".".join(str(part)[:100] for part in path if part != "[key]") or None
-    message = "Expected a JSON object." if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
-    return InvalidRequest(f"{param}: {message}" if param else message, param)
+    path = [part for part in first["loc"] if part != "[key]"]
+    if blamed_field := first.get("ctx", {}).get("field"):
+        path.append(blamed_field)
+    message = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "model_type":
+        message = "Expected a JSON object."
+    param = ".".join(str(part)[:100] for part in path)
+    return refused(param, message) if param else InvalidRequest(message)
 
 
 def storable(text: str) -> str:

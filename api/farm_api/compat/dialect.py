@@ -1,17 +1,16 @@
 """Reads the dialect's fields as a job's request. What the farm can't honour is refused, never dropped."""
 
-import base64
 import re
 from typing import Any
 
-from flask import Response, request
+from flask import Response
 from flask_openapi import APIBlueprint
 from pydantic import ValidationError, model_validator
 
 from farm.server.models import registry
 from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest, LoraUse
-from farm.spec.values import FreeForm, Input, Label, invalid, refusal, refused
+from farm.spec.values import FreeForm, Label, invalid, refusal, refused
 from farm_api import forms
 from farm_api.auth import keyed
 from farm_api.context import farm
@@ -20,7 +19,7 @@ ARGUMENTS = {"guidance_scale_2", "true_cfg_scale", "flow_shift", "boundary_ratio
 """Fields of the dialect that are `params` here."""
 STRUCTURED = {"lora", "loras", "extra_params", "diffusers_kwargs", "params", "inputs", "scenes", "metadata", "webhook"}
 """A form gives these as JSON text."""
-IDLE: dict[str, tuple[str, ...]] = {
+UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "background": ("auto", "opaque"),
     "enable_frame_interpolation": ("false",),
     "enable_upscaling": ("false",),
@@ -35,12 +34,6 @@ IDLE: dict[str, tuple[str, ...]] = {
 """Features that the farm lacks, each with the values that ask for nothing."""
 SYNONYMS = {"num_outputs_per_prompt": "n", "safety_identifier": "user"}
 QUALITIES = {"low": "fast"} | dict.fromkeys(["auto", "standard", "medium", "hd", "high", "xhigh", "max"], "lossless")
-
-
-class Reference(Input):
-    image_url: str | None = None
-    video_url: str | None = None
-    file_id: str | None = None
 
 
 class Dialect(JobRequest):
@@ -62,16 +55,12 @@ class Dialect(JobRequest):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, data: Any) -> Any:
-        form = forms.came_as_form()
-        data = {name: value for name, value in data.items() if value is not None and not (form and value == "")}
-        for name in data.keys() & IDLE.keys():
-            if str(data.pop(name)).lower() not in IDLE[name]:
-                raise refusal(name, "The farm has no such feature. Leave it out.")
-        for name in data.keys() & STRUCTURED if form else ():
-            data[name] = forms.as_json_value(data[name])
-        if isinstance(lora := data.get("lora"), dict) and lora.keys() & {"path", "local_path", "lora_path"}:
-            raise refusal("lora", "Give a name and a scale, with no path. GET /v1/loras lists the names.")
+    def _normalise(cls, data: Any) -> Any:
+        data = {name: value for name, value in data.items() if value is not None}
+        if forms.came_as_form():
+            data = _from_form(data)
+        _drop_unsupported(data)
+        _refuse_lora_path(data.get("lora"))
         for name in data.keys() & SYNONYMS.keys():
             data[SYNONYMS[name]] = data.pop(name)
         if "num_frames" in data:  # the dialect's rule; its clients often send both
@@ -80,32 +69,41 @@ class Dialect(JobRequest):
             data["quality"] = QUALITIES.get(quality, quality)
         return data
 
-    def entry(self) -> ModelConfig:
-        """Clients of a one-model server name it by its Hub id. A folder's path is for admins alone to know."""
+    def _check_prompts(self) -> None:
+        """Left to the translated request, which has the inputs that an empty prompt needs."""
+
+    def find_model(self) -> ModelConfig:
+        """The model that it names. Clients of a one-model server give its Hub id."""
         with farm().db.read() as tx:
             name = self.model or registry.default_name(tx, farm().settings.default_model)
-            if name.find("/") > 0:
-                name = next((entry.name for entry in registry.entries(tx) if entry.source == name), name)
+            is_hub_id = name.find("/") > 0  # and not a folder's path, which is for admins alone to know
+            if is_hub_id:
+                name = next((model.name for model in registry.entries(tx) if model.source == name), name)
             return registry.get(tx, name)
 
-    def job(self, entry: ModelConfig, inputs: dict[str, str], **fields: Any) -> JobRequest:
+    def to_request(self, model: ModelConfig, inputs: dict[str, str], **overrides: Any) -> JobRequest:
         if self.enable_teacache and self.quality == "exact":
             raise refused("enable_teacache", "It approximates, which the quality `exact` forbids.")
-        params = self.params | self.diffusers_kwargs | self.extra_params
-        params = forms.typed_params(params, entry.card) if forms.came_as_form() else params
-        translated = {
-            "model": entry.name,
-            "inputs": self.inputs | inputs,
-            "params": params | self.model_dump(include=ARGUMENTS, exclude_none=True),
-            "loras": [*self.loras, *filter(None, [self.lora])],
-            "metadata": self.metadata | ({"user": self.user} if self.user else {}),
-            "quality": "fast" if self.enable_teacache else self.quality,
-        }
-        own = {name: getattr(self, name) for name in JobRequest.model_fields}
+        fields = {name: getattr(self, name) for name in JobRequest.model_fields}
+        fields["model"] = model.name
+        fields["inputs"] = self.inputs | inputs
+        fields["params"] = self._params(model)
+        if self.lora:
+            fields["loras"] = [*self.loras, self.lora]
+        if self.user:
+            fields["metadata"] = self.metadata | {"user": self.user}
+        if self.enable_teacache:
+            fields["quality"] = "fast"
         try:
-            return JobRequest(**own | translated | self._sides() | fields)
+            return JobRequest(**fields | self._sides() | overrides)
         except ValidationError as error:
             raise invalid(error) from None
+
+    def _params(self, model: ModelConfig) -> dict[str, Any]:
+        params = self.params | self.diffusers_kwargs | self.extra_params
+        if forms.came_as_form():
+            params = forms.typed_params(params, model.card)
+        return params | self.model_dump(include=ARGUMENTS, exclude_none=True)
 
     def _sides(self) -> dict[str, int]:
         if self.size in (None, "", "auto"):
@@ -119,26 +117,21 @@ class Dialect(JobRequest):
         return sides
 
 
-def source(field: str, given: Reference | str | None) -> tuple[str, bool] | None:
-    """An input for a job, and whether it is a video: from an upload, an address or a file's id."""
-    uploads = [*request.files.getlist(field), *request.files.getlist(f"{field}[]")]
-    if len(uploads) + bool(given) > 1:
-        raise refused(field, "Give only one.")
-    if uploads:
-        # As a data URL, an upload counts towards an Idempotency-Key by its content.
-        kind = "video/*" if uploads[0].mimetype.startswith("video/") else ""
-        given = f"data:{kind};base64,{base64.b64encode(uploads[0].read()).decode()}"
-    if isinstance(given, Reference):
-        if given.video_url:
-            return given.video_url, True
-        given = given.image_url or given.file_id
-    return (given, given.startswith("data:video/")) if given else None
+def _from_form(data: dict[str, Any]) -> dict[str, Any]:
+    """An empty field counts as left out, and objects and lists come as JSON text."""
+    given = {name: value for name, value in data.items() if value != ""}
+    return given | {name: forms.as_json_value(given[name]) for name in given.keys() & STRUCTURED}
 
 
-def only_uploads(*fields: str) -> None:
-    for name in {name.removesuffix("[]") for name in request.files} - set(fields):
-        param = ascii(name)[1:-1][:100]
-        raise refused(param, "This route takes no such file.")
+def _drop_unsupported(data: dict[str, Any]) -> None:
+    for name in data.keys() & UNSUPPORTED.keys():
+        if str(data.pop(name)).lower() not in UNSUPPORTED[name]:
+            raise refusal(name, "The farm has no such feature. Leave it out.")
+
+
+def _refuse_lora_path(lora: object) -> None:
+    if isinstance(lora, dict) and lora.keys() & {"path", "local_path", "lora_path"}:
+        raise refusal("lora", "Give a name and a scale, with no path. GET /v1/loras lists the names.")
 
 
 def _advise_on_retry(response: Response) -> Response:
@@ -148,7 +141,7 @@ def _advise_on_retry(response: Response) -> Response:
     return response
 
 
-def spoken(tag: str) -> APIBlueprint:
+def dialect_routes(tag: str) -> APIBlueprint:
     """A group of routes in the dialect."""
     routes = keyed(tag)
     routes.before_request(forms.allow_forms)

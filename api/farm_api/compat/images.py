@@ -15,31 +15,39 @@ from farm.spec.model_config import ModelConfig
 from farm.spec.request import ImageFormat, JobRequest
 from farm.spec.values import Value, refused
 from farm_api.compat import submitting
-from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
+from farm_api.compat.dialect import Dialect, dialect_routes
+from farm_api.compat.references import Reference, refuse_other_uploads, source_of
 from farm_api.context import read_published
 from farm_api.pacing import paced
 from farm_api.params import Submission
 from farm_api.replies import json_listing, streamed
 
-routes = spoken("images")
+routes = dialect_routes("images")
 
 ENCODED_BYTES = 3 * 2**16
 """How much is encoded at once. Base64 pieces can be joined if each is of a multiple of three bytes."""
+
+
+def _makes_video(model: ModelConfig) -> bool:
+    return bool(model.card and model.card.motion)
 
 
 class NewImage(Dialect):
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: ImageFormat | None = None
 
-    def kind(self, entry: ModelConfig) -> ImageFormat:
-        """A video model's picture is a video of one frame: a PNG inside its zip, and a JPEG as its poster."""
+    def image_format(self, model: ModelConfig) -> ImageFormat:
+        """The format to answer in.
+
+        A video model's picture is a video of one frame: a PNG inside its zip, and a JPEG as its poster.
+        """
         if self.format:
             raise refused("format", "Here it is called output_format.")
-        if not (entry.card and entry.card.motion):
+        if not _makes_video(model):
             return self.output_format or "png"
         offered: list[ImageFormat] = ["jpeg"] if self.response_format == "url" else ["png", "jpeg"]
         if self.output_format not in (None, *offered):
-            message = f"{entry.name} is a video model, whose {self.response_format} is {' or '.join(offered)}."
+            message = f"{model.name} is a video model, whose {self.response_format} is {' or '.join(offered)}."
             raise refused("output_format", message)
         return self.output_format or offered[0]
 
@@ -112,27 +120,31 @@ def _answer(body: NewImage, request: JobRequest, image_format: ImageFormat, head
 @routes.post("/images/generations", responses={200: Images, 202: Job})
 def generate_images(body: NewImage, header: Submission) -> Response:
     """Make pictures. A video model gives one frame"""
-    only_uploads()
-    entry = body.entry()
-    kind = body.kind(entry)
-    if entry.card and entry.card.motion and (body.num_frames or 1) > 1:
+    refuse_other_uploads()
+    model = body.find_model()
+    image_format = body.image_format(model)
+    if not _makes_video(model):
+        return _answer(body, body.to_request(model, {}, format=image_format), image_format, header)
+    if (body.num_frames or 1) > 1:
         raise refused("num_frames", "This route gives one frame. POST /v1/videos makes more.")
-    still = {"format": "frames", "num_frames": 1} if entry.card and entry.card.motion else {}
-    return _answer(body, body.job(entry, {}, **{"format": kind} | still), kind, header)
+    return _answer(body, body.to_request(model, {}, format="frames", num_frames=1), image_format, header)
 
 
 @routes.post("/images/edits", responses={200: Images, 202: Job})
 def edit_images(body: ImageEdit, header: Submission) -> Response:
     """Make pictures from a picture, and perhaps a mask"""
-    only_uploads("image", "mask")
+    refuse_other_uploads("image", "mask")
     if body.images and body.image:
         raise refused("images", "Give image or images, not both.")
-    image, mask = source("image", body.images[0] if body.images else body.image), source("mask", body.mask)
+    image = source_of("image", body.images[0] if body.images else body.image)
+    mask = source_of("mask", body.mask)
     if image is None:
         raise refused("image", "Give the picture to edit.")
-    entry = body.entry()
-    if entry.card and entry.card.kind != "image":
-        raise refused("model", f"{entry.name} edits no pictures. GET /v1/models lists the others.")
-    inputs = {"image": image[0]} | ({"mask_image": mask[0]} if mask else {})
-    kind = body.kind(entry)
-    return _answer(body, body.job(entry, inputs, format=kind), kind, header)
+    model = body.find_model()
+    if model.card and model.card.kind != "image":
+        raise refused("model", f"{model.name} edits no pictures. GET /v1/models lists the others.")
+    inputs = {"image": image.address}
+    if mask:
+        inputs["mask_image"] = mask.address
+    image_format = body.image_format(model)
+    return _answer(body, body.to_request(model, inputs, format=image_format), image_format, header)

@@ -1,7 +1,7 @@
 """/v1/videos. A video is a job, under the same id."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from flask import Response, redirect
 from pydantic import BeforeValidator, Field
@@ -14,40 +14,41 @@ from farm.spec.request import JobRequest
 from farm.spec.values import Value, refused
 from farm_api import ending, forms
 from farm_api.compat import submitting
-from farm_api.compat.dialect import Dialect, Reference, only_uploads, source, spoken
+from farm_api.compat.dialect import Dialect, dialect_routes
+from farm_api.compat.references import Reference, refuse_other_uploads, source_of
 from farm_api.context import caller, published, reply
 from farm_api.job_reads import JobListing, job_of, output_of
 from farm_api.params import ById, Once, Paging, Submission, WhichOutput
 from farm_api.replies import json_listing, streamed
 
-routes = spoken("videos")
+routes = dialect_routes("videos")
 
-Source = Annotated[Reference | str | None, BeforeValidator(forms.as_json_value)]
+ReferenceField = Annotated[Reference | str | None, BeforeValidator(forms.as_json_value)]
 VideoStatus = Literal["queued", "in_progress", "completed", "failed"]
 STATUSES: dict[str, VideoStatus] = {"queued": "queued", "running": "in_progress", "succeeded": "completed"}
 CANCELED = Failure(code="canceled", message="The job was canceled.")
 
 
 class NewVideo(Dialect):
-    input_reference: Source = Field(None, description="A picture to start from, or a video to go on from.")
-    image_reference: Source = None
-    video_reference: Source = None
+    input_reference: ReferenceField = Field(None, description="A picture to start from, or a video to go on from.")
+    image_reference: ReferenceField = None
+    video_reference: ReferenceField = None
     reference_url: str | None = None
 
     def translated(self) -> JobRequest:
         fields = ("input_reference", "image_reference", "video_reference", "reference_url")
-        only_uploads(*fields)
-        given = {field: found for field in fields if (found := source(field, getattr(self, field)))}
+        refuse_other_uploads(*fields)
+        given = {field: found for field in fields if (found := source_of(field, getattr(self, field)))}
         if len(given) > 1:
             raise refused([*given][1], f"Give only one of {' and '.join(given)}.")
-        entry = self.entry()
-        if entry.card and entry.card.kind != "video":
-            raise refused("model", f"{entry.name} makes no video. GET /v1/models lists the others.")
-        inputs = {
-            "video" if moving or field == "video_reference" else "image": address
-            for field, (address, moving) in given.items()
-        }
-        return self.job(entry, inputs, format=self.format or "mp4")
+        model = self.find_model()
+        if model.card and model.card.kind != "video":
+            raise refused("model", f"{model.name} makes no video. GET /v1/models lists the others.")
+        inputs = {}
+        for field, source in given.items():
+            is_video = source.is_video or field == "video_reference"
+            inputs["video" if is_video else "image"] = source.address
+        return self.to_request(model, inputs, format=self.format or "mp4")
 
 
 class Video(Value):
@@ -80,11 +81,11 @@ class Deleted(Value):
     deleted: bool
 
 
-class Ordered(Paging):
+class VideoPaging(Paging):
     order: Literal["asc", "desc"] = "desc"
 
 
-class Variant(WhichOutput):
+class WhichContent(WhichOutput):
     variant: Literal["video", "thumbnail"] = "video"
 
 
@@ -92,12 +93,22 @@ def _unix(moment: datetime | None) -> int | None:
     return int(moment.timestamp()) if moment else None
 
 
+def _seconds(known: dict[str, Any]) -> float | None:
+    if known.get("seconds"):
+        return float(known["seconds"])
+    if known.get("scenes"):
+        return float(sum(scene["seconds"] for scene in known["scenes"]))
+    if "num_frames" in known and "fps" in known:
+        return float(known["num_frames"] / known["fps"])
+    return None
+
+
 def _video(job: Job) -> Video:
-    """Size and length are empty until they are known: a model's defaults come with its card."""
-    known = job.request | (job.outputs[0].model_dump(exclude_none=True) if job.outputs else {})
-    seconds = known.get("seconds") or sum(scene["seconds"] for scene in known.get("scenes", []))
-    if not seconds and "num_frames" in known and "fps" in known:
-        seconds = known["num_frames"] / known["fps"]
+    """A job in the dialect. Size and length are empty until they are known: a model's defaults come with its card."""
+    known = job.request
+    if job.outputs:
+        known = known | job.outputs[0].model_dump(exclude_none=True)
+    seconds = _seconds(known)
     return Video(
         id=job.id,
         object="video",
@@ -133,7 +144,7 @@ def render_video(body: NewVideo, header: Submission) -> Response:
 
 
 @routes.get("/videos", responses={200: Videos})
-def list_videos(query: Ordered) -> Response:
+def list_videos(query: VideoPaging) -> Response:
     """List the jobs of video models"""
     selection = Selection(caller().account_id, videos_only=True, oldest_first=query.order == "asc")
     jobs = JobListing(selection, query.limit, query.after)
@@ -151,12 +162,14 @@ def get_video(path: ById) -> Response:
 
 
 @routes.get("/videos/<id>/content", responses={302: None})
-def get_video_content(path: ById, query: Variant) -> Redirect:
+def get_video_content(path: ById, query: WhichContent) -> Redirect:
     """Redirect to the file, or to its poster"""
     output = output_of(job_of(path.id), query.index)
-    if address := output.url if query.variant == "video" else output.poster_url:
-        return redirect(address)
-    raise NotFound("This output has no thumbnail.", "variant")
+    if query.variant == "video":
+        return redirect(output.url)
+    if output.poster_url is None:
+        raise NotFound("This output has no thumbnail.", "variant")
+    return redirect(output.poster_url)
 
 
 @routes.delete("/videos/<id>", responses={200: Deleted})

@@ -6,11 +6,11 @@ from farm_api.dashboard import create, filters, layout, pages, sign_in
 
 
 def blueprint() -> Blueprint:
-    whole = Blueprint("dashboard", __name__, template_folder="templates", static_folder="static")
-    whole.after_request(layout.protect)
-    whole.register_error_handler(Exception, layout.on_error)
-    for wording in filters.FILTERS:
-        whole.add_app_template_filter(wording)
-    for part in (sign_in.routes, create.routes, pages.routes):
-        whole.register_blueprint(part)
-    return whole
+    dashboard = Blueprint("dashboard", __name__, template_folder="templates", static_folder="static")
+    dashboard.after_request(layout.protect)
+    dashboard.register_error_handler(Exception, layout.on_error)
+    for template_filter in filters.FILTERS:
+        dashboard.add_app_template_filter(template_filter)
+    for routes in (sign_in.routes, create.routes, pages.routes):
+        dashboard.register_blueprint(routes)
+    return dashboard

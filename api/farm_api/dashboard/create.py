@@ -5,25 +5,29 @@ from typing import Any
 
 from flask import Response, request
 
+from farm.server.db import Tx
 from farm.server.models import loras, registry
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import Job
 from farm.spec.request import JobRequest
 from farm.spec.values import Label, Value
+from farm.spec.weights import Lora
 from farm_api import accept, forms
 from farm_api.context import caller, farm, reply
 from farm_api.dashboard import pages
+from farm_api.dashboard.controls import controls_for, size_text
 from farm_api.dashboard.filters import flat
 from farm_api.dashboard.layout import page, private
-from farm_api.dashboard.offer import offer
 from farm_api.job_reads import job_of
 from farm_api.params import Once
 
 routes = private("create")
 
+NOT_FOR_A_SEQUEL = ("inputs.", "seed", "name")
 
-class Start(Value):
+
+class FormQuery(Value):
     model: Label | None = None
     like: Label | None = None
     """A job whose settings to copy."""
@@ -31,64 +35,83 @@ class Start(Value):
     """A job whose output to start from."""
 
 
-def _values(job: Job, sequel: bool, same_model: bool) -> dict[str, Any]:
-    """The earlier request, by the names of the form's controls. Its first scene stands in the main prompt's place."""
-    values = flat(job.request) if same_model else {name: job.request.get(name) for name in ("prompt", "scenes")}
-    scenes = values.pop("scenes", None) or [{}]
-    values |= scenes[-1] if sequel else scenes[0] | {"scenes": scenes[1:]}
+def _copied_values(job: Job, *, sequel: bool, same_model: bool) -> dict[str, Any]:
+    """The earlier request, by the names of the form's controls."""
+    values = flat(job.request)
+    if not same_model:
+        values = {name: values.get(name) for name in ("prompt", "scenes")}
     if "width" in values and "height" in values:
-        values["size"] = f"{values['width']} × {values['height']}"  # noqa: RUF001
-    if sequel:
-        values = {name: value for name, value in values.items() if not name.startswith(("inputs.", "seed", "name"))}
-        values["inputs.video" if "fps" in job.request else "inputs.image"] = job.id
-    return values
+        values["size"] = size_text(values["width"], values["height"])
+    # The form's main prompt and seconds stand for one scene.
+    scenes: list[dict[str, Any]] = values.pop("scenes", None) or [{}]
+    if not sequel:
+        return values | scenes[0] | {"scenes": scenes[1:]}
+    kept = {name: value for name, value in values.items() if not name.startswith(NOT_FOR_A_SEQUEL)}
+    opening = "inputs.video" if "fps" in job.request else "inputs.image"
+    return kept | scenes[-1] | {opening: job.id}
+
+
+def _fitting_loras(tx: Tx, card: Card | None) -> list[Lora]:
+    every = loras.listed(tx)
+    if card is None:
+        return every
+    return [lora for lora in every if card.loras == ("experts" if lora.experts else "single")]
 
 
 @routes.get("/")
 def form() -> Response:
-    start = Start(**request.args)
-    earlier = job_of(source) if (source := start.after or start.like) else None
+    query = FormQuery(**request.args)
+    earlier_id = query.after or query.like
+    earlier = job_of(earlier_id) if earlier_id else None
+    name = query.model or (earlier and earlier.model)
     with farm().db.read() as tx:
-        entries = registry.entries(tx)
-        name = start.model or (earlier.model if earlier else registry.default_name(tx, farm().settings.default_model))
-        entry = registry.get(tx, name)
-        style = entry.card.loras if entry.card else None
-        fitting = [lora for lora in loras.listed(tx) if style in (None, "experts" if lora.experts else "single")]
-    values = _values(earlier, bool(start.after), earlier.model == name) if earlier else {}
-    taken = entry.card.inputs if entry.card else ["image"]
+        models = registry.entries(tx)
+        model = registry.get(tx, name or registry.default_name(tx, farm().settings.default_model))
+        fitting_loras = _fitting_loras(tx, model.card)
+    values = {}
+    if earlier:
+        values = _copied_values(earlier, sequel=bool(query.after), same_model=earlier.model == model.name)
+    input_names = model.card.inputs if model.card else ["image"]
+    takes_earlier_output = any(f"inputs.{name}" in values for name in input_names)
     return page(
         "create.html",
-        entries=entries,
-        entry=entry,
-        offer=offer(entry.card, caller().max_priority),
-        loras=fitting,
+        models=models,
+        model=model,
+        controls=controls_for(model.card, caller().max_priority),
+        loras=fitting_loras,
         values=values,
-        unused=start.after and not any(f"inputs.{name}" in values for name in taken),
+        unused=query.after and not takes_earlier_output,
         **pages.activity(),
     )
 
 
-def _request(fields: dict[str, Any], card: Card | None) -> JobRequest:
+def _submitted_fields() -> dict[str, Any]:
+    """An empty control asks for the default. A form sends each line break as CRLF, which a prompt didn't have."""
+    filled = ((name, texts) for name, texts in request.form.lists() if any(texts))
+    return forms.nested((name, [text.replace("\r\n", "\n") for text in texts]) for name, texts in filled)
+
+
+def _job_request(fields: dict[str, Any], card: Card | None) -> JobRequest:
     if size := re.fullmatch(r"(\d+)\D+(\d+)", fields.pop("size", "")):
         fields["width"], fields["height"] = size.groups()
     if "scenes" in fields:
-        first = {name: fields.pop(name) for name in ("prompt", "seconds") if name in fields}
-        fields["scenes"] = [first, *fields["scenes"]]
+        first_scene = {name: fields.pop(name) for name in ("prompt", "seconds") if name in fields}
+        fields["scenes"] = [first_scene, *fields["scenes"]]
     scales = fields.pop("scale", {})
     fields["loras"] = [{"name": name, "scale": scales.get(name, 1)} for name in fields.pop("lora", {})]
-    return JobRequest(**fields | {"params": forms.typed_params(fields.get("params", {}), card)})
+    fields["params"] = forms.typed_params(fields.get("params", {}), card)
+    return JobRequest(**fields)
 
 
 @routes.post("/jobs")
 def submit() -> Response:
-    """An empty control asks for the default. A form sends each line break as CRLF, which a prompt didn't have."""
-    filled = ((name, texts) for name, texts in request.form.lists() if any(texts))
-    fields = forms.nested((name, [text.replace("\r\n", "\n") for text in texts]) for name, texts in filled)
+    fields = _submitted_fields()
+    name = FormQuery(model=fields.get("model")).model
     with farm().db.read() as tx:
-        entry = registry.get(tx, Start(model=fields.get("model")).model or "")
+        model = registry.get(tx, name or "")
     try:
-        job = _request(fields, entry.card)
+        job_request = _job_request(fields, model.card)
     except (AttributeError, TypeError):
         raise InvalidRequest("This is not the dashboard's form. Programs should use POST /v1/jobs.") from None
     key = Once.model_validate(dict(request.headers)).idempotency_key
-    return reply({"id": accept.submit([job], key)["id"]}, 202)
+    return reply({"id": accept.submit([job_request], key)["id"]}, 202)

@@ -13,9 +13,11 @@ CAPTION_SCENES = 100
 """Enough to fill a caption, however short their prompts."""
 
 
-def span(seconds: float) -> str:
+def duration(seconds: float) -> str:
+    if seconds < 0.01:
+        return "0 s"
     if seconds < 9.95:
-        return f"{seconds:.2g} s" if seconds >= 0.01 else "0 s"
+        return f"{seconds:.2g} s"
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours >= 48:
@@ -25,24 +27,28 @@ def span(seconds: float) -> str:
 
 
 def ago(moment: datetime) -> str:
-    """Coarse, so that a page that has stood open for a while is still about right."""
+    """How long ago, or how far ahead. It is coarse, so that a page that stands open stays about right."""
     seconds = (datetime.now(UTC) - moment).total_seconds()
     if abs(seconds) < 60:
         return "just now" if seconds > -1 else f"in {round(-seconds)} s"
     unit = 60 if abs(seconds) < 3600 else 3600
-    rounded = span(abs(seconds) // unit * unit)
+    rounded = duration(abs(seconds) // unit * unit)
     return f"{rounded} ago" if seconds > 0 else f"in {rounded}"
 
 
 def plain(value: Any) -> str:
     """A parameter as a person would type it."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False)
 
 
 def flat(request: dict[str, Any]) -> dict[str, Any]:
-    """With members under the names that errors give them, such as `params.strength`."""
+    """A request with its objects' members under the names that errors give them, such as `params.strength`."""
     groups = {name: value for name, value in request.items() if isinstance(value, dict)}
     members = {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
     return {name: value for name, value in request.items() if name not in groups} | members
@@ -53,7 +59,7 @@ def caption(job: Job) -> str:
     return " → ".join(prompts)[:CAPTION_CHARACTERS].strip() or job.request.get("name") or "Untitled"
 
 
-def doing(job: Job) -> str:
+def status_line(job: Job) -> str:
     progress = job.progress
     if progress.stage == "loading":
         return "Loading the model"
@@ -64,9 +70,13 @@ def doing(job: Job) -> str:
     return "Starting" if progress.stage == "queued" else progress.stage.capitalize()
 
 
-def place(job: Job) -> str:
+def queue_place(job: Job) -> str:
     position = job.queue_position or 0
-    return f"Place {position:,}{'+' * (position >= POSITION_LIMIT)}" if position > 1 else ""
+    if position <= 1:
+        return ""
+    if position >= POSITION_LIMIT:
+        return f"Place {position:,}+"
+    return f"Place {position:,}"
 
 
 def medium(output: Output) -> str:
@@ -75,4 +85,4 @@ def medium(output: Output) -> str:
     return family if family in ("image", "audio") or output.content_type == "video/mp4" else "file"
 
 
-FILTERS: list[Callable[..., str]] = [span, ago, plain, caption, doing, place, medium]
+FILTERS: list[Callable[..., str]] = [duration, ago, plain, caption, status_line, queue_place, medium]

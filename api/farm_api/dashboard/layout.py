@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from flask import Blueprint, Response, g, render_template, request
 from pydantic import ValidationError
 
-from farm.server.db import Row
+from farm.server.jobs.records import JobRecord
 from farm.server.storage.bucket import Bucket
 from farm.spec.errors import Unauthorized
 from farm.spec.job import Job
@@ -23,7 +23,7 @@ POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: {store}; "
     "media-src 'self' {store}; base-uri 'self'; form-action 'self'; frame-ancestors 'none'"
 )
-READING = ("GET", "HEAD", "OPTIONS")
+READ_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 def private(name: str) -> Blueprint:
@@ -35,31 +35,32 @@ def private(name: str) -> Blueprint:
 
 def _admit() -> None:
     auth.admit(auth.by_cookie)
-    if request.method not in READING:
+    if request.method not in READ_METHODS:
         cookie.require_own_page()
 
 
-def shown(record: Row) -> Job:
+def shown(record: JobRecord) -> Job:
     """A job whose stream comes from the page's own origin, by whatever name the browser reached it."""
     return replace(presenter(), api_url=root()).job(record)
 
 
-def listed(records: list[Row]) -> list[Job]:
+def listed(records: list[JobRecord]) -> list[Job]:
     """Jobs for a list, which shows only the start of their prompts."""
     return [shown(_with_few_scenes(record)) for record in paced(with_requests(records))]
 
 
-def _with_few_scenes(record: Row) -> Row:
-    scenes = record["request"].get("scenes")
-    if not scenes:
+def _with_few_scenes(record: JobRecord) -> JobRecord:
+    request_fields = record.request or {}
+    if not request_fields.get("scenes"):
         return record
-    few = [scene | {"prompt": scene["prompt"][:CAPTION_CHARACTERS]} for scene in scenes[:CAPTION_SCENES]]
-    return record | {"request": record["request"] | {"scenes": few}}
+    first_scenes = request_fields["scenes"][:CAPTION_SCENES]
+    shortened = [scene | {"prompt": scene["prompt"][:CAPTION_CHARACTERS]} for scene in first_scenes]
+    return replace(record, request=request_fields | {"scenes": shortened})
 
 
 def page(template: str, **values: Any) -> Response:
-    frame = {"root": root(), "who": g.get("caller"), "csrf": cookie.csrf_token()}
-    return Response(render_template(template, **frame, **values))
+    html = render_template(template, root=root(), visitor=g.get("caller"), csrf=cookie.csrf_token(), **values)
+    return Response(html)
 
 
 @cache
@@ -69,6 +70,7 @@ def _store_origin(bucket: Bucket) -> str:
 
 
 def protect(response: Response) -> Response:
+    """Add the security headers."""
     store = _store_origin(farm().bucket) if "caller" in g else ""
     response.headers["Content-Security-Policy"] = POLICY.format(store=store)
     response.headers["Referrer-Policy"] = "same-origin"
@@ -78,11 +80,11 @@ def protect(response: Response) -> Response:
 
 def on_error(error: Exception) -> Response:
     """Scripts, which make every request that changes something, read errors as the API gives them."""
-    plain = errors.on_error(invalid(error) if isinstance(error, ValidationError) else error)
-    if request.method not in READING:
-        return plain
+    as_json = errors.on_error(invalid(error) if isinstance(error, ValidationError) else error)
+    if request.method not in READ_METHODS:
+        return as_json
     if isinstance(error, Unauthorized):  # in place, so that signing in leads to the page that was asked for
         return page("sign_in.html")
-    response = page("error.html", status=plain.status_code, message=plain.get_json()["error"]["message"])
-    response.status_code = plain.status_code
+    response = page("error.html", status=as_json.status_code, message=as_json.get_json()["error"]["message"])
+    response.status_code = as_json.status_code
     return response

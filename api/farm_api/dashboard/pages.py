@@ -1,14 +1,16 @@
 """The pages that show jobs and workers."""
 
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Literal
 from urllib.parse import parse_qs, urlsplit
 
 from flask import Response, request
 
-from farm.server.db import Row, Tx
+from farm.server.db import Tx
 from farm.server.fleet import workers
 from farm.server.jobs import browse, records
+from farm.server.jobs.records import JobRecord, Selection
 from farm.server.models import registry
 from farm.server.webhooks import outbox
 from farm.spec.card import Card
@@ -24,31 +26,47 @@ from farm_api.params import ById, Text
 
 routes = private("pages")
 
-TILES, ROWS, FEW = 30, 20, 6
+GALLERY_JOBS = 30
+QUEUE_JOBS = 20
+RECENT_JOBS = 6
 DELIVERIES = 100
 STAGES = ["fetching", "preparing", "denoising", "journalling", "decoding", "encoding", "uploading"]
+NOT_WORKING = ("draining", "drained", "asleep")
 UNREMARKABLE = {"n": 1, "priority": 0, "previews": 0, "generator_device": "cpu", "loras": [], "negative_prompt": ""}
 
 
-class Filters(Value):
+class GalleryQuery(Value):
     status: Literal[Status, ""] = "succeeded"
     model: Text = ""
     batch: Text = ""
     after: Label | None = None
 
 
-def _queued(tx: Tx, limit: int) -> list[Row]:
+def _newest(tx: Tx, status: Status, limit: int) -> list[JobRecord]:
+    return records.selected(tx, Selection(caller().account_id, status=status), limit)
+
+
+def _queued(tx: Tx, limit: int) -> list[JobRecord]:
     """Those that start first; then, if there is room, those that wait for another job or for a retry."""
     ready = records.next_up(tx, caller().account_id, limit)
-    rest = records.page(tx, caller().account_id, limit, None, status="queued") if len(ready) < limit else []
-    return list({record["id"]: record for record in [*ready, *reversed(rest)]}.values())[:limit]
+    if len(ready) == limit:
+        return ready
+    ready_ids = {record.id for record in ready}
+    others = [record for record in reversed(_newest(tx, "queued", limit)) if record.id not in ready_ids]
+    return [*ready, *others][:limit]
+
+
+def _lately_ended(tx: Tx) -> list[JobRecord]:
+    ended = [record for status in FINAL for record in _newest(tx, status, RECENT_JOBS)]
+    ended.sort(key=attrgetter("finished_at"), reverse=True)
+    return ended[:RECENT_JOBS]
 
 
 def activity() -> dict[str, list[Job]]:
     with farm().db.read() as tx:
-        active = records.page(tx, caller().account_id, FEW, None, status="running")
-        active += _queued(tx, FEW - len(active))
-        latest = records.page(tx, caller().account_id, FEW, None, status="succeeded")
+        active = _newest(tx, "running", RECENT_JOBS)
+        active += _queued(tx, RECENT_JOBS - len(active))
+        latest = _newest(tx, "succeeded", RECENT_JOBS)
     return {"active": listed(active), "latest": listed(latest)}
 
 
@@ -59,26 +77,37 @@ def activity_panel() -> Response:
 
 @routes.get("/queue")
 def queue() -> Response:
-    account = caller().account_id
     with farm().db.read() as tx:
-        running, queued = records.page(tx, account, ROWS, None, status="running"), _queued(tx, ROWS)
-        ended = [record for status in FINAL for record in records.page(tx, account, FEW, None, status=status)]
-        counts = browse.unfinished(tx, account)
-        working = sum(n for state, n in workers.states(tx).items() if state not in ("draining", "drained", "asleep"))
-    ended = sorted(ended, key=lambda record: record["finished_at"], reverse=True)[:FEW]
-    lists = {"running": listed(running[::-1]), "queued": listed(queued), "ended": listed(ended)}
-    return page("queue.html", **lists, counts=counts, workers=working)
+        running = _newest(tx, "running", QUEUE_JOBS)
+        queued = _queued(tx, QUEUE_JOBS)
+        ended = _lately_ended(tx)
+        counts = browse.unfinished(tx, caller().account_id)
+        worker_states = workers.states(tx)
+    return page(
+        "queue.html",
+        running=listed(running[::-1]),
+        queued=listed(queued),
+        ended=listed(ended),
+        counts=counts,
+        workers=sum(count for state, count in worker_states.items() if state not in NOT_WORKING),
+    )
 
 
 @routes.get("/gallery")
 def gallery() -> Response:
-    asked = Filters.model_validate(request.args.to_dict())
+    query = GalleryQuery.model_validate(request.args.to_dict())
+    filters = {"status": query.status, "model": query.model, "batch_id": query.batch}
     with farm().db.read() as tx:
-        equal = {"status": asked.status, "model": asked.model, "batch_id": asked.batch}
-        found = records.page(tx, caller().account_id, TILES + 1, asked.after, **equal)
+        found = records.page(tx, caller().account_id, GALLERY_JOBS + 1, query.after, **filters)
         models = sorted(registry.versions(tx))
-    paging: dict[str, Any] = {"filters": asked.model_dump(exclude={"after"}), "paged": asked.after}
-    return page("gallery.html", jobs=listed(found[:TILES]), more=len(found) > TILES, models=models, **paging)
+    return page(
+        "gallery.html",
+        jobs=listed(found[:GALLERY_JOBS]),
+        more=len(found) > GALLERY_JOBS,
+        models=models,
+        filters=query.model_dump(exclude={"after"}),
+        paged=query.after,
+    )
 
 
 def _sequel(job: Job, card: Card | None) -> str | None:
@@ -96,22 +125,43 @@ def job_page(job_id: str) -> Response:
         deliveries = outbox.latest_of(tx, job_id, DELIVERIES)
         card = None
         with suppress(InvalidRequest):  # its model may have been removed
-            card = registry.get(tx, record["model"]).card
+            card = registry.get(tx, record.model).card
     job = shown(record)
+    return page(
+        "job.html",
+        job=job,
+        parameters=_parameters(job),
+        stages=_stage_seconds(job),
+        deliveries=deliveries,
+        sequel=_sequel(job, card),
+    )
+
+
+def _parameters(job: Job) -> dict[str, Any]:
+    """The request's fields that are worth a row in the page's table."""
     parameters = {
-        name: ", ".join("{name} ({scale:g})".format(**lora) for lora in value) if name == "loras" else value
+        name: value
         for name, value in flat(job.request).items()
         if name not in ("prompt", "scenes", "webhook.events") and (name, value) not in UNREMARKABLE.items()
     }
+    if "loras" in parameters:
+        parameters["loras"] = ", ".join(f"{lora['name']} ({lora['scale']:g})" for lora in parameters["loras"])
+    return parameters
+
+
+def _stage_seconds(job: Job) -> list[tuple[str, float]]:
+    """The stages that took any time, in the order that they happen."""
     spent = job.metrics.stage_seconds if job.metrics else {}
-    stages = [(stage, spent[stage]) for stage in dict.fromkeys([*STAGES, *spent]) if spent.get(stage, 0) >= 0.01]
-    sequel = _sequel(job, card)
-    return page("job.html", job=job, parameters=parameters, stages=stages, deliveries=deliveries, sequel=sequel)
+    in_order = dict.fromkeys([*STAGES, *spent])
+    return [(stage, spent[stage]) for stage in in_order if spent.get(stage, 0) >= 0.01]
 
 
 @routes.get("/jobs/<job_id>/download/<int:index>")
 def download(job_id: str, index: int) -> Response:
-    """A signed link would open in the browser, since `download` counts only on a page's own origin."""
+    """Send an output as an attachment.
+
+    A signed link would open in the browser, since `download` counts only on a page's own origin.
+    """
     output = output_of(job_of(ById(id=job_id).id), index)
     (inline,) = parse_qs(urlsplit(output.url).query)["response-content-disposition"]
     response = published(job_id, "output", index, output.content_type)

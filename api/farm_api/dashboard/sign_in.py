@@ -8,7 +8,7 @@ from farm_api import auth, cookie
 from farm_api.context import farm
 from farm_api.dashboard.layout import page
 
-routes = Blueprint("door", __name__)
+routes = Blueprint("sign_in", __name__)
 LINK_HEADER = "X-Sign-In-Link"
 
 
@@ -21,15 +21,16 @@ def form() -> Response:
 def sign_in() -> Response:
     """The key or the link's token comes in a header, which no page of another origin can send."""
     link = request.headers.get(LINK_HEADER)
-    who = None if link else auth.by_key()
+    caller = None if link else auth.by_key()
     with farm().db.begin() as tx:
-        who = sessions.spend(tx, "link", link) if link else who
-        if who is None and cookie.holder(tx):  # the link was opened again, in the browser that it signed in
+        if link:
+            caller = sessions.spend(tx, "link", link)
+        if caller is None and cookie.holder(tx):  # the link was opened again, in the browser that it signed in
             return Response(status=204)
-        if who is None:
+        if caller is None:
             raise Unauthorized("This link has been used, or has expired. Sign in with your key.")
         sessions.spend(tx, "cookie", cookie.token())
-        token = sessions.issue(tx, "cookie", who.key_id)
+        token = sessions.issue(tx, "cookie", caller.key_id)
     return cookie.give(Response(status=204), token)
 
 

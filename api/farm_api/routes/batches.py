@@ -15,7 +15,7 @@ from farm.spec.errors import Conflict
 from farm.spec.job import Batch, BatchSummary, Job, Status
 from farm.spec.request import JobRequest
 from farm.spec.values import new_id
-from farm_api import accept
+from farm_api import accept, slots
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
 from farm_api.ending import announce_cancel
@@ -57,6 +57,7 @@ def submit_batch(body: NewBatch, header: Once) -> Response:
     if body.webhook:
         farm().intake.screen_url("webhook.url", str(body.webhook.url))
     url = body.finished_url
+    slots.take(slots.LARGE_REPLIES)  # now, so that a refusal leaves no batch made
     batch_id = accept.submit(body.requests(), header.idempotency_key, new_id("batch"), url)["batch_id"]
     with farm().db.read() as tx:
         if batches.webhook_of(tx, batch_id) != url:  # the key's digest is of the jobs alone
@@ -82,6 +83,7 @@ def get_batch_summary(path: ById) -> Response:
 @routes.post("/batches/<id>/retry", responses={202: Batch})
 def retry_batch(path: ById, header: Once) -> Response:
     """Make a new batch from the failed and canceled jobs of one"""
+    slots.take(slots.LARGE_REPLIES)  # now, so that a refusal leaves no batch made
     new_batch_id = new_id("batch")
 
     def make(tx: Tx) -> list[Row]:

@@ -8,7 +8,7 @@ from itertools import chain
 from flask import Response, stream_with_context
 from pydantic_core import to_json
 
-from farm.server.db import Row
+from farm.server.jobs.records import JobRecord
 from farm.spec.errors import FarmError
 from farm_api import slots
 from farm_api.auth import keyed
@@ -21,29 +21,29 @@ PROGRESS_FIELDS = ("progress", "loading", "queue_position", "waiting")
 HEARTBEAT = b": alive\n\n"
 
 
-def _event_names(before: Row | None, now: Row) -> list[str]:
+def _event_names(before: JobRecord | None, now: JobRecord) -> list[str]:
     """What happened between two reads of a job, in order."""
-    new_segments = now["segments"] - before["segments"] if before else 0
+    new_segments = now.segments - before.segments if before else 0
     segment_events = ["job.segment"] * new_segments
-    if before is None or now["status"] != before["status"]:
-        if now["status"] == "running":
+    if before is None or now.status != before.status:
+        if now.status == "running":
             return ["job.started", *segment_events]
-        return [*segment_events, f"job.{now['status']}"]
+        return [*segment_events, f"job.{now.status}"]
     if segment_events:
         return segment_events
-    if any(now[field] != before[field] for field in PROGRESS_FIELDS):
+    if any(getattr(now, field) != getattr(before, field) for field in PROGRESS_FIELDS):
         return ["job.progress"]
     return []
 
 
-def _events(names: list[str], record: Row) -> Iterator[bytes]:
+def _events(names: list[str], record: JobRecord) -> Iterator[bytes]:
     data = to_json(presenter().job(with_request(record)))
     for name in names:
         yield b"event: %s\ndata: %s\n\n" % (name.encode(), data)
     slots.current().release(slots.LARGE_REPLIES)
 
 
-def _stream(updates: Iterator[Row]) -> Iterator[bytes]:
+def _stream(updates: Iterator[JobRecord]) -> Iterator[bytes]:
     before = None
     with suppress(FarmError):  # the stream ends, and the client's next request gets the reason
         for record in updates:

@@ -2,6 +2,7 @@
 
 from flask import Response
 from flask_openapi import APIBlueprint
+from sqlalchemy import select
 
 from farm_api.context import farm, reply
 from farm_api.errors import ErrorBody
@@ -19,5 +20,5 @@ def alive() -> Response:
 def ready() -> Response:
     """Jobs can be accepted, which takes only Postgres"""
     with farm().db.read() as tx:
-        tx.run("SELECT 1")
+        tx.run(select(1))
     return reply({"status": "ok"})

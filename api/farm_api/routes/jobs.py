@@ -11,7 +11,7 @@ from farm_api import accept, ending
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply, root
 from farm_api.job_reads import JobListing, job_of, output_of, reserve_wait
-from farm_api.params import ById, JobFilter, Once, Patience, Submission, WhichOutput
+from farm_api.params import ById, JobFilter, Once, PreferWait, Submission, WhichOutput
 from farm_api.replies import json_listing, streamed
 
 routes = keyed("jobs")
@@ -36,7 +36,7 @@ def list_jobs(query: JobFilter) -> Response:
 
 
 @routes.get("/jobs/<id>", responses={200: Job})
-def get_job(path: ById, header: Patience) -> Response:
+def get_job(path: ById, header: PreferWait) -> Response:
     """Read a job"""
     return reply(job_of(path.id, header.seconds))
 

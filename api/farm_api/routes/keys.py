@@ -3,14 +3,18 @@
 from flask import Response
 
 from farm.server.accounts import accounts, keys
-from farm.server.accounts.callers import outlast_memory
+from farm.server.accounts.callers import wait_out_caches
+from farm.server.db import Tx
 from farm.spec.admin import AccountLimits, IssuedKey, Key, NewKey, Rotation
 from farm.spec.values import Value
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
+from farm_api.paging import in_pages
 from farm_api.params import ById, ByName
+from farm_api.replies import json_listing, streamed
 
-routes, admin_routes = keyed("keys"), keyed("keys", admin=True)
+routes = keyed("keys")
+admin_routes = keyed("keys", admin=True)
 
 
 class Keys(Value):
@@ -21,14 +25,17 @@ class Keys(Value):
 def create_key(body: NewKey) -> Response:
     """Make a key for an account, new or not. It is shown this once (admin)"""
     with farm().db.begin() as tx:
-        return reply(keys.issue(tx, body.name, body.admin), 201)
+        return reply(keys.issue(tx, body.name, admin=body.admin), 201)
 
 
 @routes.get("/keys", responses={200: Keys})
 def list_keys() -> Response:
     """List your account's keys; for an admin, everyone's"""
-    with farm().db.read() as tx:
-        return reply(Keys(data=keys.visible_to(tx, caller())))
+
+    def read_page(tx: Tx, last: Key | None, limit: int) -> list[Key]:
+        return keys.visible_to(tx, caller(), last, limit)
+
+    return streamed(json_listing("data", in_pages(read_page)))
 
 
 @routes.post("/keys/<id>/rotate", responses={201: IssuedKey})
@@ -36,7 +43,7 @@ def rotate_key(path: ById, body: Rotation) -> Response:
     """Replace a key. Jobs belong to the account, so none is lost"""
     with farm().db.begin() as tx:
         issued = keys.rotate(tx, caller(), path.id, body.grace_seconds)
-    outlast_memory()
+    wait_out_caches()
     return reply(issued, 201)
 
 
@@ -45,7 +52,7 @@ def revoke_key(path: ById) -> Response:
     """Revoke a key at once"""
     with farm().db.begin() as tx:
         revoked = keys.revoke(tx, caller(), path.id)
-    outlast_memory()
+    wait_out_caches()
     return reply(revoked)
 
 
@@ -54,5 +61,5 @@ def set_limits(path: ByName, body: AccountLimits) -> Response:
     """Change an account's limits (admin)"""
     with farm().db.begin() as tx:
         limits = accounts.set_limits(tx, path.name, body)
-    outlast_memory()
+    wait_out_caches()
     return reply(limits)

@@ -38,16 +38,27 @@ class Scrape:
     tx: Tx
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._model_gauges()
+        yield self._worker_gauge()
+        yield from self._usage_counters()
+
+    def _model_gauges(self) -> Iterator[Metric]:
         demands = autoscaling.queue(self.tx, farm().settings.target_backlog_seconds).models
         for field, (name, meaning) in GAUGES.items():
             gauge = GaugeMetricFamily(name, meaning, labels=["model"])
             for demand in demands:
                 gauge.add_metric([demand.model], getattr(demand, field))
             yield gauge
-        states, counts = GaugeMetricFamily("farm_workers", "Live workers.", labels=["state"]), workers.states(self.tx)
-        for state in get_args(WorkerState)[:-1]:
-            states.add_metric([state], counts.get(state, 0))
-        yield states
+
+    def _worker_gauge(self) -> Metric:
+        gauge = GaugeMetricFamily("farm_workers", "Live workers.", labels=["state"])
+        counts = workers.states(self.tx)
+        for state in get_args(WorkerState):
+            if state != "stopped":
+                gauge.add_metric([state], counts.get(state, 0))
+        return gauge
+
+    def _usage_counters(self) -> Iterator[Metric]:
         totals = usage.totals(self.tx)
         for field, (name, meaning) in COUNTERS.items():
             counter = CounterMetricFamily(name, meaning, labels=["account", "model"])

@@ -12,13 +12,14 @@ from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
 from farm_api.params import ByName
 
-USUAL_DAYS = 30
+DEFAULT_DAYS = 30
 
-routes, admin_routes = keyed("queue"), keyed("queue", admin=True)
+routes = keyed("queue")
+admin_routes = keyed("queue", admin=True)
 
 
 class Period(Input):
-    since: date | None = Field(None, description=f"By default, {USUAL_DAYS} days ago.")
+    since: date | None = Field(None, description=f"By default, {DEFAULT_DAYS} days ago.")
     until: date = Field(date.max, description="The last day to include.")
 
 
@@ -26,9 +27,9 @@ class UsageList(Value):
     data: list[Usage]
 
 
-def _pause(model: str, paused: bool) -> Response:
+def _set_paused(model: str, *, paused: bool) -> Response:
     with farm().db.begin() as tx:
-        autoscaling.pause(tx, model, paused)
+        autoscaling.pause(tx, model, paused=paused)
         demands = autoscaling.queue(tx, farm().settings.target_backlog_seconds).models
     farm().bus.look_for_work()
     return reply(next(demand for demand in demands if demand.model == model))
@@ -44,18 +45,19 @@ def get_queue() -> Response:
 @routes.get("/usage", responses={200: UsageList})
 def get_usage(query: Period) -> Response:
     """Your account's GPU-seconds by day and model; for an admin, everyone's"""
-    since = query.since or datetime.now(UTC).date() - timedelta(days=USUAL_DAYS)
+    since = query.since or datetime.now(UTC).date() - timedelta(days=DEFAULT_DAYS)
+    account_id = None if caller().admin else caller().account_id
     with farm().db.read() as tx:
-        return reply(UsageList(data=usage.of(tx, None if caller().admin else caller().account_id, since, query.until)))
+        return reply(UsageList(data=usage.of(tx, account_id, since, query.until)))
 
 
 @admin_routes.post("/models/<name>/pause", responses={200: ModelDemand})
 def pause_model(path: ByName) -> Response:
     """Start no more of a model's jobs. They are still accepted (admin)"""
-    return _pause(path.name, True)
+    return _set_paused(path.name, paused=True)
 
 
 @admin_routes.post("/models/<name>/resume", responses={200: ModelDemand})
 def resume_model(path: ByName) -> Response:
     """Undo a pause (admin)"""
-    return _pause(path.name, False)
+    return _set_paused(path.name, paused=False)

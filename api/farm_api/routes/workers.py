@@ -11,7 +11,7 @@ from farm.spec.values import Value
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
 from farm_api.job_reads import reserve_wait
-from farm_api.params import ById, Patience
+from farm_api.params import ById, PreferWait
 
 POLL_SECONDS = 0.1
 
@@ -37,7 +37,7 @@ def _command(command_id: str, wait: float) -> Command:
         time.sleep(POLL_SECONDS)
 
 
-def _give(path: ById, header: Patience, action: Action, model: str | None = None) -> Response:
+def _give(path: ById, header: PreferWait, action: Action, model: str | None = None) -> Response:
     reserve_wait(header.seconds)
     with farm().db.begin() as tx:
         command_id = commands.give(tx, caller().account_id, path.id, action, model)
@@ -60,43 +60,43 @@ def get_worker(path: ById) -> Response:
 
 
 @routes.post("/workers/<id>/drain", responses={202: Command})
-def drain_worker(path: ById, header: Patience) -> Response:
+def drain_worker(path: ById, header: PreferWait) -> Response:
     """Have a worker finish its jobs and take no more (admin)"""
     return _give(path, header, "drain")
 
 
 @routes.post("/workers/<id>/sleep", responses={202: Command})
-def sleep_worker(path: ById, header: Patience) -> Response:
+def sleep_worker(path: ById, header: PreferWait) -> Response:
     """Have a worker hand its jobs back and free its GPU (admin)"""
     return _give(path, header, "sleep")
 
 
 @routes.post("/workers/<id>/wake", responses={202: Command})
-def wake_worker(path: ById, header: Patience) -> Response:
+def wake_worker(path: ById, header: PreferWait) -> Response:
     """Put a drained or sleeping worker back to work (admin)"""
     return _give(path, header, "wake")
 
 
 @routes.post("/workers/<id>/preload", responses={202: Command})
-def preload_model(path: ById, header: Patience, body: WhichModel) -> Response:
+def preload_model(path: ById, header: PreferWait, body: WhichModel) -> Response:
     """Have a worker load a model, once its present jobs are done (admin)"""
     return _give(path, header, "preload", body.model)
 
 
 @routes.post("/workers/<id>/unload", responses={202: Command})
-def unload_model(path: ById, header: Patience, body: WhichModel) -> Response:
+def unload_model(path: ById, header: PreferWait, body: WhichModel) -> Response:
     """Have a worker drop a model, until a job needs it again (admin)"""
     return _give(path, header, "unload", body.model)
 
 
 @routes.post("/workers/<id>/profile/start", responses={202: Command})
-def start_profile(path: ById, header: Patience) -> Response:
+def start_profile(path: ById, header: PreferWait) -> Response:
     """Start the torch profiler (admin)"""
     return _give(path, header, "start_profile")
 
 
 @routes.post("/workers/<id>/profile/stop", responses={202: Command})
-def stop_profile(path: ById, header: Patience) -> Response:
+def stop_profile(path: ById, header: PreferWait) -> Response:
     """Stop the torch profiler and store its trace (admin)"""
     return _give(path, header, "stop_profile")
 
@@ -110,6 +110,6 @@ def list_commands(path: ById) -> Response:
 
 
 @routes.get("/commands/<id>", responses={200: Command})
-def get_command(path: ById, header: Patience) -> Response:
+def get_command(path: ById, header: PreferWait) -> Response:
     """Read a command (admin)"""
     return reply(_command(path.id, header.seconds))

@@ -2,10 +2,27 @@
 
 import base64
 import secrets
+from dataclasses import dataclass
+from datetime import timedelta
+
+from sqlalchemy import bindparam, case, func, select, update
+from sqlalchemy.dialects.postgresql import insert
 
 from farm.server.db import Tx
+from farm.server.db.schema import accounts
 from farm.spec.admin import AccountLimits
 from farm.spec.errors import NotFound
+
+WEBHOOK_SECRETS = select(
+    accounts.c.webhook_secret.label("current"),
+    case((accounts.c.old_webhook_secret_until > func.now(), accounts.c.old_webhook_secret)).label("previous"),
+).where(accounts.c.id == bindparam("account_id"))
+
+
+@dataclass(frozen=True, repr=False)
+class WebhookSecrets:
+    current: str
+    previous: str | None
 
 
 def _new_webhook_secret() -> str:
@@ -13,49 +30,40 @@ def _new_webhook_secret() -> str:
 
 
 def ensure(tx: Tx, name: str) -> int:
-    row = tx.one(
-        """INSERT INTO accounts (name, link_secret, webhook_secret) VALUES (%(name)s, %(link)s, %(webhook)s)
-           ON CONFLICT (name) DO UPDATE SET name = excluded.name RETURNING id""",
-        name=name,
-        link=secrets.token_hex(32),
-        webhook=_new_webhook_secret(),
-    )
-    return int(row["id"])
+    """The id of the account with this name, which is made if it is new."""
+    new = insert(accounts).values(name=name, link_secret=secrets.token_hex(32), webhook_secret=_new_webhook_secret())
+    # DO NOTHING would return no row for an account that exists.
+    either = new.on_conflict_do_update(index_elements=["name"], set_={"name": name})
+    return tx.one(int, either.returning(accounts.c.id))
 
 
 def set_limits(tx: Tx, name: str, limits: AccountLimits) -> AccountLimits:
-    row = tx.first(
-        """UPDATE accounts SET max_priority = coalesce(%(max_priority)s, max_priority),
-                               max_queued = coalesce(%(max_queued)s, max_queued),
-                               max_running = coalesce(%(max_running)s, max_running),
-                               requests_per_second = coalesce(%(requests_per_second)s, requests_per_second)
-           WHERE name = %(name)s RETURNING max_priority, max_queued, max_running, requests_per_second""",
-        name=name,
-        **limits.model_dump(),
+    """Change the limits that are given, and return all of them."""
+    columns = [accounts.c[field] for field in AccountLimits.model_fields]
+    values = {column: func.coalesce(getattr(limits, column.name), column) for column in columns}
+    changed = tx.first(
+        AccountLimits, update(accounts).where(accounts.c.name == name).values(values).returning(*columns)
     )
-    if row is None:
+    if changed is None:
         raise NotFound("There is no such account. `farm keys create NAME` makes one.")
-    return AccountLimits(**row)
+    return changed
 
 
 def webhook_secrets(tx: Tx, account_id: int) -> list[str]:
     """The current secret, then the one before it while that is still honoured."""
-    row = tx.one(
-        """SELECT webhook_secret, CASE WHEN old_webhook_secret_until > now() THEN old_webhook_secret END AS old
-           FROM accounts WHERE id = %(id)s""",
-        id=account_id,
-    )
-    return [secret for secret in row.values() if secret]
+    found = tx.one(WebhookSecrets, WEBHOOK_SECRETS, account_id=account_id)
+    return [found.current, found.previous] if found.previous else [found.current]
 
 
 def rotate_webhook_secret(tx: Tx, account_id: int, grace_seconds: float) -> str:
     secret = _new_webhook_secret()
     tx.run(
-        """UPDATE accounts SET webhook_secret = %(secret)s, old_webhook_secret = webhook_secret,
-                               old_webhook_secret_until = now() + make_interval(secs => %(grace)s)
-           WHERE id = %(id)s""",
-        id=account_id,
-        secret=secret,
-        grace=grace_seconds,
+        update(accounts)
+        .where(accounts.c.id == account_id)
+        .values(
+            webhook_secret=secret,
+            old_webhook_secret=accounts.c.webhook_secret,
+            old_webhook_secret_until=func.now() + timedelta(seconds=grace_seconds),
+        )
     )
     return secret

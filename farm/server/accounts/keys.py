@@ -3,21 +3,46 @@
 import hashlib
 import secrets
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from sqlalchemy import ColumnElement, bindparam, exists, func, insert, or_, select, tuple_, update
 
 from farm.server.accounts import accounts
-from farm.server.db import Tx
+from farm.server.db import Tx, schema
+from farm.server.db.schema import keys
 from farm.spec.admin import AccountLimits, IssuedKey, Key
 from farm.spec.errors import Conflict, NotFound
 from farm.spec.limits import PRIORITY
 from farm.spec.values import new_id
 
-KEYS = """SELECT k.id, a.name, k.admin, k.hint, k.created_at, k.revoked_at
-          FROM keys k JOIN accounts a ON a.id = k.account_id"""
-LIVE = "(k.revoked_at IS NULL OR k.revoked_at > now())"
+HINT_CHARACTERS = 4
+LIVE = or_(keys.c.revoked_at.is_(None), keys.c.revoked_at > func.now())
+
+KEYS = select(
+    keys.c.id, schema.accounts.c.name, keys.c.admin, keys.c.hint, keys.c.created_at, keys.c.revoked_at
+).join_from(keys, schema.accounts)
+
+CALLERS = (
+    select(
+        keys.c.id.label("key_id"),
+        keys.c.account_id,
+        keys.c.admin,
+        schema.accounts.c.max_priority,
+        schema.accounts.c.max_queued,
+        schema.accounts.c.requests_per_second,
+        schema.accounts.c.link_secret,
+    )
+    .join_from(keys, schema.accounts)
+    .where(LIVE)
+)
+CALLER_BY_DIGEST = CALLERS.where(keys.c.sha256 == bindparam("digest"))
+CALLER_BY_KEY_ID = CALLERS.where(keys.c.id == bindparam("key_id"))
 
 
 @dataclass(frozen=True)
 class Caller:
+    """A live key, with its account's limits."""
+
     key_id: str
     account_id: int
     admin: bool
@@ -36,69 +61,68 @@ def digest(secret: str) -> str:
 
 
 def authenticate(tx: Tx, secret: str) -> Caller | None:
-    return _caller(tx, "sha256", digest(secret))
+    return tx.first(Caller, CALLER_BY_DIGEST, digest=digest(secret))
 
 
 def caller_of(tx: Tx, key_id: str) -> Caller | None:
-    return _caller(tx, "id", key_id)
-
-
-def _caller(tx: Tx, column: str, value: str) -> Caller | None:
-    row = tx.first(
-        f"""SELECT k.id AS key_id, k.account_id, k.admin, a.max_priority, a.max_queued, a.requests_per_second,
-                   a.link_secret
-            FROM keys k JOIN accounts a ON a.id = k.account_id WHERE k.{column} = %(value)s AND {LIVE}""",
-        value=value,
-    )
-    return Caller(**row) if row else None
+    return tx.first(Caller, CALLER_BY_KEY_ID, key_id=key_id)
 
 
 def issue(tx: Tx, account: str, admin: bool, secret: str | None = None) -> IssuedKey:
-    key_id, secret = new_id("key"), secret or new_secret()
-    tx.run(
-        """INSERT INTO keys (id, account_id, sha256, hint, admin)
-           VALUES (%(id)s, %(account)s, %(digest)s, %(hint)s, %(admin)s)""",
-        id=key_id,
-        account=accounts.ensure(tx, account),
-        digest=digest(secret),
-        hint=secret[-4:],
-        admin=admin,
-    )
-    return IssuedKey(**tx.one(f"{KEYS} WHERE k.id = %(id)s", id=key_id), key=secret)
+    """Make a key for the account of this name, which may be new."""
+    key_id = new_id("key")
+    secret = secret or new_secret()
+    account_id = accounts.ensure(tx, account)
+    hint = secret[-HINT_CHARACTERS:]
+    tx.run(insert(keys).values(id=key_id, account_id=account_id, sha256=digest(secret), hint=hint, admin=admin))
+    return IssuedKey(**dict(_get(tx, key_id)), key=secret)
 
 
 def ensure_admin(tx: Tx, secret: str | None) -> str | None:
     """Register the given admin key. With none given, make one if the farm has none, and return it."""
-    if secret is None and tx.first(f"SELECT 1 AS found FROM keys k WHERE admin AND {LIVE}"):
+    if secret is None and _any_key(tx, keys.c.admin, LIVE):
         return None
-    if secret and tx.first("SELECT 1 AS found FROM keys WHERE sha256 = %(digest)s", digest=digest(secret)):
+    if secret and _any_key(tx, keys.c.sha256 == digest(secret)):
         return None
-    issued = issue(tx, "admin", True, secret)
+    issued = issue(tx, "admin", admin=True, secret=secret)
     accounts.set_limits(tx, "admin", AccountLimits(max_priority=PRIORITY))
     return None if secret else issued.key
 
 
-def visible_to(tx: Tx, caller: Caller) -> list[Key]:
-    rows = tx.all(f"{KEYS} WHERE %(admin)s OR a.id = %(account_id)s ORDER BY k.created_at", **vars(caller))
-    return [Key(**row) for row in rows]
+def visible_to(tx: Tx, caller: Caller, after: Key | None, limit: int) -> list[Key]:
+    """A page of the account's keys, oldest first; for an admin, of everyone's."""
+    order = (keys.c.created_at, keys.c.id)
+    statement = KEYS.order_by(*order).limit(limit)
+    if not caller.admin:
+        statement = statement.where(keys.c.account_id == caller.account_id)
+    if after:
+        statement = statement.where(tuple_(*order) > (after.created_at, after.id))
+    return tx.all(Key, statement)
 
 
 def revoke(tx: Tx, caller: Caller, key_id: str, grace_seconds: float = 0) -> Key:
-    """An admin may revoke any key; anyone else, the ordinary keys of their own account."""
-    if not tx.run(
-        """UPDATE keys SET revoked_at = least(revoked_at, now() + make_interval(secs => %(grace)s))
-           WHERE id = %(id)s AND (%(admin)s OR (account_id = %(account_id)s AND NOT admin))""",
-        id=key_id,
-        grace=grace_seconds,
-        **vars(caller),
-    ):
+    """End a key. An admin may end any; anyone else, the ordinary keys of their own account."""
+    revoked_at = func.least(keys.c.revoked_at, func.now() + timedelta(seconds=grace_seconds))
+    statement = update(keys).where(keys.c.id == key_id).values(revoked_at=revoked_at)
+    if not caller.admin:
+        statement = statement.where(keys.c.account_id == caller.account_id, ~keys.c.admin)
+    if not tx.run(statement):
         raise NotFound("There is no such key.")
-    return Key(**tx.one(f"{KEYS} WHERE k.id = %(id)s", id=key_id))
+    return _get(tx, key_id)
 
 
 def rotate(tx: Tx, caller: Caller, key_id: str, grace_seconds: float) -> IssuedKey:
+    """Replace a key with a new one."""
     # A key on its way out may have leaked, and must not be able to mint its own successor.
-    if tx.one("SELECT revoked_at FROM keys WHERE id = %(key_id)s FOR UPDATE", **vars(caller))["revoked_at"]:
+    if tx.first(datetime, select(keys.c.revoked_at).where(keys.c.id == caller.key_id).with_for_update()):
         raise Conflict("The key that you are using has been rotated already. Use its replacement.")
     old = revoke(tx, caller, key_id, grace_seconds)
-    return issue(tx, old.name, old.admin)
+    return issue(tx, old.name, admin=old.admin)
+
+
+def _get(tx: Tx, key_id: str) -> Key:
+    return tx.one(Key, KEYS.where(keys.c.id == key_id))
+
+
+def _any_key(tx: Tx, *conditions: ColumnElement[bool]) -> bool:
+    return tx.one(bool, select(exists().where(*conditions)))

@@ -5,21 +5,28 @@ import re
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
-from farm.server.db import Row
+from farm.server.jobs.records import JobRecord, PublishedFile
 from farm.server.storage.bucket import Bucket
 from farm.spec.job import FILE_TYPES, Job, Output
 
+UNSAFE_IN_FILE_NAME = re.compile(r"[/\\\x00-\x1f]")
+
 
 def stream_token(link_secret: str, job_id: str, expires: int) -> str:
-    return f"{expires}.{hmac.new(link_secret.encode(), f'{job_id}.{expires}'.encode(), 'sha256').hexdigest()}"
+    signature = hmac.new(link_secret.encode(), f"{job_id}.{expires}".encode(), "sha256")
+    return f"{expires}.{signature.hexdigest()}"
 
 
 def token_is_valid(link_secret: str, job_id: str, token: str) -> bool:
     parts = re.fullmatch(r"([0-9]{1,12})\.[0-9a-f]{64}", token)
-    if parts is None or int(parts[1]) < time.time():
+    if parts is None:
         return False
-    return hmac.compare_digest(token, stream_token(link_secret, job_id, int(parts[1])))
+    expires = int(parts[1])
+    if expires < time.time():
+        return False
+    return hmac.compare_digest(token, stream_token(link_secret, job_id, expires))
 
 
 @dataclass(frozen=True)
@@ -29,33 +36,51 @@ class Presenter:
     api_url: str
     link_secret: str
 
-    def job(self, record: Row) -> Job:
-        request, job_id = record["request"], record["id"]
-        stream_url = None
-        if record["segments"]:
-            token = stream_token(self.link_secret, job_id, int(time.time()) + self.link_seconds)
-            stream_url = f"{self.api_url.rstrip('/')}/v1/jobs/{job_id}/stream.m3u8?token={token}"
-        preview = next((file["key"] for file in record["published"] if file["role"] == "preview"), None)
+    def job(self, record: JobRecord) -> Job:
+        """The record must have its request: see `records.with_request`."""
+        request = record.request
+        assert request is not None
+        progress = record.progress
+        if record.loading:
+            progress = progress | {"stage": "loading"}
         derived = {
             "request": {name: value for name, value in request.items() if value is not None},
             "metadata": request["metadata"],
-            "progress": record["progress"] | ({"stage": "loading"} if record["loading"] else {}),
-            "outputs": [self._output(record, file) for file in record["published"] if file["role"] == "output"],
-            "stream_url": stream_url,
-            "preview_url": preview and self.bucket.link(preview, self.link_seconds, f"{job_id}-preview.jpg"),
+            "progress": progress,
+            "outputs": [self._output(record, request, file) for file in record.published if file["role"] == "output"],
+            "stream_url": self._stream_url(record),
+            "preview_url": self._preview_url(record),
         }
-        return Job(**record | derived)
+        return Job.model_validate(vars(record) | derived)
 
-    def _output(self, record: Row, file: Row) -> Output:
-        request = record["request"]
-        suffix = FILE_TYPES[request["format"]][0]
-        stem = re.sub(r"[/\\\x00-\x1f]", "_", request["name"] or record["id"]).removesuffix(suffix)
-        stem += f"-{file['part']}" if request["n"] > 1 else ""
-        posters = (p["key"] for p in record["published"] if p["role"] == "poster" and p["part"] == file["part"])
-        poster = next(posters, None)
+    def _stream_url(self, record: JobRecord) -> str | None:
+        if not record.segments:
+            return None
+        token = stream_token(self.link_secret, record.id, int(time.time()) + self.link_seconds)
+        return f"{self.api_url.rstrip('/')}/v1/jobs/{record.id}/stream.m3u8?token={token}"
+
+    def _preview_url(self, record: JobRecord) -> str | None:
+        for file in record.published:
+            if file["role"] == "preview":
+                return self._link(file, f"{record.id}-preview.jpg")
+        return None
+
+    def _output(self, record: JobRecord, request: dict[str, Any], output: PublishedFile) -> Output:
+        suffix, _ = FILE_TYPES[request["format"]]
+        stem = UNSAFE_IN_FILE_NAME.sub("_", request["name"] or record.id).removesuffix(suffix)
+        if request["n"] > 1:
+            stem += f"-{output['part']}"
+        poster_url = None
+        for file in record.published:
+            if file["role"] == "poster" and file["part"] == output["part"]:
+                poster_url = self._link(file, f"{stem}.jpg")
+        expires = int(time.time()) + self.bucket.lasting(self.link_seconds)
         return Output(
-            **file["facts"],
-            url_expires_at=datetime.fromtimestamp(int(time.time()) + self.bucket.lasting(self.link_seconds), UTC),
-            url=self.bucket.link(file["key"], self.link_seconds, stem + suffix),
-            poster_url=poster and self.bucket.link(poster, self.link_seconds, f"{stem}.jpg"),
+            **output["facts"],
+            url=self._link(output, stem + suffix),
+            url_expires_at=datetime.fromtimestamp(expires, UTC),
+            poster_url=poster_url,
         )
+
+    def _link(self, file: PublishedFile, filename: str) -> str:
+        return self.bucket.link(file["key"], self.link_seconds, filename)

@@ -1,20 +1,22 @@
-"""Reading jobs. A record is plain JSON that names objects by key; `present` turns it into what users see.
+"""Reading jobs. A record names objects by key; `present` turns it into what users see.
 
 `account_id + 0` keeps the planner from choosing the account's index where another column is narrower.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import select
 
 from farm.server.db import ByIndex, Row, Tx, planned_once
-from farm.server.db.schema import jobs
+from farm.server.db.schema import accounts, jobs
 from farm.server.queue import forecast
 from farm.server.queue.lanes import NEVER, READY
 from farm.server.queue.timings import JOB_SECONDS
 from farm.spec.errors import NotFound
+from farm.spec.job import Status
 
 CHANNEL = "farm_jobs"
 SMALL_REQUEST_BYTES = 4096
@@ -41,6 +43,42 @@ FROM jobs j"""
 BY_ID = f"{MANY} WHERE j.id = ANY({planned_once('ids')})"
 
 
+PublishedFile = dict[str, Any]
+"""The `role`, `part`, `key` and `facts` of an artifact that users see."""
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """All that is shown of a job. Its JSON columns are left as they were read."""
+
+    id: str
+    seq: int
+    account_id: int
+    status: Status
+    model: str
+    batch: str | None
+    retry_of: str | None
+    request: dict[str, Any] | None
+    """None while a large one has not been read."""
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    expires_at: datetime | None
+    error: dict[str, Any] | None
+    progress: dict[str, Any]
+    metrics: dict[str, Any] | None
+    queue_position: int | None
+    waiting: str | None
+    loading: bool
+    """Whether a worker is loading its model."""
+    segments: int
+    published: list[PublishedFile]
+    attempts: list[dict[str, Any]]
+
+
+RECORD_FIELDS = tuple(JobRecord.__annotations__)
+
+
 @dataclass(frozen=True)
 class Selection:
     """Which of an account's jobs to list, and in which order."""
@@ -59,41 +97,46 @@ def notify(tx: Tx, job_id: str) -> None:
     tx.run("SELECT pg_notify(%(channel)s, %(id)s)", channel=CHANNEL, id=job_id)
 
 
-def _read(tx: Tx, statement: str | ByIndex, /, **values: object) -> list[Row]:
+def _read(tx: Tx, statement: str | ByIndex, /, **values: object) -> list[JobRecord]:
     rows = tx.all(dict, statement, **values)
     forecast.annotate(tx, rows)
-    return rows
+    return [JobRecord(*(row[name] for name in RECORD_FIELDS)) for row in rows]
 
 
-def by_id(tx: Tx, job_ids: Iterable[str]) -> dict[str, Row]:
-    """Of any account: pass each through `owned`."""
-    return {row["id"]: row for row in _read(tx, BY_ID, ids=list(job_ids))}
+def _no_such_job() -> NotFound:
+    return NotFound("There is no such job.")
 
 
-def owned(row: Row | None, account_id: int) -> Row:
-    if row is None or row["account_id"] != account_id:
-        raise NotFound("There is no such job.")
-    return row
+def by_id(tx: Tx, job_ids: Iterable[str]) -> dict[str, JobRecord]:
+    """Read jobs of any account. Pass each through `owned`."""
+    return {record.id: record for record in _read(tx, BY_ID, ids=list(job_ids))}
 
 
-def get(tx: Tx, account_id: int, job_id: str) -> Row:
-    return with_request(tx, owned(by_id(tx, [job_id]).get(job_id), account_id))
+def owned(record: JobRecord | None, account_id: int) -> JobRecord:
+    if record is None or record.account_id != account_id:
+        raise _no_such_job()
+    return record
 
 
-def with_request(tx: Tx, record: Row) -> Row:
+def get(tx: Tx, account_id: int, job_id: str) -> JobRecord:
+    return owned(by_id(tx, [job_id]).get(job_id), account_id)
+
+
+def with_request(tx: Tx, record: JobRecord) -> JobRecord:
     """The record with its request, however large."""
-    if record["request"] is not None:
-        return record
-    row = tx.first(dict, select(jobs.c.request).where(jobs.c.id == record["id"]))
+    row = tx.first(dict, select(jobs.c.request).where(jobs.c.id == record.id))
     if row is None:
-        raise NotFound("There is no such job.")
-    return record | row
+        raise _no_such_job()
+    return replace(record, request=row["request"])
 
 
 def lock(tx: Tx, account_id: int, job_id: str) -> Row:
-    """The job's bare row."""
-    statement = "SELECT * FROM jobs WHERE id = %(id)s AND account_id + 0 = %(account)s FOR NO KEY UPDATE"
-    return owned(tx.first(statement, id=job_id, account=account_id), account_id)
+    """Lock a job, and return its bare row."""
+    statement = select(jobs).where(jobs.c.id == job_id, jobs.c.account_id + 0 == account_id)
+    row = tx.first(dict, statement.with_for_update(key_share=True))
+    if row is None:
+        raise _no_such_job()
+    return row
 
 
 def seq_of(tx: Tx, account_id: int, job_id: str | None) -> int | None:
@@ -106,7 +149,7 @@ def seq_of(tx: Tx, account_id: int, job_id: str | None) -> int | None:
     return seq
 
 
-def selected(tx: Tx, selection: Selection, limit: int, after_seq: int | None = None) -> list[Row]:
+def selected(tx: Tx, selection: Selection, limit: int, after_seq: int | None = None) -> list[JobRecord]:
     """A page of records."""
     conditions = ["j.account_id + 0 = %(account_id)s" if selection.batch_id else "j.account_id = %(account_id)s"]
     for column in ("status", "model", "batch_id"):
@@ -121,12 +164,12 @@ def selected(tx: Tx, selection: Selection, limit: int, after_seq: int | None = N
     return _read(tx, ByIndex(statement), **vars(selection), limit=limit, after_seq=after_seq)
 
 
-def page(tx: Tx, account_id: int, limit: int, after: str | None, **filters: Any) -> list[Row]:
+def page(tx: Tx, account_id: int, limit: int, after: str | None, **filters: Any) -> list[JobRecord]:
     """The page that follows the job `after`. `filters` are fields of a Selection."""
     return selected(tx, Selection(account_id, **filters), limit, seq_of(tx, account_id, after))
 
 
-def next_up(tx: Tx, account_id: int, limit: int) -> list[Row]:
+def next_up(tx: Tx, account_id: int, limit: int) -> list[JobRecord]:
     """Its queued jobs that will start first."""
     clauses = f"WHERE j.account_id = %(account)s AND {READY} ORDER BY -j.priority, j.seq LIMIT %(limit)s"
     return _read(tx, ByIndex(f"{MANY} {clauses}"), account=account_id, limit=limit)
@@ -134,8 +177,5 @@ def next_up(tx: Tx, account_id: int, limit: int) -> list[Row]:
 
 def stream_access(tx: Tx, job_id: str) -> Row | None:
     """What is needed to check a stream link, which comes with no key."""
-    return tx.first(
-        """SELECT j.account_id, a.link_secret, j.finished_at IS NOT NULL AS ended
-           FROM jobs j JOIN accounts a ON a.id = j.account_id WHERE j.id = %(id)s""",
-        id=job_id,
-    )
+    columns = (jobs.c.account_id, accounts.c.link_secret, jobs.c.finished_at.is_not(None).label("ended"))
+    return tx.first(dict, select(*columns).join_from(jobs, accounts).where(jobs.c.id == job_id))

@@ -14,12 +14,14 @@ def next_wait(failures: int, age: float, retry_after: str | None) -> float | Non
     if age >= GIVE_UP_SECONDS:
         return None
     backoff: float = min(2 ** (failures - 1), LONGEST_WAIT) * random.uniform(0.8, 1.2)
-    return max(backoff, min(_asked(retry_after or ""), LONGEST_RETRY_AFTER))
+    return max(backoff, min(_retry_after_seconds(retry_after or ""), LONGEST_RETRY_AFTER))
 
 
-def _asked(header: str) -> float:
+def _retry_after_seconds(header: str) -> float:
     """Retry-After is a number of seconds or a date."""
     try:
-        return mktime_tz(date) - time.time() if (date := parsedate_tz(header)) else int(header)
+        if date := parsedate_tz(header):
+            return mktime_tz(date) - time.time()
+        return int(header)
     except (ValueError, OverflowError):
         return 0

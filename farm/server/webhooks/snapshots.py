@@ -4,12 +4,17 @@ A long video has an event for each window. If each held the request and every at
 together would grow with the square of its length.
 """
 
+from pydantic import TypeAdapter
 from sqlalchemy import Text, any_, literal, select
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from farm.server.db import ByIndex, Row, Tx
 from farm.server.db.schema import delivery_parts
 from farm.server.jobs import records
+from farm.server.jobs.records import JobRecord
+
+RECORD = TypeAdapter(JobRecord)
+NEWER_FIELDS = {"account_id": 0, "seq": 0, "waiting": None}
 
 STORE_PARTS = """
 WITH request AS (
@@ -33,19 +38,23 @@ DELETE FROM delivery_parts WHERE (subject, name) IN (
 
 def take(tx: Tx, account_id: int, job_id: str) -> Row:
     """The job's record, less its shared parts. The caller has locked the job's row."""
-    record = records.owned(records.by_id(tx, [job_id]).get(job_id), account_id)
+    record = records.get(tx, account_id, job_id)
     request_name = tx.one(str, STORE_PARTS, id=job_id)
-    open_attempts = [attempt for attempt in record["attempts"] if attempt["finished_at"] is None]
-    ended_numbers = [attempt["number"] for attempt in record["attempts"] if attempt["finished_at"]]
+    open_attempts = [attempt for attempt in record.attempts if attempt["finished_at"] is None]
+    ended_numbers = [attempt["number"] for attempt in record.attempts if attempt["finished_at"]]
     shared = {"request": request_name, "last_attempt": max(ended_numbers, default=0)}
-    return record | {"request": None, "attempts": open_attempts, "shared": shared}
+    return vars(record) | {"request": None, "attempts": open_attempts, "shared": shared}
 
 
-def restore(tx: Tx, snapshot: Row) -> Row:
-    """The whole record. One that an earlier release stored is whole already."""
-    shared = snapshot.get("shared")
-    if shared is None:
-        return snapshot
+def restore(tx: Tx, snapshot: Row) -> JobRecord:
+    """The whole record. A snapshot that an earlier release stored shares no parts, and may lack newer fields."""
+    if "shared" in snapshot:
+        snapshot = _with_shared_parts(tx, snapshot)
+    return RECORD.validate_python(NEWER_FIELDS | snapshot)
+
+
+def _with_shared_parts(tx: Tx, snapshot: Row) -> Row:
+    shared = snapshot["shared"]
     attempt_names = [f"attempt {number}" for number in range(1, shared["last_attempt"] + 1)]
     names = literal([shared["request"], *attempt_names], ARRAY(Text))
     of_job = select(delivery_parts).where(delivery_parts.c.subject == snapshot["id"])

@@ -1,4 +1,4 @@
-"""What the form offers for a model, by its card. With no card yet, it offers what most models take."""
+"""The form's controls for a model, by its card. With no card yet, they are what most models take."""
 
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -6,9 +6,10 @@ from typing import Any, get_args
 from farm.spec import limits
 from farm.spec.card import Card, InputKind, Parameter
 from farm.spec.request import Format
-from farm.spec.resolve import DEFAULT_CRF, FIELDS, KINDS
+from farm.spec.resolve import DEFAULT_CRF, FIELDS, formats_of
 
 USUAL_INPUTS = ("inputs.image", "inputs.mask_image", "inputs.video")
+OPENING_LABELS = {"image": "Start from a picture", "video": "Go on from a video"}
 PICKERS: dict[InputKind, str] = {
     "image": "image/*,.heic",
     "mask": "image/*",
@@ -38,7 +39,7 @@ class Control:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Controls:
     prompt: bool
     scenes: bool
     inputs: list[Control]
@@ -48,11 +49,11 @@ class Offer:
     """The pipeline's other arguments and inputs, of which there may be dozens."""
 
 
-def offer(card: Card | None, max_priority: int) -> Offer:
+def controls_for(card: Card | None, max_priority: int) -> Controls:
     continuation = card and card.motion and card.motion.continuation
     inputs = [_input(name, card) for name in (card.inputs if card else ["image"])]
     shown = [control for control in inputs if control.param in USUAL_INPUTS or control.required]
-    return Offer(
+    return Controls(
         prompt=not card or "prompt" in card.parameters,
         scenes=bool(continuation and continuation.style != "native"),
         inputs=shown,
@@ -62,16 +63,21 @@ def offer(card: Card | None, max_priority: int) -> Offer:
     )
 
 
+def size_text(width: int, height: int) -> str:
+    return f"{width} × {height}"  # noqa: RUF001
+
+
 def _label(name: str) -> str:
     return name.replace("_", " ").capitalize()
 
 
 def _input(name: str, card: Card | None) -> Control:
-    chained = {"image": "Start from a picture", "video": "Go on from a video"}
-    label = chained.get(name) if card and card.motion and card.motion.continuation else None
-    picker = PICKERS[card.input_kinds.get(name, "image") if card else "image"]
+    label = _label(name)
+    if card and card.motion and card.motion.continuation:
+        label = OPENING_LABELS.get(name, label)
+    input_kind = card.input_kinds.get(name, "image") if card else "image"
     required = bool(card and name in card.required_inputs)
-    return Control(f"inputs.{name}", label or _label(name), kind="file", accept=picker, required=required)
+    return Control(f"inputs.{name}", label, kind="file", accept=PICKERS[input_kind], required=required)
 
 
 def _default(card: Card | None, name: str) -> Any:
@@ -80,11 +86,13 @@ def _default(card: Card | None, name: str) -> Any:
 
 def _size(card: Card | None) -> list[Control]:
     if card and card.sizes:
-        sizes = [f"{width} × {height}" for width, height in card.sizes]  # noqa: RUF001
-        usual = (_default(card, "width"), _default(card, "height"))
-        return [Control("size", "Size", sizes[card.sizes.index(usual) if usual in card.sizes else 0], choices=sizes)]
-    sides = ("width", "height") if not card or "width" in card.parameters else ()
-    return [Control(side, _label(side), _default(card, side), hint="Auto") for side in sides]
+        default = (_default(card, "width"), _default(card, "height"))
+        if default not in card.sizes:
+            default = card.sizes[0]
+        return [Control("size", "Size", size_text(*default), choices=[size_text(*size) for size in card.sizes])]
+    if card and "width" not in card.parameters:
+        return []
+    return [Control(side, _label(side), _default(card, side), hint="Auto") for side in ("width", "height")]
 
 
 def _length(card: Card | None) -> list[Control]:
@@ -93,7 +101,9 @@ def _length(card: Card | None) -> list[Control]:
         return [Control("seconds", "Seconds", hint=f"{seconds:.3g}")]
     if card and card.sound:
         return [Control("seconds", "Seconds", card.sound.seconds)]
-    return [] if card else [Control("seconds", "Seconds", hint="If it makes video")]
+    if card:
+        return []
+    return [Control("seconds", "Seconds", hint="If it makes video")]
 
 
 def _argument(name: str, parameter: Parameter) -> Control:
@@ -127,8 +137,11 @@ def _output(card: Card | None, max_priority: int) -> list[Control]:
             Control("fps", "Frames a second", card.motion.fps),
             Control("crf", "Compression (CRF)", DEFAULT_CRF),
         ]
-    formats = [*KINDS[card.kind][1], *["latents"] * card.outputs_latents] if card else get_args(Format)
-    controls.append(Control("format", "Format", card and formats[0], choices=list(formats)))
+    if card:
+        formats = formats_of(card)
+        controls.append(Control("format", "Format", formats[0], choices=formats))
+    else:
+        controls.append(Control("format", "Format", choices=list(get_args(Format))))
     if card and card.abilities.resumes and not card.sound:
         controls.append(Control("previews", "Previews", 0, choices=list(map(str, range(limits.PREVIEWS + 1)))))
     return [

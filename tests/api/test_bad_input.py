@@ -61,7 +61,8 @@ REFUSALS = {
 def test_a_bad_request_is_422_and_names_the_field(api_only, fields):
     reply = api_only.http.post("/v1/jobs", content=f'{{"prompt": "red", {fields}}}')
     param, words = REFUSALS[fields]
-    assert (reply.status_code, reply.json()["error"]["param"]) == (422, param), reply.text
+    assert reply.status_code == 422, reply.text
+    assert reply.json()["error"]["param"] == param
     assert words in reply.json()["error"]["message"]
     assert len(reply.text) < 1000
 
@@ -76,6 +77,7 @@ def test_a_bad_address_is_422(api_only, path):
     assert api_only.http.get(path).status_code == 422
 
 
+@pytest.mark.slow
 def test_no_field_turns_an_awkward_value_into_a_500(api_only):
     awkward = [
         "\0",
@@ -117,15 +119,18 @@ def test_a_body_or_a_batch_past_the_limit_is_refused(api_only):
     for content in (body, iter([body])):
         assert api_only.http.post("/v1/jobs", content=content).json()["error"]["code"] == "too_large"
     reply = api_only.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}] * (limits.BATCH_JOBS + 1)})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (422, "jobs")
+    assert reply.status_code == 422
+    assert reply.json()["error"]["param"] == "jobs"
 
 
 def test_the_reference_is_served_without_a_cdn(api_only):
     page = api_only.http.get("/docs", follow_redirects=True)
-    assert ("swagger-ui" in page.text, "https://" in page.text) == (True, False)
+    assert "swagger-ui" in page.text
+    assert "https://" not in page.text
     assert "/v1/jobs/{id}/cancel" in api_only.http.get("/openapi.json").json()["paths"]
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(servers, tmp_path):
     """No worker or keeper runs here, so the URLs that it makes up are never contacted."""
     with Site(servers) as site:

@@ -85,17 +85,23 @@ def test_what_would_be_ignored_or_is_too_much_is_refused(model, inputs, fields, 
 
 def test_defaults_never_get_a_request_refused():
     assert resolved("editor").negative_prompt == "ugly"
-    assert (resolved("limited").num_inference_steps, resolved("limited").num_frames) == (20, 9)
-    assert (resolved("audio").seconds, resolved("audio").format, resolved("audio").width) == (5, "wav", None)
+    assert resolved("limited").num_inference_steps == 20
+    assert resolved("limited").num_frames == 9
+    assert resolved("audio").seconds == 5
+    assert resolved("audio").format == "wav"
+    assert resolved("audio").width is None
     embedded = resolved("plain", "prompt_embeds negative_prompt_embeds", prompt="")
-    assert (embedded.prompt, embedded.negative_prompt) == (None, None)
+    assert embedded.prompt is None
+    assert embedded.negative_prompt is None
 
 
 def test_a_video_opens_a_chain_only_where_the_model_continues():
     extended = make_plan(resolved("chain", "video last_image", num_frames=24), CARDS["chain"])
-    assert (extended.opening, [window.overlap for window in extended.windows]) == ("video", [5, 5])
+    assert extended.opening == "video"
+    assert [window.overlap for window in extended.windows] == [5, 5]
     restyled = make_plan(resolved("restyler", "video image"), CARDS["restyler"])
-    assert (restyled.opening, [window.overlap for window in restyled.windows]) == (None, [0])
+    assert restyled.opening is None
+    assert [window.overlap for window in restyled.windows] == [0]
 
 
 def test_the_default_length_fits_the_one_window_that_an_input_allows():

@@ -1,22 +1,19 @@
 """How the dialect's fields become a job, with no worker."""
 
+import base64
 import json
+import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from openai._qs import Querystring
-from werkzeug.datastructures import MultiDict
 
 from farm.server.jobs import transitions
-from farm.spec.errors import InvalidRequest
-from farm.spec.job import Failure
-from farm_api.forms import nested
+from farm.spec.job import Failure, Metrics
 from tests.support.fake_worker import FakeWorker
 from tests.support.harness import until
+from tests.support.samples import SampleWorker
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")
 
@@ -53,7 +50,8 @@ def test_json_a_form_and_the_openai_package_make_the_same_job(api_only, client):
 
 
 def test_a_form_that_was_cut_short_makes_no_job(api_only):
-    body, kind = "prompt=red&seconds=12", "Content-Type: application/x-www-form-urlencoded"
+    body = "prompt=red&seconds=12"
+    kind = "Content-Type: application/x-www-form-urlencoded"
     head = ["POST /v1/videos HTTP/1.1", "Host: farm", f"Authorization: Bearer {api_only.key}", kind]
     with socket.create_connection(("127.0.0.1", api_only.settings.port)) as connection:
         connection.sendall("\r\n".join([*head, f"Content-Length: {len(body)}", "", body[:-1]]).encode())
@@ -72,7 +70,8 @@ def test_a_reference_starts_or_extends_the_video(api_only, client):
     }
     upload = {"data": {"prompt": "red"}, "files": {"input_reference": ("a.mp4", b"clip", "video/mp4")}}
     once, again = (api_only.http.post("/v1/videos", **upload, headers={"Idempotency-Key": "k"}) for _ in range(2))
-    assert (list(request_of(api_only, once)["inputs"]), once.json()["id"]) == (["video"], again.json()["id"])
+    assert list(request_of(api_only, once)["inputs"]) == ["video"]
+    assert once.json()["id"] == again.json()["id"]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +101,9 @@ def test_a_reference_starts_or_extends_the_video(api_only, client):
 )
 def test_what_cannot_be_honoured_is_refused(api_only, route, fields, param, words):
     reply = api_only.http.post(f"/v1/{route}", json={"prompt": "red"} | fields)
-    assert (reply.status_code, reply.json()["error"]["param"], words in reply.text) == (422, param, True), reply.text
+    assert reply.status_code == 422, reply.text
+    assert reply.json()["error"]["param"] == param
+    assert words in reply.text
     assert api_only.sql("SELECT id FROM jobs") == []
 
 
@@ -114,17 +115,22 @@ def test_a_stray_or_refused_upload_makes_no_job_and_leaves_no_file(api_only):
     ]:
         reply = api_only.http.post("/v1/videos", data={"prompt": "red"} | more, files={field: ("a.png", b"picture")})
         assert reply.json()["error"]["param"] == param
-    assert (api_only.sql("SELECT id FROM jobs"), api_only.sql("SELECT id FROM files")) == ([], before)
+    assert api_only.sql("SELECT id FROM jobs") == []
+    assert api_only.sql("SELECT id FROM files") == before
 
 
 def test_a_videos_status_follows_its_job_and_other_accounts_see_nothing(api_only, client):
-    video, fake_worker = client.videos.create(prompt="red"), FakeWorker(api_only)
+    video = client.videos.create(prompt="red")
+    fake_worker = FakeWorker(api_only)
     with pytest.raises(openai.ConflictError, match="queued"):
         client.videos.download_content(video.id)
     fake_worker.claim()
-    assert (video.status, client.videos.retrieve(video.id).status) == ("queued", "in_progress")
+    assert video.status == "queued"
+    assert client.videos.retrieve(video.id).status == "in_progress"
     api_only.http.post(f"/v1/jobs/{video.id}/cancel")
-    assert ((ended := client.videos.poll(video.id)).status, ended.error.code) == ("failed", "canceled")
+    ended = client.videos.poll(video.id)
+    assert ended.status == "failed"
+    assert ended.error.code == "canceled"
     stranger = client.with_options(api_key=api_only.http.post("/v1/keys", json={"name": "stranger"}).json()["key"])
     for call in (stranger.videos.retrieve, stranger.videos.download_content, stranger.videos.delete):
         with pytest.raises(openai.NotFoundError):
@@ -137,7 +143,8 @@ def test_a_route_that_waits_gives_the_file_or_the_failure_and_is_not_repeated(ap
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(api_only.http.post, "/v1/videos/sync", data={"prompt": "red"})
         fake_worker.finish(until(fake_worker.claim))
-        assert (waiting.result().content, waiting.result().headers["Content-Type"]) == (b"clip", "video/mp4")
+        assert waiting.result().content == b"clip"
+        assert waiting.result().headers["Content-Type"] == "video/mp4"
         waiting = pool.submit(client.images.generate, prompt="red")
         fake_worker.do(
             transitions.fail, until(fake_worker.claim), Failure(code="render_failed", message="It drew NaNs.")
@@ -146,7 +153,8 @@ def test_a_route_that_waits_gives_the_file_or_the_failure_and_is_not_repeated(ap
             waiting.result(30)
     assert len(api_only.sql("SELECT id FROM jobs")) == 2
     reply = api_only.http.post("/v1/images/generations", json={"prompt": "red"}, headers={"Prefer": "wait=0"})
-    assert (reply.status_code, reply.json()["status"]) == (202, "queued")
+    assert reply.status_code == 202
+    assert reply.json()["status"] == "queued"
 
 
 def test_a_list_whose_items_differ_in_a_form_is_refused_and_not_misread(client):
@@ -154,20 +162,17 @@ def test_a_list_whose_items_differ_in_a_form_is_refused_and_not_misread(client):
         client.videos.create(prompt="red", extra_body={"loras": [{"name": "a"}, {"name": "b", "scale": 0.5}]})
 
 
-WORD = st.sampled_from(["a", "b", "c_d"])
-SCENES = st.lists(st.fixed_dictionaries({"prompt": WORD, "seconds": WORD}), min_size=1, max_size=3)
-LEAF = WORD | st.lists(WORD, min_size=1, max_size=3) | SCENES
+def test_an_empty_prompt_needs_a_reference(api_only):
+    assert api_only.http.post("/v1/videos", json={"prompt": ""}).status_code == 422
+    assert api_only.http.post("/v1/videos", json={"prompt": "", "input_reference": "data:,a"}).is_success
 
 
-@settings(max_examples=50)
-@given(st.dictionaries(WORD, LEAF | st.dictionaries(WORD, LEAF, min_size=1)))
-def test_a_form_reads_back_what_the_openai_package_put_in(fields):
-    assert nested(MultiDict(Querystring(array_format="brackets").stringify_items(fields)).lists()) == fields
-
-
-@given(st.lists(st.text("ab[]", max_size=8)))
-def test_any_field_names_are_read_or_refused(names):
-    try:
-        assert isinstance(nested((name, ["x"]) for name in names), dict)
-    except InvalidRequest as error:
-        assert "differ in shape" in error.message
+def test_a_picture_larger_than_a_chunk_comes_whole(api_only, client):
+    worker = SampleWorker(api_only)
+    content = random.Random(0).randbytes(1_000_001)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.images.generate, model="sdxl", prompt="red", n=2)
+        lease = until(lambda: worker.claim(model="sdxl"))
+        outputs = [worker.store(lease, "output", content, "png", part) for part in range(2)]
+        worker.do(transitions.succeed, lease, outputs, Metrics())
+        assert [base64.b64decode(image.b64_json) for image in waiting.result(30).data] == [content] * 2

@@ -8,15 +8,16 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.numpy import save
 
-from tests.support.exhibits import CARDS, Curator, picture, silence
 from tests.support.harness import until
+from tests.support.samples import CARDS, SampleWorker, picture, silence
 from tests.support.visitor import render, sign_in, signed_in
 
 
 @pytest.fixture
-def curator(api_only):
+def sample_worker(api_only):
     """Other tests share the API, and expect its usual models."""
-    (made := Curator(api_only)).add_models()
+    made = SampleWorker(api_only)
+    made.add_models()
     yield made
     made.do(lambda tx: tx.run("DELETE FROM jobs; DELETE FROM loras"))
     for name in CARDS:
@@ -25,7 +26,8 @@ def curator(api_only):
 
 def add_lora(api_only, name, part):
     content = save({"a.lora_A.weight": np.zeros(1, np.float32)})
-    api_only.http.put(f"/v1/weights/{(digest := hashlib.sha256(content).hexdigest())}", content=content)
+    digest = hashlib.sha256(content).hexdigest()
+    api_only.http.put(f"/v1/weights/{digest}", content=content)
     api_only.http.post("/v1/loras", json={"name": name, part: [digest]}).raise_for_status()
 
 
@@ -33,37 +35,42 @@ def widths(page, selector):
     return page.locator(selector).evaluate_all("pictures => pictures.map(picture => picture.naturalWidth)")
 
 
-def test_each_kind_of_output_is_shown_as_what_it_is(page, api_only, curator):
-    pictures = curator.finished("canvas", "png", picture(), n=3, width=256, height=256)
-    sound = curator.finished("choir", "wav", silence(), seconds=1, sample_rate=8000)
-    files = [curator.finished("demo", "frames", b"zip"), curator.finished("canvas", "latents", b"tensors")]
+@pytest.mark.slow
+def test_each_kind_of_output_is_shown_as_what_it_is(page, api_only, sample_worker):
+    pictures = sample_worker.finished("canvas", "png", picture(), n=3, width=256, height=256)
+    sound = sample_worker.finished("choir", "wav", silence(), seconds=1, sample_rate=8000)
+    files = [sample_worker.finished("demo", "frames", b"zip"), sample_worker.finished("canvas", "latents", b"tensors")]
     sign_in(page, api_only)
     until(lambda: widths(page, ".tile img") == [256, 256])
     assert page.locator(".tile .tags").all_inner_texts() == ["latents", "frames", "1 s", "\u00d7 3"]
 
     page.goto(f"{api_only.url}/jobs/{pictures}")
-    assert (widths(page, ".screen img"), page.get_by_role("link", name="Download").count()) == ([256] * 3, 3)
+    assert widths(page, ".screen img") == [256] * 3
+    assert page.get_by_role("link", name="Download").count() == 3
     page.goto(f"{api_only.url}/jobs/{sound}")
     until(lambda: page.locator("audio").evaluate("audio => audio.duration") == 1)
     for job_id, suffix, posters in zip(files, (".zip", ".safetensors"), ([256], []), strict=True):
         page.goto(f"{api_only.url}/jobs/{job_id}")
         with page.expect_download() as download:
             page.get_by_role("link", name="Download").click()
-        assert (download.value.suggested_filename, widths(page, ".screen img")) == (job_id + suffix, posters)
+        assert download.value.suggested_filename == job_id + suffix
+        assert widths(page, ".screen img") == posters
 
-    lease = curator.begin(model="canvas", previews=1)
+    lease = sample_worker.begin(model="canvas", previews=1)
     page.goto(f"{api_only.url}/jobs/{lease.job_id}")
-    curator.preview(lease)
+    sample_worker.preview(lease)
     until(lambda: widths(page, ".screen img") == [256])
 
 
-def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, api_only, curator):
+@pytest.mark.slow
+def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, api_only, sample_worker):
     add_lora(api_only, "ink", "file")
     add_lora(api_only, "two-part", "high")
     sign_in(page, api_only)
     page.get_by_label("Model").select_option("choir")
     expect(page.locator(".lora, [name=size]")).to_have_count(0)
-    assert (page.get_by_label("Seconds").get_attribute("placeholder"), page.get_by_label("Width").count()) == ("1", 0)
+    assert page.get_by_label("Seconds").get_attribute("placeholder") == "1"
+    assert page.get_by_label("Width").count() == 0
 
     page.get_by_label("Model").select_option("canvas")
     page.get_by_label("Width").wait_for()
@@ -83,8 +90,11 @@ def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, api_o
         )
     asked = render(page, api_only).request
     assert asked["params"] == {"eta": 0.25, "prompt_2": "true", "sigmas": [1, 0.5], "use_karras": True}
-    assert (asked["prompt"], asked["loras"]) == ("\n7", [{"name": "ink", "scale": 0.5}])
-    assert (asked["format"], asked["quality"], list(asked["inputs"])) == ("latents", "exact", ["image", "mask_image"])
+    assert asked["prompt"] == "\n7"
+    assert asked["loras"] == [{"name": "ink", "scale": 0.5}]
+    assert asked["format"] == "latents"
+    assert asked["quality"] == "exact"
+    assert list(asked["inputs"]) == ["image", "mask_image"]
 
     page.get_by_role("link", name="Use settings").click()
     assert render(page, api_only).request == asked
@@ -92,7 +102,8 @@ def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, api_o
 
 def test_the_gallery_pages_through_every_job_once(api_only):
     made = api_only.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}] * 65}).json()["jobs"]
-    seen, addresses = [], ["gallery?status=queued"]
+    seen = []
+    addresses = ["gallery?status=queued"]
     with signed_in(api_only) as visitor:
         while addresses:
             text = visitor.get(addresses[0].replace("&amp;", "&")).text

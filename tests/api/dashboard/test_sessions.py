@@ -20,7 +20,7 @@ def follow(api_only, link):
     return httpx2.post(f"{api_only.url}/sign-in", headers={"X-Sign-In-Link": link.partition("#")[2]})
 
 
-def is_door(reply):
+def asks_to_sign_in(reply):
     return "Sign in to diffusion-farm" in reply.text
 
 
@@ -31,12 +31,14 @@ def guest(api_only):
 
 def test_a_link_works_once_and_gives_a_cookie_that_scripts_cannot_read(api_only):
     link = sign_in_link({"FARM_URL": api_only.url, "FARM_API_KEY": api_only.key})
-    assert is_door(httpx2.get(link))
+    assert asks_to_sign_in(httpx2.get(link))
     with ThreadPoolExecutor() as pool:
         replies = sorted(pool.map(follow, [api_only] * 6, [link] * 6), key=lambda reply: reply.status_code)
     assert [reply.status_code for reply in replies] == [204, *[401] * 5]
     given = replies[0].headers["Set-Cookie"]
-    assert ("HttpOnly" in given, "SameSite=Lax" in given, "Secure" in given) == (True, True, False)
+    assert "HttpOnly" in given
+    assert "SameSite=Lax" in given
+    assert "Secure" not in given
     again = {"headers": {"X-Sign-In-Link": link.partition("#")[2]}, "cookies": replies[0].cookies}
     assert httpx2.post(f"{api_only.url}/sign-in", **again).status_code == 204
     (token,) = replies[0].cookies.values()
@@ -59,12 +61,15 @@ def test_a_session_ends_on_signing_out_with_its_key_and_in_time(api_only, guest)
     ):
         kept = dict(first.cookies)
         assert first.post("/sign-out").status_code == 204
-        assert (is_door(httpx2.get(api_only.url, cookies=kept)), is_door(second.get("/"))) == (True, False)
+        assert asks_to_sign_in(httpx2.get(api_only.url, cookies=kept))
+        assert not asks_to_sign_in(second.get("/"))
         api_only.http.delete(f"/v1/keys/{guest['id']}")
-        assert (is_door(second.get("/")), second.get("/v1/jobs").status_code) == (True, 401)
+        assert asks_to_sign_in(second.get("/"))
+        assert second.get("/v1/jobs").status_code == 401
         link = api_only.http.post("/v1/sign-in-links").json()["url"]
         api_only.sql("UPDATE sessions SET expires_at = now() RETURNING 1")
-        assert (is_door(third.get("/")), follow(api_only, link).status_code) == (True, 401)
+        assert asks_to_sign_in(third.get("/"))
+        assert follow(api_only, link).status_code == 401
 
 
 def test_a_cookie_alone_changes_nothing(api_only):
@@ -98,7 +103,7 @@ def test_an_account_sees_only_its_own_and_a_stranger_nothing(api_only, guest):
     fake_worker.finish()
     fake_worker.submit()
     about = [f"/jobs/{job_id}", f"/jobs/{job_id}/download/0", f"/?like={job_id}", f"/gallery?after={job_id}"]
-    assert all(is_door(httpx2.get(api_only.url + path)) for path in PAGES + about)
+    assert all(asks_to_sign_in(httpx2.get(api_only.url + path)) for path in PAGES + about)
     with signed_in(api_only, guest["key"]) as visitor:
         assert [visitor.get(path).status_code for path in PAGES + about] == [200] * 4 + [403] + [404] * 4
         assert not any("jobs/job_" in visitor.get(path).text for path in PAGES)

@@ -43,7 +43,8 @@ def test_no_frame_is_missing_or_doubled(card, length, fps, inputs):
         assume("shorter than one frame" not in error.message)
         raise
     assert resolve(request, card) == request
-    plan, motion = make_plan(request, card), card.motion
+    plan = make_plan(request, card)
+    motion = card.motion
     wanted = request.num_frames or round(request.duration * frame_rate(request.fps))
     assert [frame for window in plan.windows for frame in window.played] == list(range(wanted))
     fresh = [frame for window in plan.windows for frame in window.fresh]
@@ -65,4 +66,5 @@ def test_output_i_starts_from_seed_plus_i_and_no_two_windows_share_a_seed():
     card = presets.demo_card()
     plan = make_plan(resolve(JobRequest(prompt="a", seconds=6, n=3, seed=10), card), card)
     seeds = [plan.seed_of(part) for part in range(plan.parts)]
-    assert (seeds[::3], len(set(seeds))) == ([10, 11, 12], 9)
+    assert seeds[::3] == [10, 11, 12]
+    assert len(set(seeds)) == 9

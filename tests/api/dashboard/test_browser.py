@@ -4,6 +4,7 @@ import hashlib
 import re
 
 import numpy as np
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -13,6 +14,8 @@ from tests.support import clips
 from tests.support.fake_worker import FakeWorker
 from tests.support.harness import until
 from tests.support.visitor import render, sign_in
+
+pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="console.error(1)"></textarea>'
 
@@ -29,14 +32,17 @@ def test_a_person_signs_in_submits_watches_plays_downloads_and_extends(page, far
     start = np.full((128, 128, 3), 25, np.uint8)
     start[40:72, 40:72] = clips.COLOURS["red"]
     Image.fromarray(start).save(tmp_path / "start.png")
-    page.get_by_label("Prompt", exact=True).fill(prompt := f"a red square moving left\n{MARKUP}")
+    prompt = f"a red square moving left\n{MARKUP}"
+    page.get_by_label("Prompt", exact=True).fill(prompt)
     page.get_by_label("Start from a picture").set_input_files(tmp_path / "start.png")
     page.get_by_label("Seed").fill(str(2**62 + 1))
     page.get_by_text("More settings").click()
     page.get_by_label("Steps").fill("40")
     page.get_by_label("Webhook").fill(receiver.url)
     job = render(page, farm)
-    assert (job.request["prompt"], job.request["seed"], page.evaluate("document.cookie")) == (prompt, 2**62 + 1, "")
+    assert job.request["prompt"] == prompt
+    assert job.request["seed"] == 2**62 + 1
+    assert page.evaluate("document.cookie") == ""
 
     expect(page.locator(".stage")).to_contain_text(re.compile(r"Step \d+ of 40"))
     until_video(page, "video.currentTime > 0.5 && video.videoWidth === 128")
@@ -45,7 +51,8 @@ def test_a_person_signs_in_submits_watches_plays_downloads_and_extends(page, far
         expect(page.locator("main")).to_contain_text(words)
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
-    content, job = download.value.path().read_bytes(), farm.client.get(job)
+    content = download.value.path().read_bytes()
+    job = farm.client.get(job)
     assert download.value.suggested_filename == f"{job.id}.mp4"
     assert hashlib.sha256(content).hexdigest() == job.outputs[0].sha256
     assert np.abs(clips.decode(content)[0].astype(int) - start).mean() < 4
@@ -54,11 +61,9 @@ def test_a_person_signs_in_submits_watches_plays_downloads_and_extends(page, far
     page.get_by_label("Steps").fill("2")
     page.get_by_label("Webhook").fill("")
     sequel = farm.client.wait(render(page, farm))
-    assert (sequel.status, sequel.request["inputs"], sequel.request["prompt"]) == (
-        "succeeded",
-        {"video": job.id},
-        prompt,
-    )
+    assert sequel.status == "succeeded"
+    assert sequel.request["inputs"] == {"video": job.id}
+    assert sequel.request["prompt"] == prompt
     page.get_by_role("link", name="Gallery").click()
     until(lambda: page.locator(f'[href$="{job.id}"] img').evaluate("poster => poster.naturalWidth") == 128)
     page.get_by_role("button", name="Sign out").click()
@@ -87,7 +92,7 @@ def test_the_player_follows_a_long_job_as_it_renders(page, farm):
         farm.client.cancel(job)
 
 
-def test_the_form_follows_the_model_and_points_at_a_mistake(page, api_only, complaints):
+def test_the_form_follows_the_model_and_points_at_a_mistake(page, api_only, console_errors):
     sign_in(page, api_only)
     page.get_by_label("Prompt", exact=True).fill("kept")
     page.get_by_label("Model").select_option("sdxl")
@@ -95,18 +100,22 @@ def test_the_form_follows_the_model_and_points_at_a_mistake(page, api_only, comp
     page.get_by_role("button", name="Render").click()
     expect(page.locator(".invalid + #complaint")).to_contain_text("8192")
     expect(page.get_by_label("Width")).to_be_focused()
-    assert "422" in complaints.pop()
+    assert "422" in console_errors.pop()
     page.get_by_label("Width").fill("512")
     job = render(page, api_only)
-    assert (job.model, job.request["prompt"], job.request["width"]) == ("sdxl", "kept", 512)
+    assert job.model == "sdxl"
+    assert job.request["prompt"] == "kept"
+    assert job.request["width"] == 512
 
 
 def test_the_queue_is_live_and_jobs_are_canceled_retried_and_deleted(page, api_only):
     fake_worker = FakeWorker(api_only)
-    first, second = fake_worker.submit(), fake_worker.submit()
+    first = fake_worker.submit()
+    second = fake_worker.submit()
     sign_in(page, api_only)
     page.goto(f"{api_only.url}/queue")
-    lease, third = fake_worker.claim(), fake_worker.submit(inputs={"video": first})
+    lease = fake_worker.claim()
+    third = fake_worker.submit(inputs={"video": first})
     expect(page.locator(f'[data-key="{third}"]')).to_contain_text(f"waits for the output of {first}")
     expect(page.locator(f'[data-key=Rendering] [data-key="{first}"]')).to_be_visible()
     page.locator(f'[data-key="{second}"]').get_by_role("button", name="Cancel").click()

@@ -29,23 +29,28 @@ def picture(image):
 
 
 def png(pixels):
-    Image.fromarray(pixels).save(content := io.BytesIO(), "png")
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, "png")
     return content.getvalue()
 
 
 def test_it_creates_polls_lists_downloads_and_deletes_a_video(client):
     assert "demo" in [model.id for model in client.models.list()]
     made = client.videos.create(prompt="a red circle moving left", seconds="2", size="128x128", extra_body={"seed": 1})
-    assert (made.object, made.model, made.seconds, made.size) == ("video", "demo", "2", "128x128")
+    assert made.object == "video"
+    assert made.model == "demo"
+    assert made.seconds == "2"
+    assert made.size == "128x128"
     done = client.videos.poll(made.id, poll_interval_ms=50)
-    assert (done.status, done.progress, done.error) == ("completed", 100, None)
+    assert done.status == "completed"
+    assert done.progress == 100
+    assert done.error is None
     assert done.completed_at >= done.created_at == made.created_at
     frames = clips.decode(client.videos.download_content(made.id).content)
-    assert (len(frames), clips.meaning(frames)) == (16, ("red", "left"))
-    assert Image.open(io.BytesIO(client.videos.download_content(made.id, variant="thumbnail").content)).size == (
-        128,
-        128,
-    )
+    assert len(frames) == 16
+    assert clips.meaning(frames) == ("red", "left")
+    thumbnail = client.videos.download_content(made.id, variant="thumbnail").content
+    assert Image.open(io.BytesIO(thumbnail)).size == (128, 128)
 
     second = client.videos.create_and_poll(
         prompt="a red circle moving up", input_reference=("last.png", png(frames[-1])), poll_interval_ms=50
@@ -63,7 +68,8 @@ def test_it_creates_polls_lists_downloads_and_deletes_a_video(client):
 
 def test_a_video_model_gives_a_picture_too(client):
     (image,) = client.images.generate(prompt="a blue square moving up", extra_body={"seed": 3}).data
-    assert (picture(image).format, clips.shape_colour(np.asarray(picture(image))[None]).argmax()) == ("PNG", 2)
+    assert picture(image).format == "PNG"
+    assert clips.shape_colour(np.asarray(picture(image))[None]).argmax() == 2
 
 
 def test_it_generates_and_edits_pictures(farm, client, tmp_path):
@@ -73,10 +79,11 @@ def test_it_generates_and_edits_pictures(farm, client, tmp_path):
     first, second = (np.asarray(picture(image)) for image in reply.data)
     native = farm.client.wait(farm.client.submit("red", model="painter", width=32, height=48, seed=6, quality="exact"))
     assert np.array_equal(second, Image.open(io.BytesIO(httpx2.get(native.outputs[0].url).content)))
-    assert (reply.size, first.shape, np.array_equal(first, second)) == ("32x48", (48, 32, 3), False)
-    assert (
-        picture(client.images.generate(**asked, response_format="url", output_format="webp").data[0]).format == "WEBP"
-    )
+    assert reply.size == "32x48"
+    assert first.shape == (48, 32, 3)
+    assert not np.array_equal(first, second)
+    linked = client.images.generate(**asked, response_format="url", output_format="webp").data[0]
+    assert picture(linked).format == "WEBP"
     assert list(client.videos.list()) == []
 
     dark, light = (np.full((48, 32, 3), level, np.uint8) for level in (0, 255))

@@ -19,19 +19,19 @@ def browser():
 
 
 @pytest.fixture
-def complaints():
-    """A test that provokes one takes it out again."""
-    heard = []
-    yield heard
-    assert heard == []
+def console_errors():
+    """What pages have logged as errors. A test that provokes one takes it out again."""
+    errors = []
+    yield errors
+    assert errors == []
 
 
 @pytest.fixture
-def page(browser, complaints):
+def page(browser, console_errors):
     with browser.new_context() as context:
         page = context.new_page()
         page.set_default_timeout(60_000)
-        page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(str(error)))
+        page.on("console", lambda message: message.type == "error" and console_errors.append(message.text))
+        page.on("pageerror", lambda error: console_errors.append(str(error)))
         page.on("dialog", lambda dialog: dialog.accept())
         yield page

@@ -1,26 +1,16 @@
 """Submitting, reading and managing jobs over HTTP."""
 
-import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
 
-from farm import Client
 from farm.server.fleet import workers
 from farm.server.jobs import records
 from farm.spec.admin import Worker
-from farm.spec.errors import Conflict, Forbidden, NotFound, OverLimit, Unauthorized
+from farm.spec.errors import Conflict, Forbidden, NotFound
 from tests.support.fake_worker import FakeWorker
 from tests.support.harness import until
-
-
-@pytest.fixture
-def account(api_only):
-    """A new ordinary account: its client, and its key as issued."""
-    issued = api_only.client.request("POST", "/v1/keys", json={"name": secrets.token_hex(4)})
-    with Client(api_only.url, issued["key"], retry_seconds=0) as client:
-        yield client, issued
 
 
 def test_a_job_is_accepted_with_its_defaults_resolved(api_only):
@@ -28,10 +18,13 @@ def test_a_job_is_accepted_with_its_defaults_resolved(api_only):
         "/v1/jobs", json={"prompt": "a <b>red</b> 'circle'; --", "metadata": {"z": 1.0, "a": [None]}}
     )
     job = reply.json()
-    assert (reply.status_code, reply.headers["Location"], job["status"]) == (202, f"/v1/jobs/{job['id']}", "queued")
+    assert reply.status_code == 202
+    assert reply.headers["Location"] == f"/v1/jobs/{job['id']}"
+    assert job["status"] == "queued"
     resolved = {"model": "demo", "width": 128, "num_frames": 17, "fps": 8, "format": "mp4", "quality": "lossless"}
     assert job["request"].items() >= (resolved | {"prompt": "a <b>red</b> 'circle'; --"}).items()
-    assert (type(job["request"]["seed"]), list(job["metadata"].items())) == (int, [("z", 1.0), ("a", [None])])
+    assert isinstance(job["request"]["seed"], int)
+    assert list(job["metadata"].items()) == [("z", 1.0), ("a", [None])]
     assert api_only.client.submit("red", priority=1).queue_position == 1
     assert api_only.client.get(job["id"]).queue_position == 2
 
@@ -45,11 +38,13 @@ def test_the_default_model_suits_the_fleets_gpus(api_only, gpu_mb, model):
 
 def test_listing_pages_newest_first_and_filters(api_only):
     batch = api_only.client.submit_batch([{"prompt": str(number)} for number in range(5)])
-    ids, other = [job.id for job in batch.jobs], api_only.client.cancel(api_only.client.submit("red")).id
+    ids = [job.id for job in batch.jobs]
+    other = api_only.client.cancel(api_only.client.submit("red")).id
     first = api_only.http.get("/v1/jobs", params={"limit": 4}).json()
     second = api_only.http.get("/v1/jobs", params={"limit": 4, "after": first["last_id"]}).json()
     assert [job["id"] for job in first["data"] + second["data"]] == [other, *reversed(ids)]
-    assert (first["has_more"], second["has_more"]) == (True, False)
+    assert first["has_more"]
+    assert not second["has_more"]
     for query, count in [("status=canceled", 1), (f"batch={batch.id}", 5), ("model=sdxl", 0)]:
         assert len(api_only.http.get(f"/v1/jobs?{query}").json()["data"]) == count
     assert api_only.client.request("POST", f"/v1/batches/{batch.id}/cancel")["counts"] == {"canceled": 5}
@@ -57,7 +52,8 @@ def test_listing_pages_newest_first_and_filters(api_only):
 
 def test_a_batch_with_one_bad_job_makes_none(api_only):
     reply = api_only.http.post("/v1/batches", json={"jobs": [{"prompt": "red"}, {"prompt": "red", "width": 64}]})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (422, "jobs.1.width")
+    assert reply.status_code == 422
+    assert reply.json()["error"]["param"] == "jobs.1.width"
     assert api_only.sql("SELECT id FROM jobs") == []
 
 
@@ -69,10 +65,13 @@ def test_a_held_request_returns_when_the_job_ends(api_only):
         held = pool.submit(api_only.http.get, f"/v1/jobs/{job.id}", headers={"Prefer": "respond-async, wait=100"})
         events = iter(httpx2.EventSource(stream))
         assert next(events).event == "job.queued"
-        lease = (fake_worker := FakeWorker(api_only)).claim()
-        assert (next(events).event, held.done()) == ("job.started", False)
+        fake_worker = FakeWorker(api_only)
+        lease = fake_worker.claim()
+        assert next(events).event == "job.started"
+        assert not held.done()
         fake_worker.finish(lease)
-        assert ([event.event for event in events], held.result().json()["status"]) == (["job.succeeded"], "succeeded")
+        assert [event.event for event in events] == ["job.succeeded"]
+        assert held.result().json()["status"] == "succeeded"
     assert api_only.client.cancel(job).status == "succeeded"
     with pytest.raises(Conflict):
         api_only.client.retry(job)
@@ -88,12 +87,14 @@ def test_a_held_submission_outlasts_a_lost_connection_so_that_nobody_repeats_it(
             FakeWorker(api_only).do(records.notify, job_id)
             until(lambda: blocker.execute(cut_off).fetchall())
         api_only.client.cancel(job_id)
-        assert (held.result().status_code, held.result().json().get("status")) == (202, "canceled")
+        assert held.result().status_code == 202
+        assert held.result().json().get("status") == "canceled"
 
 
 def test_a_revoked_key_learns_nothing_more_from_a_stream_that_it_had_open(api_only, account):
     client, issued = account
-    job, headers = client.submit("red"), {"Authorization": f"Bearer {issued['key']}"}
+    job = client.submit("red")
+    headers = {"Authorization": f"Bearer {issued['key']}"}
     with api_only.http.stream("GET", f"/v1/jobs/{job.id}/events", headers=headers) as stream:
         events = iter(httpx2.EventSource(stream))
         assert next(events).event == "job.queued"
@@ -122,17 +123,18 @@ def test_an_idempotency_key_makes_one_job_and_refuses_another_body(api_only, acc
 
 
 def test_another_accounts_ids_are_404_wherever_they_appear(api_only, account, tmp_path):
-    (path := tmp_path / "picture").write_bytes(b"picture")
-    batch, file = (
-        api_only.client.submit_batch([{"prompt": "red", "webhook": {"url": "http://127.0.0.1:9"}}]),
-        api_only.client.upload(path),
-    )
+    path = tmp_path / "picture"
+    path.write_bytes(b"picture")
+    batch = api_only.client.submit_batch([{"prompt": "red", "webhook": {"url": "http://127.0.0.1:9"}}])
+    file = api_only.client.upload(path)
     FakeWorker(api_only).finish()
-    job, stranger = batch.jobs[0].id, account[0]
+    job = batch.jobs[0].id
+    stranger = account[0]
     delivery = api_only.client.request("GET", f"/v1/jobs/{job}/deliveries")["data"][0]["id"]
     key = api_only.client.request("GET", "/v1/keys")["data"][0]["id"]
     routes = [f"GET /v1/jobs/{job}{tail}" for tail in ("", "/events", "/content", "/deliveries")]
     routes += [f"POST /v1/jobs/{job}/cancel", f"POST /v1/jobs/{job}/retry", f"DELETE /v1/jobs/{job}"]
+    routes += [f"GET /v1/batches/{batch.id}/deliveries"]
     routes += [f"GET /v1/batches/{batch.id}", f"POST /v1/batches/{batch.id}/cancel", f"GET /v1/jobs?after={job}"]
     routes += [f"POST /v1/deliveries/{delivery}/redeliver", f"DELETE /v1/files/{file}"]
     for route in [*routes, f"DELETE /v1/keys/{key}", f"POST /v1/keys/{key}/rotate"]:
@@ -159,39 +161,3 @@ def test_reads_that_arrive_together_each_get_their_own_job_as_it_now_is(api_only
     clients = [api_only.client, account[0]] * 20
     with ThreadPoolExecutor(16) as pool:
         assert set(pool.map(cancel_and_read, clients, reversed(clients))) == {(True, "queued", "canceled")}
-
-
-def test_keys_are_stored_hashed_and_rotate_without_orphaning_jobs(api_only, account):
-    old, issued = account
-    job = old.submit("red")
-    assert issued["key"] not in str(api_only.sql("SELECT * FROM keys"))
-    new = Client(api_only.url, old.request("POST", f"/v1/keys/{issued['id']}/rotate")["key"])
-    assert old.get(job).id == new.get(job).id
-    with pytest.raises(Conflict):
-        old.request("POST", f"/v1/keys/{issued['id']}/rotate")
-    new.request("DELETE", f"/v1/keys/{issued['id']}")
-    with pytest.raises(Unauthorized):
-        old.get(job)
-    assert new.get(job).status == "queued"
-    assert httpx2.get(f"{api_only.url}/v1/jobs").status_code == 401
-
-
-def test_an_accounts_limits_hold_for_it_alone(api_only, account):
-    client, issued = account
-    limits = f"/v1/accounts/{issued['name']}"
-    api_only.client.request("PATCH", limits, json={"max_queued": 2, "max_priority": 0})
-    first = client.submit("red")
-    api_only.client.submit_batch([{"prompt": "red"}] * 3)
-    client.submit("red")
-    with pytest.raises(OverLimit, match="2 jobs queued"):
-        client.submit("red")
-    client.cancel(first)
-    client.submit("red")
-    api_only.client.request("PATCH", limits, json={"requests_per_second": 1, "max_queued": 9})
-    headers = {"Authorization": f"Bearer {issued['key']}"}
-    replies = [
-        api_only.http.post("/v1/jobs", json={"prompt": "red", "priority": 1}, headers=headers) for _ in range(10)
-    ]
-    assert replies[0].json()["error"]["param"] == "priority"
-    assert {(reply.status_code, reply.headers.get("Retry-After")) for reply in replies} == {(422, None), (429, "1")}
-    assert api_only.http.get("/v1/jobs").is_success

@@ -73,5 +73,7 @@ def test_a_default_is_that_of_diffusers_example(name, argument):
 def test_an_admins_options_add_to_the_familys(tmp_path):
     own = Options(pipeline="WanImageToVideoPipeline", component_dtypes={"text_encoder": "float16"}, refused=["latents"])
     options = presets.effective_options(INDEXES["wan2.2-5b"], tmp_path, own)
-    assert (options.fps, options.window, options.component_dtypes["vae"]) == (24, 121, "float32")
+    assert options.fps == 24
+    assert options.window == 121
+    assert options.component_dtypes["vae"] == "float32"
     assert {"last_image", "latents"} <= set(options.refused)

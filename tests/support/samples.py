@@ -43,25 +43,29 @@ CARDS = {
 
 def picture():
     bands = [Image.linear_gradient("L"), Image.radial_gradient("L"), Image.linear_gradient("L").rotate(90)]
-    Image.merge("RGB", bands).save(content := io.BytesIO(), "png")
+    content = io.BytesIO()
+    Image.merge("RGB", bands).save(content, "png")
     return content.getvalue()
 
 
 def silence():
-    with wave.open(content := io.BytesIO(), "wb") as sound:
+    content = io.BytesIO()
+    with wave.open(content, "wb") as sound:
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(bytes(16000))
     return content.getvalue()
 
 
-class Curator(FakeWorker):
+class SampleWorker(FakeWorker):
+    """A fake worker whose outputs are real files."""
+
     def add_models(self):
         for name, differences in CARDS.items():
             self.do(registry.add, NewModel(name=name, source=f"/models/{name}"))
             self.do(registry.publish_card, self.do(registry.get, name), DEMO.model_copy(update=differences))
 
     def begin(self, **fields):
-        (job,) = self.do(transitions.start, [self.submit(**fields)], "clerk", 3600)
+        (job,) = self.do(transitions.start, [self.submit(**fields)], "fake", 3600)
         return Lease(job["id"], job["attempt"])
 
     def store(self, lease, role, content, kind, part=0, **facts):
@@ -73,7 +77,8 @@ class Curator(FakeWorker):
     def finished(self, model, kind, content, n=1, **facts):
         lease = self.begin(model=model, format=kind, n=n)
         files = [self.store(lease, "output", content, kind, part, **facts) for part in range(n)]
-        files += [self.store(lease, "poster", picture(), "png")] if model == "demo" else []
+        if model == "demo":
+            files.append(self.store(lease, "poster", picture(), "png"))
         self.do(transitions.succeed, lease, files, Metrics())
         return lease.job_id
 

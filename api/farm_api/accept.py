@@ -1,12 +1,10 @@
 """The steps that every route which makes jobs takes: honour the idempotency key, commit, wake the workers."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from flask import request
 
-from farm.server.bus import model_queue
 from farm.server.db import Row, Tx
 from farm.server.jobs import batches
 from farm.server.jobs.idempotency import Idempotency
@@ -14,29 +12,24 @@ from farm.server.jobs.inline_files import InlineFiles
 from farm.server.jobs.submit import blaming
 from farm.spec.request import JobRequest
 from farm_api.context import caller, farm
-
-MOST_WAKES = 64
-"""For each model in a submission. Workers look again whenever a job ends, so more would add nothing."""
+from farm_api.pacing import paced
 
 
 def once(key: str | None, requests: Sequence[JobRequest] = ()) -> Idempotency | None:
     if key is None:
         return None
-    content = [request.path, [job.model_dump(mode="json", exclude_defaults=True) for job in requests]]
-    return Idempotency.of(caller().account_id, key, content)
+    return Idempotency.of_requests(caller().account_id, key, request.path, paced(requests))
 
 
 def commit(idempotency: Idempotency | None, make: Callable[[Tx], list[Row]], batch_id: str | None = None) -> Row:
-    """The first job's `id` and `batch_id`."""
+    """Make jobs unless the idempotency key has already. Returns the first job's `id` and `batch_id`."""
     with farm().db.begin() as tx:
         if idempotency and (earlier := idempotency.earlier(tx)):
             return earlier
         jobs = make(tx)
         if idempotency:
             idempotency.remember(tx, jobs[0]["id"])
-    for model, count in Counter(job["model"] for job in jobs).items():
-        for _ in range(min(count, MOST_WAKES)):
-            farm().bus.wake(model_queue(model))
+    farm().bus.jobs_queued((job["model"], job["id"]) for job in jobs)
     if any(job["priority"] > 0 for job in jobs):  # a busy worker consumes no queue, but may make way for these
         farm().bus.look_for_work()
     return {"id": jobs[0]["id"], "batch_id": batch_id}
@@ -53,7 +46,7 @@ def submit(requests: Sequence[JobRequest], key: str | None, batch_id: str | None
 
     with closing(InlineFiles(context.db, context.bucket)) as inline_files:
         with_file_ids = []
-        for index, job in enumerate(requests):
+        for index, job in enumerate(paced(requests)):
             with blaming(index, batch_id is not None):
                 with_file_ids.append(inline_files.extract(index, job))
 

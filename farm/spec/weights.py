@@ -69,7 +69,9 @@ class UploadedModel(Input):
     @model_validator(mode="after")
     def _is_a_model(self) -> Self:
         first, *others = self.files
-        if not self.files.keys() & INDEXES and (others or not first.endswith(".safetensors")):
+        is_folder = any(index in self.files for index in INDEXES)
+        is_checkpoint = not others and first.endswith(".safetensors")
+        if not (is_folder or is_checkpoint):
             raise refusal("files", "Give a folder with model_index.json at its top, or one .safetensors checkpoint.")
         if self.files.keys() & {str(folder) for path in self.files for folder in PurePosixPath(path).parents}:
             raise refusal("files", "One path is given as both a file and a folder.")

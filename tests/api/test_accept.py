@@ -1,6 +1,8 @@
 """The files that a job brings with it last as long as the job does."""
 
 import io
+import random
+from urllib.parse import quote_from_bytes
 
 import pytest
 
@@ -105,3 +107,9 @@ def test_a_repeated_submission_stores_its_file_once(api_only):
     replies = [api_only.http.post("/v1/jobs", json=BRINGING, headers={"Idempotency-Key": "once"}) for _ in range(2)]
     assert replies[0].json()["id"] == replies[1].json()["id"]
     assert len(uploaded_keys(api_only) - before) == 1
+
+
+def test_a_long_percent_encoded_data_url_arrives_whole(api_only, worker):
+    content = random.Random(0).randbytes(100_000)
+    job = api_only.client.submit("red", inputs={"image": f"data:,{quote_from_bytes(content)}"})
+    assert b"".join(worker.bucket.read(input_key(worker, job.id))[1]) == content

@@ -13,7 +13,9 @@ import pytest
 from PIL import Image
 
 from farm.models.presets import DEMO_FOLDER
+from farm.server.storage.bucket import Bucket
 from tests.support import clips
+from tests.support.attempts import damage
 from tests.support.harness import Receiver, until
 
 QUICK = {"num_inference_steps": 6, "seed": 2}
@@ -26,16 +28,23 @@ def segments_of(stream_url):
     return playlist.text, [urljoin(stream_url, line) for line in playlist.text.splitlines() if not line.startswith("#")]
 
 
+def segment_keys(site, job):
+    statement = "SELECT key FROM artifacts WHERE job_id = %(id)s AND role = 'stream' ORDER BY part"
+    return [row["key"] for row in site.sql(statement, id=job.id)]
+
+
 def test_a_minute_in_three_scenes_is_watchable_while_it_renders(farm, receiver):
     scenes = [{"prompt": f"a {colour} {shape} moving {way}", "seconds": 20} for colour, shape, way in SCENES]
     webhook = {"url": receiver.url, "events": ["job.segment", "job.progress", "job.succeeded"]}
-    updates, early = [], None
+    updates = []
+    early = None
     for job in farm.client.stream(farm.client.submit(scenes=scenes, seed=2, webhook=webhook)):
         updates.append(job.progress)
         if job.stream_url and early is None:
-            early, [first, *_] = segments_of(stream_url := job.stream_url)
+            stream_url = job.stream_url
+            early, early_segments = segments_of(stream_url)
             assert "#EXT-X-ENDLIST" not in early
-            assert clips.meaning(clips.decode(httpx2.get(first).content)) == ("red", "left")
+            assert clips.meaning(clips.decode(httpx2.get(early_segments[0]).content)) == ("red", "left")
 
     frames = clips.frames_of(job)
     assert (len(frames), job.outputs[0].seconds, job.segments) == (480, 60, 30)
@@ -56,7 +65,9 @@ def test_a_minute_in_three_scenes_is_watchable_while_it_renders(farm, receiver):
 
     etas = [update.eta_seconds for update in updates if update.eta_seconds is not None and update.stage != "queued"]
     assert all(a.fraction <= b.fraction and a.step <= b.step for a, b in pairwise(updates))
-    assert (etas == sorted(etas, reverse=True), len(etas) > 20, updates[-1].step) == (True, True, 30 * 12)
+    assert etas == sorted(etas, reverse=True)
+    assert len(etas) > 20
+    assert updates[-1].step == 30 * 12
     until(lambda: receiver.events()[-1]["type"] == "job.succeeded")
     assert [e["data"]["segments"] for e in receiver.events() if e["type"] == "job.segment"] == list(range(1, 31))
 
@@ -80,28 +91,27 @@ def test_a_job_extends_an_earlier_job_an_upload_or_a_url(farm, tmp_path):
 def test_a_job_starts_from_a_picture_and_bad_inputs_fail_without_harming_the_engine(farm):
     picture = Image.new("RGB", (512, 256), (26, 26, 26))
     picture.paste(clips.COLOURS["green"], (280, 40, 350, 110))
-    picture.save(png := io.BytesIO(), "png")
+    png = io.BytesIO()
+    picture.save(png, "png")
     engine = farm.engine("worker").pid
 
     def start_from(content, name="image"):
         source = f"data:image/png;base64,{base64.b64encode(content).decode()}"
         return farm.client.wait(farm.client.submit("a green square moving down", inputs={name: source}, **QUICK))
 
-    frames = clips.frames_of(job := start_from(png.getvalue()))
-    assert (clips.meaning(frames), job.request["inputs"]["image"][:5]) == (("green", "down"), "file_")
+    job = start_from(png.getvalue())
+    frames = clips.frames_of(job)
+    assert clips.meaning(frames) == ("green", "down")
+    assert job.request["inputs"]["image"].startswith("file_")
     assert np.abs(clips.positions(frames)[0] % 128 - (93, 37)).max() < 2
-    for name, content in [
-        ("image", png.getvalue()[:200]),
-        ("image", b""),
-        ("video", b"#EXTM3U\n#EXTINF:1,\na.ts\n"),
-    ] * 2:
+    bad_inputs = [("image", png.getvalue()[:200]), ("image", b""), ("video", b"#EXTM3U\n#EXTINF:1,\na.ts\n")]
+    for name, content in bad_inputs * 2:
         bad = start_from(content, name)
-        assert (bad.error.code, len(bad.attempts), f"inputs.{name}" in bad.error.message) == (
-            "invalid_request",
-            1,
-            True,
-        )
-    assert (farm.engine("worker").pid, farm.worker("worker")["state"] != "failing") == (engine, True)
+        assert bad.error.code == "invalid_request"
+        assert f"inputs.{name}" in bad.error.message
+        assert len(bad.attempts) == 1
+    assert farm.engine("worker").pid == engine
+    assert farm.worker("worker")["state"] != "failing"
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
@@ -115,6 +125,18 @@ def test_a_video_that_began_from_an_input_goes_on_from_its_windows(farm, outputs
     done = farm.client.wait(farm.client.retry(job))
     assert (done.error, done.metrics.computed_calls) == (None, (5 * outputs - kept) * 12)
     assert [output.sha256 for output in done.outputs] == [o.sha256 for o in farm.client.generate(**request).outputs]
+
+
+def test_a_retry_mends_a_window_that_was_cut_short(farm):
+    request = {"prompt": "a red circle moving left", "seconds": 12, "quality": "exact", **QUICK}
+    job = farm.client.submit(**request)
+    until(lambda: farm.client.get(job).segments >= 2)
+    farm.client.cancel(job)
+    damage(Bucket(farm.settings), segment_keys(farm, job)[1], "cut short")
+    done = farm.client.wait(farm.client.retry(job))
+    assert done.metrics.computed_calls == 5 * 12, "only the first window should be kept"
+    assert len(clips.frames_of(done)) == done.outputs[0].num_frames == 96
+    assert done.outputs[0].sha256 == farm.client.generate(**request).outputs[0].sha256
 
 
 def test_windows_are_not_kept_when_the_model_changes_under_a_job(farm):
@@ -150,27 +172,21 @@ def test_no_finished_window_is_rendered_twice_after_a_kill_a_drain_or_a_cancel(s
     site.start("worker-1", "worker-2", "worker-3", "api", "keeper")
     job = site.client.submit(**request)
 
-    def segment_keys(job):
-        return [
-            row["key"]
-            for row in site.sql(
-                "SELECT key FROM artifacts WHERE job_id = %(id)s AND role = 'stream' ORDER BY part", id=job.id
-            )
-        ]
-
     for segments, ending in [(2, signal.SIGKILL), (5, signal.SIGTERM)]:
         until(lambda segments=segments: site.client.get(job).segments >= segments)
         site.send(site.holder(job), ending)
     until(lambda: site.client.get(job).segments >= 8)
-    cancelled, kept = site.client.cancel(job), segment_keys(job)
+    cancelled = site.client.cancel(job)
+    kept = segment_keys(site, job)
     assert [attempt.outcome for attempt in cancelled.attempts] == ["lost", "released", "canceled"]
     playlist, segments = segments_of(cancelled.stream_url)
-    assert (len(segments), playlist.endswith("#EXT-X-ENDLIST\n")) == (len(kept), True)
+    assert len(segments) == len(kept)
+    assert playlist.endswith("#EXT-X-ENDLIST\n")
 
     retried = site.client.retry(job)
     site.client.request("DELETE", f"/v1/jobs/{job.id}")
     done = site.client.wait(retried)
-    assert segment_keys(done)[: len(kept)] == kept
+    assert segment_keys(site, done)[: len(kept)] == kept
     assert done.metrics.computed_calls == (12 - len(kept)) * 12
     assert done.outputs[0].sha256 == farm.client.wait(undisturbed).outputs[0].sha256
     assert len(clips.decode(httpx2.get(segments_of(done.stream_url)[1][0]).content)) == 17

@@ -59,7 +59,7 @@ def test_jobs_with_one_lora_another_and_none_each_equal_plain_diffusers(farm, sd
         pipeline.unload_lora_weights()
     assert len({image.tobytes() for image in wanted.values()}) == 3
     names = ["ink", None, "oil", "ink", None]
-    jobs = [submit(farm, loras=name and [{"name": name, "scale": 0.7}]) for name in names]
+    jobs = [submit(farm, loras=[{"name": name, "scale": 0.7}] if name else []) for name in names]
     for name in ("ink", "oil"):
         farm.client.remove_lora(name)
     for name, job in zip(names, jobs, strict=True):

@@ -12,7 +12,7 @@ def lora_bytes(seed, size=64):
 
 
 def send(site, content, piece_bytes=100):
-    """The hashes of its pieces."""
+    """Upload the pieces of a file that the farm lacks. Returns the hashes of all."""
     pieces = [content[start : start + piece_bytes] for start in range(0, len(content), piece_bytes)]
     hashes = [hashlib.sha256(piece).hexdigest() for piece in pieces]
     by_hash = dict(zip(hashes, pieces, strict=True))
@@ -22,10 +22,8 @@ def send(site, content, piece_bytes=100):
 
 
 def add_lora(site, name, pinned=False, piece_bytes=300, **files):
-    body = {"name": name, "pinned": pinned} | {
-        role: send(site, content, piece_bytes) for role, content in files.items()
-    }
-    return site.http.post("/v1/loras", json=body)
+    sent = {role: send(site, content, piece_bytes) for role, content in files.items()}
+    return site.http.post("/v1/loras", json={"name": name, "pinned": pinned, **sent})
 
 
 def add_model(site, name, files, piece_bytes=300, **options):

@@ -29,8 +29,15 @@ def upload_file(form: Upload, header: Once) -> Response:
     """Upload a picture, a mask, a video, a sound or tensors, to name in a job's inputs"""
     if "file" not in request.files:
         raise refused("file", "Send it as a file, with a filename: curl -F file=@picture.png")
-    context, account, content = farm(), caller().account_id, form.file.stream
-    stored = files.store(context.db, context.bucket, account, content, context.intake.retention, header.idempotency_key)
+    context = farm()
+    stored = files.store(
+        context.db,
+        context.bucket,
+        caller().account_id,
+        form.file.stream,
+        context.intake.retention,
+        header.idempotency_key,
+    )
     return reply(stored, 201)
 
 

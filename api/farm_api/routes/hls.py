@@ -4,19 +4,19 @@ Segments pass through the API. A growing playlist may not change the addresses t
 signed links; and a redirect would need CORS rules on a bucket that may not be the farm's to configure.
 """
 
-import math
-
 from flask import Response
 from flask_openapi import APIBlueprint
 from pydantic import Field
 
-from farm.server.jobs import artifacts, records
+from farm.server.jobs import records
 from farm.server.jobs.present import token_is_valid
 from farm.spec.errors import Forbidden
 from farm.spec.limits import FRAMES
+from farm_api import slots
 from farm_api.context import farm, published
 from farm_api.errors import RESPONSES
 from farm_api.params import ById, Param
+from farm_api.playlist import playlist_reply
 
 routes = APIBlueprint("hls", __name__, url_prefix="/v1", abp_tags=[{"name": "stream"}], abp_responses=RESPONSES)
 
@@ -36,29 +36,19 @@ def _allow_any_origin(response: Response) -> Response:
 
 
 def _admit(job_id: str, token: str) -> bool:
-    """Returns whether the job has ended."""
+    """Check the token, and count the request as the job's account's. Returns whether the job has ended."""
     with farm().db.read() as tx:
         job = records.stream_access(tx, job_id)
     if job is None or not token_is_valid(job["link_secret"], job_id, token):
         raise Forbidden("This link has expired or is wrong. Read the job again for a new stream_url.", "token")
+    slots.admit(job["account_id"])
     return bool(job["ended"])
 
 
 @routes.get("/jobs/<id>/stream.m3u8", responses={200: None})
 def playlist(path: ById, query: Token) -> Response:
     """The playlist, which grows as the job renders"""
-    ended = _admit(path.id, query.token)  # first, so that a playlist which ends has every segment
-    with farm().db.read() as tx:
-        segments = artifacts.of(tx, path.id, ["stream"])
-    # With EXT-X-MEDIA-SEQUENCE, Chromium's own player would treat this as a broadcast: it would fail on fewer than
-    # three segments, skip to the newest, and refuse to seek. Without it, it plays all that there is so far.
-    longest = max((segment.facts["longest"] for segment in segments), default=1)
-    lines = ["#EXTM3U", "#EXT-X-VERSION:3", f"#EXT-X-TARGETDURATION:{math.ceil(longest)}", "#EXT-X-PLAYLIST-TYPE:EVENT"]
-    lines += ["#EXT-X-INDEPENDENT-SEGMENTS", "#EXT-X-START:TIME-OFFSET=0"]
-    for segment in segments:
-        lines += [f"#EXTINF:{segment.facts['seconds']:.6f},", f"segments/{segment.part}.ts?token={query.token}"]
-    lines += ["#EXT-X-ENDLIST"] * ended
-    return Response("\n".join(lines) + "\n", content_type="application/vnd.apple.mpegurl")
+    return playlist_reply(path.id, query.token, ended=_admit(path.id, query.token))
 
 
 @routes.get("/jobs/<id>/segments/<int:part>.ts", responses={200: None})

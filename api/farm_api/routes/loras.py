@@ -9,7 +9,8 @@ from farm_api.auth import keyed
 from farm_api.context import farm, reply
 from farm_api.params import ByName
 
-routes, admin_routes = keyed("loras"), keyed("loras", admin=True)
+routes = keyed("loras")
+admin_routes = keyed("loras", admin=True)
 
 
 class Loras(Value):
@@ -41,11 +42,11 @@ def remove_lora(path: ByName) -> Response:
 def pin_lora(path: ByName) -> Response:
     """Have workers keep a LoRA once they have used it (admin)"""
     with farm().db.begin() as tx:
-        return reply(loras.pin(tx, path.name, True))
+        return reply(loras.pin(tx, path.name, pinned=True))
 
 
 @admin_routes.post("/loras/<name>/unpin", responses={200: Lora})
 def unpin_lora(path: ByName) -> Response:
     """Let workers drop a LoRA that they haven't used lately (admin)"""
     with farm().db.begin() as tx:
-        return reply(loras.pin(tx, path.name, False))
+        return reply(loras.pin(tx, path.name, pinned=False))

@@ -12,7 +12,8 @@ from farm_api.auth import keyed
 from farm_api.context import farm, reply
 from farm_api.params import ByName
 
-routes, admin_routes = keyed("models"), keyed("models", admin=True)
+routes = keyed("models")
+admin_routes = keyed("models", admin=True)
 
 
 class Models(Value):
@@ -23,13 +24,13 @@ def _shown(tx: Tx, entries: list[ModelConfig]) -> list[Model]:
     default = registry.default_name(tx, farm().settings.default_model)
     return [
         Model(
-            name=e.name,
-            default=e.name == default,
-            about=e.options.about,
-            download_gb=e.options.download_gb,
-            card=e.card,
+            name=entry.name,
+            default=entry.name == default,
+            about=entry.options.about,
+            download_gb=entry.options.download_gb,
+            card=entry.card,
         )
-        for e in entries
+        for entry in entries
     ]
 
 

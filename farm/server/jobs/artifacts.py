@@ -14,7 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sqlalchemy import delete, select
+
 from farm.server.db import Tx, as_json
+from farm.server.db.schema import artifacts as table
 
 Role = Literal["input", "lora", "preview", "journal", "carry", "stream", "piece", "sound", "output", "poster"]
 SEGMENT_ROLES: list[Role] = ["carry", "stream", "piece", "sound"]
@@ -34,6 +37,7 @@ def add(tx: Tx, job_id: str, artifacts: Sequence[Artifact]) -> None:
 
 
 def add_many(tx: Tx, held: Sequence[tuple[str, Artifact]]) -> None:
+    """Add artifacts, each given with its job's id. They go as JSON: a batch's are too many for parameters."""
     if held:
         tx.run(
             "INSERT INTO artifacts SELECT * FROM json_populate_recordset(NULL::artifacts, %(rows)s)",
@@ -43,23 +47,24 @@ def add_many(tx: Tx, held: Sequence[tuple[str, Artifact]]) -> None:
 
 def drop(tx: Tx, job_id: str, roles: list[Role], *, from_part: int = 0, position: int | None = None) -> int:
     """Let go of a job's objects. Returns how many."""
-    return tx.run(
-        """DELETE FROM artifacts WHERE job_id = %(job)s AND role = ANY(%(roles)s)
-           AND part >= %(part)s AND position = coalesce(%(position)s, position)""",
-        job=job_id,
-        roles=roles,
-        part=from_part,
-        position=position,
-    )
+    statement = delete(table).where(table.c.job_id == job_id, table.c.role.in_(roles), table.c.part >= from_part)
+    if position is not None:
+        statement = statement.where(table.c.position == position)
+    return tx.run(statement)
 
 
 def of(tx: Tx, job_id: str, roles: list[Role], part: int | None = None) -> list[Artifact]:
-    rows = tx.all(
-        """SELECT role, part, position, key, facts FROM artifacts
-           WHERE job_id = %(job)s AND role = ANY(%(roles)s) AND part = coalesce(%(part)s, part)
-           ORDER BY part, position""",
-        job=job_id,
-        roles=roles,
-        part=part,
-    )
-    return [Artifact(**row) for row in rows]
+    """A job's artifacts in order, of one part or of all."""
+    statement = select(table).where(table.c.job_id == job_id, table.c.role.in_(roles))
+    if part is not None:
+        statement = statement.where(table.c.part == part)
+    return tx.all(Artifact, statement.order_by(table.c.part, table.c.position))
+
+
+def of_jobs(tx: Tx, job_ids: Sequence[str], roles: list[Role]) -> dict[str, list[Artifact]]:
+    """The artifacts of each of some jobs."""
+    found: dict[str, list[Artifact]] = {job_id: [] for job_id in job_ids}
+    for row in tx.all(dict, select(table).where(table.c.job_id.in_(job_ids), table.c.role.in_(roles))):
+        job_id = row.pop("job_id")
+        found[job_id].append(Artifact(**row))
+    return found

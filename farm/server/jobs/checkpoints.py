@@ -1,9 +1,12 @@
-"""What a running attempt writes: its pulse, its journal and its segments. All of it is behind the lease's fence."""
+"""What a running attempt writes: its progress, inputs, journal and segments. All of it is behind the lease's fence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farm.server.db import Row, Tx, as_json, planned_once
+from sqlalchemy import BigInteger, ColumnElement, func, literal
+
+from farm.server.db import ByIndex, Row, Tx, as_json, planned_once, schema
+from farm.server.db.schema import attempts, jobs
 from farm.server.jobs import artifacts, records
 from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.server.jobs.lease import Lease, hold
@@ -20,6 +23,20 @@ PREVIEW_LINGER_SECONDS = 30
 """A client may just have been given the link to the preview that is replaced."""
 MOST_REPAIRS = 20
 """How often a job's stored work may be found damaged. A bucket that spoils everything must not hold it for ever."""
+
+LOCK_RUNNING = ByIndex(f"""
+SELECT j.id, j.attempt, j.status, held.* FROM unnest({planned_once("ids")}) wanted,
+LATERAL (SELECT id, attempt, status FROM jobs WHERE id = wanted LIMIT 1) j LEFT JOIN LATERAL (
+    SELECT attempt AS current, progress, account_id, json_build_object('webhook', request->'webhook') AS request,
+           coalesce(announced_at < now() - make_interval(secs => %(gap)s), true) AS due
+    FROM jobs WHERE id = j.id AND lease_until IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) held ON true""")
+RENEW = f"""
+UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = c.progress,
+                metrics = coalesce(c.metrics, jobs.metrics),
+                announced_at = CASE WHEN c.announce THEN now() ELSE announced_at END
+FROM json_to_recordset(%(changes)s) AS c (id text, progress jsonb, metrics jsonb, moved bool, announce bool)
+WHERE jobs.id = c.id AND jobs.id = ANY({planned_once("ids")})
+RETURNING CASE WHEN c.moved THEN pg_notify(%(channel)s, c.id)::text END"""
 
 
 @dataclass(frozen=True)
@@ -43,33 +60,23 @@ def begin(tx: Tx, lease: Lease, request: JobRequest, model_fingerprint: str) -> 
 
 
 def renew(tx: Tx, renewals: Sequence[Renewal], lease_seconds: float) -> list[Lease]:
-    """Returns the leases that are gone. A job whose row is locked is left for next time, so none holds up the rest."""
-    rows = tx.all(
-        f"""SELECT j.id, j.attempt, j.status, held.* FROM unnest({planned_once("ids")}) wanted,
-           LATERAL (SELECT id, attempt, status FROM jobs WHERE id = wanted LIMIT 1) j LEFT JOIN LATERAL (
-               SELECT attempt AS current, progress, account_id,
-                      json_build_object('webhook', request->'webhook') AS request,
-                      coalesce(announced_at < now() - make_interval(secs => %(gap)s), true) AS due
-               FROM jobs WHERE id = j.id AND lease_until IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) held ON true""",
-        ids=[renewal.lease.job_id for renewal in renewals],
-        gap=PROGRESS_EVENT_SECONDS,
-    )
-    held = {Lease(row["id"], row["current"]): row for row in rows if row["current"]}
-    changes = [_change(held[renewal.lease], renewal) for renewal in renewals if renewal.lease in held]
+    """Extend leases and write progress. Returns the leases that are gone.
+
+    A job whose row is locked is left for next time, so that none holds up the rest.
+    """
+    ids = [renewal.lease.job_id for renewal in renewals]
+    rows = tx.all(dict, LOCK_RUNNING, ids=ids, gap=PROGRESS_EVENT_SECONDS)
+    locked = {Lease(row["id"], row["current"]): row for row in rows if row["current"]}
+    changes = [_change(locked[renewal.lease], renewal) for renewal in renewals if renewal.lease in locked]
     tx.run(
-        f"""UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = c.progress,
-                           metrics = coalesce(c.metrics, jobs.metrics),
-                           announced_at = CASE WHEN c.announce THEN now() ELSE announced_at END
-           FROM json_to_recordset(%(changes)s) AS c (id text, progress jsonb, metrics jsonb, moved bool, announce bool)
-           WHERE jobs.id = c.id AND jobs.id = ANY({planned_once("ids")})
-           RETURNING CASE WHEN c.moved THEN pg_notify(%(channel)s, c.id)::text END""",
+        RENEW,
         lease=lease_seconds,
         changes=as_json(changes),
         ids=[change["id"] for change in changes],
         channel=records.CHANNEL,
     )
     announced = {change["id"] for change in changes if change["announce"]}
-    for job in held.values():
+    for job in locked.values():
         if job["id"] in announced:
             outbox.enqueue(tx, job, "job.progress")
     running = {Lease(row["id"], row["attempt"]) for row in rows if row["status"] == "running"}
@@ -77,15 +84,18 @@ def renew(tx: Tx, renewals: Sequence[Renewal], lease_seconds: float) -> list[Lea
 
 
 def _change(job: Row, renewal: Renewal) -> Row:
-    before, webhook = Progress(**job["progress"]), job["request"]["webhook"]
+    """What `RENEW` writes to one job."""
+    before = Progress(**job["progress"])
     after = _never_backwards(before, renewal.progress) if renewal.progress else before
-    announce = bool(after != before and job["due"] and webhook and "job.progress" in webhook["events"])
+    moved = after != before
+    webhook = job["request"]["webhook"]
+    subscribed = bool(webhook) and "job.progress" in webhook["events"]
     return {
         "id": job["id"],
         "progress": after,
         "metrics": renewal.metrics,
-        "moved": after != before,
-        "announce": announce,
+        "moved": moved,
+        "announce": moved and subscribed and job["due"],
     }
 
 
@@ -102,16 +112,12 @@ def _never_backwards(before: Progress, now: Progress) -> Progress:
 
 
 def commit_chunk(tx: Tx, lease: Lease, chunk: Artifact, calls: int) -> None:
-    """It supersedes whatever the journal held from its first call on."""
+    """Store a chunk of the journal. It supersedes whatever the journal held from its first call on."""
     hold(tx, lease)
-    tx.run(
-        """DELETE FROM artifacts WHERE job_id = %(job)s AND role = 'journal'
-           AND part = %(part)s AND position >= %(position)s""",
-        job=lease.job_id,
-        part=chunk.part,
-        position=chunk.position,
-    )
-    _advance(tx, lease, [chunk], chunk.part * CALLS_PER_PART + chunk.position + calls)
+    table = schema.artifacts
+    superseded = (table.c.role == "journal", table.c.part == chunk.part, table.c.position >= chunk.position)
+    tx.run(table.delete().where(table.c.job_id == lease.job_id, *superseded))
+    _advance(tx, lease, [chunk], _checkpoint(chunk.part, chunk.position + calls))
 
 
 def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
@@ -121,7 +127,7 @@ def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
     if artifacts.of(tx, lease.job_id, SEGMENT_ROLES, part):
         return  # an earlier try committed, and only its reply was lost
     artifacts.drop(tx, lease.job_id, ["journal"])
-    _advance(tx, lease, segment, (part + 1) * CALLS_PER_PART)
+    _advance(tx, lease, segment, _checkpoint(part + 1))
     if any(artifact.role == "stream" for artifact in segment):
         outbox.enqueue(tx, job, "job.segment")
         records.notify(tx, lease.job_id)
@@ -135,16 +141,10 @@ def rewind(tx: Tx, lease: Lease, part: int) -> None:
     if job["repairs"] >= MOST_REPAIRS:
         message = f"The bucket has lost or damaged this job's work {MOST_REPAIRS + 1} times."
         raise NotFound(f"{message} Check the object store, and retry the job.")
-    values = vars(lease) | {"checkpoint": part * CALLS_PER_PART}
-    tx.run(
-        "UPDATE jobs SET repairs = repairs + 1, checkpoint = least(checkpoint, %(checkpoint)s) WHERE id = %(job_id)s",
-        **values,
-    )
-    tx.run(
-        """UPDATE attempts SET checkpoint_before = least(checkpoint_before, %(checkpoint)s)
-           WHERE job_id = %(job_id)s AND number = %(attempt)s""",
-        **values,
-    )
+    checkpoint = _checkpoint(part)
+    _update_job(tx, lease, repairs=jobs.c.repairs + 1, checkpoint=func.least(jobs.c.checkpoint, checkpoint))
+    this_attempt = attempts.update().where(attempts.c.job_id == lease.job_id, attempts.c.number == lease.attempt)
+    tx.run(this_attempt.values(checkpoint_before=func.least(attempts.c.checkpoint_before, checkpoint)))
     records.notify(tx, lease.job_id)
 
 
@@ -174,10 +174,17 @@ def replace_preview(tx: Tx, lease: Lease, preview: Artifact) -> None:
     records.notify(tx, lease.job_id)
 
 
-def _advance(tx: Tx, lease: Lease, work: Sequence[Artifact], checkpoint: int) -> None:
-    """The checkpoint is a high-water mark, so that an attempt which only redoes old work doesn't count as progress."""
+def _checkpoint(part: int, call: int = 0) -> ColumnElement[int]:
+    """A place in a job's work, as one number."""
+    return literal(part * CALLS_PER_PART + call, BigInteger)
+
+
+def _advance(tx: Tx, lease: Lease, work: Sequence[Artifact], checkpoint: ColumnElement[int]) -> None:
+    """Add stored work. The checkpoint is a high-water mark, so that redoing old work doesn't count as progress."""
     artifacts.add(tx, lease.job_id, work)
     ledger.hand_over(tx, (artifact.key for artifact in work))
-    tx.run(
-        "UPDATE jobs SET checkpoint = greatest(checkpoint, %(to)s) WHERE id = %(id)s", id=lease.job_id, to=checkpoint
-    )
+    _update_job(tx, lease, checkpoint=func.greatest(jobs.c.checkpoint, checkpoint))
+
+
+def _update_job(tx: Tx, lease: Lease, **values: object) -> None:
+    tx.run(jobs.update().where(jobs.c.id == lease.job_id).values(**values))

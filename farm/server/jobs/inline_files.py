@@ -2,6 +2,7 @@
 
 import base64
 import io
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -15,6 +16,8 @@ from farm.server.storage.ledger import StoredObject
 from farm.spec.errors import Unavailable
 from farm.spec.request import JobRequest
 from farm.spec.values import new_id, refused
+
+UNQUOTE_CHARACTERS = 2**16
 
 
 class InlineFiles:
@@ -58,7 +61,19 @@ class InlineFiles:
 def _decode(name: str, url: str) -> IO[bytes]:
     try:
         header, payload = url.split(",", 1)
-        content = unquote_to_bytes(payload)
+        content = _unquote(payload)
         return io.BytesIO(base64.b64decode(content) if header.endswith(";base64") else content)
     except ValueError:
         raise refused(f"inputs.{name}", "This is not a valid data URL.") from None
+
+
+def _unquote(text: str) -> bytes:
+    """Undo percent-encoding. That is slow, so it goes a slice at a time and lets the API's other requests run."""
+    content = io.BytesIO()
+    start = 0
+    while (end := text.find("%", start + UNQUOTE_CHARACTERS)) != -1:
+        content.write(unquote_to_bytes(text[start:end]))
+        start = end
+        time.sleep(0.001)
+    content.write(unquote_to_bytes(text[start:]))
+    return content.getvalue()

@@ -2,73 +2,107 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
-from farm.server.db import Row, Tx
+from sqlalchemy import bindparam, select
+
+from farm.server.db import Tx
+from farm.server.db.schema import files, jobs
+from farm.server.jobs import artifacts
 from farm.server.jobs.artifacts import Artifact
-from farm.server.jobs.artifacts import of as artifacts_of
 from farm.server.jobs.stages import Wait
-from farm.spec.errors import InvalidRequest, NotFound
+from farm.spec.errors import NotFound
 from farm.spec.request import JobRequest
+from farm.spec.values import refused
+
+LOCK_FILE = (
+    select(files.c.key)
+    .where(files.c.id == bindparam("id"), files.c.account_id == bindparam("account"))
+    .with_for_update(read=True, key_share=True)
+)
+# The lock keeps the job from ending until the wait for it is recorded. `+ 0` keeps the planner off the account's index.
+LOCK_JOB = (
+    select(jobs.c.status, jobs.c.model, jobs.c.request)
+    .where(jobs.c.id == bindparam("id"), jobs.c.account_id + 0 == bindparam("account"))
+    .with_for_update(read=True)
+)
 
 
 @dataclass(frozen=True)
 class Bound:
+    """A request, with the objects that it holds and the jobs that it waits for."""
+
     request: JobRequest
     artifacts: list[Artifact]
     waits: list[Wait]
 
 
+@dataclass(frozen=True)
+class _Source:
+    """A file or a job that an input names. A file has only a key."""
+
+    key: str | None
+    """None for a job that has no output."""
+    status: str | None = None
+    model: str | None = None
+    width: int | None = None
+    height: int | None = None
+
+
+@dataclass(frozen=True)
+class _SourceJob:
+    status: str
+    model: str
+    request: dict[str, Any]
+
+
 class Binder:
-    """For one transaction, in which each source is looked up once."""
+    """Binds the requests of one transaction, and looks each source up once."""
 
     def __init__(self, tx: Tx, account_id: int) -> None:
-        self._tx, self._account_id = tx, account_id
-        self._sources: dict[str, Row | None] = {}
+        self._tx = tx
+        self._account_id = account_id
+        self._sources: dict[str, _Source | None] = {}
 
     def bind(self, request: JobRequest, held: Collection[str] = ()) -> Bound:
-        """A job that extends another has that job's size, unless it names one. Inputs in `held` are left out."""
-        artifacts, waits = [], []
-        for position, (name, source) in enumerate(request.inputs.items()):
-            if name in held or not source.startswith(("file_", "job_")):
+        """Tie a request to the files and jobs that it names, less the inputs in `held`.
+
+        A job that extends another has that job's size, unless it names one.
+        """
+        bound = []
+        waits = []
+        for position, (name, source_id) in enumerate(request.inputs.items()):
+            if name in held or not source_id.startswith(("file_", "job_")):
                 continue
-            found = self._find(f"inputs.{name}", source)
-            if found["key"]:
-                artifacts.append(Artifact("input", 0, found["key"], {"name": name}, position))
+            source = self._find(f"inputs.{name}", source_id)
+            if source.key:
+                bound.append(Artifact("input", 0, source.key, {"name": name}, position))
             else:
-                waits.append(Wait(position, name, source))
-            if found["model"] == request.model and not (request.width or request.height):
-                request = request.model_copy(update={side: found["size"].get(side) for side in ("width", "height")})
-        return Bound(request, artifacts, waits)
+                waits.append(Wait(position, name, source_id))
+            if source.model == request.model and not (request.width or request.height):
+                request = request.model_copy(update={"width": source.width, "height": source.height})
+        return Bound(request, bound, waits)
 
-    def _find(self, param: str, source: str) -> Row:
-        if source not in self._sources:
-            self._sources[source] = self._file(source) if source.startswith("file_") else self._job(source)
-        if (found := self._sources[source]) is None:
+    def _find(self, param: str, source_id: str) -> _Source:
+        if source_id not in self._sources:
+            look_up = self._file if source_id.startswith("file_") else self._job
+            self._sources[source_id] = look_up(source_id)
+        source = self._sources[source_id]
+        if source is None:
             raise NotFound(f"{param}: There is no such file or job.", param)
-        if found.get("status") in ("failed", "canceled"):
-            message = f"{param}: That job has no output: its status is {found['status']}. Retry it first."
-            raise InvalidRequest(message, param)
-        return found
+        if source.status in ("failed", "canceled"):
+            raise refused(param, f"That job has no output: its status is {source.status}. Retry it first.")
+        return source
 
-    def _file(self, file_id: str) -> Row | None:
-        return self._tx.first(
-            "SELECT key, NULL AS model FROM files WHERE id = %(id)s AND account_id = %(account)s FOR KEY SHARE",
-            id=file_id,
-            account=self._account_id,
-        )
+    def _file(self, file_id: str) -> _Source | None:
+        return self._tx.first(_Source, LOCK_FILE, id=file_id, account=self._account_id)
 
-    def _job(self, job_id: str) -> Row | None:
-        """The lock keeps it from ending until the wait is recorded."""
-        job = self._tx.first(
-            "SELECT status, model, request FROM jobs WHERE id = %(id)s AND account_id = %(account)s FOR SHARE",
-            id=job_id,
-            account=self._account_id,
-        )
+    def _job(self, job_id: str) -> _Source | None:
+        job = self._tx.first(_SourceJob, LOCK_JOB, id=job_id, account=self._account_id)
         if job is None:
             return None
         # A second statement, so that it sees an output that was committed while the first waited for the lock.
-        outputs = artifacts_of(self._tx, job_id, ["output"], 0)
-        return job | {
-            "key": outputs[0].key if outputs else None,
-            "size": outputs[0].facts if outputs else job["request"],
-        }
+        outputs = artifacts.of(self._tx, job_id, ["output"], 0)
+        key = outputs[0].key if outputs else None
+        size = outputs[0].facts if outputs else job.request
+        return _Source(key, job.status, job.model, size.get("width"), size.get("height"))

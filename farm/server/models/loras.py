@@ -2,9 +2,14 @@
 
 import hashlib
 import re
+from dataclasses import dataclass
 from typing import Any
 
+from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
 from farm.server.db import Database, Tx
+from farm.server.db.schema import loras
 from farm.server.jobs.artifacts import Artifact
 from farm.server.storage import bundles
 from farm.server.storage.bucket import Bucket
@@ -15,6 +20,14 @@ from farm.spec.values import refused
 from farm.spec.weights import Expert, Lora, NewLora
 
 ADAPTER_NAMES = re.compile("lora|lokr|hada_", re.IGNORECASE)
+LOCK_BY_NAME = select(loras).where(loras.c.name == bindparam("name")).with_for_update(read=True)
+
+
+@dataclass(frozen=True)
+class _LoraRow:
+    key: str
+    bundle: str
+    experts: list[Expert]
 
 
 def file_name(expert: Expert | None) -> str:
@@ -34,61 +47,62 @@ def add(db: Database, bucket: Bucket, lora: NewLora) -> Lora:
         bundle = bundles.gather(tx, {file_name(expert): pieces for expert, pieces in files.items()})
     for expert in files:
         param = expert or "file"
-        if not any(map(ADAPTER_NAMES.search, bundle.tensor_names(bucket, file_name(expert), param))):
+        tensor_names = bundle.tensor_names(bucket, file_name(expert), param)
+        if not any(ADAPTER_NAMES.search(name) for name in tensor_names):
             raise refused(param, "None of its tensors is a LoRA's. Add a whole checkpoint as a model instead.")
     sha256 = bundles.seal(db, bucket, bundle)
     with db.begin() as tx:
-        row = tx.one(
-            """INSERT INTO loras (name, key, bundle, experts, bytes, about, pinned)
-               VALUES (%(name)s, %(key)s, %(bundle)s, %(experts)s, %(size)s, %(about)s, %(pinned)s)
-               ON CONFLICT (name) DO UPDATE SET (key, bundle, experts, bytes, about, pinned, created_at) = (
-                   excluded.key, excluded.bundle, excluded.experts, excluded.bytes, excluded.about, excluded.pinned,
-                   now()) RETURNING *""",
-            **lora.model_dump(include={"name", "about", "pinned"}),
-            key=bundles.hold(tx, sha256, bundle),
-            bundle=sha256,
-            experts=list(filter(None, files)),
-            size=bundle.size,
-        )
-    return Lora(**row)
+        values = {
+            "key": bundles.hold(tx, sha256, bundle),
+            "bundle": sha256,
+            "experts": [expert for expert in files if expert],
+            "bytes": bundle.size,
+            "about": lora.about,
+            "pinned": lora.pinned,
+            "created_at": func.now(),
+        }
+        statement = insert(loras).values(name=lora.name, **values)
+        return tx.one(Lora, statement.on_conflict_do_update(index_elements=["name"], set_=values).returning(loras))
 
 
 def listed(tx: Tx) -> list[Lora]:
-    return [Lora(**row) for row in tx.all("SELECT * FROM loras ORDER BY name")]
+    return tx.all(Lora, select(loras).order_by(loras.c.name))
 
 
-def pin(tx: Tx, name: str, pinned: bool) -> Lora:
-    statement = "UPDATE loras SET pinned = %(pinned)s WHERE name = %(name)s RETURNING *"
-    if row := tx.first(statement, name=name, pinned=pinned):
-        return Lora(**row)
-    raise NotFound(_unknown(tx, name))
+def pin(tx: Tx, name: str, *, pinned: bool) -> Lora:
+    lora = tx.first(Lora, update(loras).where(loras.c.name == name).values(pinned=pinned).returning(loras))
+    if lora is None:
+        raise NotFound(_unknown(tx, name))
+    return lora
 
 
 def remove(tx: Tx, name: str) -> None:
-    if not tx.run("DELETE FROM loras WHERE name = %(name)s", name=name):
+    if not tx.run(delete(loras).where(loras.c.name == name)):
         raise NotFound(_unknown(tx, name))
 
 
 def pinned_bundles(tx: Tx) -> set[str]:
-    return {row["bundle"] for row in tx.all("SELECT bundle FROM loras WHERE pinned")}
+    return set(tx.all(str, select(loras.c.bundle).where(loras.c.pinned)))
 
 
 def bind(tx: Tx, request: JobRequest, card: Card | None) -> list[Artifact]:
-    """Ties a request's LoRAs to their files, so that removing or replacing one later can't change the job."""
+    """Tie a request's LoRAs to their files, so that removing or replacing one later can't change the job."""
     bound = []
     for position, use in enumerate(request.loras):
-        row = tx.first("SELECT key, name, bundle, experts FROM loras WHERE name = %(name)s FOR SHARE", name=use.name)
+        row = tx.first(_LoraRow, LOCK_BY_NAME, name=use.name)
         if row is None:
             raise refused(f"loras.{position}.name", _unknown(tx, use.name))
-        bound.append(Artifact("lora", 0, row.pop("key"), row, position))
+        facts = {"name": use.name, "bundle": row.bundle, "experts": row.experts}
         if card:
-            check_fit(row, position, card)
+            check_fit(facts, position, card)
+        bound.append(Artifact("lora", 0, row.key, facts, position))
     return bound
 
 
 def check_fit(facts: dict[str, Any], position: int, card: Card) -> None:
-    """A guess at the expert would give a plausible, wrong result."""
-    param, name = f"loras.{position}.name", facts["name"]
+    """Refuse a LoRA whose experts aren't the model's. A guess would give a plausible, wrong result."""
+    param = f"loras.{position}.name"
+    name = facts["name"]
     if card.loras == "experts" and not facts["experts"]:
         advice = f"Add it again with `farm loras add {name} --high FILE --low FILE`; one of the two may be left out."
         raise refused(param, f"This model has two experts, and '{name}' doesn't say which it is for. {advice}")

@@ -8,21 +8,30 @@ import hashlib
 import io
 import json
 import secrets
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from itertools import accumulate
 from tempfile import SpooledTemporaryFile
 
+from sqlalchemy import exists, func, literal, select, update
+from sqlalchemy.dialects.postgresql import insert
+
 from farm.server.db import Database, Tx
+from farm.server.db.schema import holds
+from farm.server.db.schema import objects as table
 from farm.server.storage import ledger, objects, safetensors
 from farm.server.storage.bucket import Bucket
 from farm.server.storage.ledger import StoredObject
 from farm.spec.errors import Conflict, NotFound
 from farm.spec.values import refused
 
-KEEP = "sweep_at = now() + interval '1 day', keep_until = now() + interval '1 day'"
-"""Time to upload the rest of a large model, and to name it."""
+TOMORROW = func.now() + timedelta(days=1)
+KEEP = update(table).values(sweep_at=TOMORROW, keep_until=TOMORROW)
+"""Gives time to upload the rest of a large model, and to name it."""
+PIECE_COLUMNS = (table.c.key, table.c.bytes, table.c.sha256)
 HASHED_BYTES = 2**30
 """How much of the pieces that one request asks about is read back. The rest is checked by size."""
 
@@ -74,10 +83,9 @@ def missing(db: Database, bucket: Bucket, hashes: Collection[str]) -> list[str]:
     """Those that must be uploaded: the farm never had them, or the bucket has lost or damaged them."""
     with db.begin() as tx:
         known = _keep(tx, hashes)
-        rows = tx.all("SELECT key FROM objects WHERE sha256 = ANY(%(hashes)s) AND damaged", hashes=list(hashes))
-    damaged = {row["key"] for row in rows}
+        damaged = set(tx.all(str, select(table.c.key).where(table.c.sha256.in_(hashes), table.c.damaged)))
     pieces = [piece for piece in known if piece.key not in damaged]
-    hashed = sum(total <= HASHED_BYTES for total in accumulate(piece.bytes for piece in pieces))
+    hashed = bisect_right(list(accumulate(piece.bytes for piece in pieces)), HASHED_BYTES)
     damaged |= objects.find_damaged(bucket, pieces[:hashed], read_whole=True)
     damaged |= objects.find_damaged(bucket, pieces[hashed:], read_whole=False)
     good = {piece.sha256 for piece in pieces if piece.key not in damaged}
@@ -86,8 +94,7 @@ def missing(db: Database, bucket: Bucket, hashes: Collection[str]) -> list[str]:
 
 def _keep(tx: Tx, hashes: Collection[str]) -> list[WeightsPiece]:
     """Keep from the sweep those pieces that are recorded, and return them."""
-    statement = f"UPDATE objects SET {KEEP} WHERE sha256 = ANY(%(hashes)s) RETURNING key, bytes, sha256"
-    return [WeightsPiece(**row) for row in tx.all(statement, hashes=list(hashes))]
+    return tx.all(WeightsPiece, KEEP.where(table.c.sha256.in_(hashes)).returning(*PIECE_COLUMNS))
 
 
 def store_piece(db: Database, bucket: Bucket, sha256: str, chunks: Iterable[bytes]) -> None:
@@ -104,13 +111,10 @@ def store_piece(db: Database, bucket: Bucket, sha256: str, chunks: Iterable[byte
         content.seek(0)
         bucket.upload(key, content)
     with db.begin() as tx:
-        tx.lock(sha256)
-        tx.run(
-            f"""UPDATE objects SET sha256 = %(sha256)s, damaged = false, {KEEP} WHERE key = %(key)s
-                AND NOT EXISTS (SELECT FROM objects WHERE sha256 = %(sha256)s AND key <> %(key)s)""",
-            sha256=sha256,
-            key=key,
-        )
+        tx.lock(sha256)  # of two first uploads at once, one takes the hash, and the other's copy is swept
+        other = table.alias()
+        taken = exists().where(other.c.sha256 == sha256, other.c.key != key)
+        tx.run(KEEP.where(table.c.key == key, ~taken).values(sha256=sha256, damaged=False))
 
 
 def _choose_key(tx: Tx, bucket: Bucket, sha256: str, size: int) -> str:
@@ -132,8 +136,7 @@ def _by_hash(pieces: Iterable[WeightsPiece], wanted: Iterable[str]) -> dict[str,
 
 
 def _locate(tx: Tx, hashes: Collection[str]) -> dict[str, WeightsPiece]:
-    rows = tx.all("SELECT key, bytes, sha256 FROM objects WHERE sha256 = ANY(%(hashes)s)", hashes=list(hashes))
-    return _by_hash((WeightsPiece(**row) for row in rows), hashes)
+    return _by_hash(tx.all(WeightsPiece, select(*PIECE_COLUMNS).where(table.c.sha256.in_(hashes))), hashes)
 
 
 def gather(tx: Tx, files: Mapping[str, list[str]]) -> Bundle:
@@ -154,14 +157,10 @@ def seal(db: Database, bucket: Bucket, bundle: Bundle) -> str:
 def hold(tx: Tx, sha256: str, bundle: Bundle) -> str:
     """Make a sealed bundle's manifest keep its pieces. Returns its key, which this transaction must store in a row."""
     hashes = [sha256, *(piece.sha256 for piece in bundle.pieces)]
-    statement = "UPDATE objects SET keep_until = NULL WHERE sha256 = ANY(%(hashes)s) RETURNING key, bytes, sha256"
-    found = _by_hash((WeightsPiece(**row) for row in tx.all(statement, hashes=hashes)), hashes)
-    key = found.pop(sha256).key
-    tx.run(
-        "INSERT INTO holds SELECT %(holder)s, unnest(%(keys)s::text[]) ON CONFLICT DO NOTHING",
-        holder=key,
-        keys=[piece.key for piece in found.values()],
-    )
+    statement = update(table).where(table.c.sha256.in_(hashes)).values(keep_until=None).returning(*PIECE_COLUMNS)
+    key = _by_hash(tx.all(WeightsPiece, statement), hashes)[sha256].key
+    pieces = select(literal(key), table.c.key).where(table.c.sha256.in_(hashes), table.c.key != key)
+    tx.run(insert(holds).from_select(["holder", "key"], pieces).on_conflict_do_nothing())
     return key
 
 
@@ -180,6 +179,6 @@ def read_piece(db: Database, bucket: Bucket, piece: WeightsPiece) -> Iterator[by
         yield from chunks
     except NotFound:
         with db.begin() as tx:  # so that the next upload sends it again
-            tx.run("UPDATE objects SET damaged = true WHERE key = %(key)s", key=piece.key)
+            tx.run(update(table).where(table.c.key == piece.key).values(damaged=True))
         message = "The bucket's copy of the weights is damaged. Upload them again."
         raise Conflict(message, code="weights_missing") from None

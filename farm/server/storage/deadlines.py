@@ -94,11 +94,11 @@ class _TimedConnection:
         super().request(method, url, body, *args, **kwargs)  # type: ignore[misc]
 
 
-class _HTTPConnection(_TimedConnection, AWSHTTPConnection):
+class _HTTPConnection(_TimedConnection, AWSHTTPConnection):  # type: ignore[misc]
     pass
 
 
-class _HTTPSConnection(_TimedConnection, AWSHTTPSConnection):
+class _HTTPSConnection(_TimedConnection, AWSHTTPSConnection):  # type: ignore[misc]
     pass
 
 

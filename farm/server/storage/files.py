@@ -2,10 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping
-from datetime import timedelta
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import IO
 
+from sqlalchemy import func, select, update
+
 from farm.server.db import Database, Tx, as_json
+from farm.server.db.schema import files, job_files, jobs
 from farm.server.storage import ledger
 from farm.server.storage.bucket import Bucket
 from farm.server.storage.ledger import StoredObject
@@ -13,7 +17,20 @@ from farm.spec.admin import File
 from farm.spec.errors import NotFound
 from farm.spec.values import new_id
 
-EXPIRY = "now() + %(retention)s::interval"
+# These two are SQL because a batch may bring more files than a statement can have parameters.
+ADD_MANY = """
+INSERT INTO files (id, account_id, key, bytes, expires_at)
+SELECT id, %(account)s, key, bytes, now() + %(retention)s::interval
+FROM json_to_recordset(%(files)s) AS new (id text, key text, bytes bigint)
+ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at RETURNING id, bytes, expires_at"""
+TIE_MANY = "INSERT INTO job_files (job_id, file_id) SELECT * FROM unnest(%(jobs)s::text[], %(files)s::text[])"
+
+
+@dataclass(frozen=True)
+class _FileRow:
+    key: str
+    bytes: int
+    expires_at: datetime | None
 
 
 def store(
@@ -30,9 +47,8 @@ def store(
         with db.begin() as tx:
             earlier = _renew(tx, file_id, retention)
         if earlier:
-            file, key = earlier
-            _mend(db, bucket, key, content)
-            return file
+            _mend(db, bucket, earlier.key, content)
+            return File(id=file_id, bytes=earlier.bytes, expires_at=earlier.expires_at)
     else:
         file_id = new_id("file")
     stored = write(db, bucket, content)
@@ -52,23 +68,14 @@ def write(db: Database, bucket: Bucket, content: IO[bytes]) -> StoredObject:
 
 def add(tx: Tx, account_id: int, written: Mapping[str, StoredObject], retention: timedelta | None) -> list[File]:
     """Make files of written objects, which are given by file id."""
-    rows = tx.all(
-        f"""INSERT INTO files (id, account_id, key, bytes, expires_at)
-            SELECT id, %(account)s, key, bytes, {EXPIRY}
-            FROM json_to_recordset(%(files)s) AS new (id text, key text, bytes bigint)
-            ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at RETURNING id, bytes, expires_at""",
-        account=account_id,
-        retention=retention,
-        files=as_json([{"id": file_id, **vars(stored)} for file_id, stored in written.items()]),
-    )
-    return [File(**row) for row in rows]
+    new = [{"id": file_id, "key": stored.key, "bytes": stored.bytes} for file_id, stored in written.items()]
+    return tx.all(File, ADD_MANY, account=account_id, retention=retention, files=as_json(new))
 
 
-def _renew(tx: Tx, file_id: str, retention: timedelta | None) -> tuple[File, str] | None:
-    """Start a file's retention again. Returns the file and its key, if there is one."""
-    statement = f"UPDATE files SET expires_at = {EXPIRY} WHERE id = %(id)s RETURNING id, bytes, expires_at, key"
-    row = tx.first(statement, id=file_id, retention=retention)
-    return (File(**row), row["key"]) if row else None
+def _renew(tx: Tx, file_id: str, retention: timedelta | None) -> _FileRow | None:
+    """Start a file's retention again, if there is such a file."""
+    expiry = None if retention is None else func.now() + retention
+    return tx.first(_FileRow, update(files).where(files.c.id == file_id).values(expires_at=expiry).returning(files))
 
 
 def _mend(db: Database, bucket: Bucket, key: str, content: IO[bytes]) -> None:
@@ -89,27 +96,25 @@ def _id_of(account_id: int, idempotency_key: str, content: IO[bytes]) -> str:
 
 def tie_to_jobs(tx: Tx, job_of_file: Mapping[str, str]) -> None:
     """Have each of these files deleted with its job."""
-    tx.run(
-        "INSERT INTO job_files (job_id, file_id) SELECT * FROM unnest(%(jobs)s::text[], %(files)s::text[])",
-        jobs=list(job_of_file.values()),
-        files=list(job_of_file),
-    )
+    tx.run(TIE_MANY, jobs=list(job_of_file.values()), files=list(job_of_file))
 
 
 def share_with_retries(tx: Tx, retry_ids: list[str]) -> None:
     """Keep the files that a job brought until its retry is deleted too."""
-    tx.run(
-        """INSERT INTO job_files (job_id, file_id)
-           SELECT j.id, f.id FROM jobs j JOIN job_files t ON t.job_id = j.retry_of JOIN files f ON f.id = t.file_id
-           WHERE j.id = ANY(%(ids)s) FOR KEY SHARE OF f""",
-        ids=retry_ids,
+    brought = (
+        select(jobs.c.id, files.c.id)
+        .join_from(jobs, job_files, job_files.c.job_id == jobs.c.retry_of)
+        .join(files, files.c.id == job_files.c.file_id)
+        .where(jobs.c.id.in_(retry_ids))
+        .with_for_update(read=True, key_share=True, of=files)
     )
+    tx.run(job_files.insert().from_select(["job_id", "file_id"], brought))
 
 
 def delete(tx: Tx, account_id: int, file_id: str) -> None:
-    if not tx.run("DELETE FROM files WHERE id = %(id)s AND account_id = %(account)s", id=file_id, account=account_id):
+    if not tx.run(files.delete().where(files.c.id == file_id, files.c.account_id == account_id)):
         raise NotFound("There is no such file.")
 
 
 def delete_expired(tx: Tx) -> None:
-    tx.run("DELETE FROM files WHERE expires_at <= now()")
+    tx.run(files.delete().where(files.c.expires_at <= func.now()))

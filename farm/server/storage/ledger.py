@@ -9,9 +9,14 @@ import io
 import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import IO
 
-from farm.server.db import Database, Tx
+from sqlalchemy import ColumnElement, Text, any_, delete, func, literal, select, update
+from sqlalchemy.dialects.postgresql import ARRAY, insert
+
+from farm.server.db import ByIndex, Database, Tx
+from farm.server.db.schema import objects
 from farm.server.storage.bucket import Bucket
 from farm.spec.errors import Unavailable
 
@@ -19,6 +24,24 @@ UPLOAD_SECONDS = 3600
 PROBE_SECONDS = 60
 HOLDERS = ("artifacts", "files", "holds", "loras", "models")
 HELD = " OR ".join(f"EXISTS (SELECT FROM {table} h WHERE h.key = d.key)" for table in HOLDERS)
+
+LOCK_DUE = ByIndex("""
+SELECT key FROM objects o WHERE sweep_at <= now() AND NOT EXISTS (
+    SELECT FROM attempts t WHERE (t.job_id, t.number) = (o.job_id, o.attempt) AND t.finished_at IS NULL)
+ORDER BY sweep_at LIMIT %(most)s FOR UPDATE SKIP LOCKED""")
+# What is held leaves the sweep. The rest can no longer be found by hash, and comes up again if deleting it fails.
+JUDGE = f"""
+UPDATE objects o SET sweep_at = CASE WHEN NOT v.held THEN now() + interval '30 s' END,
+                     sha256 = CASE WHEN v.held THEN o.sha256 END
+FROM (SELECT key, {HELD} AS held FROM unnest(%(keys)s::text[]) d (key)) v
+WHERE o.key = v.key RETURNING o.key, o.sweep_at, v.held"""
+
+
+@dataclass(frozen=True)
+class _Judged:
+    key: str
+    sweep_at: datetime | None
+    held: bool
 
 
 @dataclass(frozen=True)
@@ -48,47 +71,50 @@ class StoredObject:
 
 
 def record(tx: Tx, key: str, job_id: str | None = None, attempt: int | None = None) -> None:
-    """An attempt's object is safe until that attempt closes or hands it over; any other has an hour to be held."""
-    tx.run(
-        """INSERT INTO objects (key, job_id, attempt, sweep_at)
-           VALUES (%(key)s, %(job)s, %(attempt)s, now() + make_interval(secs => %(grace)s))
-           ON CONFLICT (key) DO UPDATE SET attempt = excluded.attempt, sweep_at = excluded.sweep_at""",
-        key=key,
-        job=job_id,
-        attempt=attempt,
-        grace=0 if job_id else UPLOAD_SECONDS,
-    )
+    """Record a key that is about to be written.
+
+    An attempt's object is safe until that attempt closes or hands it over. Any other has an hour to be held.
+    """
+    _upsert(tx, key, job_id, attempt)
 
 
 def record_content(tx: Tx, stored: StoredObject, job_id: str | None = None, attempt: int | None = None) -> None:
     """Record a key, with the size and the hash that reads of it are checked against."""
-    record(tx, stored.key, job_id, attempt)
-    tx.run("UPDATE objects SET bytes = %(bytes)s, content_sha256 = %(sha256)s WHERE key = %(key)s", **vars(stored))
+    _upsert(tx, stored.key, job_id, attempt, bytes=stored.bytes, content_sha256=stored.sha256)
+
+
+def _upsert(tx: Tx, key: str, job_id: str | None, attempt: int | None, **content: object) -> None:
+    grace = timedelta(seconds=0 if job_id else UPLOAD_SECONDS)
+    changes = {"attempt": attempt, "sweep_at": func.now() + grace, **content}
+    statement = insert(objects).values(key=key, job_id=job_id, **changes)
+    tx.run(statement.on_conflict_do_update(index_elements=[objects.c.key], set_=changes))
 
 
 def look_up(tx: Tx, keys: Collection[str]) -> dict[str, StoredObject]:
     """What is known of each key."""
-    statement = "SELECT key, bytes, content_sha256 AS sha256 FROM objects WHERE key = ANY(%(keys)s)"
-    known = {row["key"]: StoredObject(**row) for row in tx.all(statement, keys=list(keys))}
+    columns = select(objects.c.key, objects.c.bytes, objects.c.content_sha256.label("sha256"))
+    known = {stored.key: stored for stored in tx.all(StoredObject, columns.where(_key_among(keys)))}
     return {key: known.get(key, StoredObject(key)) for key in keys}
 
 
 def offer_to_sweep(tx: Tx, keys: Iterable[str]) -> None:
     """Have the next sweep delete those that nothing refers to."""
-    tx.run("UPDATE objects SET sweep_at = now() WHERE key = ANY(%(keys)s)", keys=list(keys))
+    tx.run(update(objects).where(_key_among(keys)).values(sweep_at=func.now()))
 
 
 def hand_over(tx: Tx, keys: Iterable[str]) -> None:
-    """In the transaction that refers to them. They can now go when they are dropped, however long the attempt runs."""
-    tx.run("UPDATE objects SET attempt = NULL WHERE key = ANY(%(keys)s)", keys=list(keys))
+    """Let objects go once they are dropped, however long their attempt runs. This transaction must refer to them."""
+    tx.run(update(objects).where(_key_among(keys)).values(attempt=None))
 
 
 def postpone(tx: Tx, key: str, seconds: float) -> None:
-    tx.run(
-        "UPDATE objects SET sweep_at = now() + make_interval(secs => %(wait)s) WHERE key = %(key)s",
-        key=key,
-        wait=seconds,
-    )
+    """Keep an object from the sweep for a while."""
+    tx.run(update(objects).where(objects.c.key == key).values(sweep_at=func.now() + timedelta(seconds=seconds)))
+
+
+def _key_among(keys: Iterable[str]) -> ColumnElement[bool]:
+    """The keys go as one array, since there may be more than a statement can have parameters."""
+    return objects.c.key == any_(literal(list(keys), ARRAY(Text)))
 
 
 def probe(db: Database, bucket: Bucket) -> None:
@@ -107,24 +133,14 @@ def probe(db: Database, bucket: Bucket) -> None:
 def sweep(db: Database, bucket: Bucket, most: int = 200) -> bool:
     """Delete recorded objects that nothing refers to. Returns whether more may be waiting."""
     with db.begin() as tx:
-        due = tx.all(
-            """SELECT key FROM objects o WHERE sweep_at <= now() AND NOT EXISTS (
-                   SELECT FROM attempts t WHERE (t.job_id, t.number) = (o.job_id, o.attempt) AND t.finished_at IS NULL)
-               ORDER BY sweep_at LIMIT %(most)s FOR UPDATE SKIP LOCKED""",
-            most=most,
-        )
+        due = tx.all(str, LOCK_DUE, most=most)
         # A second statement, so that it sees every reference committed before the rows were locked.
-        judged = tx.all(
-            f"""UPDATE objects o SET sweep_at = CASE WHEN NOT v.held THEN now() + interval '30 s' END,
-                                    sha256 = CASE WHEN v.held THEN o.sha256 END
-               FROM (SELECT key, {HELD} AS held FROM unnest(%(keys)s::text[]) d (key)) v
-               WHERE o.key = v.key RETURNING o.key, o.sweep_at, v.held""",
-            keys=[row["key"] for row in due],
-        )
+        judged = tx.all(_Judged, JUDGE, keys=due)
     for row in judged:
-        if not row["held"]:
-            bucket.delete(row["key"])
-            with db.begin() as tx:
-                # A late writer records its key again, which moves sweep_at and keeps the row for another sweep.
-                tx.run("DELETE FROM objects WHERE key = %(key)s AND sweep_at = %(sweep_at)s", **row)
+        if row.held:
+            continue
+        bucket.delete(row.key)
+        with db.begin() as tx:
+            # A late writer records its key again, which moves sweep_at and keeps the row for another sweep.
+            tx.run(delete(objects).where(objects.c.key == row.key, objects.c.sweep_at == row.sweep_at))
     return len(due) == most

@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from farm.spec.values import refused
 
 HEADER_BYTES = 2**24
+MOST_DIMENSIONS = 32
 LOOKALIKES = {
     (b"PK\x03\x04", b"\x80"): "It is a pickle (.pt, .ckpt or .bin), which can run code. Save it as safetensors.",
     (b"version h",): "It is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
@@ -27,19 +28,20 @@ class Tensor(BaseModel):
     def is_whole(self) -> bool:
         bits = re.search(r"[0-9]{1,3}", self.dtype)
         start, stop = self.data_offsets
-        return len(self.shape) <= 32 and math.prod(self.shape) * int(bits[0] if bits else 8) == 8 * (stop - start)
+        bits_each = int(bits[0]) if bits else 8
+        return len(self.shape) <= MOST_DIMENSIONS and math.prod(self.shape) * bits_each == 8 * (stop - start)
 
 
 TENSORS = TypeAdapter(dict[str, Tensor])
 
 
 def begins_one(opening: bytes) -> bool:
-    """By a file's first nine bytes."""
+    """Whether a file's first nine bytes could be those of a safetensors file."""
     return opening[8:9] == b"{" and int.from_bytes(opening[:8], "little") <= HEADER_BYTES
 
 
 def tensor_names(param: str, size: int, read_start: Callable[[int], bytes]) -> list[str]:
-    """`read_start(n)` gives the file's first n bytes. A refusal blames `param`."""
+    """Check a file and list its tensors. `read_start(n)` gives its first n bytes. A refusal blames `param`."""
     opening = read_start(9)
     length = int.from_bytes(opening[:8], "little")
     if not begins_one(opening):
@@ -56,7 +58,8 @@ def tensor_names(param: str, size: int, read_start: Callable[[int], bytes]) -> l
         if tensor.data_offsets[0] != end or not tensor.is_whole:
             raise refused(param, "Its safetensors header is damaged.")
         end = tensor.data_offsets[1]
-    if (whole := 8 + length + end) != size:
+    whole = 8 + length + end
+    if whole != size:
         raise refused(param, f"It has {size} bytes where its header promises {whole}. Was a download cut short?")
     if not tensors:
         raise refused(param, "It holds no tensors.")

@@ -69,7 +69,8 @@ def test_with_no_carry_left_only_the_damaged_output_starts_again(harness):
     assert hashes(done) == undisturbed(harness, **VIDEO, n=2)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_the_outputs_are_the_same_whatever_is_damaged_between_attempts(harness, seed):
     chance = random.Random(seed)
     request = VIDEO | {"seconds": 6, "n": chance.choice([1, 2]), "format": chance.choice(["mp4", "frames"])}

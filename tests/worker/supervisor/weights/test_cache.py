@@ -18,6 +18,7 @@ def borrow(cache, name, size=100, pinned=(), fill=None):
 
 
 def use(cache, names, **options):
+    """Borrow a bundle for each letter. Returns the letters of those that the cache then holds."""
     for name in names:
         with borrow(cache, name, **options) as folder:
             assert set((folder / "part/weights").read_text()) == {name}
@@ -34,7 +35,8 @@ def test_the_least_recently_used_goes_unless_it_is_pinned_or_in_use(tmp_path):
 
 
 def test_weights_too_large_for_the_disk_are_refused_before_anything_is_lost(tmp_path):
-    use(cache := WeightsCache(tmp_path, 300), "a")
+    cache = WeightsCache(tmp_path, 300)
+    use(cache, "a")
     with pytest.raises(SetupError, match="FARM_WEIGHTS_DIR"):
         use(cache, "b", size=2 * shutil.disk_usage(tmp_path).total)
     assert use(cache, "") == "a"
@@ -45,13 +47,16 @@ def test_a_broken_download_is_never_taken_for_a_whole_one(tmp_path):
         raise Unavailable("The store is away.")
 
     (tmp_path / "z.part").mkdir()  # as a killed worker leaves it
+    cache = WeightsCache(tmp_path, 300)
     with pytest.raises(Unavailable):
-        use(cache := WeightsCache(tmp_path, 300), "a", fill=broken)
-    assert (use(cache, ""), use(cache, "a")) == ("", "a")
+        use(cache, "a", fill=broken)
+    assert use(cache, "") == ""
+    assert use(cache, "a") == "a"
 
 
 def test_workers_share_one_download(tmp_path):
-    fills, together = [], threading.Barrier(4)
+    fills = []
+    together = threading.Barrier(4)
 
     def work(_):
         together.wait()
@@ -59,7 +64,8 @@ def test_workers_share_one_download(tmp_path):
             return folder
 
     with ThreadPoolExecutor(4) as pool:
-        assert (set(pool.map(work, range(4))), len(fills)) == ({tmp_path / "a"}, 1)
+        assert set(pool.map(work, range(4))) == {tmp_path / "a"}
+    assert len(fills) == 1
 
 
 def test_workers_that_crowd_a_small_cache_always_read_whole_files(tmp_path):

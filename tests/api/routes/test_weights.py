@@ -35,7 +35,7 @@ def store(api_only):
     with api_only.db.begin() as tx:
         tx.run("DELETE FROM jobs; DELETE FROM loras; DELETE FROM models WHERE NOT preset")
     assert swept(services) == 0
-    services.db.engine.dispose()
+    services.db.close()
 
 
 def card_for(kind):
@@ -89,7 +89,8 @@ def test_a_lora_that_does_not_fit_the_model_is_refused(api_only, store):
     cases = {("pair", "ink"): "--high", ("lone", "detail"): "single denoiser", ("lone", "inc"): "Did you mean 'ink'?"}
     for (model, name), words in cases.items():
         error = api_only.http.post("/v1/jobs", json={"prompt": "a", "model": model, "loras": [{"name": name}]}).json()
-        assert (error["error"]["param"], words in error["error"]["message"]) == ("loras.0.name", True)
+        assert error["error"]["param"] == "loras.0.name"
+        assert words in error["error"]["message"]
 
 
 NOT_LORAS = {
@@ -105,7 +106,8 @@ NOT_LORAS = {
 @pytest.mark.parametrize("words", NOT_LORAS)
 def test_a_file_that_is_no_lora_is_refused_with_the_cause(api_only, store, words):
     reply = add_lora(api_only, "ink", file=NOT_LORAS[words])
-    assert (reply.status_code, words in reply.json()["error"]["message"]) == (422, True), reply.text
+    assert reply.status_code == 422
+    assert words in reply.json()["error"]["message"]
 
 
 def test_a_header_may_span_pieces_and_a_piece_is_stored_once(api_only, store):
@@ -123,7 +125,8 @@ def test_a_piece_must_match_its_hash_and_be_there(api_only, store):
 
 
 def test_only_admins_change_weights(api_only):
-    user = {"Authorization": f"Bearer {api_only.http.post('/v1/keys', json={'name': 'artist'}).json()['key']}"}
+    key = api_only.http.post("/v1/keys", json={"name": "artist"}).json()["key"]
+    user = {"Authorization": f"Bearer {key}"}
     routes = ["POST loras", "DELETE loras/a", "POST loras/a/pin", "POST loras/a/unpin", "POST weights/missing"]
     routes += [f"PUT weights/{'0' * 64}", "POST models/uploaded", "POST models/sdxl/reload", "DELETE models/sdxl"]
     for method, path in map(str.split, routes):
@@ -208,7 +211,8 @@ def test_a_model_is_removed_only_when_idle_and_its_weights_go_with_it(api_only, 
     assert [api_only.http.delete(f"/v1/models/{name}").status_code for name in ("folder", "demo")] == [409, 409]
     api_only.client.cancel(job)
     assert [api_only.http.delete("/v1/models/folder").status_code for _ in range(2)] == [204, 404]
-    assert (swept(store), api_only.client.get(job).status) == (0, "canceled")
+    assert swept(store) == 0
+    assert api_only.client.get(job).status == "canceled"
     assert "folder" not in [model["name"] for model in api_only.http.get("/v1/models").json()["data"]]
     assert api_only.http.post("/v1/jobs", json={"prompt": "a", "model": "folder"}).status_code == 422
     assert api_only.http.post(f"/v1/jobs/{job.id}/retry").status_code == 422
@@ -239,4 +243,6 @@ def test_an_upload_repeated_with_its_key_is_the_same_file(api_only):
         return api_only.http.post("/v1/files", files={"file": content}, headers={"Idempotency-Key": key}).json()["id"]
 
     first = upload(b"a", "k")
-    assert [upload(*again) == first for again in [(b"a", "k"), (b"b", "k"), (b"a", "l")]] == [True, False, False]
+    assert upload(b"a", "k") == first
+    assert upload(b"b", "k") != first
+    assert upload(b"a", "l") != first

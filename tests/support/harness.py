@@ -36,7 +36,7 @@ ADDRESS_SETTINGS = {"postgres": "database_url", "redis": "redis_url", "s3": "s3_
 
 
 def until(condition, seconds=90, every=0.05):
-    """The condition's first true value."""
+    """Poll a condition, and return its first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -46,6 +46,8 @@ def until(condition, seconds=90, every=0.05):
 
 
 class Processes:
+    """Named child processes, each with a log."""
+
     def __init__(self, path):
         path.mkdir(parents=True, exist_ok=True)
         self.folder = Folder(path)
@@ -60,7 +62,7 @@ class Processes:
         return self.children.process(name)
 
     def send(self, name, number):
-        """To the process and all its descendants, as when a machine dies or freezes."""
+        """Send a signal to the process and all its descendants, as when a machine dies or freezes."""
         with suppress(psutil.Error):
             for process in [self.process(name), *self.process(name).children(recursive=True)]:
                 with suppress(psutil.Error):
@@ -71,6 +73,7 @@ class Processes:
         self.process(name).wait()
 
     def revive(self):
+        """Start again those that have exited."""
         for program in self.children.exited():
             self.children.start(program)
 
@@ -78,6 +81,7 @@ class Processes:
         return self.folder.log(name).read_text()
 
     def logged(self, name, event):
+        """The lines of a process's log that tell of this event."""
         lines = self.log(name).splitlines()
         return [json.loads(line) for line in lines if line.startswith("{") and f'"event": "{event}"' in line]
 
@@ -181,13 +185,14 @@ class Site(Processes):
         return self.settings_with()
 
     def environment(self, **settings):
+        """The variables for a process of this site, or for a command that talks to it."""
         outside = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
-        joining = {"FARM_URL": self.url, "FARM_API_KEY": self.key, "TMPDIR": str(self.folder.path)}
+        client = {"FARM_URL": self.url, "FARM_API_KEY": self.key, "TMPDIR": str(self.folder.path)}
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
-        return outside | self.env | joining | {"PYTHONPATH": path} | variables(settings)
+        return outside | self.env | client | {"PYTHONPATH": path} | variables(settings)
 
     def start(self, *names, wait=True, **settings):
-        """A name is a role, with any suffix: api, keeper, worker-2."""
+        """Start processes. A name is a role, with any suffix: api, keeper, worker-2."""
         for name in names:
             command = [sys.executable, "-m", "farm", name.partition("-")[0]]
             self.launch(Program(name, command, options={"env": self.environment(**settings)}))
@@ -210,12 +215,12 @@ class Site(Processes):
         return False
 
     def worker(self, name):
-        """Its row."""
-        with suppress(FarmError):
-            return next(
-                iter(self.sql("SELECT * FROM workers WHERE id LIKE %(id)s", id=f"%-{self.process(name).pid}-%")), {}
-            )
-        return {}
+        """The worker's row, which is empty until it has reported or while Postgres is away."""
+        try:
+            rows = self.sql("SELECT * FROM workers WHERE id LIKE %(id)s", id=f"%-{self.process(name).pid}-%")
+        except FarmError:
+            return {}
+        return rows[0] if rows else {}
 
     def engine(self, name):
         return next(child for child in self.process(name).children() if "farm_worker.engine" in child.cmdline())
@@ -226,10 +231,16 @@ class Site(Processes):
         return next(name for name in self.programs if f"-{self.process(name).pid}-" in worker)
 
     def reaches(self, job, fraction, seconds=90):
-        return until(lambda: (now := self.client.get(job)).progress.fraction >= fraction and now, seconds)
+        """Wait until the job has made this much progress, and return it as it then is."""
+
+        def if_reached():
+            current = self.client.get(job)
+            return current if current.progress.fraction >= fraction else None
+
+        return until(if_reached, seconds)
 
     def until_denoising(self, name, **request):
-        """Renders a job. Returns the seconds from just before its submission until its first step began."""
+        """Render a job, and return the seconds from just before its submission until its first step began."""
         submitted = time.time()
         job = self.client.generate(**request)
         began = next(event for event in self.logged(name, "denoising") if event["job"] == job.id)
@@ -239,12 +250,12 @@ class Site(Processes):
         self.client.request("POST", "/v1/models", json={"name": name, "source": str(source), "options": options})
 
     def sql(self, statement, **values):
-        with self.db.begin() as tx:
-            return tx.all(statement, **values)
+        with self.db.begin(long=True) as tx:
+            return tx.all(dict, statement, **values)
 
 
 def variables(settings):
-    """Lower-case names are the farm's settings; others are passed on as they are."""
+    """Turn keywords into environment variables. Lower-case names are the farm's settings."""
     return {name if name.isupper() else f"FARM_{name.upper()}": str(value) for name, value in settings.items()}
 
 
@@ -257,7 +268,10 @@ class Receiver:
     """A webhook receiver and file server on loopback. `answer(handler)` may reply instead of the usual 204."""
 
     def __init__(self, answer=None):
-        self.posts, self.answer, self.port = [], answer, identity.free_port()
+        self.posts = []
+        """Each as (headers, body, time)."""
+        self.answer = answer
+        self.port = identity.free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
 
@@ -272,7 +286,8 @@ class Receiver:
 
             def do_GET(self):
                 with suppress(OSError):
-                    if not (receiver.answer and receiver.answer(self)):
+                    answered = receiver.answer and receiver.answer(self)
+                    if not answered:
                         self.reply(204)
 
             def reply(self, status, body=b"", **headers):

@@ -27,11 +27,14 @@ class Connection:
 
 
 class Relay:
-    """Relays to the server that a loopback URL names. `url` is the same address by way of the relay."""
+    """Relays to a URL's port on loopback. `url` is the same address by way of the relay.
 
-    def __init__(self, server_url):
+    It listens on a free port, unless it is given a listening socket.
+    """
+
+    def __init__(self, server_url, listener=None):
         parts = urlsplit(server_url)
-        self.port = free_port()
+        self.port = listener.getsockname()[1] if listener else free_port()
         login, at, _ = parts.netloc.rpartition("@")
         self.url = parts._replace(netloc=f"{login}{at}{HOST}:{self.port}").geturl()
         self.holding = threading.Event()
@@ -42,7 +45,7 @@ class Relay:
         self._silent = False
         self._last_words = None
         self._listener = None
-        self._listen()
+        self._listen(listener)
 
     def __enter__(self):
         return self
@@ -88,8 +91,8 @@ class Relay:
             if not self._listener:
                 self._listen()
 
-    def _listen(self):
-        self._listener = socket.create_server((HOST, self.port), backlog=256)
+    def _listen(self, listener=None):
+        self._listener = listener or socket.create_server((HOST, self.port), backlog=256)
         threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
 
     def _accept(self, listener):

@@ -21,7 +21,11 @@ def once(key: str | None, requests: Sequence[JobRequest] = ()) -> Idempotency | 
     return Idempotency.of_requests(caller().account_id, key, request.path, paced(requests))
 
 
-def commit(idempotency: Idempotency | None, make: Callable[[Tx], list[Row]], batch_id: str | None = None) -> Row:
+def commit(
+    idempotency: Idempotency | None,
+    make: Callable[[Tx], list[Row]],
+    batch_id: str | None = None,
+) -> Row:
     """Make jobs unless the idempotency key has already. Returns the first job's `id` and `batch_id`."""
     with farm().db.begin() as tx:
         if idempotency and (earlier := idempotency.earlier(tx)):
@@ -35,7 +39,12 @@ def commit(idempotency: Idempotency | None, make: Callable[[Tx], list[Row]], bat
     return {"id": jobs[0]["id"], "batch_id": batch_id}
 
 
-def submit(requests: Sequence[JobRequest], key: str | None, batch_id: str | None = None, url: str | None = None) -> Row:
+def submit(
+    requests: Sequence[JobRequest],
+    key: str | None,
+    batch_id: str | None = None,
+    url: str | None = None,
+) -> Row:
     """Make a job of each request. `url` is told when the batch has ended."""
     context = farm()
     idempotency = once(key, requests)

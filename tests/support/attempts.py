@@ -6,7 +6,7 @@ import numpy as np
 
 from farm.models import presets
 from farm.server.jobs import artifacts
-from farm.server.queue.claim import Claim
+from farm.server.queue import claim, lanes
 from farm.server.services import Services
 from farm.server.storage import ledger
 from farm.spec.card import Options
@@ -81,8 +81,10 @@ class AttemptHarness:
 
     def claim(self, painter):
         """An attempt at the next job, not yet run."""
-        (job,) = self.site.sql("SELECT * FROM jobs WHERE id = %(id)s", id=self.worker.claim().job_id)
-        painter.attempt = Attempt(self.services, Claim.of(job), DEMO, painter, self.scratch)
+        with self.worker.db.begin() as tx:
+            (lane,) = lanes.open_to(tx, 0)
+            (claimed,) = claim.take(tx, claim.Claimant("painter", 0, lease_seconds=60), lane)
+        painter.attempt = Attempt(self.services, claimed, DEMO, painter, self.scratch)
         return painter.attempt
 
     def run(self, most_parts=None, journal_chunks=0):

@@ -18,7 +18,13 @@ from farm_api.errors import RESPONSES
 from farm_api.params import ById, Param
 from farm_api.playlist import playlist_reply
 
-routes = APIBlueprint("hls", __name__, url_prefix="/v1", abp_tags=[{"name": "stream"}], abp_responses=RESPONSES)
+routes = APIBlueprint(
+    "hls",
+    __name__,
+    url_prefix="/v1",
+    abp_tags=[{"name": "stream"}],
+    abp_responses=RESPONSES,
+)
 
 
 class Token(Param):
@@ -31,7 +37,8 @@ class SegmentPath(ById):
 
 @routes.after_request
 def _allow_any_origin(response: Response) -> Response:
-    response.headers.update({"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "Range"})
+    response.headers["Access-Control-Allow-Origin"] = "*"
+    response.headers["Access-Control-Allow-Headers"] = "Range"
     return response
 
 

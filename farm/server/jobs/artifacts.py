@@ -45,9 +45,20 @@ def add_many(tx: Tx, held: Sequence[tuple[str, Artifact]]) -> None:
         )
 
 
-def drop(tx: Tx, job_id: str, roles: list[Role], *, from_part: int = 0, position: int | None = None) -> int:
+def drop(
+    tx: Tx,
+    job_id: str,
+    roles: list[Role],
+    *,
+    from_part: int = 0,
+    position: int | None = None,
+) -> int:
     """Let go of a job's objects. Returns how many."""
-    statement = delete(table).where(table.c.job_id == job_id, table.c.role.in_(roles), table.c.part >= from_part)
+    statement = delete(table).where(
+        table.c.job_id == job_id,
+        table.c.role.in_(roles),
+        table.c.part >= from_part,
+    )
     if position is not None:
         statement = statement.where(table.c.position == position)
     return tx.run(statement)

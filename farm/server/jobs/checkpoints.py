@@ -115,8 +115,13 @@ def commit_chunk(tx: Tx, lease: Lease, chunk: Artifact, calls: int) -> None:
     """Store a chunk of the journal. It supersedes whatever the journal held from its first call on."""
     hold(tx, lease)
     table = schema.artifacts
-    superseded = (table.c.role == "journal", table.c.part == chunk.part, table.c.position >= chunk.position)
-    tx.run(table.delete().where(table.c.job_id == lease.job_id, *superseded))
+    superseded = table.delete().where(
+        table.c.job_id == lease.job_id,
+        table.c.role == "journal",
+        table.c.part == chunk.part,
+        table.c.position >= chunk.position,
+    )
+    tx.run(superseded)
     _advance(tx, lease, [chunk], _checkpoint(chunk.part, chunk.position + calls))
 
 
@@ -142,8 +147,16 @@ def rewind(tx: Tx, lease: Lease, part: int) -> None:
         message = f"The bucket has lost or damaged this job's work {MOST_REPAIRS + 1} times."
         raise NotFound(f"{message} Check the object store, and retry the job.")
     checkpoint = _checkpoint(part)
-    _update_job(tx, lease, repairs=jobs.c.repairs + 1, checkpoint=func.least(jobs.c.checkpoint, checkpoint))
-    this_attempt = attempts.update().where(attempts.c.job_id == lease.job_id, attempts.c.number == lease.attempt)
+    _update_job(
+        tx,
+        lease,
+        repairs=jobs.c.repairs + 1,
+        checkpoint=func.least(jobs.c.checkpoint, checkpoint),
+    )
+    this_attempt = attempts.update().where(
+        attempts.c.job_id == lease.job_id,
+        attempts.c.number == lease.attempt,
+    )
     tx.run(this_attempt.values(checkpoint_before=func.least(attempts.c.checkpoint_before, checkpoint)))
     records.notify(tx, lease.job_id)
 

@@ -49,7 +49,8 @@ class InlineFiles:
     def tie_to(self, tx: Tx, job_ids: Sequence[str]) -> None:
         """Give each file to its job. The jobs are in the order of their requests."""
         if self._written:
-            files.tie_to_jobs(tx, {file_id: job_ids[index] for file_id, index in self._request_index.items()})
+            owners = {file_id: job_ids[index] for file_id, index in self._request_index.items()}
+            files.tie_to_jobs(tx, owners)
 
     def close(self) -> None:
         """Have the keeper delete what no job took. If Postgres is away, that happens an hour later anyway."""

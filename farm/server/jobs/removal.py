@@ -7,14 +7,16 @@ from farm.server.db.schema import jobs
 from farm.server.jobs import batches, records, transitions
 
 DELETE_EXPIRED = ByIndex("""
-DELETE FROM jobs WHERE id IN (SELECT id FROM jobs WHERE expires_at <= now() LIMIT %(most)s FOR UPDATE SKIP LOCKED)
+DELETE FROM jobs WHERE id IN (
+    SELECT id FROM jobs WHERE expires_at <= now() LIMIT %(most)s FOR UPDATE SKIP LOCKED)
 RETURNING batch_id""")
 
 
 def delete(tx: Tx, account_id: int, job_id: str) -> bool:
     """Delete a job, cancelling it first if it hasn't ended. Returns whether a worker had it."""
     was_running = transitions.cancel(tx, account_id, job_id)
-    _forget_batches(tx, tx.all(str, jobs.delete().where(jobs.c.id == job_id).returning(jobs.c.batch_id)))
+    batch_ids = tx.all(str, jobs.delete().where(jobs.c.id == job_id).returning(jobs.c.batch_id))
+    _forget_batches(tx, batch_ids)
     records.notify(tx, job_id)
     return was_running
 

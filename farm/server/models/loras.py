@@ -62,7 +62,8 @@ def add(db: Database, bucket: Bucket, lora: NewLora) -> Lora:
             "created_at": func.now(),
         }
         statement = insert(loras).values(name=lora.name, **values)
-        return tx.one(Lora, statement.on_conflict_do_update(index_elements=["name"], set_=values).returning(loras))
+        upsert = statement.on_conflict_do_update(index_elements=["name"], set_=values)
+        return tx.one(Lora, upsert.returning(loras))
 
 
 def listed(tx: Tx) -> list[Lora]:
@@ -70,7 +71,8 @@ def listed(tx: Tx) -> list[Lora]:
 
 
 def pin(tx: Tx, name: str, *, pinned: bool) -> Lora:
-    lora = tx.first(Lora, update(loras).where(loras.c.name == name).values(pinned=pinned).returning(loras))
+    statement = update(loras).where(loras.c.name == name).values(pinned=pinned)
+    lora = tx.first(Lora, statement.returning(loras))
     if lora is None:
         raise NotFound(_unknown(tx, name))
     return lora

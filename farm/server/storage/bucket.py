@@ -26,7 +26,13 @@ from farm.spec.errors import NotFound, SetupError, Unavailable
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-PASSING_REFUSALS = ("RequestTimeout", "NoSuchUpload", "OperationAborted", "IncompleteBody", "ExpiredToken")
+PASSING_REFUSALS = (
+    "RequestTimeout",
+    "NoSuchUpload",
+    "OperationAborted",
+    "IncompleteBody",
+    "ExpiredToken",
+)
 """A second try may get past these."""
 BINARY = "application/octet-stream"
 CHUNK_BYTES = 2**18
@@ -109,7 +115,13 @@ class Bucket:
         if self._on_aws and region not in (None, self._session.region_name):
             raise SetupError(f"The bucket '{self._name}' is in {region}. Set FARM_S3_REGION={region}.")
 
-    def upload(self, key: str, content: IO[bytes], content_type: str = BINARY, check: Check = carry_on) -> None:
+    def upload(
+        self,
+        key: str,
+        content: IO[bytes],
+        content_type: str = BINARY,
+        check: Check = carry_on,
+    ) -> None:
         extra = {"ContentType": content_type}
         with self._calling():
             try:
@@ -120,7 +132,13 @@ class Bucket:
 
     def download(self, key: str, path: Path, check: Check = carry_on) -> None:
         with self._calling():
-            self._s3.download_file(self._name, key, str(path), Callback=lambda _: check(), Config=TRANSFERS)
+            self._s3.download_file(
+                self._name,
+                key,
+                str(path),
+                Callback=lambda _: check(),
+                Config=TRANSFERS,
+            )
 
     def read(self, key: str, most: int | None = None) -> tuple[int, Iterator[bytes]]:
         """The length and the bytes of an object, or of its start."""
@@ -145,7 +163,8 @@ class Bucket:
     def delete(self, key: str) -> None:
         """Remove an object, and the parts that a dead uploader left under its key."""
         with self._calling():
-            for upload in self._s3.list_multipart_uploads(Bucket=self._name, Prefix=key).get("Uploads", []):
+            unfinished = self._s3.list_multipart_uploads(Bucket=self._name, Prefix=key)
+            for upload in unfinished.get("Uploads", []):
                 if upload["Key"] == key:
                     self._s3.abort_multipart_upload(Bucket=self._name, Key=key, UploadId=upload["UploadId"])
             self._s3.delete_object(Bucket=self._name, Key=key)

@@ -83,7 +83,8 @@ def missing(db: Database, bucket: Bucket, hashes: Collection[str]) -> list[str]:
     """Those that must be uploaded: the farm never had them, or the bucket has lost or damaged them."""
     with db.begin() as tx:
         known = _keep(tx, hashes)
-        damaged = set(tx.all(str, select(table.c.key).where(table.c.sha256.in_(hashes), table.c.damaged)))
+        reported = select(table.c.key).where(table.c.sha256.in_(hashes), table.c.damaged)
+        damaged = set(tx.all(str, reported))
     pieces = [piece for piece in known if piece.key not in damaged]
     hashed = bisect_right(list(accumulate(piece.bytes for piece in pieces)), HASHED_BYTES)
     damaged |= objects.find_damaged(bucket, pieces[:hashed], read_whole=True)
@@ -111,7 +112,8 @@ def store_piece(db: Database, bucket: Bucket, sha256: str, chunks: Iterable[byte
         content.seek(0)
         bucket.upload(key, content)
     with db.begin() as tx:
-        tx.lock(sha256)  # of two first uploads at once, one takes the hash, and the other's copy is swept
+        # Of two first uploads at once, one takes the hash, and the other's copy is swept.
+        tx.lock(sha256)
         other = table.alias()
         taken = exists().where(other.c.sha256 == sha256, other.c.key != key)
         tx.run(KEEP.where(table.c.key == key, ~taken).values(sha256=sha256, damaged=False))
@@ -136,7 +138,8 @@ def _by_hash(pieces: Iterable[WeightsPiece], wanted: Iterable[str]) -> dict[str,
 
 
 def _locate(tx: Tx, hashes: Collection[str]) -> dict[str, WeightsPiece]:
-    return _by_hash(tx.all(WeightsPiece, select(*PIECE_COLUMNS).where(table.c.sha256.in_(hashes))), hashes)
+    pieces = tx.all(WeightsPiece, select(*PIECE_COLUMNS).where(table.c.sha256.in_(hashes)))
+    return _by_hash(pieces, hashes)
 
 
 def gather(tx: Tx, files: Mapping[str, list[str]]) -> Bundle:
@@ -157,8 +160,9 @@ def seal(db: Database, bucket: Bucket, bundle: Bundle) -> str:
 def hold(tx: Tx, sha256: str, bundle: Bundle) -> str:
     """Make a sealed bundle's manifest keep its pieces. Returns its key, which this transaction must store in a row."""
     hashes = [sha256, *(piece.sha256 for piece in bundle.pieces)]
-    statement = update(table).where(table.c.sha256.in_(hashes)).values(keep_until=None).returning(*PIECE_COLUMNS)
-    key = _by_hash(tx.all(WeightsPiece, statement), hashes)[sha256].key
+    statement = update(table).where(table.c.sha256.in_(hashes)).values(keep_until=None)
+    found = _by_hash(tx.all(WeightsPiece, statement.returning(*PIECE_COLUMNS)), hashes)
+    key = found[sha256].key
     pieces = select(literal(key), table.c.key).where(table.c.sha256.in_(hashes), table.c.key != key)
     tx.run(insert(holds).from_select(["holder", "key"], pieces).on_conflict_do_nothing())
     return key

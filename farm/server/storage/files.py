@@ -66,7 +66,12 @@ def write(db: Database, bucket: Bucket, content: IO[bytes]) -> StoredObject:
     return stored
 
 
-def add(tx: Tx, account_id: int, written: Mapping[str, StoredObject], retention: timedelta | None) -> list[File]:
+def add(
+    tx: Tx,
+    account_id: int,
+    written: Mapping[str, StoredObject],
+    retention: timedelta | None,
+) -> list[File]:
     """Make files of written objects, which are given by file id."""
     new = [{"id": file_id, "key": stored.key, "bytes": stored.bytes} for file_id, stored in written.items()]
     return tx.all(File, ADD_MANY, account=account_id, retention=retention, files=as_json(new))
@@ -75,7 +80,8 @@ def add(tx: Tx, account_id: int, written: Mapping[str, StoredObject], retention:
 def _renew(tx: Tx, file_id: str, retention: timedelta | None) -> _FileRow | None:
     """Start a file's retention again, if there is such a file."""
     expiry = None if retention is None else func.now() + retention
-    return tx.first(_FileRow, update(files).where(files.c.id == file_id).values(expires_at=expiry).returning(files))
+    statement = update(files).where(files.c.id == file_id).values(expires_at=expiry)
+    return tx.first(_FileRow, statement.returning(files))
 
 
 def _mend(db: Database, bucket: Bucket, key: str, content: IO[bytes]) -> None:

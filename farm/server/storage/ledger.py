@@ -78,7 +78,12 @@ def record(tx: Tx, key: str, job_id: str | None = None, attempt: int | None = No
     _upsert(tx, key, job_id, attempt)
 
 
-def record_content(tx: Tx, stored: StoredObject, job_id: str | None = None, attempt: int | None = None) -> None:
+def record_content(
+    tx: Tx,
+    stored: StoredObject,
+    job_id: str | None = None,
+    attempt: int | None = None,
+) -> None:
     """Record a key, with the size and the hash that reads of it are checked against."""
     _upsert(tx, stored.key, job_id, attempt, bytes=stored.bytes, content_sha256=stored.sha256)
 
@@ -109,7 +114,8 @@ def hand_over(tx: Tx, keys: Iterable[str]) -> None:
 
 def postpone(tx: Tx, key: str, seconds: float) -> None:
     """Keep an object from the sweep for a while."""
-    tx.run(update(objects).where(objects.c.key == key).values(sweep_at=func.now() + timedelta(seconds=seconds)))
+    later = func.now() + timedelta(seconds=seconds)
+    tx.run(update(objects).where(objects.c.key == key).values(sweep_at=later))
 
 
 def _key_among(keys: Iterable[str]) -> ColumnElement[bool]:

@@ -9,6 +9,8 @@ from PIL import Image
 from tests.support.attempts import DAMAGES, damage
 from tests.support.harness import Receiver
 
+pytestmark = pytest.mark.slow
+
 VIDEO = {"prompt": "red", "seconds": 4, "seed": 1}
 
 

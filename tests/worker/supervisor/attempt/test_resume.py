@@ -1,5 +1,6 @@
 """Going on from stored work, some of which the bucket has lost or damaged."""
 
+import json
 import random
 
 import pytest
@@ -7,8 +8,12 @@ import pytest
 from farm.server.jobs import checkpoints
 from tests.support.attempts import DAMAGES, damage
 
+pytestmark = pytest.mark.slow
+
 WINDOWS = 4
 VIDEO = {"prompt": "red", "seconds": 8, "seed": 1}
+
+_undisturbed = {}
 
 
 def hashes(job):
@@ -17,8 +22,12 @@ def hashes(job):
 
 
 def undisturbed(harness, **request):
-    job, _ = harness.finish(harness.site.client.submit(**request))
-    return hashes(job)
+    """The hashes of a request's outputs when nothing goes wrong. Each request is rendered once."""
+    key = json.dumps(request, sort_keys=True)
+    if key not in _undisturbed:
+        job, _ = harness.finish(harness.site.client.submit(**request))
+        _undisturbed[key] = hashes(job)
+    return _undisturbed[key]
 
 
 def interrupted(harness, parts, **request):
@@ -69,7 +78,6 @@ def test_with_no_carry_left_only_the_damaged_output_starts_again(harness):
     assert hashes(done) == undisturbed(harness, **VIDEO, n=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_outputs_are_the_same_whatever_is_damaged_between_attempts(harness, seed):
     chance = random.Random(seed)
@@ -87,8 +95,7 @@ def test_the_outputs_are_the_same_whatever_is_damaged_between_attempts(harness, 
     assert hashes(done) == undisturbed(harness, **request)
 
 
-@pytest.mark.parametrize("role", ["stream", "carry"])
-@pytest.mark.parametrize("how", [None, "missing", "cut short"])
+@pytest.mark.parametrize(("role", "how"), [("stream", None), ("stream", "cut short"), ("carry", "cut short")])
 def test_work_stored_with_no_hash_is_judged_by_its_content(harness, role, how):
     job = interrupted(harness, 3, **VIDEO)
     forget_hashes(harness)

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -46,22 +45,24 @@ from farm_worker.supervisor.attempt.transfers import Transfers
 from farm_worker.supervisor.weights import fetch_weights
 
 HANDED_BACK = Failure(code="released", message="The worker handed the job back.")
-SETBACKS: dict[Ending, Setback] = {"errored": "errored", "crashed": "crashed", "out_of_memory": "out_of_memory"}
+SETBACKS: dict[Ending, Setback] = {
+    "errored": "errored",
+    "crashed": "crashed",
+    "out_of_memory": "out_of_memory",
+}
 """Any other ending that leaves the job unfinished is recorded as `released`."""
-
-
-@dataclass(frozen=True)
-class Closed:
-    """The attempt has written all that it will."""
-
-    ended: Ended
 
 
 class Attempt:
     """`run` does the work, on one thread. Other threads call `deliver`, `stop`, `postpone` and `lose`."""
 
     def __init__(
-        self, services: Services, claim: Claim, model: Loaded, engine: Callable[[Start | Stop], None], spool: Path
+        self,
+        services: Services,
+        claim: Claim,
+        model: Loaded,
+        engine: Callable[[Start | Stop], None],
+        spool: Path,
     ) -> None:
         self.claim = claim
         self.model = model
@@ -84,9 +85,6 @@ class Attempt:
         # A stop breaks off what prepares the render. What is already rendered is still stored.
         self._preparing = Transfers(services, claim.lease, self._raise_if_stopped)
         self._storing = Transfers(services, claim.lease, self._raise_if_lost_or_postponed)
-
-    def start(self, on_close: Callable[[Closed], None]) -> None:
-        threading.Thread(target=lambda: on_close(Closed(self.run())), name=self.attempt_id, daemon=True).start()
 
     def run(self) -> Ended:
         """Take the job as far as it goes, and record how that ended."""
@@ -148,6 +146,8 @@ class Attempt:
                 with self._timing("fetching"):
                     self._fetch_inputs(request, plan, earlier, first_part)
                     loras = self._fetch_loras(request, lora_locks)
+                if request.previews:
+                    self._start_previews()
                 self._start_engine(request, first_part, loras)
                 ended = self._store_reports(encoder)
         if ended.how == "rendered":
@@ -156,7 +156,12 @@ class Attempt:
 
     def _fetch_inputs(self, request: JobRequest, plan: Plan, earlier: list[Artifact], first_part: int) -> None:
         reader = InputReader(
-            request, plan, self.model.card, self._workspace, account=self.claim.account_id, check=self._preparing.check
+            request,
+            plan,
+            self.model.card,
+            self._workspace,
+            account=self.claim.account_id,
+            check=self._preparing.check,
         )
         policy = Policy(self._services.settings.outbound_allow)
         fetcher = InputFetcher(request, reader, self._workspace, policy, self._preparing, self._storing)
@@ -172,12 +177,20 @@ class Attempt:
 
         return self._preparing.call_bucket(borrow) if request.loras else ()
 
+    def _start_previews(self) -> None:
+        transfers = Transfers(self._services, self.claim.lease, self._raise_if_stopped)
+        arguments = (transfers, self._workspace, self._preview_numbers)
+        threading.Thread(target=previews.show_newest, args=arguments, daemon=True).start()
+
     def _start_engine(self, request: JobRequest, first_part: int, loras: tuple[LoraFile, ...]) -> None:
-        claim = self.claim
-        start = Start(self.attempt_id, request, claim.thrift, self._workspace, first_part, claim.priority, loras)
-        if request.previews:
-            arguments = (Transfers(self._services, claim.lease, self._raise_if_stopped), self._workspace)
-            threading.Thread(target=previews.show_newest, args=(*arguments, self._preview_numbers), daemon=True).start()
+        start = Start(
+            attempt_id=self.attempt_id,
+            request=request,
+            memory_mode=self.claim.memory_mode,
+            workspace=self._workspace,
+            first_part=first_part,
+            loras=loras,
+        )
         with self._start_or_stop:
             self._raise_if_stopped()
             self._engine(start)
@@ -237,7 +250,7 @@ class Attempt:
             self._log.exception("attempt_failed")
         if isinstance(error, resume.Rewound):
             return Ended(self.attempt_id, "stopped", Failure(code=error.code, message=error.message))
-        if isinstance(error, DamagedPiece):  # it was spoilt on this worker, so another try may do better
+        if isinstance(error, DamagedPiece):  # spoiled on this worker, so another try may do better
             return Ended(self.attempt_id, "errored", Failure(code=error.code, message=error.message))
         verdict = blame.judge(error, self._workspace.path)
         return Ended(self.attempt_id, verdict.how, verdict.cause)
@@ -250,7 +263,8 @@ class Attempt:
                 recording.write(transitions.fail, ended.cause)
             elif ended.how != "rendered":
                 setback = SETBACKS.get(ended.how, "released")
-                recording.write(transitions.set_back, setback, ended.cause or HANDED_BACK, shared=ended.shared)
+                cause = ended.cause or HANDED_BACK
+                recording.write(transitions.set_back, setback, cause, shared=ended.shared)
         except LeaseLost:
             self._storing.abandon()
 

@@ -77,16 +77,25 @@ class InputFetcher:
         require_room = partial(scratch.require_room, self.workspace.path, param=f"inputs.{name}")
         try:
             http.download(
-                self.policy, url, self._path, limits.FILE_BYTES, URL_SECONDS, self.downloads.check, on_size=require_room
+                self.policy,
+                url,
+                self._path,
+                limits.FILE_BYTES,
+                URL_SECONDS,
+                self.downloads.check,
+                on_size=require_room,
             )
         except (InvalidRequest, http.Unreachable) as error:
             raise type(error)(f"inputs.{name}: {error.message}") from None
 
     def _keep(self, name: str, lost_copy: StoredObject | None) -> None:
         """Store what a URL gave. If it gave something else before, the job starts again, so as not to join the two."""
-        fetched = self.uploads.upload(self._path, "input", 0, {"name": name}, position=self._position(name))
-        sha256 = self.uploads.look_up([fetched])[fetched.key].sha256 if lost_copy else None
-        changed = lost_copy is not None and lost_copy.sha256 != sha256
+        position = self._position(name)
+        fetched = self.uploads.upload(self._path, "input", 0, {"name": name}, position=position)
+        changed = False
+        if lost_copy:
+            new_copy = self.uploads.look_up([fetched])[fetched.key]
+            changed = new_copy.sha256 != lost_copy.sha256
         self.uploads.write(checkpoints.keep_input, fetched, changed=changed)
         if changed:
             raise Rewound(f"The bucket lost inputs.{name} and its URL has changed, so the job starts again.")

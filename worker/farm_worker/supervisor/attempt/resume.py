@@ -28,7 +28,8 @@ class Rewound(FarmError):
 def restore(transfers: Transfers, earlier: Sequence[Artifact], plan: Plan, workspace: Workspace) -> int:
     """Fetch the carry and the journal to go on from. Returns the first part to render: `plan.parts` if none is left.
 
-    Finished parts are checked only by size here. A job that gives way often would otherwise read them at every turn.
+    Finished parts are checked only by size here. A job that gives way often would otherwise
+    read them at every turn.
     """
     segments = [artifact for artifact in earlier if artifact.role in SEGMENT_ROLES]
     stored = transfers.look_up(earlier)
@@ -54,7 +55,12 @@ def restore(transfers: Transfers, earlier: Sequence[Artifact], plan: Plan, works
     return first
 
 
-def fetch_finished_parts(transfers: Transfers, earlier: Sequence[Artifact], first_part: int, encoder: Encoder) -> None:
+def fetch_finished_parts(
+    transfers: Transfers,
+    earlier: Sequence[Artifact],
+    first_part: int,
+    encoder: Encoder,
+) -> None:
     """Fetch what the outputs need of the parts before `first_part`. Raises `Rewound` at the first that is damaged."""
     stored = transfers.look_up(earlier)
     for artifact in earlier:

@@ -37,7 +37,11 @@ class Transfers:
         self._uncommitted: list[StoredObject] = []
 
     def write(
-        self, change: Callable[Concatenate[Tx, Lease, Rest], Result], /, *args: Rest.args, **kwargs: Rest.kwargs
+        self,
+        change: Callable[Concatenate[Tx, Lease, Rest], Result],
+        /,
+        *args: Rest.args,
+        **kwargs: Rest.kwargs,
     ) -> Result:
         """Run one fenced transaction, which takes over the objects uploaded since the last."""
 
@@ -60,7 +64,13 @@ class Transfers:
         return self._repeat(read) if keys else {}
 
     def upload(
-        self, path: Path, role: Role, part: int, facts: dict[str, Any], content_type: str = BINARY, position: int = 0
+        self,
+        path: Path,
+        role: Role,
+        part: int,
+        facts: dict[str, Any],
+        content_type: str = BINARY,
+        position: int = 0,
     ) -> Artifact:
         # Attempt numbers repeat after a database is restored, so the token keeps a key from being written twice.
         token = secrets.token_hex(4)
@@ -75,7 +85,8 @@ class Transfers:
             try:
                 self.check()
             except LeaseLost:
-                self._record(stored)  # nobody waited for this upload, so the keeper may have swept its key already
+                # Nobody waited for this upload, so the keeper may have swept its key already.
+                self._record(stored)
                 raise
 
         self._uncommitted.append(stored)

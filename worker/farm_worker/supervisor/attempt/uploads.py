@@ -43,7 +43,13 @@ def _upload_frames(transfers: Transfers, encoder: Encoder, part: int) -> list[Ar
     return uploaded
 
 
-def upload_output(transfers: Transfers, output: int, path: Path, media: Media, poster: Path | None) -> list[Artifact]:
+def upload_output(
+    transfers: Transfers,
+    output: int,
+    path: Path,
+    media: Media,
+    poster: Path | None,
+) -> list[Artifact]:
     """Upload an assembled output and its poster. They are committed when the job succeeds."""
     uploaded = [transfers.upload(path, "output", output, media.model_dump(), media.content_type)]
     if poster:

@@ -213,7 +213,7 @@ def delete(client: Client, job_id: str) -> None:
 @json_option
 @connected
 def deliveries(client: Client, job_id: str, as_json: bool) -> None:
-    """Show a job's webhook deliveries."""
+    """Show a job's webhook deliveries. Given a batch's id, show those of the batch itself."""
     columns = {
         "DELIVERY": lambda delivery: delivery.id,
         "EVENT": lambda delivery: delivery.type,

@@ -200,8 +200,11 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
     async def delete(self, job: Job | str) -> None:
         await self.request("DELETE", route("/v1/jobs/{}", _id(job)))
 
-    async def deliveries(self, job: Job | str) -> list[Delivery]:
-        return await self._list(Delivery, route("/v1/jobs/{}/deliveries", _id(job)))
+    async def deliveries(self, job: Job | BatchSummary | str) -> list[Delivery]:
+        """List a job's webhook deliveries or, given a batch, those of the batch itself."""
+        subject = _id(job)
+        template = "/v1/batches/{}/deliveries" if subject.startswith("batch_") else "/v1/jobs/{}/deliveries"
+        return await self._list(Delivery, route(template, subject))
 
     async def get_batch(self, batch: Batch | str) -> Batch:
         return Batch(**await self.request("GET", route("/v1/batches/{}", _id(batch))))

@@ -15,6 +15,7 @@ from farm.cli import CONTENTS
 from farm.cli.commands import COMMANDS
 from farm.cli.follow import bar
 from farm.cli.local.identity import free_port
+from farm.server.jobs import batches
 from tests.support.command import run, said
 from tests.support.harness import Receiver, until
 
@@ -108,6 +109,14 @@ def test_jobs_and_batches_are_steered(api_only):
     assert run(api_only, "batches", "cancel", batch.id).stdout == "2 canceled.\n"
     again = run(api_only, "batches", "retry", batch.id).stdout.strip()
     assert [job["retry_of"] for job in said(api_only, "jobs", "list", "--batch", again)] == [second, first]
+
+
+def test_a_batch_has_deliveries_of_its_own(api_only, receiver):
+    batch = api_only.client.submit_batch([{"prompt": "red"}], webhook={"url": receiver.url})
+    api_only.client.cancel_batch(batch)
+    with api_only.db.begin() as tx:
+        batches.announce_finished(tx)
+    assert [delivery["type"] for delivery in said(api_only, "jobs", "deliveries", batch.id)] == ["batch.finished"]
 
 
 @pytest.mark.slow

@@ -1,8 +1,24 @@
-from bench import chaos
+"""A short chaos run. bench/chaos has the long one, which also compares waits."""
+
+import pytest
+
+from bench.chaos.faults import FAULTS
+from bench.chaos.run import run
+from bench.chaos.schedule import make_schedule
 
 
-def test_a_short_run_with_every_kind_of_fault_loses_nothing(tmp_path):
-    counts = chaos.run(tmp_path, jobs=44, seed=7, calm_seconds=1)
-    assert counts["faults"].keys() == set(chaos.FAULTS)
-    assert counts["jobs"] == counts["attempts"]["succeeded"] == 44
-    assert not any(counts["damage"].values()), counts
+def test_a_seed_decides_every_arrival_and_fault():
+    schedule = make_schedule(1, jobs=1000, seconds=500, rounds=2)
+    assert schedule == make_schedule(1, jobs=1000, seconds=500, rounds=2)
+    assert schedule != make_schedule(2, jobs=1000, seconds=500, rounds=2)
+    assert len(schedule.arrivals) == 1000
+    assert sorted(strike.fault for _, strike in schedule.strikes) == sorted(FAULTS * 2)
+
+
+@pytest.mark.slow
+def test_every_kind_of_fault_and_a_bad_account_do_good_jobs_no_harm(tmp_path):
+    report = run(tmp_path, make_schedule(7, jobs=24, seconds=20, rounds=1), with_bad_account=True)
+    assert not any(report.damage.values()), report.describe()
+    assert report.jobs == report.attempts["succeeded"] == 24
+    assert report.faults.keys() & {"damage_window", "damage_carry", "damage_journal"}, report.faults
+    assert len(report.bad_jobs) == 7

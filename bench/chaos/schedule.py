@@ -1,0 +1,48 @@
+"""When each good job arrives and each fault strikes. It follows from the seed alone, so two runs compare.
+
+Nothing in it waits for the farm. A slow farm gets its jobs at the same moments, and the delay shows.
+"""
+
+import random
+from dataclasses import dataclass
+
+from bench.chaos.faults import DAMAGE_MANNERS, FAULTS, NEED_A_LONG_JOB, Strike
+from bench.chaos.good_account import COLOURS, KINDS, Order
+from bench.chaos.testbed import WORKERS
+
+LONG_JOB_LEAD_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    seconds: float
+    arrivals: list[tuple[float, Order]]
+    strikes: list[tuple[float, Strike]]
+
+
+def make_schedule(seed, *, jobs, seconds, rounds):
+    dice = random.Random(seed)
+    strikes = _strikes(dice, seconds, rounds)
+    # The farm is often idle, so a fault that is meant to hit a render brings one along.
+    arrivals = [
+        (max(0, moment - LONG_JOB_LEAD_SECONDS), Order("long and journalled", dice.choice(COLOURS)))
+        for moment, strike in strikes
+        if strike.fault in NEED_A_LONG_JOB
+    ]
+    shares = [kind.share for kind in KINDS.values()]
+    kinds = [*KINDS, *dice.choices(list(KINDS), shares, k=jobs)]  # each kind comes at least once
+    arrivals += [(dice.uniform(0, seconds), Order(kind, dice.choice(COLOURS))) for kind in kinds]
+    return Schedule(seconds, sorted(arrivals[:jobs], key=lambda arrival: arrival[0]), strikes)
+
+
+def _strikes(dice, seconds, rounds):
+    """Each round has every fault once, in a new order. They are evenly spaced."""
+    faults = [fault for _ in range(rounds) for fault in dice.sample(FAULTS, len(FAULTS))]
+    first_manner = dice.randrange(len(DAMAGE_MANNERS))
+    strikes = []
+    for index, fault in enumerate(faults):
+        round_number = index // len(FAULTS)
+        manner = DAMAGE_MANNERS[(first_manner + FAULTS.index(fault) + round_number) % len(DAMAGE_MANNERS)]
+        moment = (index + 0.5) * seconds / len(faults)
+        strikes.append((moment, Strike(fault, dice.choice(WORKERS), manner)))
+    return strikes

@@ -48,7 +48,7 @@ class Testbed:
         relayed = {ADDRESS_SETTINGS[server]: relay.url for server, relay in self.relays.items()}
         relayed["s3_public_endpoint"] = self.site.settings.s3_endpoint
         self.site.start("api", "keeper", **relayed)
-        self.site.add_model(MODEL, self.model_folder)
+        self.site.add_model(MODEL, self.model_folder, sizes=[[64, 64], [128, 128]])
         for name in WORKERS:
             scratch = {"TMPDIR": self.disks[name].path} if self.disks else {}
             self.site.start(name, wait=False, **relayed, **scratch)

@@ -32,11 +32,11 @@ def card(history=1):
     return demo.model_copy(update={"motion": motion, "input_kinds": INPUT_KINDS, "sound": sound})
 
 
-def reader(folder, names, history=1, width=64, height=64, num_frames=1, **options):
+def reader(folder, names, history=1, width=64, height=64, num_frames=1, check=lambda: None):
     inputs = dict.fromkeys(names, "file_1")
     request = JobRequest(prompt="a", width=width, height=height, num_frames=num_frames, inputs=inputs)
     model = card(history)
-    return InputReader(request, make_plan(request, model), model, Workspace(folder), **options)
+    return InputReader(request, make_plan(request, model), model, Workspace(folder), account=1, check=check)
 
 
 def read(name, path, **options):

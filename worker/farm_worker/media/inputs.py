@@ -22,8 +22,8 @@ class InputReader:
         card: Card,
         workspace: Workspace,
         *,
-        account: int = 0,
-        check: Callable[[], None] = lambda: None,
+        account: int,
+        check: Callable[[], None],
     ) -> None:
         """`check` is called many times a second, and may raise to stop the decoding."""
         self._request = request

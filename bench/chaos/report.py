@@ -7,6 +7,9 @@ import numpy as np
 
 from bench.chaos.good_account import digests
 
+ACCOUNTED_FOR = """
+    SELECT key FROM artifacts UNION SELECT key FROM files UNION SELECT key FROM objects WHERE sweep_at > now()"""
+
 
 @dataclass(frozen=True)
 class Waits:
@@ -28,7 +31,7 @@ class Waits:
 class Report:
     jobs: int
     damage: dict[str, int]
-    failures: dict[str, str]
+    failures: dict[str, int]
     until_start: Waits
     until_result: Waits
     """The wait that runs are compared by: a job can be started and still be kept waiting."""
@@ -47,7 +50,7 @@ def make_report(testbed, good, *, faults, bad_jobs):
     stored = {row["id"] for row in testbed.site.sql("SELECT id FROM jobs WHERE request->>'webhook' IS NOT NULL")}
     jobs = [good.client.get(job_id) for job_id in good.accepted.keys() & stored]
     succeeded = [job for job in jobs if job.status == "succeeded"]
-    failures = {job.id: job.error.message for job in jobs if job.status == "failed"}
+    failures = Counter(job.error.message for job in jobs if job.status == "failed")
     damage = {
         "lost": len(good.accepted.keys() - stored),
         "made twice": len(stored - good.accepted.keys()),
@@ -63,7 +66,7 @@ def make_report(testbed, good, *, faults, bad_jobs):
     return Report(
         jobs=len(good.accepted),
         damage=damage,
-        failures=failures,
+        failures=dict(failures),
         until_start=Waits.of([job.attempts[0].started_at.timestamp() - wanted_at[job.id] for job in succeeded]),
         until_result=Waits.of([job.finished_at.timestamp() - wanted_at[job.id] for job in succeeded]),
         attempts=dict(Counter(attempt.outcome for job in jobs for attempt in job.attempts)),
@@ -85,5 +88,6 @@ def _miscounted_as_queued(site):
 
 
 def _stray_objects(testbed):
-    referred_to = {row["key"] for row in testbed.site.sql("SELECT key FROM artifacts UNION SELECT key FROM files")}
-    return len({stored.key for stored in testbed.bucket.objects.all()} - referred_to)
+    """Those that nothing refers to, and that the keeper has set no time to delete."""
+    accounted_for = {row["key"] for row in testbed.site.sql(ACCOUNTED_FOR)}
+    return len({stored.key for stored in testbed.bucket.objects.all()} - accounted_for)

@@ -19,7 +19,7 @@ THREADS = 256
 SETTLE_SECONDS = 180
 UNFINISHED_JOBS = "SELECT 1 FROM jobs WHERE finished_at IS NULL"
 UNFINISHED_CHORES = """
-    SELECT 1 FROM deliveries WHERE due_at IS NOT NULL UNION SELECT 1 FROM objects WHERE sweep_at IS NOT NULL"""
+    SELECT 1 FROM deliveries WHERE due_at IS NOT NULL UNION SELECT 1 FROM objects WHERE sweep_at <= now()"""
 
 
 def run(folder, schedule, *, with_bad_account):

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import psutil
 import redis
-from botocore.exceptions import BotoCoreError, ClientError
 
 from bench.chaos.testbed import LEASE_SECONDS, WORKERS
 from farm import FarmError
+from farm.server.storage.bucket import Bucket
+from tests.support.attempts import damage
 
 OUTAGE_SECONDS = LEASE_SECONDS + 1
 FREEZE_SECONDS = LEASE_SECONDS + 2
 MODEL_ABSENT_SECONDS = 10
 SEARCH_SECONDS = 0.1
-DAMAGE_MANNERS = ["cut", "altered", "deleted"]
 RUNNING_GOOD_JOBS = """
     SELECT jobs.id, work, worker FROM jobs JOIN attempts ON job_id = jobs.id
     WHERE attempts.finished_at IS NULL AND request->>'webhook' IS NOT NULL"""
@@ -46,6 +46,7 @@ class Faults:
     def __init__(self, testbed, jobs_done: threading.Event):
         self._testbed = testbed
         self._site = testbed.site
+        self._bucket = Bucket(testbed.site.settings)
         self._jobs_done = jobs_done
         self._moving_model = threading.Lock()
         self._stopping_receiver = threading.Lock()
@@ -156,26 +157,14 @@ class Faults:
     def _damage(self, role, manner):
         """Damage an object of a running job. Its worker is frozen past its lease, so another must read it back."""
         while not self._jobs_done.wait(SEARCH_SECONDS):
-            with suppress(FarmError, BotoCoreError, ClientError):  # another fault is in the way
+            with suppress(FarmError):  # another fault is in the way
                 for stored in self._site.sql(NEWEST_STORED_OBJECT, role=role):
                     if worker := self._worker_named(stored["worker"]):
                         with self._frozen(worker):
-                            _spoil(self._testbed.bucket.Object(stored["key"]), manner)
+                            damage(self._bucket, stored["key"], manner)
                             time.sleep(FREEZE_SECONDS)
                         return
         raise Missed(f"no running job was seen with a stored {role}")
-
-
-def _spoil(stored, manner):
-    content = bytearray(stored.get()["Body"].read())
-    middle = len(content) // 2
-    if manner == "deleted":
-        stored.delete()
-    elif manner == "cut":
-        stored.put(Body=content[:middle])
-    else:
-        content[middle] ^= 0xFF
-        stored.put(Body=content)
 
 
 FAULTS = [name for name in vars(Faults) if not name.startswith("_")]

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import boto3
 import numpy as np
 
 from bench.chaos.good_account import digests
@@ -60,7 +61,7 @@ def make_report(testbed, good, *, faults, bad_jobs):
         "published twice": sum(_was_published_twice(job, good) for job in jobs),
         "final webhooks missing": sum(not good.final_webhooks[job_id] for job_id in good.accepted),
         "miscounted as queued": _miscounted_as_queued(testbed.site),
-        "stray objects": _stray_objects(testbed),
+        "stray objects": _stray_objects(testbed.site),
     }
     wanted_at = {job_id: accepted.wanted_at for job_id, accepted in good.accepted.items()}
     return Report(
@@ -87,7 +88,15 @@ def _miscounted_as_queued(site):
     return abs(int(counted["jobs"]) - len(site.sql("SELECT 1 FROM jobs WHERE status = 'queued'")))
 
 
-def _stray_objects(testbed):
+def _stray_objects(site):
     """Those that nothing refers to, and that the keeper has set no time to delete."""
-    accounted_for = {row["key"] for row in testbed.site.sql(ACCOUNTED_FOR)}
-    return len({stored.key for stored in testbed.bucket.objects.all()} - accounted_for)
+    settings = site.settings
+    s3 = boto3.resource(
+        "s3",
+        endpoint_url=settings.s3_endpoint,
+        region_name=settings.s3_region,
+        aws_access_key_id=settings.s3_access_key,
+        aws_secret_access_key=settings.s3_secret_key.get_secret_value(),
+    )
+    accounted_for = {row["key"] for row in site.sql(ACCOUNTED_FOR)}
+    return len({stored.key for stored in s3.Bucket(settings.s3_bucket).objects.all()} - accounted_for)

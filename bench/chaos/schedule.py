@@ -6,9 +6,10 @@ Nothing in it waits for the farm. A slow farm gets its jobs at the same moments,
 import random
 from dataclasses import dataclass
 
-from bench.chaos.faults import DAMAGE_MANNERS, FAULTS, NEED_A_LONG_JOB, Strike
+from bench.chaos.faults import FAULTS, NEED_A_LONG_JOB, Strike
 from bench.chaos.good_account import COLOURS, KINDS, Order
 from bench.chaos.testbed import WORKERS
+from tests.support.attempts import DAMAGES
 
 LONG_JOB_LEAD_SECONDS = 1
 
@@ -38,11 +39,11 @@ def make_schedule(seed, *, jobs, seconds, rounds):
 def _strikes(dice, seconds, rounds):
     """Each round has every fault once, in a new order. They are evenly spaced."""
     faults = [fault for _ in range(rounds) for fault in dice.sample(FAULTS, len(FAULTS))]
-    first_manner = dice.randrange(len(DAMAGE_MANNERS))
+    first_manner = dice.randrange(len(DAMAGES))
     strikes = []
     for index, fault in enumerate(faults):
         round_number = index // len(FAULTS)
-        manner = DAMAGE_MANNERS[(first_manner + FAULTS.index(fault) + round_number) % len(DAMAGE_MANNERS)]
+        manner = DAMAGES[(first_manner + FAULTS.index(fault) + round_number) % len(DAMAGES)]
         moment = (index + 0.5) * seconds / len(faults)
         strikes.append((moment, Strike(fault, dice.choice(WORKERS), manner)))
     return strikes

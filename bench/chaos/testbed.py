@@ -5,9 +5,6 @@ import signal
 import threading
 from contextlib import ExitStack, contextmanager
 
-import boto3
-from botocore.config import Config
-
 from farm import Client
 from farm.models import presets
 from tests.support.disks import CannotMount, small_disk
@@ -40,7 +37,6 @@ class Testbed:
         self.receiver = stack.enter_context(Receiver())
         self.relays = {server: self.site.relay(server) for server in ADDRESS_SETTINGS}
         self.model_folder = shutil.copytree(presets.DEMO_FOLDER, folder.absolute() / MODEL)
-        self.bucket = _bucket(self.site.settings)
         self._start_roles()
         self._start_restarting()
 
@@ -91,15 +87,3 @@ def _mount_disks(folder, stack):
         return {name: stack.enter_context(small_disk(folder.absolute() / name, DISK_BYTES)) for name in WORKERS}
     except CannotMount:
         return {}
-
-
-def _bucket(settings):
-    s3 = boto3.resource(
-        "s3",
-        endpoint_url=settings.s3_endpoint,
-        region_name=settings.s3_region,
-        aws_access_key_id=settings.s3_access_key,
-        aws_secret_access_key=settings.s3_secret_key.get_secret_value(),
-        config=Config(retries={"total_max_attempts": 1}, response_checksum_validation="when_required"),
-    )
-    return s3.Bucket(settings.s3_bucket)

@@ -17,6 +17,7 @@ COLOURS = {
     "purple": (179, 51, 224),
     "white": (237, 237, 237),
 }
+DEMO_SIDE = 128
 DEMO_CALL = {"width": 128, "height": 128, "num_frames": 17, "num_inference_steps": 12, "guidance_scale": 1.5}
 
 
@@ -47,7 +48,7 @@ def pipeline(source):
 
 
 def plain(source, seed, **arguments):
-    """What diffusers itself gives, as PIL pictures."""
+    """What diffusers itself gives, as frames by height by width by RGB."""
     import torch
 
     stock = pipeline(str(source))  # before seeding, since loading draws from the global generator
@@ -65,22 +66,29 @@ def shape_colour(frames):
 
 
 def shape(frame):
-    """By how much of its bounding box it fills."""
+    """Name the shape in a frame, by how much of its bounding box it fills."""
     rows, columns = np.nonzero(shape_mask(frame))
     fill = len(rows) / ((np.ptp(rows) + 1) * (np.ptp(columns) + 1))
-    return "triangle" if fill < 0.66 else "circle" if fill < 0.87 else "square"
+    if fill < 0.66:
+        return "triangle"
+    return "circle" if fill < 0.87 else "square"
 
 
 def positions(frames):
     """The shape's centre in each frame, followed round the edges."""
-    mask, turn = shape_mask(frames), np.exp(2j * np.pi * np.arange(128) / 128)
-    return np.unwrap(np.angle([mask.sum(1) @ turn, mask.sum(2) @ turn])).T * 128 / (2 * np.pi)
+    mask = shape_mask(frames)
+    # The picture wraps, so each coordinate is averaged as an angle on a circle.
+    circle = np.exp(2j * np.pi * np.arange(DEMO_SIDE) / DEMO_SIDE)
+    angles = np.angle([mask.sum(1) @ circle, mask.sum(2) @ circle])
+    return np.unwrap(angles).T * DEMO_SIDE / (2 * np.pi)
 
 
 def meaning(frames):
-    """(colour, direction)"""
+    """The colour of a demo clip's shape, and the direction in which it moves."""
     colour = min(COLOURS, key=lambda name: np.abs(shape_colour(frames) - COLOURS[name]).sum())
     x, y = np.diff(positions(frames), axis=0).mean(0)
     if max(abs(x), abs(y)) < 0.5:
         return colour, "still"
-    return colour, ("right" if x > 0 else "left") if abs(x) > abs(y) else ("down" if y > 0 else "up")
+    if abs(x) > abs(y):
+        return colour, "right" if x > 0 else "left"
+    return colour, "down" if y > 0 else "up"

@@ -112,7 +112,7 @@ class Conversion:
             expected, decoded = self._decode()
             first = next(decoded, None)
             if first is None:
-                raise EOFError
+                raise EOFError("It has no frames.")
         main = self.main or self._as_main(first)
         frames = self._fit_all(chain([first], decoded), main)
         frame = next(frames)
@@ -123,7 +123,8 @@ class Conversion:
             for pixels in chain([frame], frames):
                 file.write(pixels.tobytes())
                 count += 1
-            file.seek(0)  # a short zip has fewer. numpy pads a header so that its first length can change.
+            # A short zip has fewer frames. numpy pads a header so that this length can change.
+            file.seek(0)
             _write_npy_header(file, (count, *frame.shape), np.uint8)
         return main
 
@@ -151,7 +152,8 @@ class Conversion:
         if count < needed:
             cause = f"It has {count} frames at the model's {fps:g} a second, and the job renders {needed}."
             raise refused(self.param, f"{cause} Ask for no more with num_frames, or give a longer video.")
-        yield from repeat(picture, window.frames - count)  # for frames that are rendered only to be trimmed
+        # The rest of the window is rendered only to be trimmed.
+        yield from repeat(picture, window.frames - count)
 
     def _as_main(self, picture: Image.Image) -> MainPicture:
         most_pixels = self.card.limits.pixels or limits.PIXELS

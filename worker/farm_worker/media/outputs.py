@@ -78,7 +78,8 @@ class Encoder:
         elif self.request.fps:
             self._encode_video(part, frames)
         else:
-            self.piece(part).write_bytes(encode_picture(Image.fromarray(frames[0]), self.format, **PICTURE_OPTIONS))
+            picture = Image.fromarray(frames[0])
+            self.piece(part).write_bytes(encode_picture(picture, self.format, **PICTURE_OPTIONS))
         self.workspace.frames(part).unlink()
 
     def _encode_video(self, part: int, frames: Sequence[NDArray[np.uint8]]) -> None:
@@ -111,7 +112,8 @@ class Encoder:
                 self._verify_latents(part)
             elif self.format == "wav":
                 samples, sample_rate = pieces.measure_wav(self.piece(part))
-                _require_count(part, "samples", samples, round((self.request.seconds or 0) * sample_rate))
+                planned = round((self.request.seconds or 0) * sample_rate)
+                _require_count(part, "samples", samples, planned)
             else:
                 self._verify_frames(part)
 
@@ -127,7 +129,8 @@ class Encoder:
         _require_count(part, "frames", pieces.count_frames(self.piece(part)), planned)
         if self.request.fps and self.workspace.sound(part).exists():
             samples, sample_rate = sound.read_sound(self.workspace.sound(part))
-            _require_count(part, "samples", samples.shape[1], sound.samples_during(played, self.rate, sample_rate))
+            planned_samples = sound.samples_during(played, self.rate, sample_rate)
+            _require_count(part, "samples", samples.shape[1], planned_samples)
 
     def assemble(self, output: int) -> tuple[Path, Media, Path | None]:
         """Make an output's file. Returns it, its facts and, for a video, its poster."""
@@ -158,7 +161,8 @@ class Encoder:
         first = pieces.first_picture(clips[0])
         poster = self.workspace.path / f"poster-{output}.jpg"
         poster.write_bytes(encode_picture(first, "jpeg", quality=POSTER_QUALITY))
-        return path, self._describe(path, width=first.width, height=first.height, **self._timing(frames)), poster
+        facts = self._describe(path, width=first.width, height=first.height, **self._timing(frames))
+        return path, facts, poster
 
     @property
     def _planned_frames(self) -> int:

@@ -15,6 +15,7 @@ from farm_worker.media.video import frame_packets
 TS_PACKET_BYTES = 188
 TS_STARTS_PAYLOAD = 0x40
 TS_HAS_PADDING = 0x20
+TS_CLOCK_BYTES = 7
 
 
 class DamagedPiece(RenderFailed):
@@ -55,16 +56,16 @@ def _surely_ends_whole(segment: Path) -> bool:
     188 bytes are padded unless it happens to fill them, and those in its middle never are.
     """
     if segment.stat().st_size % TS_PACKET_BYTES:
-        raise EOFError
+        raise EOFError("It ends inside a packet.")
     with segment.open("rb") as file:
         file.seek(-TS_PACKET_BYTES, os.SEEK_END)
-        header = file.read(TS_PACKET_BYTES)
-    if not header[3] & TS_HAS_PADDING:
+        _, payload_flags, _, adaptation_flags, adaptation_bytes = file.read(5)
+    if not adaptation_flags & TS_HAS_PADDING:
         return False
-    if not header[1] & TS_STARTS_PAYLOAD:
+    if not payload_flags & TS_STARTS_PAYLOAD:
         return True
-    # In a frame's first packet the same field also holds a clock, of seven bytes.
-    return header[4] > 7
+    # In a frame's first packet the same field also holds a clock, so only a longer one is padding.
+    return adaptation_bytes > TS_CLOCK_BYTES
 
 
 def measure_wav(path: Path) -> tuple[int, int]:

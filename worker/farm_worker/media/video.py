@@ -22,6 +22,7 @@ KEYFRAME_SECONDS = 2
 STREAM_LEAD_SECONDS = 1
 """Room before the first frame for AAC's priming, or the muxer would shift the first segment alone."""
 LEAST_TICKS_A_SECOND = 10_000
+SOUND_CODECS = {".mp4": "aac", ".mov": "pcm_s16le"}
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,8 @@ def join_clips(
             with av.open(clip) as source:
                 if index == 0:
                     stream = container.add_stream_from_template(source.streams.video[0], opaque=True)
-                if index == 0 and sounds:
-                    track = SoundTrack(container, "aac" if path.suffix == ".mp4" else "pcm_s16le", like=sounds[0])
+                    if sounds:
+                        track = SoundTrack(container, SOUND_CODECS[path.suffix], like=sounds[0])
                 for packet in frame_packets(source):
                     check()
                     packet.stream = stream

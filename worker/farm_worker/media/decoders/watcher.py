@@ -77,8 +77,8 @@ def _await_outcome(decoder: BaseProcess, limits: Limits, results: Connection, su
             return _out_of_memory(limits)
         if time.monotonic() > deadline:
             return _failed(f"Reading it took longer than the limit of {limits.seconds:g} s.")
-    if supervisor in ready:
-        raise EOFError
+    if supervisor in ready:  # it has hung up
+        return Outcome(error=ChildProcessError("The decoder was no longer wanted."))
     try:
         outcome: Outcome = results.recv()
     except EOFError:

@@ -2,8 +2,8 @@
 
 import random
 import threading
-import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from itertools import chain, cycle
 
 import numpy as np
 import safetensors.numpy
@@ -15,9 +15,10 @@ from farm.spec import limits
 from farm_worker.media.pictures import encode_picture
 from tests.support.harness import Receiver
 
-SEND_SECONDS = 2
+TURN_SECONDS = 2
 """It sends the next kind of bad job this often."""
-PATIENCE_SECONDS = 10
+PATIENCE_TURNS = 5
+"""It cancels a job that hasn't ended this many turns later."""
 COMMON_FIELDS = {"model": MODEL, "prompt": "a white square", "num_inference_steps": 2, "priority": 10}
 COPIES = {"NaN latents": 3, "wrong-width embeds": 2}
 """Failures in a row could discredit a worker, and two alike could be stacked."""
@@ -53,22 +54,28 @@ class BadAccount:
             "garbage": {"inputs": {"video": upload(garbage)}},
         }
 
-    def arrivals(self, seconds):
-        """When to send which kind."""
-        kinds = list(self._kinds)
-        return [(turn * SEND_SECONDS, kinds[turn % len(kinds)]) for turn in range(int(seconds / SEND_SECONDS))]
+    def send_until(self, stop: threading.Event):
+        """Send each kind in turn, and in the end cancel what is left."""
+        turns = deque()
+        for kind in cycle(self._kinds):
+            turns.append(self._send(kind))
+            if len(turns) > PATIENCE_TURNS:
+                for job in turns.popleft():
+                    self._cancel_unless_done(job)
+            if stop.wait(TURN_SECONDS):
+                break
+        for job in chain.from_iterable(turns):
+            self._cancel_unless_done(job)
 
-    def send(self, kind):
+    def _send(self, kind):
         request = COMMON_FIELDS | self._kinds[kind]
         try:
             jobs = [self._client.submit(**request) for _ in range(COPIES.get(kind, 1))]
         except InvalidRequest:
             self._refused.append(kind)
-            return
+            return []
         self._submitted |= {job.id: kind for job in jobs}
-        time.sleep(PATIENCE_SECONDS)
-        for job in jobs:
-            self._cancel_unless_done(job)
+        return jobs
 
     def _cancel_unless_done(self, job):
         try:

@@ -17,9 +17,11 @@ from tests.support.harness import until
 THREADS = 256
 """More than can be held up by one outage, so that nothing starts late."""
 SETTLE_SECONDS = 180
-UNFINISHED_JOBS = "SELECT 1 FROM jobs WHERE finished_at IS NULL"
-UNFINISHED_CHORES = """
-    SELECT 1 FROM deliveries WHERE due_at IS NOT NULL UNION SELECT 1 FROM objects WHERE sweep_at <= now()"""
+UNFINISHED_GOOD_JOBS = "SELECT 1 FROM jobs WHERE finished_at IS NULL AND request->>'webhook' IS NOT NULL"
+UNFINISHED_WORK = """
+    SELECT 1 FROM jobs WHERE finished_at IS NULL
+    UNION SELECT 1 FROM deliveries WHERE due_at IS NOT NULL
+    UNION SELECT 1 FROM objects WHERE sweep_at <= now()"""
 
 
 def run(folder, schedule, *, with_bad_account):
@@ -30,7 +32,7 @@ def run(folder, schedule, *, with_bad_account):
         bad = BadAccount(testbed, stack) if with_bad_account else None
         good.render_undisturbed(order for _, order in schedule.arrivals)
         faults = _play(testbed, schedule, good, bad)
-        _wait_for_no_rows(testbed.site, UNFINISHED_CHORES)
+        _wait_for_no_rows(testbed.site, UNFINISHED_WORK)
         return make_report(testbed, good, faults=faults, bad_jobs=bad.endings() if bad else {})
 
 
@@ -48,11 +50,10 @@ def _play(testbed, schedule, good, bad):
 
     events = [(moment, good.submit, order) for moment, order in schedule.arrivals]
     events += [(moment, cause, strike) for moment, strike in schedule.strikes]
-    if bad:
-        events += [(moment, bad.send, kind) for moment, kind in bad.arrivals(schedule.seconds)]
     submissions = []
     strikes = []
     with ThreadPoolExecutor(THREADS) as threads:
+        bad_traffic = threads.submit(bad.send_until, jobs_done) if bad else None
         try:
             began = time.monotonic()
             for moment, action, argument in sorted(events, key=lambda event: event[0]):
@@ -61,9 +62,11 @@ def _play(testbed, schedule, good, bad):
                 started.append(threads.submit(action, argument))
             for submission in submissions:
                 submission.result()
-            _wait_for_no_rows(testbed.site, UNFINISHED_JOBS)
+            _wait_for_no_rows(testbed.site, UNFINISHED_GOOD_JOBS)
         finally:
             jobs_done.set()
+    if bad_traffic:
+        bad_traffic.result()
     return dict(Counter(strike.result() for strike in strikes))
 
 

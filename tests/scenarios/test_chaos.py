@@ -21,4 +21,4 @@ def test_every_kind_of_fault_and_a_bad_account_do_good_jobs_no_harm(tmp_path):
     assert not any(report.damage.values()), report.describe()
     assert report.jobs == report.attempts["succeeded"] == 24
     assert report.faults.keys() & {"damage_window", "damage_carry", "damage_journal"}, report.faults
-    assert len(report.bad_jobs) == 7
+    assert report.bad_jobs["NaN latents"]

@@ -5,13 +5,13 @@ Needs `chromium` and `ffprobe` on PATH.
     ./run python -m bench.browser [--hls-js hls.min.js]
 """
 
-import argparse
 import json
 import os
 import subprocess
 import tempfile
 from pathlib import Path
 
+from bench import command_line
 from tests.support.harness import Receiver, Servers, Site, until
 
 SCENES = ["a red circle moving left", "a red circle moving up", "a blue square moving right"]
@@ -32,12 +32,19 @@ if (library) { const hls = new Hls(); hls.loadSource(url); hls.attachMedia(video
   report({began, reached: video.currentTime, duration: String(video.duration), width: video.videoWidth, frames});
 })().catch(error => report({error: String(error)}));
 </script>"""
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-)
+FLAGS = [
+    "--headless",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+]
 
 
 def play(url, seek=None, library=None):
+    """Play a video for a few seconds, and return what the page reports. `library` is a copy of hls.js."""
     page = (PAGE % json.dumps({"url": url, "seek": seek, "library": bool(library)})).encode()
 
     def serve(request):
@@ -46,12 +53,9 @@ def play(url, seek=None, library=None):
         return request.reply(200, page, Content_Type="text/html")
 
     with Receiver(serve) as origin, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
-        flags = [
-            *FLAGS.split(),
-            "--disable-sync",
-            f"--user-data-dir={profile}",
-            *["--no-sandbox"] * (os.geteuid() == 0),
-        ]
+        flags = [*FLAGS, f"--user-data-dir={profile}"]
+        if os.geteuid() == 0:
+            flags.append("--no-sandbox")
         with subprocess.Popen(["chromium", *flags, origin.url], stderr=subprocess.DEVNULL) as browser:
             try:
                 return until(origin.events, 60)[0]
@@ -59,8 +63,14 @@ def play(url, seek=None, library=None):
                 browser.terminate()
 
 
+def print_frame_count(url):
+    entries = "stream=duration,avg_frame_rate,nb_read_frames"
+    command = ["ffprobe", "-v", "error", "-count_frames", "-show_entries", entries, "-of", "compact", url]
+    subprocess.run(command, check=True)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line.parser(__doc__)
     parser.add_argument("--hls-js", type=Path, help="play the stream through this copy of hls.js as well")
     library = parser.parse_args().hls_js
     with tempfile.TemporaryDirectory() as scratch, Servers(Path(scratch)) as servers, Site(servers) as site:
@@ -76,10 +86,7 @@ def main():
         results |= {"stream, finished": play(stream, 45), "MP4": play(url, 45)}
         for name, facts in results.items():
             print(f"{name}: {facts}")
-        entries = "stream=duration,avg_frame_rate,nb_read_frames"
-        subprocess.run(
-            ["ffprobe", "-v", "error", "-count_frames", "-show_entries", entries, "-of", "compact", url], check=True
-        )
+        print_frame_count(url)
     raise SystemExit(any("error" in facts for facts in results.values()))
 
 

@@ -5,107 +5,129 @@
 ./run python -m bench.cpu eight         eight jobs through the farm, and in a plain diffusers loop
 """
 
-import argparse
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from bench import command_line
+from bench.timing import sample, seconds_of
 from farm.cli.local.identity import free_port
 from farm.models import presets
 from tests.support.harness import Receiver, Servers, Site, until
 
 FARM = [sys.executable, "-m", "farm"]
 PROMPT = "a red circle moving left"
+ROUNDS = 8
 
 
-def seconds(action, times):
-    spans = []
-    for _ in range(times):
-        started = time.perf_counter()
-        action()
-        spans.append(time.perf_counter() - started)
-    return f"median {statistics.median(spans):.4g} s, longest {max(spans):.4g} s of {times}"
+def summary(action, times):
+    seconds = sample(lambda: seconds_of(action), times)
+    return f"median {statistics.median(seconds):.4g} s, longest {max(seconds):.4g} s of {times}"
 
 
 def first_clip(scratch):
-    env = {name: value for name, value in os.environ.items() if name != "FARM_URL"} | {"FARM_DIR": str(scratch)}
+    env = os.environ | {"FARM_DIR": str(scratch)}
+    env.pop("FARM_URL", None)
 
     def render():
-        subprocess.run([*FARM, "render", PROMPT, "-o", scratch / "out.mp4"], env=env, check=True, capture_output=True)
+        command = [*FARM, "render", PROMPT, "-o", scratch / "out.mp4"]
+        subprocess.run(command, env=env, check=True, capture_output=True)
 
-    print("from a stopped farm:", seconds(render, 3))
+    print("from a stopped farm:", summary(render, times=3))
     with subprocess.Popen([*FARM, "up", "--port", str(free_port())], env=env, stdout=subprocess.PIPE) as farm:
         farm.stdout.readline()
-        print("on a running farm:", seconds(render, 5))
+        print("on a running farm:", summary(render, times=5))
         farm.terminate()
 
 
 def length(scratch):
-    with Servers(scratch) as servers, Site(servers) as site, Receiver() as receiver:
+    with Servers(scratch) as servers, Site(servers) as site:
         site.start("api", "keeper")
         for duration in (60, 600):
-            site.start(name := f"worker-{duration}")
-            window = [site.client.generate(PROMPT) for _ in range(2)][-1]
-            receiver.posts.clear()
-            job = site.client.submit(PROMPT, seconds=duration, webhook={"url": receiver.url, "events": ["job.segment"]})
-            first_segment = until(lambda: receiver.posts)[0][2] - job.created_at.timestamp()
-            job = site.client.wait(job)
-            spent, one = ((done.finished_at - done.created_at).total_seconds() for done in (job, window))
-            peaks = [peak_mb(process) for process in (site.process(name), site.engine(name))]
-            print(
-                f"{duration} s: {job.outputs[0].num_frames} frames in {spent:.1f} s; first segment after "
-                f"{first_segment:.2f} s (one window alone: {one:.2f} s); "
-                f"peak MB: supervisor {peaks[0]}, engine {peaks[1]}"
-            )
-            site.kill(name)
+            render_long_video(site, duration)
+
+
+def render_long_video(site, duration):
+    """On a new worker, so that its peak memory is this video's."""
+    worker = f"worker-{duration}"
+    site.start(worker)
+    site.client.generate(PROMPT)  # loads the model
+    one_window = site.client.generate(PROMPT)
+    with Receiver() as receiver:
+        webhook = {"url": receiver.url, "events": ["job.segment"]}
+        job = site.client.submit(PROMPT, seconds=duration, webhook=webhook)
+        _, _, first_segment_at = until(lambda: receiver.posts)[0]
+        job = site.client.wait(job)
+    print(
+        f"{duration} s: {job.outputs[0].num_frames} frames in {seconds_since_submission(job):.1f} s; "
+        f"first segment after {first_segment_at - job.created_at.timestamp():.2f} s "
+        f"(one window alone: {seconds_since_submission(one_window):.2f} s); "
+        f"peak MB: supervisor {peak_mb(site.process(worker))}, engine {peak_mb(site.engine(worker))}"
+    )
+    site.kill(worker)
+
+
+def seconds_since_submission(job):
+    return (job.finished_at - job.created_at).total_seconds()
+
+
+def peak_mb(process):
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    status = dict(line.split(":", 1) for line in lines)
+    return int(status["VmHWM"].split()[0]) // 1024
 
 
 def eight(scratch):
-    """Both end with stored MP4s. They take turns, so that the machine's moods fall on both."""
+    """Both sides end with stored MP4s. They take turns, so that other load on the machine falls on both."""
+    render_plainly = plain_renderer(scratch)
+    with Servers(scratch) as servers, Site(servers) as site:
+        site.start("worker", "api", "keeper")
+        for count in (8, 1):
+            plain_seconds = []
+            farm_seconds = []
+            for round_number in range(ROUNDS):
+                jobs = jobs_with_new_prompts(count, first=8 * round_number + count)
+                plain_seconds.append(seconds_of(render_plainly, jobs))
+                farm_seconds.append(seconds_of(site.client.generate_batch, jobs))
+            plain = statistics.median(plain_seconds[1:])  # the first round warms up
+            farm = statistics.median(farm_seconds[1:])
+            print(f"{count} at once: plain {plain:.2f} s, the farm {farm:.2f} s: {plain / farm:.2f}x")
+
+
+def jobs_with_new_prompts(count, first):
+    """The prompts differ, so that the farm can't reuse an encoding."""
+    return [{"prompt": PROMPT + " moving" * (first + seed), "seed": seed} for seed in range(count)]
+
+
+def plain_renderer(scratch):
     import torch
     from diffusers import WanPipeline
     from diffusers.utils.export_utils import encode_video
 
     pipeline = WanPipeline.from_pretrained(presets.DEMO_FOLDER)
     pipeline.set_progress_bar_config(disable=True)
-    call = json.loads((presets.DEMO_FOLDER / "farm.json").read_text())["defaults"]
+    defaults = json.loads((presets.DEMO_FOLDER / "farm.json").read_text())["defaults"]
 
-    def plain(jobs):
+    def render(jobs):
         for job in jobs:
-            frames = pipeline(job["prompt"], **call, generator=torch.Generator().manual_seed(job["seed"])).frames[0]
+            generator = torch.Generator().manual_seed(job["seed"])
+            frames = pipeline(job["prompt"], **defaults, generator=generator).frames[0]
             encode_video(frames, fps=8, output_path=str(scratch / "plain.mp4"))
 
-    with Servers(scratch) as servers, Site(servers) as site:
-        site.start("worker", "api", "keeper")
-        for count in (8, 1):
-            spans = {plain: [], site.client.generate_batch: []}
-            for turn in range(8):
-                jobs = [{"prompt": PROMPT + " moving" * (8 * turn + i + count), "seed": i} for i in range(count)]
-                for render, taken in spans.items():
-                    started = time.perf_counter()
-                    render(jobs)
-                    taken.append(time.perf_counter() - started)
-            stock, farm = (statistics.median(taken[1:]) for taken in spans.values())
-            print(f"{count} at once: plain {stock:.2f} s, the farm {farm:.2f} s: {stock / farm:.2f}x")
-
-
-def peak_mb(process):
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) // 1024
+    return render
 
 
 def main():
-    benches = {"first-clip": first_clip, "length": length, "eight": eight}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("which", choices=benches)
-    bench = benches[parser.parse_args().which]
+    benchmarks = {"first-clip": first_clip, "length": length, "eight": eight}
+    parser = command_line.parser(__doc__)
+    parser.add_argument("which", choices=benchmarks)
+    benchmark = benchmarks[parser.parse_args().which]
     with tempfile.TemporaryDirectory() as scratch:
-        bench(Path(scratch))
+        benchmark(Path(scratch))
 
 
 if __name__ == "__main__":

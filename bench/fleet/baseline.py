@@ -44,7 +44,7 @@ class Job(Base):
     started_at: Mapped[datetime | None]
     finished_at: Mapped[datetime | None]
 
-    def shown(self):
+    def as_json(self):
         target = {"Bucket": env["FARM_S3_BUCKET"], "Key": f"baseline/{self.id}"}
         url = s3.generate_presigned_url("get_object", target) if self.status == "succeeded" else None
         return {column.name: getattr(self, column.name) for column in self.__table__.columns} | {"url": url}
@@ -52,26 +52,26 @@ class Job(Base):
 
 @app.post("/jobs")
 def submit():
-    """A list of jobs, each a model's folder and the pipeline's arguments."""
+    """Takes a list of jobs, each a model's folder and the pipeline's arguments."""
     with Session(engine, expire_on_commit=False) as session:
         jobs = [Job(id=uuid.uuid4().hex, model=call.pop("model"), call=call) for call in request.json]
         session.add_all(jobs)
         session.commit()
     for job in jobs:
         render.delay(job.id)
-    return [job.shown() for job in jobs], 202
+    return [job.as_json() for job in jobs], 202
 
 
 @app.get("/jobs/<job_id>")
 def status(job_id):
     with Session(engine) as session:
-        return session.get_one(Job, job_id).shown()
+        return session.get_one(Job, job_id).as_json()
 
 
 @app.get("/jobs")
 def latest():
     with Session(engine) as session:
-        return [job.shown() for job in session.scalars(select(Job).order_by(Job.created_at.desc()).limit(20))]
+        return [job.as_json() for job in session.scalars(select(Job).order_by(Job.created_at.desc()).limit(20))]
 
 
 @app.get("/queue")
@@ -89,12 +89,15 @@ def pipeline_for(folder):
         loaded.clear()
         gc.collect()
         torch.cuda.empty_cache()
-        on_gpu = torch.cuda.is_available()
-        dtype = (torch.float16 if "/sd" in folder else torch.bfloat16) if on_gpu else torch.float32
-        pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtype).to("cuda" if on_gpu else "cpu")
+        if torch.cuda.is_available():
+            dtype = torch.float16 if "/sd" in folder else torch.bfloat16
+            pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtype).to("cuda")
+        else:
+            pipeline = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
         pipeline.set_progress_bar_config(disable=True)
         if env.get("BASELINE_COMPILE"):
-            (pipeline.components.get("transformer") or pipeline.unet).compile_repeated_blocks()
+            denoiser = pipeline.components.get("transformer") or pipeline.unet
+            denoiser.compile_repeated_blocks()
         loaded[folder] = pipeline
     return loaded[folder]
 
@@ -115,7 +118,8 @@ def render(job_id):
 
     with Session(engine, expire_on_commit=False) as session:
         job = session.get_one(Job, job_id)
-        job.status, job.started_at = "running", datetime.now(UTC)
+        job.status = "running"
+        job.started_at = datetime.now(UTC)
         session.commit()
         result = pipeline_for(job.model)(**job.call)
         with tempfile.NamedTemporaryFile(suffix=".mp4" if "frames" in result else ".png") as file:
@@ -124,5 +128,6 @@ def render(job_id):
             else:
                 result.images[0].save(file.name)
             s3.upload_file(file.name, env["FARM_S3_BUCKET"], f"baseline/{job.id}")
-        job.status, job.finished_at = "succeeded", datetime.now(UTC)
+        job.status = "succeeded"
+        job.finished_at = datetime.now(UTC)
         session.commit()

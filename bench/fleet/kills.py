@@ -11,75 +11,95 @@ import math
 import random
 import time
 
-from bench.fleet.stage import command, options, say, span, stage
+from bench.command_line import read_options
+from bench.fleet.side_by_side import Finished, side_by_side
+from bench.timing import job_seconds, say
 from farm.models.presets import DEMO_FOLDER
 
 CALL = {"prompt": "a red circle", "guidance_scale": 3.0, "width": 384, "height": 384, "num_frames": 17}
+ON_FARM = {"model": "model", "quality": "exact"}
+ON_BASELINE = {"model": str(DEMO_FOLDER)}
+JOURNALLED_CALLS = "SELECT coalesce(sum(checkpoint), 0)::float AS calls FROM jobs WHERE finished_at IS NULL"
 
 
-def lifetimes(count, job_seconds):
-    return random.Random(1).sample([-math.log((n + 0.5) / count) * job_seconds / 2 for n in range(count)], count)
+def draw_lifetimes(count, mean_seconds):
+    quantiles = [-math.log((number + 0.5) / count) * mean_seconds for number in range(count)]
+    return random.Random(1).sample(quantiles, count)
 
 
-def live_and_die(site, names, lives, enlist, after_kill):
-    """Returns the seconds that it all took."""
+def steps_that_take(seconds, client):
+    def seconds_for(steps):
+        return client.generate(**CALL, **ON_FARM, num_inference_steps=steps).metrics.gpu_seconds
+
+    seconds_for(2)  # warms the worker
+    two_steps = seconds_for(2)
+    each_step = (seconds_for(10) - two_steps) / 8
+    return 2 + round((seconds - two_steps) / each_step)
+
+
+def start_farm_workers(bench, names):
+    """All have the model loaded. Only the first takes jobs."""
+    bench.site.add_model("model", DEMO_FOLDER, sizes=[], size_multiple=32)
+    bench.site.start(*names, preload="model", compile="off")
+    for name in names:
+        bench.command(name, "preload", model="model")
+    for name in names[1:]:
+        bench.command(name, "drain")
+
+
+def run_farm(bench, names, call, lifetimes):
+    site = bench.site
+    bench.command(names[0], "drain")
+    bench.farm_jobs.clear()
+    site.client.submit_batch([call | ON_FARM] * len(names))
     started = time.monotonic()
-    for name, seconds in zip(names, lives, strict=True):
-        enlist(name)
-        time.sleep(seconds)
+    for name, lifetime in zip(names, lifetimes, strict=True):
+        site.http.post(f"/v1/workers/{site.worker(name)['id']}/wake")
+        time.sleep(lifetime)
         site.kill(name)
-        after_kill()
-    return time.monotonic() - started
+    return Finished(bench.farm_jobs.finished().count, time.monotonic() - started)
+
+
+def run_baseline(bench, call, lifetimes):
+    baseline = bench.baseline
+    names = [f"celery-{number}" for number in range(len(lifetimes))]
+    baseline.start_api()
+    baseline.start_workers(*names, queue="spare", BASELINE_PRELOAD=DEMO_FOLDER)
+    baseline.wait_for(*names)
+    baseline.submit([call | ON_BASELINE] * len(names))
+    started = time.monotonic()
+    for name, lifetime in zip(names, lifetimes, strict=True):
+        baseline.wake(name)
+        time.sleep(lifetime)
+        bench.site.kill(name)
+        baseline.redeliver()
+    return Finished(bench.baseline_jobs.finished().count, time.monotonic() - started)
 
 
 def main():
-    args = options(__doc__, kills=13, job_seconds=45.0)
-    ours, theirs = ([f"{kind}-{n}" for n in range(args.kills)] for kind in ("worker", "celery"))
-    with stage(max_batch=1) as (site, baseline, _):
-        site.start("api", "keeper")
-        baseline.start_api()
-        site.add_model("model", folder := str(DEMO_FOLDER), sizes=[], size_multiple=32)
-        site.start(*ours, preload="model", compile="off")
-        request = CALL | {"model": "model", "quality": "exact"}
-        for name in ours:
-            command(site, name, "preload", model="model")
-        for name in ours[1:]:
-            command(site, name, "drain")
-        _, short, long = (
-            site.client.generate(**request, num_inference_steps=n).metrics.gpu_seconds for n in (2, 2, 10)
-        )
-        steps = {"num_inference_steps": 2 + round((args.job_seconds - short) * 8 / (long - short))}
-        job = site.client.generate(**request, **steps)
-        length = (job.finished_at - job.started_at).total_seconds()
-        lives = lifetimes(args.kills, length)
+    options = read_options(__doc__, kills=13, job_seconds=45.0)
+    workers = [f"worker-{number}" for number in range(options.kills)]
+    with side_by_side(max_batch=1) as bench:
+        start_farm_workers(bench, workers)
+        steps = steps_that_take(options.job_seconds, bench.site.client)
+        call = CALL | {"num_inference_steps": steps}
+        undisturbed = bench.site.client.generate(**call, **ON_FARM)
+        length = job_seconds(undisturbed)
+        lifetimes = draw_lifetimes(options.kills, mean_seconds=length / 2)
         say(
-            f"an undisturbed job of {steps['num_inference_steps']} steps takes {length:.1f} s; "
-            f"there is time for {sum(lives) / length:.1f}"
+            f"an undisturbed job of {steps} steps takes {length:.1f} s; there is time for {sum(lifetimes) / length:.1f}"
         )
 
-        command(site, ours[0], "drain")
-        site.sql("DELETE FROM jobs RETURNING 1")
-        site.client.submit_batch([request | steps] * args.kills)
-        seconds = live_and_die(
-            site, ours, lives, lambda name: site.http.post(f"/v1/workers/{site.worker(name)['id']}/wake"), lambda: None
-        )
-        done = span(site)[0]
-        [kept] = site.sql("SELECT coalesce(sum(checkpoint), 0)::float AS calls FROM jobs WHERE finished_at IS NULL")
-        say(
-            f"farm: {done} jobs in {seconds:.1f} s, "
-            f"and {kept['calls'] / job.metrics.computed_calls:.1f} more stored in journals"
-        )
+        farm = run_farm(bench, workers, call, lifetimes)
+        [journalled] = bench.site.sql(JOURNALLED_CALLS)
+        unfinished = journalled["calls"] / undisturbed.metrics.computed_calls
+        say(f"farm: {farm.count} jobs in {farm.seconds:.1f} s, and {unfinished:.1f} more stored in journals")
 
-        baseline.start_workers(*theirs, queue="spare", BASELINE_PRELOAD=folder)
-        baseline.wait_for(*theirs)
-        baseline.submit([CALL | steps | {"model": folder}] * args.kills)
-        their_seconds = live_and_die(site, theirs, lives, baseline.enlist, baseline.redeliver)
-        their_done, expected = baseline.finished()[0], sum(life // length for life in lives)
-        say(f"baseline: {their_done} jobs in {their_seconds:.1f} s; {expected:.0f} would fit whole in these lifetimes")
-        say(
-            f"the farm finished {done / seconds / (max(their_done, expected, 1) / their_seconds):.2f}x the greater of "
-            "those"
-        )
+        baseline = run_baseline(bench, call, lifetimes)
+        would_fit = sum(lifetime // length for lifetime in lifetimes)
+        say(f"baseline: {baseline.count} jobs in {baseline.seconds:.1f} s; {would_fit:.0f} would fit whole")
+        best_baseline_rate = max(baseline.count, would_fit, 1) / baseline.seconds
+        say(f"the farm finished {farm.per_second / best_baseline_rate:.2f}x the greater of those")
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ from pathlib import Path
 
 
 def environment(call_seconds):
-    """For a process that is to run it."""
+    """The variables that make a process's denoiser sleep."""
     here = Path(__file__).parent
-    path = os.pathsep.join(filter(None, [str(here / "startup"), os.environ.get("PYTHONPATH"), str(here.parents[1])]))
+    folders = [str(here / "startup"), os.environ.get("PYTHONPATH"), str(here.parents[1])]
+    path = os.pathsep.join(folder for folder in folders if folder)
     return {"PYTHONPATH": path, "SLEEPER_SECONDS": call_seconds, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}
 
 
@@ -25,10 +26,13 @@ def install():
     UNet2DModel.forward = forward
 
 
-def saved(folder):
+def add_to(site, scratch):
+    """Save the pipeline, and add it to a farm as "sleeper". Returns its folder."""
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
     unet = UNet2DModel(sample_size=16, layers_per_block=1, norm_num_groups=4, **blocks)
+    folder = str(scratch / "sleeper")
     DDPMPipeline(unet, DDPMScheduler()).save_pretrained(folder)
+    site.add_model("sleeper", folder)
     return folder

@@ -5,70 +5,95 @@
 Each cell is the median milliseconds for the usual input and for the large one. Progress goes to standard error.
 """
 
-import argparse
-import statistics
 import sys
 import tempfile
-import time
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
-from bench.interfaces.api_only import ApiOnly
+from bench import command_line
+from bench.interfaces import history
+from bench.interfaces.feature import Feature
+from bench.interfaces.interfaces import Interfaces
 from bench.interfaces.reads import overviews, reads, waits
 from bench.interfaces.renders import renders
 from bench.interfaces.writes import batches, changes, transfers
+from bench.timing import median_ms, sample
 from tests.support.harness import Servers, Site
 from tests.support.visitor import signed_in
 
-INTERFACES = {"http": "HTTP", "client": "Client", "cli": "CLI", "dashboard": "Dashboard"}
-MOST_SAMPLES, CELL_SECONDS = 21, 0.4
+COLUMNS = {"http": "HTTP", "client": "Client", "cli": "CLI", "dashboard": "Dashboard"}
 GROUPS = {group.__name__: group for group in (renders, reads, overviews, waits, changes, transfers, batches)}
+MOST_SAMPLES = 21
+CELL_SECONDS = 0.4
 
 
-def chosen(api_only, names):
-    """A group sets its stage as it is iterated."""
-    if "renders" in names:
-        yield from renders(api_only)
-    api_only.fill()
+@dataclass(frozen=True)
+class Row:
+    feature: Feature
+    milliseconds: dict[str, float]
+    """For each interface that offers the feature."""
+
+
+def features(farm, group_names):
+    """A group prepares the farm as it is iterated. Renders come first, while the queue is empty."""
+    if "renders" in group_names:
+        yield from renders(farm)
+    history.fill(farm)
     for name, group in GROUPS.items():
-        if name in names and group is not renders:
-            yield from group(api_only)
+        if name in group_names and group is not renders:
+            yield from group(farm)
 
 
-def median_ms(feature, way):
-    """Of as many runs as fit in a cell's time, and at least one."""
-    samples, deadline = [], time.monotonic() + CELL_SECONDS
-    while not samples or (len(samples) < MOST_SAMPLES and time.monotonic() < deadline):
-        samples.append(feature.clock(way, feature.before()))
-    return 1000 * statistics.median(samples)
+def time_cell(feature, action):
+    samples = sample(lambda: feature.timer(action, feature.prepare()), MOST_SAMPLES, within_seconds=CELL_SECONDS)
+    return median_ms(samples)
 
 
-def measure(servers, scale, only):
+def measure(servers, group_names, scale):
+    rows = []
     with Site(servers) as site:
         site.start("api", "keeper")
         with signed_in(site) as visitor:
-            for feature in chosen(ApiOnly(site, visitor, scale), only):
-                times = {name: median_ms(feature, way) for name in INTERFACES if (way := getattr(feature, name))}
+            for feature in features(Interfaces(site, visitor, scale), group_names):
+                actions = {name: getattr(feature, name) for name in COLUMNS}
+                times = {name: time_cell(feature, action) for name, action in actions.items() if action}
                 print(f"{scale:2}x {feature.name}:", *map(figure, times.values()), file=sys.stderr)
-                yield feature, times
+                rows.append(Row(feature, times))
+    return rows
 
 
-def figure(ms):
-    return f"{ms:.1f}" if ms < 10 else f"{round(ms, 3 - len(str(int(ms)))):,.0f}"
+def figure(milliseconds):
+    """To a tenth below ten, and to at most three significant digits above."""
+    if milliseconds < 10:
+        return f"{milliseconds:.1f}"
+    return f"{float(f'{milliseconds:.3g}'):,.0f}"
+
+
+def cell(usual, large, interface):
+    if interface not in usual.milliseconds:
+        return ""
+    return f"{figure(usual.milliseconds[interface])} → {figure(large.milliseconds[interface])}"
+
+
+def print_table(usual_rows, large_rows):
+    print("| Milliseconds | Input |", " | ".join(COLUMNS.values()), "|")
+    print("|---" * (2 + len(COLUMNS)) + "|")
+    for usual, large in zip(usual_rows, large_rows, strict=True):
+        sizes = f"{usual.feature.size:,} → {large.feature.size:,} {usual.feature.unit}"
+        cells = [cell(usual, large, interface) for interface in COLUMNS]
+        print("|", " | ".join([usual.feature.name, sizes, *cells]), "|")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
-    only = parser.parse_args().only
+    group_names = parser.parse_args().only
     warnings.filterwarnings("ignore", "The Sora API")
     with tempfile.TemporaryDirectory() as scratch, Servers(Path(scratch)) as servers:
-        usual, large = (list(measure(servers, scale, only)) for scale in (1, 10))
-    print("| Milliseconds | Input |", " | ".join(INTERFACES.values()), "|")
-    print("|---" * (2 + len(INTERFACES)) + "|")
-    for (feature, few), (larger, many) in zip(usual, large, strict=True):
-        cells = [f"{figure(few[name])} → {figure(many[name])}" if name in few else "" for name in INTERFACES]
-        print(f"| {feature.name} | {feature.size:,} → {larger.size:,} {feature.unit} |", " | ".join(cells), "|")
+        usual_rows = measure(servers, group_names, scale=1)
+        large_rows = measure(servers, group_names, scale=10)
+    print_table(usual_rows, large_rows)
 
 
 if __name__ == "__main__":

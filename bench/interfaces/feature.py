@@ -1,28 +1,23 @@
 """A row of the table."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-WAIT = {"Prefer": "wait=100"}
-
-
-def from_start(way, subject):
-    started = time.perf_counter()
-    way(subject)
-    return time.perf_counter() - started
+from bench.timing import seconds_of
 
 
 @dataclass(frozen=True)
 class Feature:
-    """Each interface's function takes what `before` made for it, off the clock."""
+    """Each interface's function takes what `prepare` has made for it, off the clock."""
 
     name: str
     size: int
     unit: str
+    _: KW_ONLY
     http: Callable | None = None
     client: Callable | None = None
     cli: Callable | None = None
     dashboard: Callable | None = None
-    before: Callable = lambda: None
-    clock: Callable = from_start
+    prepare: Callable = lambda: None
+    timer: Callable = seconds_of
+    """Takes an interface's function and what was prepared, and returns the seconds."""

@@ -5,122 +5,176 @@ import hashlib
 import os
 from functools import partial
 
-from bench.interfaces.api_only import PROMPT, QUEUED
+from bench.interfaces import history, sample_files
 from bench.interfaces.feature import Feature
+from bench.interfaces.history import QUEUED_JOBS
+from bench.interfaces.interfaces import PROMPT, upload
+from bench.interfaces.sample_files import MIB
 from farm.spec.weights import PIECE_BYTES
 
+FORM = {"model": "demo", "prompt": PROMPT}
 
-def changes(api_only):
-    http, client, cli, page, queued = (
-        api_only.http,
-        api_only.client,
-        api_only.cli,
-        api_only.page,
-        (QUEUED * api_only.scale, "queued"),
-    )
+
+def changes(farm):
+    def cancelled_job():
+        return farm.client.cancel(farm.queued_job()).id
+
     yield Feature(
         "Submit",
-        *queued,
-        lambda _: http("/v1/jobs", json={"prompt": PROMPT}),
-        lambda _: client.submit(PROMPT),
-        lambda _: cli("render", PROMPT, "--no-wait"),
-        lambda _: page("/jobs", data={"model": "demo", "prompt": PROMPT}),
+        QUEUED_JOBS * farm.scale,
+        "queued",
+        http=lambda _: farm.http("/v1/jobs", json={"prompt": PROMPT}),
+        client=lambda _: farm.client.submit(PROMPT),
+        cli=lambda _: farm.cli("render", PROMPT, "--no-wait"),
+        dashboard=lambda _: farm.dashboard("/jobs", data=FORM),
     )
-    for action, method, tail, before in [
-        ("cancel", "POST", "/cancel", lambda: client.submit(PROMPT).id),
-        ("retry", "POST", "/retry", lambda: client.cancel(client.submit(PROMPT)).id),
-        ("delete", "DELETE", "", lambda: client.submit(PROMPT).id),
-    ]:
-
-        def send(through, job, method=method, tail=tail):
-            through(f"/v1/jobs/{job}{tail}", method)
-
-        ways = partial(send, http), getattr(client, action), partial(cli, "jobs", action), partial(send, page)
-        yield Feature(action.capitalize(), *queued, *ways, before)
+    yield _change_job(farm, "cancel", "POST", "/v1/jobs/{}/cancel", prepare=farm.queued_job)
+    yield _change_job(farm, "retry", "POST", "/v1/jobs/{}/retry", prepare=cancelled_job)
+    yield _change_job(farm, "delete", "DELETE", "/v1/jobs/{}", prepare=farm.queued_job)
 
 
-def transfers(api_only):
-    http, client, cli, page, size = api_only.http, api_only.client, api_only.cli, api_only.page, 2 * api_only.scale
-    content = os.urandom(size << 20)
-    path, address = api_only.file("input.bin", content), f"data:;base64,{base64.b64encode(content).decode()}"
+def _change_job(farm, action, method, path, prepare):
+    return Feature(
+        action.capitalize(),
+        QUEUED_JOBS * farm.scale,
+        "queued",
+        http=lambda job_id: farm.http(path.format(job_id), method),
+        client=getattr(farm.client, action),
+        cli=partial(farm.cli, "jobs", action),
+        dashboard=lambda job_id: farm.dashboard(path.format(job_id), method),
+        prepare=prepare,
+    )
 
-    def upload(through):
-        return through("/v1/files", files={"file": content}).json()["id"]
+
+def transfers(farm):
+    yield from _submit_with_input(farm, mebibytes=2 * farm.scale)
+    yield _download(farm, mebibytes=10 * farm.scale)
+    yield from _add_lora(farm, mebibytes=20 * farm.scale)
+
+
+def _submit_with_input(farm, mebibytes):
+    content = os.urandom(mebibytes * MIB)
+    path = farm.write("input.bin", content)
+    data_url = f"data:;base64,{base64.b64encode(content).decode()}"
+
+    def post_job(image):
+        farm.http("/v1/jobs", json={"prompt": PROMPT, "inputs": {"image": image}})
 
     yield Feature(
         "Submit with an upload",
-        size,
+        mebibytes,
         "MiB",
-        lambda _: http("/v1/jobs", json={"prompt": PROMPT, "inputs": {"image": upload(http)}}),
-        lambda _: client.submit(PROMPT, inputs={"image": path}),
-        lambda _: cli("render", PROMPT, "--image", path, "--no-wait"),
-        lambda _: page("/jobs", data={"model": "demo", "prompt": PROMPT, "inputs[image]": upload(page)}),
+        http=lambda _: post_job(upload(farm.http, content)),
+        client=lambda _: farm.client.submit(PROMPT, inputs={"image": path}),
+        cli=lambda _: farm.cli("render", PROMPT, "--image", path, "--no-wait"),
+        dashboard=lambda _: farm.dashboard("/jobs", data=FORM | {"inputs[image]": upload(farm.dashboard, content)}),
     )
     yield Feature(
         "Submit with a data URL",
-        size,
+        mebibytes,
         "MiB",
-        lambda _: http("/v1/jobs", json={"prompt": PROMPT, "inputs": {"image": address}}),
-        lambda _: client.submit(PROMPT, inputs={"image": address}),
+        http=lambda _: post_job(data_url),
+        client=lambda _: farm.client.submit(PROMPT, inputs={"image": data_url}),
     )
     yield Feature(
         "Dialect: submit with an upload",
-        size,
+        mebibytes,
         "MiB",
-        lambda _: http("/v1/videos", data={"prompt": PROMPT}, files={"input_reference": content}),
-        lambda _: api_only.openai.videos.create(prompt=PROMPT, input_reference=content),
-    )
-    job = api_only.finished(content * 5)
-    yield Feature(
-        "Download",
-        5 * size,
-        "MiB",
-        lambda _: api_only.file("out.mp4", http(f"/v1/jobs/{job}/content").content),
-        lambda _: client.download(job, api_only.folder / "out.mp4"),
-        lambda _: cli("jobs", "download", job),
-        lambda _: api_only.file("out.mp4", page(f"/jobs/{job}/download/0").content),
+        http=lambda _: farm.http("/v1/videos", data={"prompt": PROMPT}, files={"input_reference": content}),
+        client=lambda _: farm.openai.videos.create(prompt=PROMPT, input_reference=content),
     )
 
-    def add_lora(path):
+
+def _download(farm, mebibytes):
+    job_id = history.finished_job(farm, os.urandom(mebibytes * MIB))
+    return Feature(
+        "Download",
+        mebibytes,
+        "MiB",
+        http=lambda _: farm.download(farm.http, f"/v1/jobs/{job_id}/content"),
+        client=lambda _: farm.client.download(job_id, farm.folder / "out.mp4"),
+        cli=lambda _: farm.cli("jobs", "download", job_id),
+        dashboard=lambda _: farm.download(farm.dashboard, f"/jobs/{job_id}/download/0"),
+    )
+
+
+def _add_lora(farm, mebibytes):
+    def through_http(path):
         hashes = []
         with path.open("rb") as file:
             while piece := file.read(PIECE_BYTES):
-                hashes.append(hashlib.sha256(piece).hexdigest())
-                if http("/v1/weights/missing", json={"pieces": hashes[-1:]}).json()["missing"]:
-                    http(f"/v1/weights/{hashes[-1]}", "PUT", content=piece)
-        http("/v1/loras", json={"name": "style", "file": hashes})
+                sha256 = hashlib.sha256(piece).hexdigest()
+                if farm.http("/v1/weights/missing", json={"pieces": [sha256]}).json()["missing"]:
+                    farm.http(f"/v1/weights/{sha256}", "PUT", content=piece)
+                hashes.append(sha256)
+        farm.http("/v1/loras", json={"name": "style", "file": hashes})
 
-    ways = add_lora, partial(client.add_lora, "style"), partial(cli, "loras", "add", "style")
-    yield Feature("Add a LoRA", 10 * size, "MiB", *ways, before=partial(api_only.lora, 10 * size))
-    add_lora(stored := api_only.lora(10 * size))
-    yield Feature("Add that LoRA again", 10 * size, "MiB", *ways, before=lambda: stored)
+    actions = {
+        "http": through_http,
+        "client": partial(farm.client.add_lora, "style"),
+        "cli": partial(farm.cli, "loras", "add", "style"),
+    }
+    new_lora = partial(sample_files.new_lora, farm.folder, mebibytes)
+    yield Feature("Add a LoRA", mebibytes, "MiB", **actions, prepare=new_lora)
+    stored = new_lora()
+    through_http(stored)
+    yield Feature("Add that LoRA again", mebibytes, "MiB", **actions, prepare=lambda: stored)
 
 
-def batches(api_only):
-    http, client, cli, size = api_only.http, api_only.client, api_only.cli, (300 * api_only.scale, "jobs")
-    jobs = [{"prompt": f"{PROMPT}, take {number}", "seconds": 3} for number in range(size[0])]
-    shots = api_only.file("shots.csv", "\n".join(["prompt;seconds", *(f"{job['prompt']};3" for job in jobs)]).encode())
-    yield Feature(
-        "Submit a batch; a shot list",
-        *size,
-        lambda _: http("/v1/batches", json={"jobs": jobs}),
-        lambda _: client.submit_batch(jobs),
-        lambda _: cli("submit", shots, "--fresh"),
-    )
-    cli("submit", shots)
-    yield Feature("Find a shot list's jobs again", *size, cli=lambda _: cli("submit", shots))
+def batches(farm):
+    client = farm.client
+    size = 300 * farm.scale
+    jobs = [{"prompt": f"{PROMPT}, take {number}", "seconds": 3} for number in range(size)]
+    lines = ["prompt;seconds", *(f"{job['prompt']};{job['seconds']}" for job in jobs)]
+    shot_list = farm.write("shots.csv", "\n".join(lines).encode())
 
-    def submitted():
+    def new_batch():
         return client.submit_batch(jobs).id
 
-    def send(method, tail, batch):
-        http(f"/v1/batches/{batch}{tail}", method)
+    def cancelled_batch():
+        return client.cancel_batch(new_batch()).id
 
-    one = submitted()
-    yield Feature("Read a batch", *size, partial(send, "GET", ""), client.get_batch, before=lambda: one)
-    for name, method, tail, call, command, before in [
-        ("A batch's summary", "GET", "/summary", client.batch_summary, "get", lambda: one),
-        ("Cancel a batch", "POST", "/cancel", client.cancel_batch, "cancel", submitted),
-        ("Retry a batch", "POST", "/retry", client.retry_batch, "retry", lambda: client.cancel_batch(submitted()).id),
-    ]:
-        yield Feature(name, *size, partial(send, method, tail), call, partial(cli, "batches", command), before=before)
+    yield Feature(
+        "Submit a batch; a shot list",
+        size,
+        "jobs",
+        http=lambda _: farm.http("/v1/batches", json={"jobs": jobs}),
+        client=lambda _: client.submit_batch(jobs),
+        cli=lambda _: farm.cli("submit", shot_list, "--fresh"),
+    )
+    farm.cli("submit", shot_list)
+    yield Feature("Find a shot list's jobs again", size, "jobs", cli=lambda _: farm.cli("submit", shot_list))
+    queued = new_batch()
+    yield Feature(
+        "Read a batch",
+        size,
+        "jobs",
+        http=lambda _: farm.http(f"/v1/batches/{queued}"),
+        client=lambda _: client.get_batch(queued),
+    )
+    yield Feature(
+        "A batch's summary",
+        size,
+        "jobs",
+        http=lambda _: farm.http(f"/v1/batches/{queued}/summary"),
+        client=lambda _: client.batch_summary(queued),
+        cli=lambda _: farm.cli("batches", "get", queued),
+    )
+    yield Feature(
+        "Cancel a batch",
+        size,
+        "jobs",
+        http=lambda batch_id: farm.http(f"/v1/batches/{batch_id}/cancel", "POST"),
+        client=client.cancel_batch,
+        cli=partial(farm.cli, "batches", "cancel"),
+        prepare=new_batch,
+    )
+    yield Feature(
+        "Retry a batch",
+        size,
+        "jobs",
+        http=lambda batch_id: farm.http(f"/v1/batches/{batch_id}/retry", "POST"),
+        client=client.retry_batch,
+        cli=partial(farm.cli, "batches", "retry"),
+        prepare=cancelled_batch,
+    )

@@ -5,71 +5,61 @@
 Cases that are joined by commas compile at the same time, so they must fit the card together. Each is then timed alone.
 """
 
-import argparse
 import shutil
 import tempfile
 import traceback
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from bench import models
-from bench.speed.comparison import used_mb
-from bench.speed.images import Flux, LargeMix, Mix
+from bench import command_line, models
+from bench.speed import nvidia_smi
+from bench.speed.images import Flux, Sd15Queue, SdxlQueue
 from bench.speed.videos import LargeWan, MiddleWan, SmallWan
 from tests.support.harness import Servers
 
-CASES = {"sd15": Mix, "sdxl": LargeMix, "1.3b": SmallWan, "5b": MiddleWan, "flux": Flux, "14b": LargeWan}
+CASES = {"sd15": Sd15Queue, "sdxl": SdxlQueue, "1.3b": SmallWan, "5b": MiddleWan, "flux": Flux, "14b": LargeWan}
 
 
-def prepare(case):
-    case.build()
-    with ThreadPoolExecutor(1 if isinstance(case, LargeWan) else 2) as pool:
-        for warming in as_completed([pool.submit(case.warm_stock), pool.submit(case.warm_farm)]):
-            if error := warming.exception():
-                case.say(f"failed: {error!r}")
-                raise error
-
-
-def run(servers, shelf, names, toy, keep):
-    """Returns how many failed. A failure doesn't keep the rest from being timed."""
-    cases, failures = [CASES[name](servers, shelf, name, toy) for name in names], 0
-    print(f"{used_mb()} MB of the GPU are in use", flush=True)
+def run_group(cases, *, keep_models):
+    """Prepare the cases together, and time each alone. Returns how many failed; the rest are still timed."""
+    print(f"{nvidia_smi.used_mb()} MB of the GPU are in use", flush=True)
     with ThreadPoolExecutor() as pool:
-        prepared = [pool.submit(prepare, case) for case in cases]
-    for case, ready in zip(cases, prepared, strict=True):
+        preparations = [pool.submit(case.prepare) for case in cases]
+    failures = 0
+    for case, preparation in zip(cases, preparations, strict=True):
         try:
-            ready.result()
+            preparation.result()
             case.measure()
-        except Exception:  # noqa: BLE001
+        except Exception:  # noqa: BLE001 - the task boundary
             failures += 1
-            print(
-                traceback.format_exc(),
-                *(case.site.log(name)[-4000:] for name in case.site.programs),
-                sep="\n",
-                flush=True,
-            )
+            logs = [case.site.log(name)[-4000:] for name in case.site.programs]
+            print(traceback.format_exc(), *logs, sep="\n", flush=True)
         finally:
             case.close()
-            if not keep:
+            if not keep_models:
                 shutil.rmtree(case.folder, ignore_errors=True)
     return failures
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line.parser(__doc__)
     parser.add_argument("groups", nargs="+", help=", ".join(CASES))
     parser.add_argument("--toy", action="store_true", help="tiny models, to try the script out")
-    parser.add_argument("--shelf", help="a folder that keeps the models, of up to 40 GB each, for other runs")
-    args = parser.parse_args()
+    parser.add_argument("--models-folder", help="keeps the models, of up to 40 GB each, for other runs")
+    options = parser.parse_args()
     print(f"torch {torch.__version__}", flush=True)
+    failures = 0
     with (
         tempfile.TemporaryDirectory() as scratch,
-        models.shelf(args.shelf) as shelf,
+        models.models_folder(options.models_folder) as folder,
         Servers(Path(scratch)) as servers,
     ):
-        raise SystemExit(sum(run(servers, shelf, group.split(","), args.toy, args.shelf) for group in args.groups))
+        for group in options.groups:
+            cases = [CASES[name](servers, folder, name, toy=options.toy) for name in group.split(",")]
+            failures += run_group(cases, keep_models=bool(options.models_folder))
+    raise SystemExit(failures)
 
 
 if __name__ == "__main__":

@@ -1,53 +1,87 @@
-"""A model's benchmark. `warm_stock` and `warm_farm` compile, and may run at once; `measure` has the GPU to itself."""
+"""What every model's benchmark does: compile both sides, and report the farm's times beside the baseline's."""
 
-from bench.speed.comparison import Bout, distance
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import torch
+
+from bench.speed.comparison import Comparison
+from tests.support.distance import distance
 
 PROMPT = "a red circle moving left"
-FP8_ALONE = {"quality": "fast", "compute_share": 1}
+LOSSLESS = {"quality": "lossless"}
+FAST = {"quality": "fast"}
+FP8_ALONE = FAST | {"compute_share": 1}
+"""`fast` without its step cache."""
 
 
-class Case(Bout):
-    size, toy_size, steps, calls_a_step, whole = {}, {}, 4, 2, False
+def latents_off(found, wanted):
+    return f"{distance(torch.from_numpy(found), torch.from_numpy(wanted)):.2%} off"
 
-    def job(self, steps=None, prompt=PROMPT):
+
+class Case(Comparison):
+    size = {}
+    toy_size = {}
+    steps = 4
+    calls_per_step = 2
+    qualities = {"lossless": LOSSLESS, "FP8": FP8_ALONE}
+    baseline_is_one_graph = False
+    both_sides_fit = True
+    """Whether the card holds the baseline's model and the farm's, so that they can compile at the same time."""
+
+    def measure(self):
+        """Time both sides. It has the GPU to itself."""
+        raise NotImplementedError
+
+    def prepare(self):
+        self.build()
+        with ThreadPoolExecutor(2 if self.both_sides_fit else 1) as pool:
+            for warming in as_completed([pool.submit(self.warm_baseline), pool.submit(self.warm_farm)]):
+                if error := warming.exception():
+                    self.say(f"failed: {error!r}")
+                    raise error
+
+    def request(self, steps=None, prompt=PROMPT, **more):
         size = self.toy_size if self.toy else self.size
-        return {"prompt": prompt, "seed": 1, "num_inference_steps": steps or self.steps, **size}
+        return {"prompt": prompt, "seed": 1, "num_inference_steps": steps or self.steps, **size, **more}
 
-    def warm_stock(self):
-        self.stock("load", self.folder, self.dtype)
-        self.stock("tune", self.whole)
-        self.warm_stock_call()
+    def warm_baseline(self):
+        self.baseline("load", self.folder, self.dtype)
+        self.baseline("tune", as_one_graph=self.baseline_is_one_graph)
+        self.compile_baseline()
         self.say("tuned diffusers is warm")
 
-    def warm_stock_call(self):
-        self.stock("render", [self.job(2)] * (1 + self.whole))
+    def compile_baseline(self):
+        self.baseline("render", [self.request(steps=2)])
+        if self.baseline_is_one_graph:  # the second job captures it
+            self.baseline("render", [self.request(steps=2)])
 
     def warm_farm(self):
-        for more in self.qualities():
-            done, seconds = self.farm(self.job(2), **more)
-            self.say(f"the farm's first job {more or ''} took {seconds:.0f} s: {done.metrics.stage_seconds}")
+        for name, quality in self.qualities.items():
+            first = self.farm_render(self.request(steps=2), **quality)
+            self.say(f"the farm's first {name} job took {first.seconds:.0f} s: {first.job.metrics.stage_seconds}")
 
-    def qualities(self):
-        return [{}, FP8_ALONE]
-
-    def report(self, what, farm, **baselines):
-        """A baseline is its seconds in the pipeline, and its seconds writing the file."""
+    def report(self, title, farm_seconds, **baselines):
+        """Each keyword is a baseline's RenderSeconds."""
         ratios = [
-            f"{sum(each) / farm:.3f}x {name} ({each[0]:.3f} + {each[1]:.3f} s)" for name, each in baselines.items()
+            f"{seconds.total / farm_seconds:.3f}x {name} ({seconds.pipeline:.3f} + {seconds.writing:.3f} s)"
+            for name, seconds in baselines.items()
         ]
-        self.say(f"{what}: {farm:.3f} s; {'; '.join(ratios)}")
+        self.say(f"{title}: {farm_seconds:.3f} s; {'; '.join(ratios)}")
 
-    def farm_beside(self, what, job, more, **baselines):
-        done, seconds = self.farm(job, **more)
-        self.report(what, seconds, **baselines)
-        self.say(f"    {done.metrics.model_dump(exclude_defaults=True)}")
-        return done
+    def compare_job(self, title, request, **baselines):
+        timed = self.farm_render(request)
+        self.report(title, timed.seconds, **baselines)
+        self.say(f"    {timed.job.metrics.model_dump(exclude_defaults=True)}")
 
-    def calls_beside(self, steps, plain, tuned=None):
-        """Seconds a call, with the solver, and how far the latents end from plain's."""
-        calls = steps * self.calls_a_step
-        self.say(f"a call: plain {plain[0] / calls:.4f} s" + (f", tuned {tuned[0] / calls:.4f} s" if tuned else ""))
-        for more in self.qualities():
-            seconds, latents = self.farm_denoise(self.job(steps), **more)
-            name, off = "FP8" if more else "lossless", distance(latents, plain[1])
-            self.say(f"a call, {name}: {seconds / calls:.4f} s, {plain[0] / seconds:.3f}x plain; {off} off")
+    def compare_calls(self, plain, tuned=None):
+        """Report the seconds of a call, with the solver's, and how far the latents end from plain diffusers'."""
+        calls = self.steps * self.calls_per_step
+        self.say(f"a call, plain: {plain.seconds / calls:.4f} s")
+        if tuned:
+            self.say(f"a call, tuned: {tuned.seconds / calls:.4f} s")
+        for name, quality in self.qualities.items():
+            farm = self.farm_denoise(self.request(), **quality)
+            self.say(
+                f"a call, {name}: {farm.seconds / calls:.4f} s, {plain.seconds / farm.seconds:.3f}x plain; "
+                + latents_off(farm.latents, plain.latents)
+            )

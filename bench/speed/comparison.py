@@ -1,127 +1,118 @@
 """One model, loaded by a baseline's process and by a farm's worker, and the ways to time each."""
 
-import shutil
 import statistics
-import subprocess
 import time
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 import httpx2
-import numpy as np
 from safetensors.torch import load
 
-from bench import models
-from bench.speed import baseline
+from bench import models, timing
+from bench.speed import baseline, nvidia_smi
+from bench.speed.baseline import Denoised
 from farm.client.client import succeeded
 from tests.support.harness import Site
 
-STARTED = time.monotonic()
-PATIENCE = 240
-ON_GPU = bool(shutil.which("nvidia-smi"))
+TIMEOUT_SECONDS = 240
 
 
-def smi(what, *more):
-    query = ["nvidia-smi", "--id=0", f"--query-gpu={what}", "--format=csv,noheader,nounits", *more]
-    return query if ON_GPU else ["echo", "1"]
+@dataclass(frozen=True)
+class TimedJob:
+    job: object
+    seconds: float
+    """From submitting it until the client knows that its file is stored."""
 
 
-def used_mb():
-    return int(subprocess.check_output(smi("memory.used")))
-
-
-@contextmanager
-def utilisation():
-    """Fills a list with the driver's own readings, ten a second."""
-    readings = []
-    with subprocess.Popen(smi("utilization.gpu", "-lms", "100"), stdout=subprocess.PIPE) as sampler:
-        try:
-            yield readings
-        finally:
-            sampler.terminate()
-        readings += map(float, sampler.stdout.read().split())
+@dataclass(frozen=True)
+class TimedQueue:
+    jobs: list
+    seconds: float
+    """From the first submission to the last file."""
+    busy_percent: float
 
 
 def latents_of(job):
     return load(httpx2.get(job.outputs[0].url).content)["latents"].float().numpy()
 
 
-def distance(found, wanted):
-    return f"{np.linalg.norm(found - wanted) / np.linalg.norm(wanted):.2%}"
-
-
-class Bout:
-    def __init__(self, servers, shelf, name, toy):
-        self.name, self.toy, self.dtype = name, toy, models.dtype_of(name)
+class Comparison:
+    def __init__(self, servers, models_folder, name, *, toy):
+        self.name = name
+        self.toy = toy
+        self.dtype = models.dtype_of(name)
+        self.folder = models_folder / name
         self.site = Site(servers)
-        self.folder = shelf / name
-        self.client, self.worker = self.site.client, "worker-0"
-        self._process = models.fresh_process()
+        self.client = self.site.client
+        self.worker = None
+        self._baseline_process = models.fresh_process()
 
     def say(self, text):
-        print(f"[{time.monotonic() - STARTED:4.0f} s] {self.name}: {text}", flush=True)
+        timing.say(f"{self.name}: {text}")
 
     def build(self):
+        """Save the model while the farm starts, and add it."""
         self.site.start("api", "keeper", wait=False)
         self.start_worker(preload="nothing")  # the model isn't there yet
-        self._process.submit(models.save, self.name, self.folder, self.toy).result()
+        self._baseline_process.submit(models.save, self.name, self.folder, self.toy).result()
         self.site.wait_for("api")
-        self.site.add_model("model", self.folder, **({"dtype": self.dtype} if ON_GPU else {}))
+        options = {"dtype": self.dtype} if nvidia_smi.HAS_GPU else {}
+        self.site.add_model("model", self.folder, **options)
         self.say("built")
 
-    def stock(self, action, *arguments):
-        return self._process.submit(getattr(baseline, action), *arguments).result(PATIENCE)
+    def baseline(self, method, *arguments, **keywords):
+        """Call a method of `Baseline` in its process."""
+        return self._baseline_process.submit(baseline.call, method, *arguments, **keywords).result(TIMEOUT_SECONDS)
 
-    def end_stock(self):
-        self._process.shutdown(cancel_futures=True)
+    def end_baseline(self):
+        self._baseline_process.shutdown(cancel_futures=True)
 
     def start_worker(self, preload="model"):
         self.worker = f"worker-{len(self.site.programs)}"
         self.site.start(self.worker, wait=False, preload=preload)
 
-    def record(self):
-        return next(worker for worker in self.client.workers() if worker.id == self.site.worker(self.worker)["id"])
-
     def close(self):
-        if self.worker in self.site.programs:
+        if self.worker:
             for event in self.site.logged(self.worker, "fallback"):
                 self.say(f"the worker fell back: {event['note']}")
-        self.end_stock()
+        self.end_baseline()
         self.site.__exit__()
 
-    def finished(self, job):
-        """A job that needed a second attempt would spoil the figures, and means that something is wrong."""
-        done = succeeded(self.client.wait(job, PATIENCE))
+    def wait(self, job):
+        """The finished job. One that needed a second attempt would spoil the figures, so it is an error."""
+        done = succeeded(self.client.wait(job, TIMEOUT_SECONDS))
         if len(done.attempts) > 1:
-            raise RuntimeError(f"{used_mb()} MB of the GPU are in use, and a job went like this: {done.attempts}")
+            raise RuntimeError(f"A job was retried, with {nvidia_smi.used_mb()} MB of the GPU in use: {done.attempts}")
         return done
 
-    def farm(self, job, **more):
-        """The job, and the seconds from submitting it until the client knows that its file is stored."""
+    def farm_render(self, request, **more):
         started = time.perf_counter()
-        done = self.finished(self.client.submit(model="model", **job | more))
-        return done, time.perf_counter() - started
+        job = self.wait(self.client.submit(model="model", **request | more))
+        return TimedJob(job, time.perf_counter() - started)
 
-    def farm_denoise(self, job, **more):
-        """As the baseline's `denoise`: the engine's seconds from the first step to the latents, and those."""
-        done, _ = self.farm(job, format="latents", **more)
-        seconds = sum(done.metrics.stage_seconds.get(stage, 0) for stage in ("denoising", "decoding"))
-        return seconds, latents_of(done)
+    def farm_denoise(self, request, **more):
+        """The counterpart of `Baseline.denoise`, by the engine's own clock."""
+        job = self.farm_render(request, format="latents", **more).job
+        seconds = sum(job.metrics.stage_seconds.get(stage, 0) for stage in ("denoising", "decoding"))
+        return Denoised(seconds, latents_of(job))
 
-    def farm_queue(self, jobs, gaps=None):
-        """Seconds from the first submission to the last file, how busy the GPU was meanwhile, and the jobs."""
-        with utilisation() as readings:
-            submitted = []
-            for job, gap in zip(jobs, gaps or [0] * len(jobs), strict=True):
-                submitted.append(self.client.submit(model="model", **job))
-                time.sleep(gap)
-            done = [self.finished(job) for job in submitted]
-        seconds = (max(job.finished_at for job in done) - done[0].created_at).total_seconds()
-        return seconds, statistics.mean(readings or [0]), done
+    def farm_queue(self, requests, gaps=None):
+        """Submit the jobs, with these seconds between them, and wait for all."""
+        submitted = []
+        with nvidia_smi.utilisation() as readings:
+            for number, request in enumerate(requests):
+                submitted.append(self.client.submit(model="model", **request))
+                if gaps:
+                    time.sleep(gaps[number])
+            jobs = [self.wait(job) for job in submitted]
+        seconds = (max(job.finished_at for job in jobs) - jobs[0].created_at).total_seconds()
+        return TimedQueue(jobs, seconds, busy_percent=statistics.mean(readings or [0]))
 
-    def first_call_ms(self, job):
-        """Its prompt is the last one's, so no text is encoded."""
-        spans = []
-        for _ in range(12):
+    def ms_until_first_call(self, request):
+        """From submission, on an idle worker. The prompt repeats, so no text is encoded."""
+
+        def measure():
             time.sleep(0.1)
-            spans.append(self.site.until_denoising(self.worker, model="model", **job))
-        return 1000 * statistics.median(spans[1:])
+            return self.site.until_denoising(self.worker, model="model", **request)
+
+        measure()
+        return timing.median_ms(timing.sample(measure, times=11))

@@ -5,83 +5,113 @@ from itertools import product
 
 import numpy as np
 
-from bench.speed.case import FP8_ALONE, Case
-from bench.speed.comparison import distance, latents_of
+from bench.speed.baseline import RenderSeconds
+from bench.speed.case import FP8_ALONE, LOSSLESS, Case, latents_off
+from bench.speed.comparison import latents_of
 from farm_worker.calls.batch_sizer import GROUPS
+
+TOY_SIZE = {"width": 64, "height": 64}
+QUEUE_LENGTH = 64
+MEAN_GAP_SECONDS = 0.045
+COLOURS = ["red", "green", "blue", "yellow", "purple", "white"]
+SHAPES = ["circle", "square", "triangle"]
+DIRECTIONS = ["left", "right", "up", "down"]
 
 
 class Flux(Case):
-    size, toy_size, steps, calls_a_step = {"width": 1024, "height": 1024}, {"width": 64, "height": 64}, 28, 1
+    size = {"width": 1024, "height": 1024}
+    toy_size = TOY_SIZE
+    steps = 28
+    calls_per_step = 1
 
     def warm_farm(self):
-        """There is no room for FP8 until the baseline has gone."""
-        self.farm(self.job(2))
+        """Compile `lossless` only: there is no room for FP8 until the baseline has gone."""
+        self.farm_render(self.request(steps=2))
 
     def measure(self):
-        tuned = self.stock("render", [self.job(prompt="blue")])
-        self.stock("untune")
-        self.stock("render", [self.job(2)])
-        plain, call = self.stock("render", [self.job(prompt="blue")]), self.stock("denoise", self.job())
-        self.end_stock()
-        self.farm(self.job(4), **FP8_ALONE)
-        self.farm(self.job(4))
-        self.farm_beside("28 steps, lossless", self.job(prompt="blue"), {}, plain=plain, tuned=tuned)
-        self.calls_beside(self.steps, call)
-        seconds, busy, _ = self.farm_queue(
-            [self.job(prompt=colour) for colour in ("green", "white", "yellow", "purple")]
-        )
-        self.say(f"a queue of four: {seconds:.2f} s, GPU {busy:.1f}% busy")
+        request = self.request(prompt="blue")
+        tuned = self.baseline("render", [request])
+        self.baseline("untune")
+        self.baseline("render", [self.request(steps=2)])
+        plain = self.baseline("render", [request])
+        plain_calls = self.baseline("denoise", self.request())
+        self.end_baseline()
+
+        self.farm_render(self.request(steps=4), **FP8_ALONE)
+        self.farm_render(self.request(steps=4))
+        self.compare_job("28 steps, lossless", request, plain=plain, tuned=tuned)
+        self.compare_calls(plain_calls)
+        queue = self.farm_queue([self.request(prompt=colour) for colour in ("green", "white", "yellow", "purple")])
+        self.say(f"a queue of four: {queue.seconds:.2f} s, GPU {queue.busy_percent:.1f}% busy")
 
 
-class Mix(Case):
+class Sd15Queue(Case):
     """64 jobs that arrive within about three seconds. A baseline may be timed on the first few, which are typical."""
 
-    size, toy_size = {"width": 512, "height": 512}, Flux.toy_size
-    whole, tuned_jobs, plain_jobs, most_in_a_call = True, 64, 32, 16
-
-    def qualities(self):
-        return [{}]
-
-    def mix(self, seed):
-        chance = random.Random(seed)
-        words = list(
-            product(
-                ["red", "green", "blue", "yellow", "purple", "white"],
-                ["circle", "square", "triangle"],
-                ["left", "right", "up", "down"],
-            )
-        )
-        steps = [20, 30, 25, 25] * 16
-        return [
-            self.job(2 if self.toy else each, " ".join(prompt) + " moving" * seed)
-            | {"seed": chance.randrange(10**6), "guidance_scale": round(chance.uniform(4, 9), 1)}
-            for each, prompt in zip(steps, chance.sample(words, 64), strict=True)
-        ]
+    size = {"width": 512, "height": 512}
+    toy_size = TOY_SIZE
+    steps = 25
+    qualities = {"lossless": LOSSLESS}
+    baseline_is_one_graph = True
+    tuned_jobs = 64
+    plain_jobs = 32
+    largest_batch = 16
 
     def warm_farm(self):
-        """Each number of jobs in a call is planned and captured once, as the baseline's one number is."""
+        """Each batch size is planned and captured once, as the baseline's one size is."""
         super().warm_farm()
-        for count in (group for group in GROUPS if group <= self.most_in_a_call):
-            self.client.generate_batch([self.job(count // 2 + 4) | {"model": "model"}] * count)
-
-    def scaled(self, first):
-        return [seconds * 64 / len(first) for seconds in self.stock("render", first[:2] if self.toy else first)]
+        for batch_size in GROUPS:
+            if batch_size <= self.largest_batch:
+                request = self.request(steps=batch_size // 2 + 4, model="model")
+                self.client.generate_batch([request] * batch_size)
 
     def measure(self):
-        jobs, gaps = self.mix(1), list(np.random.default_rng(0).exponential(0.045, 64))
-        tuned = self.scaled(jobs[: self.tuned_jobs])
-        self.stock("untune")
-        self.stock("render", [self.job(2)])
-        plain, call = self.scaled(jobs[: self.plain_jobs]), self.stock("denoise", self.job(25))
-        self.end_stock()
-        seconds, busy, done = self.farm_queue(jobs, gaps)
-        self.report("64 jobs", seconds, plain=plain, tuned=tuned)
-        self.say(f"    GPU {busy:.1f}% busy; up to {max(job.metrics.max_batch for job in done)} jobs a call")
-        among = self.farm_queue([job | {"format": "latents"} for job in (*jobs[:3], self.job(25), *jobs[3:5])])[2][3]
-        self.say(f"a job among {among.metrics.max_batch} ends {distance(latents_of(among), call[1])} off")
-        self.say(f"one job alone: {self.farm(self.job(25))[1]:.3f} s; plain {call[0]:.3f} s up to its latents")
-        self.say(f"from submission to the first call: {self.first_call_ms(self.job(2)):.1f} ms")
+        requests = self._varied_requests()
+        tuned = self._baseline_for_whole_queue(requests[: self.tuned_jobs])
+        self.baseline("untune")
+        self.baseline("render", [self.request(steps=2)])
+        plain = self._baseline_for_whole_queue(requests[: self.plain_jobs])
+        plain_calls = self.baseline("denoise", self.request())
+        self.end_baseline()
+
+        gaps = list(np.random.default_rng(0).exponential(MEAN_GAP_SECONDS, QUEUE_LENGTH))
+        queue = self.farm_queue(requests, gaps)
+        self.report(f"{QUEUE_LENGTH} jobs", queue.seconds, plain=plain, tuned=tuned)
+        largest_batch = max(job.metrics.max_batch for job in queue.jobs)
+        self.say(f"    GPU {queue.busy_percent:.1f}% busy; up to {largest_batch} jobs a call")
+        self._compare_stacked_latents(requests, plain_calls.latents)
+        alone = self.farm_render(self.request())
+        self.say(f"one job alone: {alone.seconds:.3f} s; plain {plain_calls.seconds:.3f} s up to its latents")
+        self.say(f"from submission to the first call: {self.ms_until_first_call(self.request(steps=2)):.1f} ms")
+
+    def _varied_requests(self):
+        chance = random.Random(1)
+        prompts = chance.sample(list(product(COLOURS, SHAPES, DIRECTIONS)), QUEUE_LENGTH)
+        steps = [2] if self.toy else [20, 30, 25, 25]
+        return [
+            self.request(
+                steps=steps[number % len(steps)],
+                prompt=" ".join([*words, "moving"]),
+                seed=chance.randrange(10**6),
+                guidance_scale=round(chance.uniform(4, 9), 1),
+            )
+            for number, words in enumerate(prompts)
+        ]
+
+    def _baseline_for_whole_queue(self, first_requests):
+        seconds = self.baseline("render", first_requests[:2] if self.toy else first_requests)
+        factor = QUEUE_LENGTH / len(first_requests)
+        return RenderSeconds(seconds.pipeline * factor, seconds.writing * factor)
+
+    def _compare_stacked_latents(self, others, plain_latents):
+        requests = [*others[:3], self.request(), *others[3:5]]
+        job = self.farm_queue([request | {"format": "latents"} for request in requests]).jobs[3]
+        self.say(f"a job among {job.metrics.max_batch} ends {latents_off(latents_of(job), plain_latents)}")
 
 
-class LargeMix(Mix):
-    size, whole, tuned_jobs, plain_jobs, most_in_a_call = Flux.size, False, 8, 8, 8
+class SdxlQueue(Sd15Queue):
+    size = {"width": 1024, "height": 1024}
+    baseline_is_one_graph = False
+    tuned_jobs = 8
+    plain_jobs = 8
+    largest_batch = 8

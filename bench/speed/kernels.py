@@ -10,21 +10,24 @@ import torch
 from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.models import WANS
+from bench.models import WAN_TRANSFORMERS
 from farm_worker.speed import fp8, kernels
 from farm_worker.speed.regions import Regions, blocks_of, configure_compiler
 from farm_worker.speed.rewrites import Kernels
+from tests.support.distance import distance
 
-KINDS = {"FlashAttention-3": "FlashAttnFwd", "matrix products": "nvjet", "cuDNN's attention": "sdpa"}
+KERNEL_KINDS = {"FlashAttnFwd": "FlashAttention-3", "nvjet": "matrix products", "sdpa": "cuDNN's attention"}
+"""By a part of the kernel's name."""
+CHOICES = {
+    "lossless": Kernels(flash=True),
+    "FP8": Kernels(flash=True, fp8_linear=True, fp8_attention=True),
+}
+HEAD_CHANNELS = 128
 
 
-def distance(found, wanted):
-    return f"{(found.float() - wanted.float()).norm() / wanted.float().norm():.1%}"
-
-
-def attention_error(outliers):
-    """The scale is set so that the scores always spread as widely, by two."""
-    query, key, value = torch.randn(3, 1, 16384, 2, 128, device="cuda")
+def heads_with(outliers):
+    """Query, key and value, each of rows by tokens by heads by channels."""
+    query, key, value = torch.randn(3, 1, 16384, 2, HEAD_CHANNELS, device="cuda")
     if outliers == "channels":
         query[..., :3] *= 8
         key[..., :3] *= 8
@@ -35,47 +38,66 @@ def attention_error(outliers):
     if outliers == "tokens":
         key[:, ::1000] *= 3
         value[:, ::1000] *= 300
-    scale = 2 / float((query[0, :512, 0] @ (key - key.mean(1))[0, :, 0].T).std())
-    heads = [part.bfloat16() for part in (query, key, value)]
-    wanted = scaled_dot_product_attention(*(part.float().transpose(1, 2) for part in heads), scale=scale).transpose(
-        1, 2
-    )
-    cast = kernels.flash(*(part.clamp(-kernels.FP8_MAX, kernels.FP8_MAX).to(kernels.FP8) for part in heads), scale)
-    print(f"{outliers}: {distance(fp8.attention(*heads, scale, 128), wanted)}; a bare cast {distance(cast, wanted)}")
+    return query, key, value
 
 
-def cut_down(name):
-    """A few of the model's blocks, and the arguments of a call."""
+def report_attention_error(outliers):
+    """The scale is set so that the scores always have a standard deviation of two."""
+    query, key, value = heads_with(outliers)
+    scores = query[0, :512, 0] @ (key - key.mean(1))[0, :, 0].T
+    scale = 2 / float(scores.std())
+    heads = [tensor.bfloat16() for tensor in (query, key, value)]
+    heads_first = [tensor.float().transpose(1, 2) for tensor in heads]
+    wanted = scaled_dot_product_attention(*heads_first, scale=scale).transpose(1, 2)
+    scaled = fp8.attention(*heads, scale, HEAD_CHANNELS)
+    cast_heads = [tensor.clamp(-kernels.FP8_MAX, kernels.FP8_MAX).to(kernels.FP8) for tensor in heads]
+    cast = kernels.flash(*cast_heads, scale)
+    print(f"{outliers}: {distance(scaled, wanted):.1%}; a bare cast {distance(cast, wanted):.1%}")
+
+
+def few_blocks_of(name):
+    """A model with only a few of its blocks, and the arguments of a call."""
     if name == "flux":
         model = FluxTransformer2DModel(num_layers=2, num_single_layers=4)
         shapes = [(1, 4096, 64), (1, 512, 4096), (1, 768), (1,), (4096, 3), (512, 3)]
     else:
-        model = WanTransformer3DModel(**WANS[name][0] | {"num_layers": 6})
+        model = WanTransformer3DModel(**WAN_TRANSFORMERS[name] | {"num_layers": 6})
         shapes = [(1, 16, 21, 60, 104), (1,), (1, 512, 4096)]
     return model.bfloat16(), [torch.randn(shape).bfloat16() for shape in shapes]
 
 
-def profile(name):
+def time_by_kernel_kind(model, arguments):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        model(*arguments)
+        torch.cuda.synchronize()
+    times = Counter()
+    for kernel in profile.key_averages():
+        kind = next((kind for mark, kind in KERNEL_KINDS.items() if mark in kernel.key), "the rest")
+        times[kind] += kernel.device_time_total
+    return times
+
+
+def report_call(name):
     with torch.device("cuda"):
-        model, call = cut_down(name)
-    wanted, regions = model(*call)[0], Regions(blocks_of(model))
-    for allowed in (Kernels(flash=True), Kernels(flash=True, fp8_linear=True, fp8_attention=True)):
-        regions.use(allowed)
-        off, times = distance(model(*call)[0], wanted), Counter()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
-            model(*call)[0].sum().item()
-        for kernel in recorded.key_averages():
-            times[next((kind for kind, mark in KINDS.items() if mark in kernel.key), "the rest")] += (
-                kernel.device_time_total
-            )
+        model, arguments = few_blocks_of(name)
+    wanted = model(*arguments)[0]
+    regions = Regions(blocks_of(model))
+    for label, choice in CHOICES.items():
+        regions.use(choice)
+        error = distance(model(*arguments)[0], wanted)
+        times = time_by_kernel_kind(model, arguments)
         shares = ", ".join(f"{kind} {time / times.total():.0%}" for kind, time in times.most_common())
-        print(f"{name}, {'FP8' if allowed.fp8_linear else 'lossless'}: {off} from plain; {shares}", flush=True)
+        print(f"{name}, {label}: {error:.1%} from plain; {shares}", flush=True)
+
+
+@torch.no_grad()
+def main():
+    configure_compiler(lambda compiling: None)
+    for outliers in ("none", "channels", "shift", "tokens"):
+        report_attention_error(outliers)
+    for name in sys.argv[1:]:
+        report_call(name)
 
 
 if __name__ == "__main__":
-    configure_compiler(lambda compiling: None)
-    with torch.no_grad():
-        for kind in ("none", "channels", "shift", "tokens"):
-            attention_error(kind)
-        for model in sys.argv[1:]:
-            profile(model)
+    main()

@@ -6,132 +6,155 @@ import time
 import numpy as np
 
 from bench import models
-from bench.speed import baseline
-from bench.speed.case import FP8_ALONE, Case
-from bench.speed.comparison import used_mb, utilisation
+from bench.speed import baseline, nvidia_smi
+from bench.speed.case import FAST, FP8_ALONE, Case
+from bench.timing import job_seconds
 from farm.client.client import succeeded
 
+SIZE_480P = {"width": 832, "height": 480, "num_frames": 81}
+TOY_SIZE = {"width": 96, "height": 64, "num_frames": 9}
+PIPELINE_STAGES = ("preparing", "denoising", "decoding")
 
-class SmallWan(Case):
-    size, toy_size = {"width": 832, "height": 480, "num_frames": 81}, {"width": 96, "height": 64, "num_frames": 9}
 
+class Wan(Case):
+    size = SIZE_480P
+    toy_size = TOY_SIZE
+
+    def one_call(self, **more):
+        """A request of one step, with no guidance."""
+        return self.request(steps=1, guidance_scale=1, **more)
+
+
+class SmallWan(Wan):
     def measure(self):
-        whole, few = self.job(50, "a blue square"), self.job(4, "a green triangle")
-        tuned, tuned_few = (self.stock("render", [job]) for job in (whole, few))
-        self.stock("untune")
-        self.stock("render", [self.job(1)])
-        plain, plain_few = (self.stock("render", [job]) for job in (whole, few))
-        call, one_step = self.stock("denoise", self.job(4)), self.stock("denoise", self.job(1))
-        self.end_stock()
-        same = np.array_equal(self.farm_denoise(self.job(1), quality="exact")[1], one_step[1])
-        self.say(f"`exact` gives plain's latents bit for bit: {same}")
-        self.farm_beside("50 steps, lossless", whole, {}, plain=plain, tuned=tuned)
-        self.farm_beside("4 steps, lossless", few, {}, plain=plain_few, tuned=tuned_few)
-        self.calls_beside(4, call)
-        self.farm_beside("50 steps, fast", whole, {"quality": "fast"}, plain=plain, tuned=tuned)
+        long = self.request(steps=50, prompt="a blue square")
+        short = self.request(steps=4, prompt="a green triangle")
+        tuned_long = self.baseline("render", [long])
+        tuned_short = self.baseline("render", [short])
+        self.baseline("untune")
+        self.baseline("render", [self.request(steps=1)])
+        plain_long = self.baseline("render", [long])
+        plain_short = self.baseline("render", [short])
+        plain_calls = self.baseline("denoise", self.request())
+        plain_step = self.baseline("denoise", self.request(steps=1))
+        self.end_baseline()
+
+        exact_step = self.farm_denoise(self.request(steps=1), quality="exact")
+        is_equal = np.array_equal(exact_step.latents, plain_step.latents)
+        self.say(f"`exact` gives plain's latents bit for bit: {is_equal}")
+        self.compare_job("50 steps, lossless", long, plain=plain_long, tuned=tuned_long)
+        self.compare_job("4 steps, lossless", short, plain=plain_short, tuned=tuned_short)
+        self.compare_calls(plain_calls)
+        self.compare_job("50 steps, fast", long | FAST, plain=plain_long, tuned=tuned_long)
 
 
-class LargeWan(Case):
-    size, toy_size, steps = SmallWan.size, SmallWan.toy_size, 2
+class LargeWan(Wan):
+    steps = 2
+    qualities = {"FP8": FP8_ALONE}
+    both_sides_fit = False
 
-    def warm_stock(self):
-        """Two copies of it and one in FP8 don't fit the card, so the baseline goes first."""
-        self.stock("load", self.folder, self.dtype)
-        self.stock("denoise", self.job(1) | {"guidance_scale": 1})
-        self.plain = self.stock("denoise", self.job())
-        self.end_stock()
+    def warm_baseline(self):
+        """The baseline is timed here too, and has gone before the farm loads the model."""
+        self.baseline("load", self.folder, self.dtype)
+        self.baseline("denoise", self.one_call())
+        self._plain_calls = self.baseline("denoise", self.request())
+        self.end_baseline()
 
     def warm_farm(self):
-        self.farm(self.job(1), format="latents", guidance_scale=1, **FP8_ALONE)
-
-    def qualities(self):
-        return [FP8_ALONE]
+        self.farm_denoise(self.one_call(), **FP8_ALONE)
 
     def measure(self):
-        self.calls_beside(self.steps, self.plain)
+        self.compare_calls(self._plain_calls)
 
 
-class MiddleWan(Case):
-    size, toy_size, steps = {"width": 1280, "height": 704, "num_frames": 121}, SmallWan.toy_size, 3
+class MiddleWan(Wan):
+    size = {"width": 1280, "height": 704, "num_frames": 121}
+    steps = 3
 
-    def warm_stock_call(self):
-        self.stock("denoise", self.job(1))
+    def compile_baseline(self):
+        self.baseline("denoise", self.request(steps=1))
 
     def warm_farm(self):
-        for more in self.qualities():
-            self.farm(self.job(1), format="latents", **more)
-        self.farm(self.job(1) | {"guidance_scale": 1, "num_frames": 9})
+        for quality in self.qualities.values():
+            self.farm_denoise(self.request(steps=1), **quality)
+        self.farm_render(self.one_call(num_frames=9))  # compiles the VAE
 
     def measure(self):
-        tuned = self.stock("denoise", self.job())
-        self.stock("untune")
-        self.stock("denoise", self.job(1) | {"guidance_scale": 1})
-        plain = self.stock("denoise", self.job())
-        self.end_stock()
-        self.calls_beside(self.steps, plain, tuned)
-        self.long_video()
-        self.sleep_and_wake(self.kill_and_restart())
-        self.on_a_24_gb_card()
+        tuned = self.baseline("denoise", self.request())
+        self.baseline("untune")
+        self.baseline("denoise", self.one_call())
+        plain = self.baseline("denoise", self.request())
+        self.end_baseline()
 
-    def long_video(self):
-        """The follower shows when the GPU was free for another job."""
-        size = {name: side for name, side in self.job().items() if name != "num_frames"}
-        with utilisation() as readings:
-            requests = [size | {"seconds": 20, "num_inference_steps": 4}, self.job(1) | {"format": "latents"}]
-            job, follower = self.client.submit_batch([each | {"model": "model"} for each in requests]).jobs
-            self.finished(follower)
-        job, stages = self.finished(job), ("preparing", "denoising", "decoding")
-        working = sum(job.metrics.stage_seconds[stage] for stage in stages)
+        self.compare_calls(plain, tuned)
+        self._long_video()
+        cold_seconds = self._kill_and_restart()
+        self._sleep_and_wake(cold_seconds)
+        self._on_a_24_gb_card()
+
+    def _long_video(self):
+        """A second job is queued behind it, to show when the GPU was free again."""
+        long = self.request(steps=4, model="model", seconds=20)
+        del long["num_frames"]
+        next_in_queue = self.request(steps=1, model="model", format="latents")
+        with nvidia_smi.utilisation() as readings:
+            job, next_job = self.client.submit_batch([long, next_in_queue]).jobs
+            self.wait(next_job)
+        job = self.wait(job)
+        in_pipeline = sum(job.metrics.stage_seconds[stage] for stage in PIPELINE_STAGES)
         self.say(
-            f"20 s in {job.segments} windows: {(job.finished_at - job.started_at).total_seconds():.1f} s; "
-            f"{1 - working / job.metrics.gpu_seconds:.2%} of its time on the GPU outside pipeline calls; "
-            f"GPU {statistics.mean(readings):.1f}% busy; {job.metrics.stage_seconds}"
+            f"20 s in {job.segments} windows: {job_seconds(job):.1f} s; "
+            f"{1 - in_pipeline / job.metrics.gpu_seconds:.2%} of its time on the GPU outside pipeline calls; "
+            f"GPU {statistics.mean(readings or [0]):.1f}% busy; {job.metrics.stage_seconds}"
         )
 
-    def kill_and_restart(self):
-        """A more urgent job makes the new worker's first call. Returns the seconds from cold until it renders."""
-        job = self.job(150 if self.toy else 7) | {"format": "latents"}
-        whole, _ = self.farm(job)
-        doomed = self.site.reaches(self.client.submit(model="model", **job), 0.6)
+    def _kill_and_restart(self):
+        """Returns the seconds from a cold start until the worker renders. A more urgent job makes its first call."""
+        request = self.request(steps=150 if self.toy else 7, format="latents")
+        undisturbed = self.farm_render(request).job
+        interrupted = self.site.reaches(self.client.submit(model="model", **request), 0.6)
         self.site.kill(self.worker)
-        started = time.time()
+        restarted_at = time.time()
         self.start_worker()
-        first, _ = self.farm(self.one_call(), priority=1)
-        resumed = succeeded(self.client.wait(doomed))
+        first = self.farm_render(self.one_call(format="latents"), priority=1).job
+        resumed = succeeded(self.client.wait(interrupted))
         self.say(
-            f"killed at step {doomed.progress.step}: {resumed.metrics.replayed_calls} calls replayed, "
+            f"killed at step {interrupted.progress.step}: {resumed.metrics.replayed_calls} calls replayed, "
             f"{resumed.metrics.computed_calls} computed; "
-            f"the same file: {resumed.outputs[0].sha256 == whole.outputs[0].sha256}"
+            f"the same file: {resumed.outputs[0].sha256 == undisturbed.outputs[0].sha256}"
         )
-        extra = _seconds(first) - _seconds(self.farm(self.one_call())[0])
-        loaded = first.started_at.timestamp() - started
-        self.say(f"restart: up and loaded in {loaded:.1f} s; its first call takes {extra:.1f} s more than later")
-        self.say(f"    its first decode: {self.farm(self.job(1))[0].metrics.stage_seconds['decoding']} s")
-        return loaded + extra
+        later = self.farm_render(self.one_call(format="latents")).job
+        warming = job_seconds(first) - job_seconds(later)
+        loading = first.started_at.timestamp() - restarted_at
+        self.say(f"restart: up and loaded in {loading:.1f} s; its first call takes {warming:.1f} s more than later")
+        decoded = self.farm_render(self.request(steps=1)).job
+        self.say(f"    its first decode: {decoded.metrics.stage_seconds['decoding']} s")
+        return loading + warming
 
-    def one_call(self):
-        return self.job(1) | {"guidance_scale": 1, "format": "latents"}
+    def _sleep_and_wake(self, cold_seconds):
+        request = self.one_call(format="latents")
+        usual_seconds = self.farm_render(request).seconds
+        worker_id = self.site.worker(self.worker)["id"]
+        awake_mb = nvidia_smi.used_mb()
+        self.client.sleep(worker_id)
+        asleep_mb = nvidia_smi.used_mb()
+        started = time.perf_counter()
+        self.client.wake(worker_id)
+        self.farm_render(request)
+        waking_seconds = time.perf_counter() - started - usual_seconds
+        self.say(f"sleep: {awake_mb} MB to {asleep_mb} MB, {1 - asleep_mb / awake_mb:.1%} freed")
+        self.say(
+            f"until it renders: {waking_seconds:.2f} s from sleep, {cold_seconds:.1f} s from cold: "
+            f"{cold_seconds / waking_seconds:.1f}x"
+        )
 
-    def sleep_and_wake(self, cold):
-        (_, usual), worker, awake = self.farm(self.one_call()), self.record().id, used_mb()
-        self.client.sleep(worker)
-        asleep, started = used_mb(), time.perf_counter()
-        self.client.wake(worker)
-        self.farm(self.one_call())
-        woken = time.perf_counter() - started - usual
-        self.say(f"sleep: {awake} MB to {asleep} MB, {1 - asleep / awake:.1%} freed")
-        self.say(f"until it renders: {woken:.2f} s from sleep, {cold:.1f} s from cold: {cold / woken:.1f}x")
-
-    def on_a_24_gb_card(self):
+    def _on_a_24_gb_card(self):
         self.site.kill(self.worker)
-        time.sleep(2)
+        time.sleep(2)  # for the driver to free its memory
         with models.fresh_process() as ballast:
-            ballast.submit(baseline.leave_free, 24 * 2**30).result()
+            ballast.submit(baseline.call, "leave_free", 24 * 2**30).result()
             self.start_worker()
-            done, seconds = self.farm(self.job(2))
-        outcomes = [attempt.outcome for attempt in done.attempts]
-        self.say(f"with 24 GiB free: {outcomes} in {seconds:.0f} s; {done.metrics.model_dump(exclude_defaults=True)}")
-
-
-def _seconds(job):
-    return (job.finished_at - job.started_at).total_seconds()
+            timed = self.farm_render(self.request(steps=2))
+        outcomes = [attempt.outcome for attempt in timed.job.attempts]
+        metrics = timed.job.metrics.model_dump(exclude_defaults=True)
+        self.say(f"with 24 GiB free: {outcomes} in {timed.seconds:.0f} s; {metrics}")

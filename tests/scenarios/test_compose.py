@@ -68,7 +68,7 @@ def test_the_services_refuse_to_start_without_secrets_and_make_a_clip_with_them(
         "PATH": f"{Path(sys.executable).parent}:{bin_folder}:{os.defpath}",
         "HOME": str(tmp_path),
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
+        "PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in (".", "api", "worker")),
     }
     base |= {"GARAGE_CONFIG_FILE": str(garage_config), "PGPORT": ports["5432"], "FARM_PORT": ports["8700"]}
 

@@ -21,6 +21,7 @@ from farm.spec.errors import SetupError, Unavailable
 
 # The keeper's sweep skips an object whose row is locked, and this weakest lock stops no other write.
 PIN_ALL = "SELECT count(*) FROM (SELECT FROM objects FOR KEY SHARE) pinned"
+PROMISED = "SELECT key FROM artifacts WHERE role = 'output' UNION SELECT key FROM files"
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,11 @@ class Snapshot:
     """PostgreSQL's name for it."""
     keys: list[str]
     """The objects that the database had recorded at that moment."""
+    promised_keys: set[str]
+    """Those of them that users can ask for, and that nothing can make again."""
 
 
-def back_up(folder: Folder, path: Path, say: Say) -> Manifest:
+def back_up(folder: Folder, path: Path, say: Say) -> None:
     """Write the backup. A stopped farm is not migrated, and none of its jobs starts."""
     if not (folder.path / IDENTITY_FILE).exists() or not (folder.path / "postgres").exists():
         raise SetupError(f"There is no farm in {folder.path}. Name its folder with --dir.")
@@ -46,7 +49,7 @@ def back_up(folder: Folder, path: Path, say: Say) -> Manifest:
 
     try:
         with archive.create(path) as target, join_or_run(folder, run_servers, shareable=False):
-            return _write(target, programs, read(folder))
+            _write(target, programs, read(folder), say)
     except psycopg.errors.UndefinedTable:
         raise SetupError(f"The farm in {folder.path} has never finished starting, so it holds nothing.") from None
     except (psycopg.OperationalError, *garage.S3_ERRORS) as error:
@@ -54,7 +57,7 @@ def back_up(folder: Folder, path: Path, say: Say) -> Manifest:
         raise Unavailable(f"One of the farm's servers failed ({cause}). No backup was written. Try again.") from None
 
 
-def _write(target: ZipFile, programs: Path, identity: Identity) -> Manifest:
+def _write(target: ZipFile, programs: Path, identity: Identity, say: Say) -> None:
     with postgres.connect(identity) as pins:
         pins.execute(PIN_ALL)
         taken_at = datetime.now(UTC)
@@ -66,7 +69,8 @@ def _write(target: ZipFile, programs: Path, identity: Identity) -> Manifest:
         # Leaving the block commits, which raises if the connection, and so the locks, were lost meanwhile.
     manifest = Manifest(taken_at=taken_at, identity=identity, objects=objects)
     target.writestr(archive.MANIFEST, manifest.model_dump_json())
-    return manifest
+    if lost := snapshot.promised_keys - {saved.key for saved in objects}:
+        say(f"The bucket has lost {len(lost)} of the farm's outputs and uploads. `farm reconcile` lists them.")
 
 
 @contextmanager
@@ -75,7 +79,8 @@ def _snapshot(identity: Identity) -> Iterator[Snapshot]:
         connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         [(snapshot_id,)] = connection.execute("SELECT pg_export_snapshot()")
         keys = [key for (key,) in connection.execute("SELECT key FROM objects ORDER BY key")]
-        yield Snapshot(snapshot_id, keys)
+        promised_keys = {key for (key,) in connection.execute(PROMISED)}
+        yield Snapshot(snapshot_id, keys, promised_keys)
 
 
 def _copy_objects(target: ZipFile, identity: Identity, keys: list[str]) -> Iterator[SavedObject]:

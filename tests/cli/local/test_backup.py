@@ -71,6 +71,9 @@ def test_a_running_farm_is_saved_as_it_was_at_one_moment_and_a_stopped_one_too(f
     with services_of(original) as services, monkeypatch.context() as patch:
         finished = finished_job(original, services, video)
         queued = original.client.submit("a red circle moving left")
+        lost_upload = original.client.upload(b"picture")
+        with services.db.read() as tx:
+            services.bucket.delete(tx.one(str, "SELECT key FROM files WHERE id = %(id)s", id=lost_upload))
 
         def dump_while_the_farm_changes(*arguments):
             original.client.delete(finished)
@@ -79,7 +82,8 @@ def test_a_running_farm_is_saved_as_it_was_at_one_moment_and_a_stopped_one_too(f
             real_dump(*arguments)
 
         patch.setattr(backup.postgres, "dump", dump_while_the_farm_changes)
-        run(None, "backup", tmp_path / "running.zip", "--dir", original.folder.path)
+        said = run(None, "backup", tmp_path / "running.zip", "--dir", original.folder.path).stderr
+        assert "has lost 1 of the farm's outputs and uploads" in said
     original.stop()
 
     said = run(None, "restore", tmp_path / "running.zip", "--dir", tmp_path / "copy").stderr

@@ -9,7 +9,7 @@ from farm import Unavailable
 from farm.client import session
 from tests.support.harness import Receiver
 
-TOO_MANY = json.dumps({"error": {"code": "too_many_streams", "message": "Close one.", "param": None}}).encode()
+TOO_MANY = json.dumps({"error": {"code": "rate_limited", "message": "Close one.", "param": None}}).encode()
 
 
 @pytest.fixture

@@ -114,8 +114,8 @@ def test_the_services_refuse_to_start_without_secrets_and_make_a_clip_with_them(
             assert launch(name).wait(120) == 0, running.log(name)
         for name in ("api", "keeper", "cpu-worker"):
             start_and_check(name)
-        assert launch("worker").wait(120) == 1
         assert not healthy("worker")
+        assert launch("worker").wait(120) == 1
         assert "torch sees no GPU" in running.log("worker"), "a GPU worker must not fall back to the CPU unnoticed"
         with Client(localise(secrets["FARM_URL"]), secrets["FARM_API_KEY"]) as client:
             assert clips.meaning(clips.frames_of(client.generate("a white square moving up"))) == ("white", "up")

@@ -35,8 +35,10 @@ class AnonymousConnections:
         if len(self._oldest_first) > self._most:
             oldest = next(iter(self._oldest_first))
             self.discard(oldest)
-            with suppress(OSError):
-                oldest.shutdown(socket.SHUT_RDWR)
+            # Through a copy, so that its reader sees an ordinary end. On the socket itself, gevent
+            # would raise an error in the reader, and gunicorn would log each one.
+            with suppress(OSError), oldest.dup() as copy:
+                copy.shutdown(socket.SHUT_RDWR)
 
     def discard(self, connection: socket.socket) -> None:
         self._oldest_first.pop(connection, None)

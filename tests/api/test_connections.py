@@ -3,6 +3,9 @@
 import socket
 from contextlib import ExitStack
 
+import gevent
+import gevent.socket
+
 from farm_api.connections import AnonymousConnections
 
 
@@ -25,3 +28,14 @@ def test_the_oldest_anonymous_connection_is_closed_and_never_an_accounts():
             if number == 0:
                 anonymous.discard(accepted)
         assert [is_closed(client) for client in clients] == [False, True, False, False]
+
+
+def test_the_reader_of_a_connection_that_gives_way_sees_an_ordinary_end():
+    anonymous = AnonymousConnections(most=1)
+    oldest, newest = gevent.socket.socketpair()
+    with oldest, newest:
+        anonymous.add(oldest)
+        reader = gevent.spawn(oldest.recv, 1)
+        gevent.sleep(0)
+        anonymous.add(newest)
+        assert reader.get(timeout=30) == b""

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from sqlalchemy import bindparam, func, select, union_all
 from sqlalchemy.dialects.postgresql import aggregate_order_by, insert
@@ -44,10 +44,6 @@ class Idempotency:
     account_id: int
     key: str
     digest: str
-
-    @classmethod
-    def of(cls, account_id: int, key: str, content: Any) -> Self:
-        return cls(account_id, key, hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest())
 
     @classmethod
     def of_requests(cls, account_id: int, key: str, path: str, requests: Iterable[JobRequest]) -> Self:

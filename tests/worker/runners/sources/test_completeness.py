@@ -56,6 +56,15 @@ def test_a_missing_component_is_named(folder):
     assert "Its vae has no files" in failure(folder).message
 
 
+def test_pickled_weights_are_refused_once_nothing_else_is_missing(folder):
+    (folder / "transformer" / WEIGHTS).rename(folder / "transformer/diffusion_pytorch_model.bin")
+    error = failure(folder)
+    assert is_lasting(error)
+    assert "safetensors" in error.message
+    shutil.rmtree(folder / "vae")
+    assert not is_lasting(failure(folder))
+
+
 def test_a_component_that_the_chosen_class_may_not_take_can_be_absent(folder):
     index = json.loads((folder / "model_index.json").read_text())
     index["image_encoder"] = ["transformers", "CLIPVisionModel"]

@@ -8,13 +8,18 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from farm.spec.errors import SetupError
+from farm.spec.errors import InvalidRequest, SetupError
 from farm_worker.runners.sources import layout
 from farm_worker.runners.sources.layout import FINISH_COPYING, Component, Weights
 
 TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
 TOKENIZERS_WITHOUT_VOCABULARY = ("ByT5", "Canine", "Perceiver", "Auto")
 TOKENIZERS_WITH_MERGES = ("CLIP", "GPT2", "Qwen2", "Roberta")
+PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+
+
+class OnlyPickles(InvalidRequest):
+    """A component's weights are there, but in a format that is never loaded."""
 
 
 def check_component(folder: Path, component: Component, variant: str | None, *, needs_weights: bool) -> None:
@@ -29,7 +34,7 @@ def check_component(folder: Path, component: Component, variant: str | None, *, 
             layout.read_json(folder / name)
     if not layout.WEIGHTLESS_CLASS.search(component.class_name):
         if needs_weights and "config.json" in names:
-            _check_weights(folder, component, layout.find_weights(names, variant))
+            _check_weights(folder, component, names, variant)
     elif component.library == "transformers" and "Tokenizer" in component.class_name:
         _check_vocabulary(component, set(names))
 
@@ -43,8 +48,11 @@ def tensor_names(file: Path) -> list[str]:
         raise layout.cut_short(file) from error
 
 
-def _check_weights(folder: Path, component: Component, candidates: list[Weights]) -> None:
+def _check_weights(folder: Path, component: Component, names: list[str], variant: str | None) -> None:
     """A folder may hold the same weights under two names, and then one set is enough."""
+    candidates = layout.find_weights(names, variant)
+    if any(name.endswith(PICKLES) for name in names) and not any(".safetensors" in name for name in names):
+        raise OnlyPickles(f"Its {component.name} has only pickled weights, which can run code. Save it as safetensors.")
     if not candidates:
         raise _lacks(component, "safetensors weights")
     whole = [weights for weights in candidates if _has_every_shard(folder, weights)]

@@ -11,7 +11,7 @@ import psutil
 from huggingface_hub import constants, get_cached_repo_tree
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-from farm.spec.errors import SetupError
+from farm.spec.errors import FarmError
 from farm_worker.runners.sources.selection import Selection
 
 PARTIAL = ".incomplete"
@@ -41,7 +41,7 @@ def find(repository: str, revision: str, selection: Selection) -> Path | None:
         commit = revision if is_commit(revision) else _ref(repository, revision).read_text().strip()
         folder = snapshot_folder(repository, commit)
         selection.check(folder)
-    except (FileNotFoundError, SetupError):
+    except (FileNotFoundError, FarmError):
         return None
     needed = selection.choose(_known_paths(repository, commit), folder)
     return folder if all((folder / path).is_file() for path in needed) else None

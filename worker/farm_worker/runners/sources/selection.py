@@ -86,10 +86,17 @@ class WholePipeline:
         return sorted(chosen)
 
     def check(self, folder: Path) -> None:
+        """Pickles are refused last: in a folder that is still being copied, they may only have come first."""
         index = layout.read_index(folder, self.pipeline)
+        refusal = None
         for component in layout.components(index):
             if is_in_folder(component, folder) or self._must_have_folder(component, folder, index.get("_class_name")):
-                self.of(component).check(folder)
+                try:
+                    self.of(component).check(folder)
+                except completeness.OnlyPickles as error:
+                    refusal = error
+        if refusal:
+            raise refusal
 
     def of(self, component: Component) -> OneComponent:
         left_out = self.weights == "none" or (self.weights == "all_but_denoiser" and component.is_denoiser)

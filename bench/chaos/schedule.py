@@ -12,6 +12,8 @@ from bench.chaos.testbed import WORKERS
 from tests.support.attempts import DAMAGES
 
 LONG_JOB_LEAD_SECONDS = 1
+LONG_JOB_SECONDS = 6
+"""Faults that are closer together than this share one long job."""
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,23 @@ class Schedule:
 def make_schedule(seed, *, jobs, seconds, rounds):
     dice = random.Random(seed)
     strikes = _strikes(dice, seconds, rounds)
-    # The farm is often idle, so a fault that is meant to hit a render brings one along.
-    arrivals = [
-        (max(0, moment - LONG_JOB_LEAD_SECONDS), Order("long and journalled", dice.choice(COLOURS)))
-        for moment, strike in strikes
-        if strike.fault in NEED_A_LONG_JOB
-    ]
+    arrivals = _long_jobs_for(strikes)
     shares = [kind.share for kind in KINDS.values()]
-    kinds = [*KINDS, *dice.choices(list(KINDS), shares, k=jobs)]  # each kind comes at least once
+    each_once = [name for name, kind in KINDS.items() if kind.share]
+    kinds = [*each_once, *dice.choices(list(KINDS), shares, k=jobs)]
     arrivals += [(dice.uniform(0, seconds), Order(kind, dice.choice(COLOURS))) for kind in kinds]
     return Schedule(seconds, sorted(arrivals[:jobs], key=lambda arrival: arrival[0]), strikes)
+
+
+def _long_jobs_for(strikes):
+    """The farm is often idle, so a fault that is meant to hit a render brings one along."""
+    moments = []
+    for moment, strike in strikes:
+        is_provided_for = moments and moment - moments[-1] < LONG_JOB_SECONDS
+        if strike.fault in NEED_A_LONG_JOB and not is_provided_for:
+            moments.append(moment)
+    order = Order("long and journalled", COLOURS[0])
+    return [(max(0, moment - LONG_JOB_LEAD_SECONDS), order) for moment in moments]
 
 
 def _strikes(dice, seconds, rounds):

@@ -1,19 +1,20 @@
 """Connections to Postgres on which no call waits for ever."""
 
+import json
 import math
 import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psycopg
+import sqlalchemy
 from psycopg.abc import PQGen
 from psycopg.rows import TupleRow
 from psycopg.types.json import set_json_dumps, set_json_loads
-from pydantic_core import from_json
+from pydantic_core import from_json, to_jsonable_python
 
-from farm.server.db.tx import as_json
 from farm.spec.errors import SetupError
 
 STATEMENT_SECONDS = 9
@@ -44,8 +45,18 @@ SET intervalstyle = postgres;
 -- Compiling a plan takes longer than any of the farm's statements.
 SET jit = off
 """
+PREFER_INDEXES = "SET enable_seqscan = off; SET enable_sort = off"
+PLAN_AS_USUAL = "RESET enable_seqscan; RESET enable_sort"
 
 Result = TypeVar("Result")
+
+
+def encode_json(value: Any) -> str:
+    return json.dumps(value, default=to_jsonable_python)
+
+
+def driver_connection(pooled: sqlalchemy.Connection) -> "Connection":
+    return cast(Connection, pooled.connection.dbapi_connection)
 
 
 class Silence(psycopg.OperationalError):
@@ -79,7 +90,7 @@ class Connector:
         connection.connector = self
         connection.opened_at = time.monotonic()
         set_json_loads(from_json, connection)
-        set_json_dumps(lambda value: as_json(value) or "null", connection)
+        set_json_dumps(encode_json, connection)
         with connection.deadline(CONNECT_SECONDS):
             connection.execute(SESSION)
         return connection
@@ -94,6 +105,7 @@ class Connection(psycopg.Connection[TupleRow]):
     connector: Connector
     opened_at: float
     _deadline: float | None = None
+    _prefers_indexes = False
 
     @contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
@@ -108,6 +120,15 @@ class Connection(psycopg.Connection[TupleRow]):
     def quick_deadline(self) -> AbstractContextManager[None]:
         """For calls that take Postgres no work."""
         return self.deadline(QUICK_ANSWER_SECONDS)
+
+    def set_planner(self, *, prefer_indexes: bool) -> None:
+        """Set the planner for the next statement, outside any transaction.
+
+        Postgres is told only of a change, so a run of status reads costs no extra round trip.
+        """
+        if prefer_indexes != self._prefers_indexes:
+            self.execute(PREFER_INDEXES if prefer_indexes else PLAN_AS_USUAL)
+            self._prefers_indexes = prefer_indexes
 
     def is_usable(self) -> bool:
         """Tell, without a round trip, whether this idle connection is worth trying."""

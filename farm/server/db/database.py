@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import psycopg
 import sqlalchemy
@@ -12,7 +12,7 @@ from psycopg import sql
 from sqlalchemy.exc import DBAPIError, DisconnectionError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from farm.server.db.connection import Connection, Connector, Silence
+from farm.server.db.connection import Connection, Connector, Silence, driver_connection
 from farm.server.db.tx import Tx
 from farm.spec.errors import SetupError, Unavailable
 
@@ -112,8 +112,9 @@ class Database:
     @contextmanager
     def _transaction(self) -> Iterator[sqlalchemy.Connection]:
         with self._borrow() as pooled, ExitStack() as stack:
-            connection = _driver_connection(pooled)
+            connection = driver_connection(pooled)
             with connection.quick_deadline():
+                connection.set_planner(prefer_indexes=False)
                 stack.enter_context(connection.transaction())
             yield pooled
             if connection.closed:  # psycopg would skip the commit, and raise nothing
@@ -126,7 +127,7 @@ class Database:
         except DBAPIError as error:
             raise error.orig or error from None
         with pooled:
-            connection = _driver_connection(pooled)
+            connection = driver_connection(pooled)
             try:
                 yield pooled
             except OUTAGES:
@@ -155,14 +156,10 @@ class Database:
 @contextmanager
 def without_deadline(pooled: sqlalchemy.Connection) -> Iterator[None]:
     """Let the statements of an open transaction take as long as they need. Waits for locks stay bounded."""
-    connection = _driver_connection(pooled)
+    connection = driver_connection(pooled)
     connection.execute("SET LOCAL statement_timeout = 0")
     with connection.deadline(math.inf):
         yield
-
-
-def _driver_connection(pooled: sqlalchemy.Connection) -> Connection:
-    return cast(Connection, pooled.connection.dbapi_connection)
 
 
 def _replace_if_unusable(connection: Connection, *_: object) -> None:

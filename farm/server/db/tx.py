@@ -1,24 +1,24 @@
 """Running statements, in SQLAlchemy Core or in SQL, and reading their rows as typed values."""
 
 import dataclasses
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import psycopg
 import sqlalchemy
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 from sqlalchemy.exc import DBAPIError
+
+from farm.server.db.connection import driver_connection, encode_json
 
 Row = dict[str, Any]
 Item = TypeVar("Item")
 
-PREFER_INDEXES = "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true)"
+PREFER_INDEXES_UNTIL_COMMIT = "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true)"
 MANY_ROWS = 1000
 """A write of this many rows may outgrow the plans that Postgres made while the table was small."""
 
@@ -28,7 +28,7 @@ class ByIndex:
     """SQL that must walk its indexes, whatever the statistics say.
 
     A queue's statistics are always stale, so after a large batch the planner would scan or sort all of it. This turns
-    both off, in the statement's own round trip, until its transaction ends.
+    both off for the statement, and for the rest of its transaction if it is in one.
     """
 
     sql: str
@@ -40,7 +40,7 @@ Statement = sqlalchemy.Executable | ByIndex | str
 
 def as_json(value: Any) -> str | None:
     """Encode a JSON parameter for SQL. Core encodes its own."""
-    return None if value is None else json.dumps(value, default=to_jsonable_python)
+    return None if value is None else encode_json(value)
 
 
 def planned_once(name: str) -> str:
@@ -58,7 +58,8 @@ class Tx:
 
     def __init__(self, pooled: sqlalchemy.Connection) -> None:
         self._pooled = pooled
-        self._connection = cast(psycopg.Connection[Any], pooled.connection.dbapi_connection)
+        self._connection = driver_connection(pooled)
+        self._in_transaction = self._connection.pgconn.transaction_status == TransactionStatus.INTRANS
         self._cursor = self._connection.cursor(row_factory=dict_row)
         self._prefers_indexes = False
 
@@ -131,6 +132,8 @@ class Tx:
         return [dict(zip(columns, row, strict=True)) for row in result.all()]
 
     def _execute_core(self, statement: sqlalchemy.Executable, values: Row) -> sqlalchemy.CursorResult[Any]:
+        if not self._in_transaction:
+            self._connection.set_planner(prefer_indexes=False)
         try:
             return self._pooled.execute(statement, values, execution_options={"preserve_rowcount": True})
         except DBAPIError as error:  # callers see psycopg's errors, however a statement is written
@@ -138,16 +141,16 @@ class Tx:
 
     def _execute_sql(self, statement: str | ByIndex, values: Row) -> psycopg.Cursor[Row]:
         """SQL goes straight to the driver, which spares the queue's hot statements SQLAlchemy's work."""
-        if isinstance(statement, str):
-            return self._cursor.execute(statement, values)
-        if self._prefers_indexes:
-            return self._cursor.execute(statement.sql, values)
-        # Outside a transaction, the statements of one pipeline still share a transaction of their own.
-        self._prefers_indexes = self._connection.pgconn.transaction_status == TransactionStatus.INTRANS
-        with self._connection.pipeline():
-            self._connection.execute(PREFER_INDEXES)
-            self._cursor.execute(statement.sql, values)
-        return self._cursor
+        by_index = isinstance(statement, ByIndex)
+        sql = statement.sql if isinstance(statement, ByIndex) else statement
+        if not self._in_transaction:
+            self._connection.set_planner(prefer_indexes=by_index)
+        elif by_index and not self._prefers_indexes:
+            self._prefers_indexes = True
+            with self._connection.pipeline():  # one round trip for the two
+                self._connection.execute(PREFER_INDEXES_UNTIL_COMMIT)
+                return self._cursor.execute(sql, values)
+        return self._cursor.execute(sql, values)
 
 
 @cache

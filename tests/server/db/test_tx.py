@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import psycopg
 import pytest
-from sqlalchemy import bindparam, insert, select, update
+from sqlalchemy import bindparam, insert, select, text, update
 
 from farm.server.db import ByIndex
 from farm.server.db.schema import accounts, models
@@ -65,6 +65,9 @@ def test_the_planner_is_bent_only_where_a_statement_asks_and_until_its_transacti
         for _ in range(10):  # often enough to be prepared
             assert tx.one(str, ByIndex(PLANNER)) == "off off"
             assert tx.one(str, PLANNER) == "on on"
+        tx.run(ByIndex(PLANNER))
+        assert tx.one(str, text(PLANNER)) == "on on"
+        tx.run(ByIndex(PLANNER))
     for _ in range(10):
         with site.db.begin() as tx:
             assert tx.one(str, PLANNER) == "on on"

@@ -41,14 +41,6 @@ class Claim:
     def account_id(self) -> int:
         return self.rank.account_id
 
-    @property
-    def thrift(self) -> MemoryMode:
-        return self.memory_mode
-
-    @property
-    def priority(self) -> int:
-        return self.rank.priority
-
 
 @dataclass(frozen=True)
 class Claimant:

@@ -7,7 +7,7 @@ chooses among the lanes.
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import ARRAY, BigInteger, all_, bindparam, func, select
 
 from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import READY, tallies
@@ -42,6 +42,7 @@ WHERE NOT (SELECT paused FROM models WHERE name = h.model)""")
 
 _ANY_QUEUED = select(func.coalesce(func.sum(tallies.c.queued), 0) > 0)
 ANY_ABOVE = _ANY_QUEUED.where(tallies.c.priority > bindparam("priority"))
+ANY_BESIDES = _ANY_QUEUED.where(tallies.c.account_id != all_(bindparam("account_ids", type_=ARRAY(BigInteger))))
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def any_above(tx: Tx, priority: int) -> bool:
 
 def any_besides(tx: Tx, account_ids: Collection[int]) -> bool:
     """Whether some other account has a job queued."""
-    return tx.one(bool, _ANY_QUEUED.where(tallies.c.account_id.not_in(account_ids)))
+    return tx.one(bool, ANY_BESIDES, account_ids=list(account_ids))
 
 
 def running(tx: Tx, account_id: int) -> int:

@@ -22,6 +22,7 @@ MODEL_RATE = "(SELECT rate FROM timings t WHERE (t.model, t.shape) = ({model}, '
 JOB_SECONDS = f"""(nullif(j.work, 0) * coalesce(
     (SELECT rate FROM timings t WHERE (t.model, t.shape) = (j.model, j.shape)),
     {MODEL_RATE.format(model="j.model")}))"""
+EXPECTED = f"SELECT {JOB_SECONDS} FROM jobs j WHERE id = %(job_id)s"
 OBSERVE = f"""
 INSERT INTO timings AS t (model, shape, latest, rate)
 SELECT %(model)s, shape, ARRAY[%(rate)s::float], %(rate)s FROM unnest(ARRAY[%(shape)s, '']) shape
@@ -37,6 +38,11 @@ def work_of(request: JobRequest, card: Card | None) -> float:
     megapixels = (request.width or USUAL_SIDE) * (request.height or USUAL_SIDE) / 1e6
     steps = (request.num_inference_steps or USUAL_STEPS) + OTHER_STEPS
     return megapixels * frames * request.n * steps
+
+
+def expected_seconds(tx: Tx, job_id: str) -> float | None:
+    """A job's GPU-seconds, if its model has been timed."""
+    return tx.first(float, EXPECTED, job_id=job_id)
 
 
 def observe(tx: Tx, model: str, shape: str, work: float, gpu_seconds: float) -> None:

@@ -36,18 +36,22 @@ COLD = replace(WARM, model="cold", seq=1)
 NEIGHBOUR = replace(WARM, account_id=2, shape="b", seq=20)
 NO_RIVALS = Rivals(warm=0, idle=0, loading=0, free_in=None, queued=100, job_seconds=None)
 COSTS = {"warm": 0, "cold": 10}
-BATCH = Work("warm", "a", (WARM.rank,), room=15, seconds=0, seconds_left=None, can_pause=True, can_resume=True)
+BATCH = Work(
+    "warm", "a", (WARM.rank,), room=15, seconds=0, seconds_left=None, fetching_seconds=0, can_pause=True, can_resume=True
+)
 LONG_JOB = replace(BATCH, room=0, seconds=20, seconds_left=3600)
 
 
 def after(seconds_by_account):
+    """The shares once accounts have used so much while others waited."""
     shares = FairShare(TURN)
+    shares.queued = {1, 2}
     for account, seconds in seconds_by_account.items():
         shares.charge(account, seconds)
     return shares
 
 
-def first(*lanes, work=None, settled=0, rivals=NO_RIVALS, left=0, shares=None, paused=(), elsewhere=None):
+def first(*lanes, work=None, settled=0, rivals=NO_RIVALS, left=0, shares=None, paused=(), elsewhere=None, takes=None):
     """The first step that the policy would try."""
     here = Situation(
         work=work,
@@ -58,6 +62,7 @@ def first(*lanes, work=None, settled=0, rivals=NO_RIVALS, left=0, shares=None, p
         settled_seconds=settled,
         left_seconds={lane.seq: left for lane in lanes},
         rivals=lambda lane: rivals,
+        expected_seconds=takes if callable(takes) else lambda lane: takes,
         running_elsewhere=lambda account: (elsewhere or {}).get(account, 0),
     )
     return next(policy.steps(lanes, here), None)
@@ -123,6 +128,27 @@ def test_a_long_job_gives_way_to_another_account_once_it_has_had_its_turn():
     assert first(WARM, work=LONG_JOB, shares=after({1: 60})) is None
 
 
+def test_time_that_nobody_waited_through_is_not_owed():
+    shares = FairShare(TURN)
+    shares.charge(1, 3600)
+    assert not shares.owes(1, 2)
+
+
+def test_a_short_job_passes_another_accounts_long_one_at_once_while_its_account_is_within_its_share():
+    just_begun = replace(LONG_JOB, seconds=0)
+    assert first(NEIGHBOUR, work=just_begun, takes=1) == Take(NEIGHBOUR, preempting=True)
+    assert first(NEIGHBOUR, work=just_begun, takes=1, shares=after({2: 5})) is None
+    assert first(NEIGHBOUR, work=just_begun, takes=6) is None
+    assert first(NEIGHBOUR, work=replace(just_begun, seconds_left=1.5), takes=1) is None
+    assert first(NEIGHBOUR, work=replace(just_begun, can_pause=False), takes=1) is None
+
+
+def test_the_gpu_doesnt_wait_for_one_accounts_inputs_while_another_has_work():
+    fetching = replace(LONG_JOB, fetching_seconds=0.2, seconds=0.2, seconds_left=None)
+    assert first(NEIGHBOUR, work=fetching) == Take(NEIGHBOUR, preempting=True)
+    assert first(WARM, work=fetching) is None
+
+
 def test_a_turn_lasts_until_the_switch_is_worth_its_cost():
     cold = replace(NEIGHBOUR, model="cold")
     must_leave = replace(LONG_JOB, can_pause=False)
@@ -159,6 +185,7 @@ def test_a_paused_job_is_handed_back_when_it_would_do_better_in_the_queue():
 
 def test_an_account_that_crashed_the_engine_waits_until_the_others_have_had_that_time():
     shares = FairShare(TURN)
+    shares.queued = {1, 2}
     shares.penalise(1, 60)
     shares.charge(2, 50)
     assert shares.owes(1, 2)
@@ -203,18 +230,19 @@ def test_a_lone_worker_never_takes_an_outranked_job_and_in_the_end_takes_the_ver
     assert first(*lanes, settled=policy.LONGEST_DWELL).lane == policy.in_order(lanes, FairShare(TURN))[0]
 
 
-@given(st.lists(st.sampled_from([3, 8, 40, 10_000]), min_size=2, max_size=4))
+@given(st.lists(st.sampled_from([1, 3, 8, 40, 10_000]), min_size=2, max_size=4))
 def test_accounts_get_equal_time_however_long_their_jobs_are(job_seconds):
     """Each account always has a job waiting, and the worker is simulated second by second."""
     lanes = [replace(WARM, account_id=account, seq=account) for account in range(len(job_seconds))]
     shares = FairShare(TURN)
+    shares.queued = range(len(lanes))
     left = list(job_seconds)
     used = Counter()
     waited = Counter()
     running = None
     for _ in range(400):
         work = running and replace(LONG_JOB, ranks=(running.rank,), seconds_left=left[running.account_id])
-        if step := first(*lanes, work=work, shares=shares):
+        if step := first(*lanes, work=work, shares=shares, takes=lambda lane: left[lane.account_id]):
             running = step.lane
         account = running.account_id
         shares.charge(account, 1)

@@ -64,6 +64,7 @@ class Admission:
             room=room_in(front),
             seconds=time.monotonic() - self._turn_began_at,
             seconds_left=max((eta for eta in etas if eta is not None), default=None),
+            fetching_seconds=min(state.fetching_seconds for state in front),
             can_pause=all(state.can_pause for state in front),
             can_resume=all(state.can_resume for state in front),
         )
@@ -263,15 +264,17 @@ class Admission:
         now = time.monotonic()
         seconds = now - self._metered_at
         self._metered_at = now
-        for state in foremost(self._wanting_gpu()):
+        wanting = self._wanting_gpu()
+        for state in foremost(wanting):
             state.had_gpu_at = now
         if self._engine.mid_load:
             return
         in_engine = self.in_phase("in_engine")
         payers = [state for state in in_engine if state.decoding] or foremost(in_engine)
+        accounts = {state.rank.account_id for state in wanting}
         for state in payers:
             state.gpu_seconds += seconds / len(payers)
-            self._shares.charge(state.rank.account_id, seconds / len(payers))
+            self._shares.charge(state.rank.account_id, seconds / len(payers), holding=accounts)
 
     def _note_turn(self) -> None:
         front = foremost(self._wanting_gpu())

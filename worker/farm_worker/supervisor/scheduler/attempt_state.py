@@ -56,8 +56,12 @@ class AttemptState:
         return self.model, self.attempt.claim.shape
 
     @property
+    def fetching_seconds(self) -> float:
+        return time.monotonic() - self.claimed_at if self.phase == "fetching" else 0
+
+    @property
     def is_slow_to_fetch(self) -> bool:
-        return self.phase == "fetching" and time.monotonic() - self.claimed_at > FETCH_SECONDS
+        return self.fetching_seconds > FETCH_SECONDS
 
     @property
     def can_pause(self) -> bool:

@@ -27,6 +27,8 @@ HAND_BACK_COST = 3
 """Seconds lost by handing a job back: its journal is stored, fetched and replayed."""
 ENDS_SOON = 2
 """A job with less than this left is not interrupted for another account's turn."""
+FETCH_PATIENCE = 0.1
+"""How long the GPU stands idle for a job that is fetching its inputs, while another account waits."""
 PREEMPTION_SECONDS = 0.5
 """How long a job takes to start by preempting. A worker that is free sooner should have it."""
 SHAPE_SECONDS = 30
@@ -49,6 +51,8 @@ class Work:
     seconds: float
     """Since they got the GPU."""
     seconds_left: float | None
+    fetching_seconds: float
+    """How long they have been fetching their inputs, or 0 once any of them is ready to render."""
     can_pause: bool
     """Another job may enter the engine while they wait there."""
     can_resume: bool
@@ -90,6 +94,8 @@ class Situation:
     left_seconds: Mapping[int, float]
     """How long it has been leaving a job, known by its `seq`, to other workers."""
     rivals: Callable[[Lane], Rivals]
+    expected_seconds: Callable[[Lane], float | None]
+    """Of a lane's first job, if its model has been timed."""
     running_elsewhere: Callable[[int], int]
     """How many of an account's jobs other workers hold."""
 
@@ -141,12 +147,13 @@ def in_order(waiting: Sequence[Waiting], shares: FairShare) -> list[Waiting]:
     oldest: dict[int, int] = {}
     for job in waiting:
         oldest[job.rank.account_id] = min(job.seq, oldest.get(job.rank.account_id, job.seq))
+    poorest = min(oldest, key=shares.lead, default=0)
 
     def place(job: Waiting) -> tuple[float, ...]:
         account = job.rank.account_id
         return (
             -job.rank.tier,
-            shares.has_had_its_turn(account),
+            shares.owes(account, poorest),
             job.running,
             shares.last_served(account),
             job.served_at,
@@ -167,10 +174,26 @@ def preempts(job: Lane | Paused, work: Work, here: Situation) -> bool:
     if all(job.rank.outranks(rank) for rank in work.ranks):
         return True
     account = job.rank.account_id
+    owes_them = any(here.shares.owes(account, other) for other in work.accounts)
     if any(job.rank.outranks(rank) for rank in work.ranks):
-        # It passes its own account's job in a batch that others share, so only within its share.
-        return not any(here.shares.owes(account, other) for other in work.accounts)
-    return account not in work.accounts and _is_its_turn(job, work, here)
+        return not owes_them  # it passes its own account's job, in a batch that others share
+    if account in work.accounts:
+        return False
+    if work.fetching_seconds > FETCH_PATIENCE:
+        return True
+    if not owes_them and _is_much_shorter(job, work, here):
+        return True
+    return _is_its_turn(job, work, here)
+
+
+def _is_much_shorter(job: Lane | Paused, work: Work, here: Situation) -> bool:
+    """A short job needn't wait for a turn to end, if the running ones lose nothing by pausing for it."""
+    if isinstance(job, Paused) or work.seconds_left is None:
+        return False
+    if not work.can_pause or here.costs[job.model]:
+        return False
+    seconds = here.expected_seconds(job)
+    return seconds is not None and seconds < min(work.seconds_left, here.shares.turn_seconds) / 2
 
 
 def _is_its_turn(job: Lane | Paused, work: Work, here: Situation) -> bool:

@@ -11,7 +11,7 @@ from typing import Protocol
 from farm.server.db import Tx
 from farm.server.fleet import workers
 from farm.server.fleet.workers import Rivals
-from farm.server.queue import claim, lanes
+from farm.server.queue import claim, lanes, timings
 from farm.server.queue.claim import Claim, Claimant
 from farm.server.queue.lanes import Lane
 from farm.server.services import Services
@@ -24,6 +24,9 @@ from farm_worker.supervisor.scheduler.policy import Join, Leave, Resume, Situati
 
 POLL_SECONDS = 1
 SOON_SECONDS = 0.2
+FLEET_GLANCES_A_SECOND = 20
+"""Busy workers share this rate, down to one glance a second each."""
+COUNT_WORKERS_SECONDS = 10
 SOMEONE_IS_DECIDING = Rivals(warm=0, idle=0, loading=1, free_in=None, queued=1, job_seconds=None)
 
 
@@ -62,7 +65,9 @@ class Poller:
         self._poll_at = 0.0
         self._review_paused_at = 0.0
         self._room: float = 0
-        self._turn_was_over = False
+        self._glance_at = 0.0
+        self._glance_seconds: float = POLL_SECONDS
+        self._count_workers_at = 0.0
         self._left_since: dict[int, float] = {}
 
     def hurry(self) -> None:
@@ -83,10 +88,7 @@ class Poller:
         Returns whether it looked.
         """
         work = self._admission.work()
-        if not self._is_due(work):
-            return False
-        self._poll_at = time.monotonic() + POLL_SECONDS
-        if work and not self._could_change(work):
+        if not self._should_look(work):
             return False
         with self._services.db.begin() as tx:
             outcome = self._try_steps(tx, work)
@@ -109,29 +111,41 @@ class Poller:
             if state.can_resume and policy.hands_back(job, waited, work, self._shares, others_idle=idle[job.model]):
                 state.hand_back()
 
-    def _is_due(self, work: Work | None) -> bool:
-        """By the clock, or because the worker has just gained room or its jobs' turn has just ended."""
+    def _should_look(self, work: Work | None) -> bool:
+        now = time.monotonic()
         gained_room = _room(work) > self._room
-        turn_is_over = work is not None and self._turn_is_over(work)
-        turn_just_ended = turn_is_over and not self._turn_was_over
         self._room = _room(work)
-        self._turn_was_over = turn_is_over
-        return gained_room or turn_just_ended or time.monotonic() >= self._poll_at
-
-    def _turn_is_over(self, work: Work) -> bool:
-        return any(self._shares.has_had_its_turn(account) for account in work.accounts)
-
-    def _could_change(self, work: Work) -> bool:
-        """The cheap question, which spares a full worker from reading the lanes."""
-        if work.room or self._admission.paused():
+        is_due = gained_room or now >= self._poll_at
+        if is_due:
+            self._poll_at = now + POLL_SECONDS
+        if work is None:
+            return is_due
+        if is_due and (work.room or self._admission.paused()):
             return True
+        ends_soon = work.seconds_left is not None and work.seconds_left < 2 * self._glance_seconds
+        if is_due or (now >= self._glance_at and not ends_soon):
+            return self._glance(work, for_priority=is_due)
+        return False
+
+    def _glance(self, work: Work, *, for_priority: bool) -> bool:
+        """Whether anything is queued that might preempt. It is much cheaper than reading the lanes.
+
+        A full worker hears no messages, so this is how it learns of another account's job.
+        """
+        now = time.monotonic()
+        self._glance_at = now + self._glance_seconds
         with self._services.db.read() as tx:
-            if lanes.any_above(tx, min(rank.tier for rank in work.ranks)):
+            if now >= self._count_workers_at:
+                self._count_workers_at = now + COUNT_WORKERS_SECONDS
+                self._glance_seconds = min(max(workers.taking(tx), 1) / FLEET_GLANCES_A_SECOND, POLL_SECONDS)
+            if lanes.any_besides(tx, work.accounts):
                 return True
-            return self._turn_is_over(work) and lanes.any_besides(tx, work.accounts)
+            self._shares.queued = ()
+            return for_priority and lanes.any_above(tx, min(rank.tier for rank in work.ranks))
 
     def _try_steps(self, tx: Tx, work: Work | None) -> Outcome:
         open_lanes = self._open_lanes(tx)
+        self._shares.queued = {lane.account_id for lane in open_lanes}
         now = time.monotonic()
         self._left_since = {lane.seq: self._left_since[lane.seq] for lane in open_lanes if lane.seq in self._left_since}
         claimant = Claimant(self._worker_id, self._engine.gpu_mb, self._services.settings.lease_seconds)
@@ -191,6 +205,7 @@ class Poller:
             settled_seconds=now - engine.switched_at,
             left_seconds={seq: now - since for seq, since in self._left_since.items()},
             rivals=self._rivals_reader(tx, costs),
+            expected_seconds=lambda lane: timings.expected_seconds(tx, lane.job_id),
             running_elsewhere=self._running_elsewhere_reader(tx),
         )
 

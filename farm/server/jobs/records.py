@@ -40,7 +40,7 @@ SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j
        (SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) AS attempts
 FROM jobs j"""
 """`forecast.annotate` completes the records of queued jobs, and `with_request` those with large requests."""
-BY_ID = f"{MANY} WHERE j.id = ANY({planned_once('ids')})"
+BY_ID = ByIndex(f"{MANY} WHERE j.id = ANY({planned_once('ids')})")
 
 
 PublishedFile = dict[str, Any]
@@ -97,7 +97,7 @@ def notify(tx: Tx, job_id: str) -> None:
     tx.run("SELECT pg_notify(%(channel)s, %(id)s)", channel=CHANNEL, id=job_id)
 
 
-def _read(tx: Tx, statement: str | ByIndex, /, **values: object) -> list[JobRecord]:
+def _read(tx: Tx, statement: ByIndex, /, **values: object) -> list[JobRecord]:
     rows = tx.all(dict, statement, **values)
     forecast.annotate(tx, rows)
     return [JobRecord(*(row[name] for name in RECORD_FIELDS)) for row in rows]

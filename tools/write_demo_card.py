@@ -5,9 +5,11 @@ import torch
 from farm.models import presets
 from farm.spec.card import Options
 from farm.spec.model_config import ModelConfig
-from farm_worker.engine.model_cache import Shelf
+from farm_worker.engine.model_cache import ModelCache
 from farm_worker.protocol import Configure
+from farm_worker.runners.sources.fetch import fetch
 
 entry = ModelConfig(name=presets.DEMO, version=1, source=presets.DEMO_SOURCE, options=Options(), card=None)
-loaded = Shelf(Configure("cpu", 0, "off", 16, 5), torch.device("cpu"), print).load(entry, None)
+config = Configure(device="cpu", gpu=0, compile="off", max_batch=16, journal_seconds=5)
+loaded = ModelCache(config, torch.device("cpu"), print).load(entry, fetch(entry, None, print))
 presets.DEMO_CARD.write_text(loaded.card.model_dump_json(indent=2) + "\n")

@@ -18,6 +18,7 @@ from farm_worker.calls.job_thread import Finished
 from farm_worker.engine.engine import Engine
 from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Configure, Journalled, LoraFile, Note, Rendered, Start, Stepped, Stop, Workspace
+from farm_worker.runners.sources.fetch import fetch
 from farm_worker.speed.regions import configure_compiler
 from tests.support import clips
 
@@ -29,54 +30,65 @@ def lora(path, scale=1.0, **more):
 
 
 class EngineHarness:
+    """An engine that holds one model, named "model". It journals every call at once."""
+
     def __init__(self, source, scratch, compile="off", device="cpu", **options):
-        self.reports, self.takes, self.scratch, self._tickets = [], [], scratch, map(str, itertools.count())
-        config = Configure(device, 0, compile, 16, journal_seconds=1e-9)
+        self.reports = []
+        self.takes = []
+        self.scratch = scratch
+        self._attempt_numbers = itertools.count()
+        config = Configure(device=device, gpu=0, compile=compile, max_batch=16, journal_seconds=1e-9)
         self.engine = Engine(config, torch.device("cuda:0" if device == "cuda" else "cpu"), self.reports.append)
         self.card = self.load("model", source, **options)
 
     @property
-    def resident(self):
-        return self.engine.shelf.residents["model"]
+    def model(self):
+        return self.engine.models.loaded["model"]
 
     @property
     def pipeline(self):
-        return self.resident.variants[0].pipeline
+        return self.model.runner.pipeline
 
     def load(self, name, source, version=1, **options):
         card = presets.demo_card() if source == presets.DEMO_SOURCE and not options else None
         entry = ModelConfig(name=name, version=version, source=str(source), options=Options(**options), card=card)
-        return self.engine.shelf.load(entry, None).card
+        return self.engine.models.load(entry, fetch(entry, None, self.reports.append)).card
 
     def start(self, journal=(), opening=None, inputs=None, loras=(), memory_mode=MemoryMode.NONE, **fields):
-        """`journal`: chunk files to resume from. `inputs`: arrays, or dicts of tensors. `opening`: one, as a pair."""
+        """Start a job, whose `priority` is its precedence.
+
+        `journal` is chunk files to resume from. `inputs` are arrays, or dicts of tensors.
+        `opening` is one input, as a name and an array.
+        """
         inputs = dict([opening] if opening else inputs or {})
-        card = self.engine.shelf.residents[fields.setdefault("model", "model")].card
-        kind = {"format": "frames"} if card.motion else {}
-        request = resolve(JobRequest(**{"seed": 0, "inputs": dict.fromkeys(inputs, "file_0"), **kind, **fields}), card)
-        workspace = Workspace(self.scratch / (attempt_id := next(self._tickets)))
-        workspace.path.mkdir(parents=True)
-        for chunk in journal:
-            workspace.replay(int(chunk.stem.rpartition("-")[2])).write_bytes(chunk.read_bytes())
-        for name, value in inputs.items():
-            if isinstance(value, dict):
-                save_file(value, workspace.tensors(name))
-            else:
-                np.save(workspace.opening(name), value)
-        self.engine.obey(start := Start(attempt_id, request, memory_mode, workspace, 0, request.priority, tuple(loras)))
-        self.takes.append(take := Take(self, start, card))
-        return take
+        card = self.engine.models.loaded[fields.get("model", "model")].card
+        defaults = {"model": "model", "seed": 0, "inputs": dict.fromkeys(inputs, "file_0")}
+        if card.motion:
+            defaults["format"] = "frames"
+        request = resolve(JobRequest(**defaults | fields), card)
+        attempt_id = str(next(self._attempt_numbers))
+        workspace = Workspace(self.scratch / attempt_id)
+        _fill(workspace, journal, inputs)
+        start = Start(attempt_id, request, memory_mode, workspace, 0, request.priority, tuple(loras))
+        self.engine.obey(start)
+        self.takes.append(Take(self, start, card))
+        return self.takes[-1]
 
     def turn(self):
         worked = self.engine.turn()
-        self.engine.writer.submit(int).result()
+        self.wait_for_writes()
         for take in self.takes:
             take.encode_ready()
         return worked
 
+    def wait_for_writes(self):
+        self.engine.writer.submit(lambda: None).result()
+
     def run_until(self, condition):
         while not condition():
-            assert self.turn() or self.turn(), "the engine went idle"
+            # The first turn may only free the room that a job waits for.
+            worked = self.turn() or self.turn()
+            assert worked or condition(), "the engine went idle"
 
     def render(self, **fields):
         return self.start(**fields).frames()
@@ -85,39 +97,47 @@ class EngineHarness:
         return [report.text for report in self.reports if isinstance(report, Note)]
 
 
+def _fill(workspace, journal, inputs):
+    workspace.path.mkdir(parents=True)
+    for chunk in journal:
+        first_call = int(chunk.stem.rpartition("-")[2])
+        workspace.replay(first_call).write_bytes(chunk.read_bytes())
+    for name, value in inputs.items():
+        if isinstance(value, dict):
+            save_file(value, workspace.tensors(name))
+        else:
+            np.save(workspace.opening(name), value)
+
+
 class Take:
-    def __init__(self, engine_harness, start, card):
-        self.engine_harness, self.start, self.task = (
-            engine_harness,
-            start,
-            engine_harness.engine.jobs[start.attempt_id].task,
-        )
+    """One job in the harness."""
+
+    def __init__(self, harness, start, card):
+        self.harness = harness
+        self.start = start
+        self.task = harness.engine.jobs[start.attempt_id].task
         self.encoder = Encoder(start.request, make_plan(start.request, card), start.workspace)
-        self._read = len(engine_harness.reports)
+        self._reports_read = len(harness.reports)
 
     def reports(self, kind):
-        return [
-            report
-            for report in self.engine_harness.reports
-            if isinstance(report, kind) and report.attempt_id == self.start.attempt_id
-        ]
+        return [report for report in self.harness.reports if self._is_own(report, kind)]
 
     def encode_ready(self):
-        fresh, self._read = self.engine_harness.reports[self._read :], len(self.engine_harness.reports)
+        fresh = self.harness.reports[self._reports_read :]
+        self._reports_read += len(fresh)
         for report in fresh:
-            if isinstance(report, Rendered) and report.attempt_id == self.start.attempt_id:
+            if self._is_own(report, Rendered):
                 self.encoder.encode(report.part)
 
     def finish(self):
-        """The error that ended it, if any."""
-        self.engine_harness.run_until(lambda: isinstance(self.task.state, Finished))
-        if self.start.attempt_id in self.engine_harness.engine.jobs:
-            self.engine_harness.engine._retire()
-            self.engine_harness.engine.writer.submit(int).result()
+        """Run it to its end, and return the error that ended it, if any."""
+        self.harness.run_until(lambda: isinstance(self.task.state, Finished))
+        self.harness.engine.retire_ended_jobs()
+        self.harness.wait_for_writes()
         return self.task.state.error
 
     def stop(self):
-        self.engine_harness.engine.obey(Stop(self.start.attempt_id))
+        self.harness.engine.obey(Stop(self.start.attempt_id))
         return self.finish()
 
     def file(self):
@@ -136,3 +156,6 @@ class Take:
 
     def metrics(self):
         return self.reports(Stepped)[-1].metrics
+
+    def _is_own(self, report, kind):
+        return isinstance(report, kind) and report.attempt_id == self.start.attempt_id

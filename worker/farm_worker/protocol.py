@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from farm.spec.card import Card
 from farm.spec.job import Failure, Metrics, Progress
@@ -71,6 +71,19 @@ class Configure:
 
 
 @dataclass(frozen=True)
+class Snapshot:
+    """A model's files, all of them on this machine."""
+
+    parts: Path
+    """The folder with the index and the components' configs."""
+    index: dict[str, Any]
+    revision: str
+    size: int
+    file: Path | None = None
+    """For a model that is a single file."""
+
+
+@dataclass(frozen=True)
 class Load:
     """Put a model on the device, and answer `Loaded` or `LoadFailed`.
 
@@ -79,8 +92,7 @@ class Load:
     """
 
     entry: ModelConfig
-    local: Path | None = None
-    """Where the supervisor put an uploaded model."""
+    snapshot: Snapshot
 
 
 @dataclass(frozen=True)

@@ -42,10 +42,10 @@ def test_a_job_in_the_engine_is_not_disturbed(demo, memory_mode):
 
 
 @pytest.mark.slow
-def test_it_renders_with_a_model_that_needs_a_picture_and_compiles_nothing(studio_of):
+def test_it_renders_with_a_model_that_needs_a_picture_and_compiles_nothing(harness_of):
     from torch._dynamo.utils import counters
 
-    harness, _ = studio_of(tiny.wan_i2v, compile="on")
+    harness, _ = harness_of(tiny.wan_i2v, compile="on")
     graphs = counters["stats"]["unique_graphs"]
     assert fault_of(harness) is None
     assert counters["stats"]["unique_graphs"] == graphs

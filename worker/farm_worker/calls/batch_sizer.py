@@ -1,52 +1,97 @@
 """How many jobs should share a call, from what calls of that size have taken."""
 
-from collections import Counter, defaultdict
+import time
+from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 CALL_SECONDS = 0.25
 """A stacked call may take about this long."""
-GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-"""In a compiled model, each number of jobs costs kernel plans and a CUDA graph. Those left over lead the next call."""
+COMPILED_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+"""In a compiled model, each batch size costs kernel plans and a CUDA graph. Jobs left over lead the next call."""
 WORTH_COMPILING = 4
-"""Stacking compiles a model again. A call so long that fewer fit, such as FLUX's at 1024x1024, fills the GPU alone."""
-TRIALS, LEAST_GAIN = 16, 1.03
+"""Stacking compiles a model again. A call so long that fewer fit, such as FLUX's at 1024x1024, fills the GPU."""
+TRIALS = 16
+LEAST_GAIN = 1.03
+"""Stacking stops if it has gained less than this after that many trials."""
 RETRIAL_CALLS = 256
 """Stacking that gained nothing is tried again after this many calls, in case the machine was only busy."""
+CEILING_SECONDS = 60
+"""How long batches stay smaller after one ran out of memory."""
+
+
+class Workload(NamedTuple):
+    size: Hashable
+    """Calls that agree on this take about as long."""
+    shapes: Hashable
+    """Calls that agree on this too need as much memory."""
+
+
+@dataclass
+class _Timings:
+    seconds_per_job: dict[int, float] = field(default_factory=dict)
+    """The best seen, by batch size. A slower call is usually one that compiled or was interrupted."""
+    calls: int = 0
+    trials: int = 0
+
+    @property
+    def best(self) -> float:
+        return min(self.seconds_per_job.values(), default=CALL_SECONDS)
+
+    @property
+    def stacks_in_vain(self) -> bool:
+        alone = self.seconds_per_job.get(1)
+        return self.trials >= TRIALS and alone is not None and alone < LEAST_GAIN * self.best
+
+
+class _Ceiling(NamedTuple):
+    jobs: int
+    set_at: float
+
+    @property
+    def holds(self) -> bool:
+        return time.monotonic() - self.set_at < CEILING_SECONDS
 
 
 class BatchSizer:
-    def __init__(self, most: int, compiled: bool = False) -> None:
-        self._most, self._compiled = most, compiled
-        self._each: dict[Hashable, dict[int, float]] = defaultdict(dict)
-        self._trials: Counter[Hashable] = Counter()
-        self._calls: Counter[Hashable] = Counter()
-        self._ceilings: dict[Hashable, int] = {}
+    def __init__(self, max_batch: int, *, compiled: bool = False) -> None:
+        self._max_batch = max_batch
+        self._compiled = compiled
+        self._timings: dict[Hashable, _Timings] = defaultdict(_Timings)
+        self._ceilings: dict[Workload, _Ceiling] = {}
 
-    def observe(self, size: Hashable, jobs: int, seconds: float) -> None:
-        """The best time is kept, since a slow call is usually one that compiled or was interrupted."""
-        each = self._each[size]
-        each[jobs] = min(each.get(jobs, seconds), seconds / jobs)
-        self._calls[size] += 1
-        self._trials[size] = self._trials[size] + (jobs > 1) if self._calls[size] % RETRIAL_CALLS else 0
+    def observe(self, workload: Workload, jobs: int, seconds: float) -> None:
+        timings = self._timings[workload.size]
+        timings.seconds_per_job[jobs] = min(timings.seconds_per_job.get(jobs, seconds), seconds / jobs)
+        timings.calls += 1
+        if timings.calls % RETRIAL_CALLS == 0:
+            timings.trials = 0
+        elif jobs > 1:
+            timings.trials += 1
 
-    def too_many(self, size: Hashable, jobs: int) -> None:
-        self._ceilings[size] = jobs // 2
+    def set_ceiling(self, workload: Workload, jobs: int) -> None:
+        """Stack at most that many such calls, for `CEILING_SECONDS`."""
+        self._ceilings = {other: ceiling for other, ceiling in self._ceilings.items() if ceiling.holds}
+        self._ceilings[workload] = _Ceiling(jobs, time.monotonic())
 
-    def knows(self, size: Hashable) -> bool:
-        return bool(self._each[size])
+    def has_timed(self, workload: Workload) -> bool:
+        return self._timings[workload.size].calls > 0
 
-    def is_short(self, size: Hashable) -> bool:
-        return self._best(size) < CALL_SECONDS
+    def is_short(self, workload: Workload) -> bool:
+        return self._timings[workload.size].best < CALL_SECONDS
 
-    def batch_size(self, size: Hashable) -> int:
-        fitting, alone = int(CALL_SECONDS / self._best(size)), self._each[size].get(1)
-        in_vain = self._trials[size] >= TRIALS and alone is not None and alone < LEAST_GAIN * self._best(size)
-        if in_vain or fitting < (WORTH_COMPILING if self._compiled else 2):
+    def batch_size(self, workload: Workload) -> int:
+        timings = self._timings[workload.size]
+        fitting = int(CALL_SECONDS / timings.best)
+        if timings.stacks_in_vain or fitting < (WORTH_COMPILING if self._compiled else 2):
             return 1
-        return self.group(min(fitting, self._ceilings.get(size, self._most)))
+        ceiling = self._ceilings.get(workload)
+        most = ceiling.jobs if ceiling and ceiling.holds else self._max_batch
+        return self.round_down(min(fitting, most))
 
-    def group(self, jobs: int) -> int:
-        return max(1, max((group for group in GROUPS if group <= jobs), default=1) if self._compiled else jobs)
-
-    def _best(self, size: Hashable) -> float:
-        return min(self._each[size].values(), default=CALL_SECONDS)
+    def round_down(self, jobs: int) -> int:
+        """The largest batch of at most that many jobs that is worth running."""
+        if not self._compiled:
+            return max(1, jobs)
+        return max((size for size in COMPILED_BATCH_SIZES if size <= jobs), default=1)

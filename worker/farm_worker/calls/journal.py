@@ -1,26 +1,30 @@
-"""A job's denoiser outputs, kept so that another worker can call the pipeline from the top and skip the work.
+"""A job's denoiser outputs, kept so that another worker can render from the top and skip the work.
 
 Solver history and random state then rebuild themselves, so none of this is specific to a model.
 """
 
 import json
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch.utils import _pytree as pytree
 
+from farm_worker.calls.call import Call
 from farm_worker.calls.job_thread import Answer
-from farm_worker.calls.seam import Call
 
 SAMPLES = 256
+"""How many values of each input are kept."""
+SAMPLE_STRIDE = 2_147_483_647
+"""A prime, so that the samples don't all fall in one column."""
 TOLERANCE = 2e-2
 """Relative L2 between sampled inputs. Another GPU's rounding gives about 2e-3, and another seed 1.4."""
 BUFFER_BYTES = 2**27
@@ -28,58 +32,59 @@ BUFFER_BYTES = 2**27
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class JournalEntry:
     """One call: enough of its inputs to know it again, and its output."""
 
-    layout: str
+    signature: str
     samples: torch.Tensor
     leaves: list[torch.Tensor | None]
     structure: str
 
+    @property
+    def output_bytes(self) -> int:
+        return _bytes_of(self.leaves)
 
-Sink = Callable[[int, list[ModelConfig]], bool]
+
+class _OnDevice(NamedTuple):
+    """An entry that waits to be flushed."""
+
+    signature: str
+    samples: list[torch.Tensor]
+    leaves: list[torch.Tensor | None]
+    structure: pytree.TreeSpec
+
+    def to_host(self) -> JournalEntry:
+        leaves = [None if leaf is None else leaf.cpu() for leaf in self.leaves]
+        return JournalEntry(self.signature, _on_host(self.samples), leaves, pytree.treespec_dumps(self.structure))
+
+
+Sink = Callable[[int, list[JournalEntry]], bool]
 """Takes the entries from a call on. Returns False if the store lags too far behind to take more."""
 
 
-def _layout(call: Call) -> str:
-    return f"{call.denoiser.name} {[list(tensor.shape) for tensor in call.tensors]}"
-
-
-@lru_cache(256)
-def _places(count: int, device: torch.device) -> torch.Tensor:
-    """A prime stride, so that the samples don't all fall in one column."""
-    return torch.arange(SAMPLES, device=device) * 2_147_483_647 % count
-
-
-def _sample(call: Call) -> list[torch.Tensor]:
-    return [tensor.take(_places(tensor.numel(), tensor.device)) for tensor in filter(torch.numel, call.tensors)]
-
-
-def _on_host(samples: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack([row.cpu().float() for row in samples]).nan_to_num(0, 1e9, -1e9)
-
-
 class Journal:
-    """It records nothing until it is opened."""
+    """Records and replays the calls of one window at a time. It does neither until it is opened."""
 
-    def __init__(self, device: torch.device, flush_seconds: float) -> None:
-        self._device, self._flush_seconds = device, flush_seconds
-        self._sink: Sink | None = None
-        self._earlier: Iterator[ModelConfig] = iter(())
-        self._buffer: list[tuple[str, list[torch.Tensor], list[torch.Tensor | None], pytree.TreeSpec]] = []
-        self._bytes = self._calls = 0
-        self._flushed_at = time.monotonic()
+    def __init__(self, device: torch.device, flush_seconds: float = 0) -> None:
+        self._device = device
+        self._flush_seconds = flush_seconds
+        self.close()
 
-    def open(self, earlier: Iterator[ModelConfig], sink: Sink | None) -> None:
-        """Start on a pipeline call. What is unflushed of the last one is dropped: its frames supersede it."""
-        self._earlier, self._sink, self._buffer = earlier, sink, []
-        self._bytes = self._calls = 0
-        self._flushed_at = time.monotonic()
+    def open(self, earlier: Iterable[JournalEntry] = (), sink: Sink | None = None) -> None:
+        """Start on a window, with what an earlier attempt recorded of it."""
+        self._earlier = iter(earlier)
+        self._sink = sink
+        self._calls = 0
+        self._empty_buffer()
+
+    def close(self) -> None:
+        """Drop what is unflushed, as when a window's frames supersede it."""
+        self.open()
 
     def replay(self, call: Call) -> Answer | None:
         """The recorded answer, if this is the call that was recorded. After one miss, the rest is useless."""
         entry = next(self._earlier, None)
-        if entry is None or entry.layout != _layout(call) or not _close(entry.samples, _on_host(_sample(call))):
+        if entry is None or not _matches(entry, call):
             self._earlier = iter(())
             return None
         self._calls += 1
@@ -91,69 +96,100 @@ class Journal:
             return
         leaves, structure = pytree.tree_flatten(output)
         if not call.is_plain or not all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in leaves):
-            self.open(iter(()), None)  # live state, such as a cache, can't be played back
+            self.close()  # live state, such as a cache, can't be played back
             return
         # Copies, since pipelines change the output in place.
-        kept = [None if leaf is None else leaf.clone() for leaf in leaves]
-        self._buffer.append((_layout(call), _sample(call), kept, structure))
-        self._bytes += sum(leaf.nbytes for leaf in kept if leaf is not None)
+        copies = [None if leaf is None else leaf.clone() for leaf in leaves]
+        self._buffer.append(_OnDevice(_signature(call), _sample(call), copies, structure))
+        self._buffered_bytes += _bytes_of(copies)
         self._calls += 1
-        if time.monotonic() - self._flushed_at >= self._flush_seconds or self._bytes > BUFFER_BYTES:
+        due = time.monotonic() - self._flushed_at >= self._flush_seconds
+        if due or self._buffered_bytes > BUFFER_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        """If the store can't keep up, recording ends for this pipeline call; what was stored stays good."""
-        entries = [
-            ModelConfig(
-                layout,
-                _on_host(samples),
-                pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, kept),
-                pytree.treespec_dumps(structure),
-            )
-            for layout, samples, kept, structure in self._buffer
-        ]
-        if self._sink and entries and not self._sink(self._calls - len(entries), entries):
-            self._sink = None
-        self._buffer, self._bytes, self._flushed_at = [], 0, time.monotonic()
+        """Pass the buffer to the sink. If that lags, recording ends for this window; what is stored stays good."""
+        entries = [entry.to_host() for entry in self._buffer]
+        if self._sink and entries:
+            taken = self._sink(self._calls - len(entries), entries)
+            if not taken:
+                self._sink = None
+        self._empty_buffer()
+
+    def _empty_buffer(self) -> None:
+        self._buffer: list[_OnDevice] = []
+        self._buffered_bytes = 0
+        self._flushed_at = time.monotonic()
 
 
-def _close(recorded: torch.Tensor, seen: torch.Tensor) -> bool:
-    return bool(((recorded - seen).norm(dim=1) <= TOLERANCE * recorded.norm(dim=1) + 1e-6).all())
+def _bytes_of(leaves: Iterable[torch.Tensor | None]) -> int:
+    return sum(leaf.nbytes for leaf in leaves if leaf is not None)
 
 
-def write_chunk(path: Path, header: str, entries: Sequence[ModelConfig]) -> None:
-    tensors, index = {}, []
+def _signature(call: Call) -> str:
+    return f"{call.denoiser.name} {[list(shape) for shape in call.shapes]}"
+
+
+@lru_cache(256)
+def _sampled_places(count: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(SAMPLES, device=device) * SAMPLE_STRIDE % count
+
+
+def _sample(call: Call) -> list[torch.Tensor]:
+    return [tensor.take(_sampled_places(tensor.numel(), tensor.device)) for tensor in call.tensors if tensor.numel()]
+
+
+def _on_host(samples: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([row.cpu().float() for row in samples]).nan_to_num(0, 1e9, -1e9)
+
+
+def _matches(entry: JournalEntry, call: Call) -> bool:
+    if entry.signature != _signature(call):
+        return False
+    distances = (entry.samples - _on_host(_sample(call))).norm(dim=1)
+    return bool((distances <= TOLERANCE * entry.samples.norm(dim=1) + 1e-6).all())
+
+
+def write_chunk(path: Path, header: str, entries: Sequence[JournalEntry]) -> None:
+    tensors = {}
+    index = []
     for number, entry in enumerate(entries):
         tensors[f"{number}.samples"] = entry.samples
-        tensors |= {f"{number}.{i}": leaf.contiguous() for i, leaf in enumerate(entry.leaves) if leaf is not None}
+        for place, leaf in enumerate(entry.leaves):
+            if leaf is not None:
+                tensors[f"{number}.{place}"] = leaf.contiguous()
         # A solver may round differently on another memory layout, so that is kept too.
         strides = [None if leaf is None else leaf.stride() for leaf in entry.leaves]
-        index.append([entry.layout, entry.structure, strides])
+        index.append([entry.signature, entry.structure, strides])
     path.write_bytes(save(tensors, {"header": header, "index": json.dumps(index)}))
 
 
-def read_chunks(chunks: Mapping[int, Path], header: str) -> Iterator[ModelConfig]:
+def read_chunks(chunks: Mapping[int, Path], header: str) -> Iterator[JournalEntry]:
     """Entries from call 0 on, out of chunks keyed by their first call. It ends at a gap, damage or another header.
 
     Inputs can't reveal other weights, which is why the header must match exactly.
     """
     expected = 0
     try:
-        for first, following in pairwise([*sorted(chunks), 2**62]):
+        for first, following in pairwise([*sorted(chunks), sys.maxsize]):
             with safe_open(chunks[first], "pt") as chunk:
-                if chunk.metadata()["header"] != header or first != expected:
+                metadata = chunk.metadata() or {}
+                if metadata["header"] != header or first != expected:
                     return
-                index = json.loads(chunk.metadata()["index"])[: following - first]
-                for number, (layout, structure, strides) in enumerate(index):
-                    leaves = [
-                        None if stride is None else _laid_out(chunk.get_tensor(f"{number}.{i}"), stride)
-                        for i, stride in enumerate(strides)
-                    ]
-                    yield ModelConfig(layout, chunk.get_tensor(f"{number}.samples"), leaves, structure)
+                index = json.loads(metadata["index"])[: following - first]
+                for number, description in enumerate(index):
+                    yield _read_entry(chunk, number, *description)
                 expected += len(index)
-    except (SafetensorError, OSError):
+    except (SafetensorError, OSError, KeyError, ValueError):
         return
 
 
-def _laid_out(tensor: torch.Tensor, stride: list[int]) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype).copy_(tensor)
+def _read_entry(chunk: Any, number: int, signature: str, structure: str, strides: list[Any]) -> JournalEntry:
+    leaves: list[torch.Tensor | None] = []
+    for place, stride in enumerate(strides):
+        if stride is None:
+            leaves.append(None)
+            continue
+        stored = chunk.get_tensor(f"{number}.{place}")
+        leaves.append(torch.empty_strided(stored.shape, stride, dtype=stored.dtype).copy_(stored))
+    return JournalEntry(signature, chunk.get_tensor(f"{number}.samples"), leaves, structure)

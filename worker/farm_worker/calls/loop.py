@@ -1,110 +1,178 @@
 """The engine's loop. A turn is one job's own work, or one denoiser call: replayed, or computed and recorded."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple
 
+import structlog
 import torch
 
-from farm_worker.calls import faults, stacking
-from farm_worker.calls.batch_sizer import BatchSizer
+from farm_worker import blame
+from farm_worker.calls import stacking
+from farm_worker.calls.batch_sizer import CEILING_SECONDS, BatchSizer, Workload
+from farm_worker.calls.call import Call
+from farm_worker.calls.device import raise_if_fatal
+from farm_worker.calls.executor import Executor
 from farm_worker.calls.job_thread import Answer, Finished
-from farm_worker.calls.seam import Call
 from farm_worker.calls.stopwatch import Stopwatch
-from farm_worker.calls.task import Setting, Task, next_up
+from farm_worker.calls.task import R, Task, next_up
 
-CHORES_EACH_CALL = 2
-
-
-class Model(Protocol):
-    def adopt(self, setting: Setting) -> None: ...
-
-    def launch(self, call: Call, short: bool) -> Callable[[], Any]:
-        """Start a call, and return the way to get its output. A `short` one may be replayed as a CUDA graph."""
+OWN_WORK_PER_CALL = 2
+"""How many jobs may encode or decode for each denoiser call of the others."""
+log = structlog.get_logger()
 
 
-class Stopped(BaseException):
-    """Raised in a job's thread to end it. Not an Exception, so that no pipeline catches it."""
+class _InFlight(NamedTuple):
+    workload: Workload
+    jobs: int
+    stopwatch: Stopwatch
 
 
-class Loop:
-    def __init__(self, device: torch.device, pace: BatchSizer, model: Model, note: Callable[[str], None]) -> None:
-        self.tasks: list[Task] = []
-        self._device, self._pace, self._model, self._note = device, pace, model, note
-        self._running: list[tuple[Hashable, int, Stopwatch]] = []
+class Loop(Generic[R]):
+    """Whatever is done for one job, an error in it is raised in that job's thread, and goes no further."""
 
-    def stop(self, task: Task) -> None:
-        if task in self.tasks:
-            self._resume(task, Answer(error=Stopped()))
+    def __init__(
+        self,
+        device: torch.device,
+        sizer: BatchSizer,
+        executor: Executor[R],
+        note: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self.tasks: list[Task[R]] = []
+        self.sizer = sizer
+        self._device = device
+        self._executor = executor
+        self._note = note
+        self._in_flight: deque[_InFlight] = deque()
 
     def turn(self) -> bool:
-        """Returns whether there was anything to do. A task that finishes leaves `tasks`."""
-        if not (tasks := next_up(self.tasks)):
+        """Take one turn, and return whether there was anything to do. A task that finishes leaves `tasks`."""
+        tasks = next_up(self.tasks)
+        if not tasks:
             return False
         try:
-            self._model.adopt(tasks[0].setting)
+            self._executor.prepare(tasks[0].recipe)
         except Exception as error:  # noqa: BLE001 - the job boundary: its LoRA may be wrong in any way
-            self._resume(tasks[0], Answer(error=error))
+            self.interrupt(tasks[0], error)
             return True
-        chores = sorted((task for task in tasks if task.has_chore), key=lambda task: task.arrival)
-        parked = {task: task.state for task in tasks if isinstance(task.state, Call)}
-        if answered := [task for task in tasks if task not in parked and not task.has_chore]:
+
+        calling = {task: task.state for task in tasks if isinstance(task.state, Call)}
+        working = sorted((task for task in tasks if task.has_own_work), key=lambda task: task.arrival)
+        answered = [task for task in tasks if task not in calling and not task.has_own_work]
+        if answered:
             self._resume(answered[0])
-        elif parked:
-            self._answer(self._gather(parked), chores[:CHORES_EACH_CALL])
+        elif calling:
+            self._answer(calling, working[:OWN_WORK_PER_CALL])
         else:
-            self._resume(chores[0])
+            self._resume(working[0])
         return True
 
-    def _resume(self, task: Task, answer: Answer | None = None) -> None:
+    def interrupt(self, task: Task[R], error: BaseException) -> None:
+        """Raise an error in a job's thread, wherever that waits."""
+        if task in self.tasks:
+            task.state = Answer(error=error)
+            self._resume(task)
+
+    def _resume(self, task: Task[R]) -> None:
         task.begun = True
-        task.state = task.strand.resume(answer or (task.state if isinstance(task.state, Answer) else Answer()))
+        task.state = task.thread.resume(task.state if isinstance(task.state, Answer) else Answer())
         if isinstance(task.state, Finished):
             self.tasks.remove(task)
         elif isinstance(task.state, Call):
-            task.sizes.add(task.size_of(task.state))
-            if replayed := task.journal.replay(task.state):
-                task.state = replayed
-                task.replayed += 1
+            self._replay(task, task.state)
 
-    def _gather(self, parked: dict[Task, Call]) -> dict[Task, Call]:
-        """The call that has waited longest, and those that can ride with it."""
-        (leader, call), *others = parked.items()
-        most = 1 if leader.setting.quality == "exact" else self._pace.batch_size(leader.size_of(call))
-        riders = [(task, other) for task, other in others if most > 1 and stacking.compatible(call, other)]
-        return dict([(leader, call), *riders][: min(most, self._pace.group(1 + len(riders)))])
-
-    def _answer(self, group: dict[Task, Call], chores: list[Task]) -> None:
-        """Other jobs encode or decode while the call runs, and the group takes its next step before it ends."""
-        leader, calls = next(iter(group)), list(group.values())
-        size, watch = leader.size_of(calls[0]), Stopwatch(self._device)
-        short = self._pace.is_short(size)
+    def _replay(self, task: Task[R], call: Call) -> None:
+        """Answer a call from the job's journal, if it is there."""
         try:
-            land = self._model.launch(stacking.stack(calls), short and not leader.alone)
-            for task in chores if short else []:
-                self._resume(task)
-            outputs = stacking.split(land(), calls)
+            task.workloads.add(task.workload_of(call))
+            answer = task.journal.replay(call)
         except Exception as error:  # noqa: BLE001 - the job boundary
-            faults.raise_if_fatal(error, self._device)
-            if len(group) == 1:
-                leader.state = Answer(error=error)
-            else:  # they stay parked, and go again in smaller groups until the fault is one job's own
-                self._pace.too_many(size, len(group))
-                self._note(f"Stacking fewer than {len(group)} jobs of one size, after {type(error).__name__}.")
+            task.state = Answer(error=error)
             return
-        watch.stop()
-        self._running.append((size, len(group), watch))
-        for (task, call), output in zip(group.items(), outputs, strict=True):
-            task.journal.record(call, output)
-            task.state = Answer(output)
+        if answer:
+            task.state = answer
+            task.replayed += 1
+
+    def _answer(self, calling: dict[Task[R], Call], working: Sequence[Task[R]]) -> None:
+        """Compute the call that has waited longest, with those that can be stacked on it."""
+        leader, call = next(iter(calling.items()))
+        batch = {leader: call}
+        try:
+            batch = self._gather(calling)
+            self._compute(batch, working)
+        except Exception as error:  # noqa: BLE001 - the job boundary
+            raise_if_fatal(error, self._device)
+            if len(batch) == 1:
+                leader.state = Answer(error=error)
+                return
+            out_of_memory = blame.is_out_of_memory(error)
+            log.info("batch_failed", jobs=len(batch), cause=blame.describe(error))
+        else:
+            return
+        # Outside the handler, where the error no longer holds the batch's tensors.
+        self._compute_one_by_one(batch, out_of_memory=out_of_memory)
+
+    def _gather(self, calling: dict[Task[R], Call]) -> dict[Task[R], Call]:
+        (leader, leading_call), *others = calling.items()
+        batch = [(leader, leading_call)]
+        most = self.sizer.batch_size(leader.workload_of(leading_call)) if leader.stacks else 1
+        for task, call in others:
+            if len(batch) < most and task.stacks and stacking.compatible(leading_call, call):
+                batch.append((task, call))
+        return dict(batch[: self.sizer.round_down(len(batch))])
+
+    def _compute_one_by_one(self, batch: dict[Task[R], Call], *, out_of_memory: bool) -> None:
+        """Find out why a stacked call failed. If one of its calls fails alone too, the fault was that job's."""
+        for task, call in batch.items():
+            self._answer({task: call}, working=[])
+        if any(isinstance(task.state, Answer) and task.state.error for task in batch):
+            return
+        if out_of_memory:
+            leader, call = next(iter(batch.items()))
+            self.sizer.set_ceiling(leader.workload_of(call), len(batch) // 2)
+            self._note(f"{len(batch)} stacked jobs ran out of memory. Fewer are stacked for {CEILING_SECONDS} s.")
+            return
+        for task in batch:
+            task.failed_in_batch = True
+
+    def _compute(self, batch: dict[Task[R], Call], working: Sequence[Task[R]]) -> None:
+        """Other jobs encode or decode while a short call runs, and its jobs take their next step before it ends."""
+        leader = next(iter(batch))
+        calls = list(batch.values())
+        workload = leader.workload_of(calls[0])
+        short = self.sizer.is_short(workload)
+
+        stopwatch = Stopwatch(self._device)
+        launched = self._executor.launch(stacking.stack(calls), replayable=short and not leader.alone)
+        if short:
+            self._resume_all(working)
+        outputs = stacking.split(launched.output(), calls)
+        stopwatch.stop()
+        self._in_flight.append(_InFlight(workload, len(batch), stopwatch))
+
+        for (task, call), output in zip(batch.items(), outputs, strict=True):
+            task.state = self._record(task, call, output)
             task.computed += 1
-            task.max_batch = max(task.max_batch, len(group))
-        self.tasks.sort(key=group.__contains__)
-        self._wait(ahead=int(short))
-        for task in [] if short else chores:
+            task.max_batch = max(task.max_batch, len(batch))
+            task.compiled = launched.compiled
+        self.tasks.sort(key=lambda task: task in batch)  # they go to the back of the line
+        self._wait_for_device(calls_ahead=1 if short else 0)
+        if not short:
+            self._resume_all(working)
+
+    def _resume_all(self, tasks: Sequence[Task[R]]) -> None:
+        for task in tasks:
             self._resume(task)
 
-    def _wait(self, ahead: int) -> None:
-        """A cancel or an urgent job must wait for every call that is queued on the GPU, so few may be."""
-        while len(self._running) > ahead:
-            size, jobs, watch = self._running.pop(0)
-            self._pace.observe(size, jobs, watch.seconds())
+    def _record(self, task: Task[R], call: Call, output: Any) -> Answer:
+        try:
+            task.journal.record(call, output)
+        except Exception as error:  # noqa: BLE001 - the job boundary
+            return Answer(error=error)
+        return Answer(output)
+
+    def _wait_for_device(self, calls_ahead: int) -> None:
+        """Keep few calls queued on the GPU, since a cancel or an urgent job must wait for them all."""
+        while len(self._in_flight) > calls_ahead:
+            workload, jobs, stopwatch = self._in_flight.popleft()
+            self.sizer.observe(workload, jobs, stopwatch.seconds())

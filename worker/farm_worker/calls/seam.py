@@ -1,114 +1,76 @@
-"""The one place where the farm enters a pipeline: a job that calls its denoiser is parked, and the loop answers."""
+"""The one place where the farm enters a model: a job that calls a denoiser is suspended, and the loop answers."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Self
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from farm_worker.calls import job_thread
-
-PLAIN = (bool, int, float, str, type(None))
-_here = threading.local()
-
-
-@dataclass(frozen=True)
-class Denoiser:
-    name: str
-    kind: str
-    forward: Callable[..., Any]
-    positional: list[str]
-    device_type: str
-
-
-@dataclass(frozen=True)
-class Call:
-    denoiser: Denoiser
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    autocast: torch.dtype | None
-
-    def run(self) -> Any:
-        work = partial(self.denoiser.forward, *self.args, **self.kwargs)
-        return job_thread.LoopCall(work, self.denoiser.device_type, self.autocast).run()
-
-    def with_arguments(self, **changed: Any) -> Self:
-        return replace(self, kwargs=self.kwargs | changed)
-
-    def with_leaves(self, leaves: list[Any]) -> Self:
-        args, kwargs = pytree.tree_unflatten(leaves, self.flat[1])
-        return replace(self, args=args, kwargs=kwargs)
-
-    @cached_property
-    def flat(self) -> tuple[list[Any], pytree.TreeSpec]:
-        return pytree.tree_flatten((self.args, self.kwargs))
-
-    @cached_property
-    def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in self.flat[0] if isinstance(leaf, torch.Tensor)]
-
-    @property
-    def is_plain(self) -> bool:
-        """Any other argument, such as a cache of keys and values, could be changed by the call."""
-        return all(isinstance(leaf, (torch.Tensor, *PLAIN)) for leaf in self.flat[0])
-
-    @cached_property
-    def size(self) -> tuple[str, tuple[int, ...]]:
-        """What its cost mostly depends on."""
-        return self.denoiser.name, tuple(self.tensors[0].shape) if self.tensors else ()
-
-    @property
-    def timestep(self) -> Any:
-        return (dict(zip(self.denoiser.positional, self.args, strict=False)) | self.kwargs).get("timestep")
-
+from farm_worker.calls.call import Call, Denoiser
+from farm_worker.calls.steps import Steps
 
 Ask = Callable[[Call], Any]
+Interceptor = Callable[[Call, Ask], Any]
+"""Answers a call itself, or asks further."""
 
-
-@contextmanager
-def answered_by(helper: Callable[[Call, Ask], Any]) -> Iterator[None]:
-    """On this thread, calls go to the helper first, along with the way to ask further."""
-    further = getattr(_here, "ask", _park)
-    _here.ask = lambda call: helper(call, further)
-    try:
-        yield
-    finally:
-        _here.ask = further
-
-
-def _park(call: Call) -> Any:
-    job = job_thread.current()
-    return job.park(call) if job else call.denoiser.forward(*call.args, **call.kwargs)
-
-
-@dataclass(frozen=True)
-class Pause:
-    until: Callable[[], bool]
-
-
-def pause(until: Callable[[], bool]) -> None:
-    """Give the GPU to other jobs until something holds."""
-    if (job := job_thread.current()) and not until():
-        job.park(Pause(until))
-
-
-def step_aside() -> None:
-    """Before a job's own heavy work, which can then go on while the others' next call runs."""
-    if job := job_thread.current():
-        job.park(Pause(lambda: True))
+_steps: ContextVar[Steps | None] = ContextVar("steps", default=None)
+_ask: ContextVar[Ask | None] = ContextVar("ask", default=None)
 
 
 def install(name: str, module: torch.nn.Module, device: torch.device) -> None:
-    """This wraps `_call_impl`, since offload hooks replace `forward` and modular pipelines read its signature."""
-    positional = list(inspect.signature(module.forward).parameters)
-    denoiser = Denoiser(name, type(module).__name__, module._call_impl, positional, device.type)
+    """Turn a job's calls of a module into `Call`s. Outside a job, the module runs as before.
 
-    def parking(*args: Any, **kwargs: Any) -> Any:
-        return getattr(_here, "ask", _park)(Call(denoiser, args, kwargs, job_thread.autocast_mode(device.type)))
+    This wraps `_call_impl`, since offload hooks replace `forward`, and modular pipelines read its signature.
+    """
+    _, *parameter_names = inspect.signature(type(module).forward).parameters
+    denoiser = Denoiser(name, type(module).__name__, tuple(parameter_names), device.type)
+    run_directly: Callable[..., Any] = module._call_impl
 
-    vars(module)["_call_impl"] = parking
+    def intercept(*args: Any, **kwargs: Any) -> Any:
+        if job_thread.current() is None:
+            return run_directly(*args, **kwargs)
+        steps = _steps.get() or Steps()
+        ordinal = steps.count_call((name, _first_shape([*args, *kwargs.values()])))
+        call = Call(denoiser, args, kwargs, job_thread.autocast_mode(device.type), steps.position, ordinal)
+        return (_ask.get() or _ask_the_loop)(call)
+
+    vars(module)["_call_impl"] = intercept
+
+
+@contextmanager
+def following(steps: Steps) -> Iterator[None]:
+    """Have this thread's calls take their position from `steps`."""
+    token = _steps.set(steps)
+    try:
+        yield
+    finally:
+        _steps.reset(token)
+
+
+@contextmanager
+def intercepted_by(interceptor: Interceptor) -> Iterator[None]:
+    """Send this thread's calls to an interceptor first. The one that was entered last is asked first."""
+    further = _ask.get() or _ask_the_loop
+    token = _ask.set(lambda call: interceptor(call, further))
+    try:
+        yield
+    finally:
+        _ask.reset(token)
+
+
+def _first_shape(arguments: list[Any]) -> torch.Size | None:
+    for argument in arguments:
+        for leaf in pytree.tree_iter(argument):
+            if isinstance(leaf, torch.Tensor):
+                return leaf.shape
+    return None
+
+
+def _ask_the_loop(call: Call) -> Any:
+    job = job_thread.current()
+    assert job, "only a job's thread makes calls"
+    return job.suspend(call)

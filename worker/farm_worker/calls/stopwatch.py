@@ -6,15 +6,18 @@ import torch
 
 
 class Stopwatch:
+    """It starts when it is made."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._start = self._end = self._now()
+        self._start = self._now()
+        self._end = self._start
 
     def stop(self) -> None:
         self._end = self._now()
 
     def seconds(self) -> float:
-        """Waits until the device has come that far."""
+        """The time from start to stop. This waits until the device has come that far."""
         if isinstance(self._start, float) and isinstance(self._end, float):
             return self._end - self._start
         assert isinstance(self._start, torch.cuda.Event) and isinstance(self._end, torch.cuda.Event)

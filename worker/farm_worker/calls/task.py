@@ -1,52 +1,60 @@
 """A job as the engine's loop sees it, and which jobs may have the next turn."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from farm.spec.request import Quality
-from farm_worker.calls.job_thread import Answer, Finished, JobThread
+from farm_worker.calls.batch_sizer import Workload
+from farm_worker.calls.call import Call
+from farm_worker.calls.executor import RecipeKey
+from farm_worker.calls.job_thread import Answer, Finished, JobThread, Pause
 from farm_worker.calls.journal import Journal
-from farm_worker.calls.seam import Call, Pause
-from farm_worker.protocol import LoraFile
+from farm_worker.sharing import Sharing
 
+R = TypeVar("R", bound=RecipeKey)
 _arrivals = itertools.count()
 
 
-@dataclass(frozen=True)
-class Setting:
-    """The form that a job needs its model in. Changing it takes a moment, so jobs that agree on it go together."""
-
-    quality: Quality = "exact"
-    loras: tuple[LoraFile, ...] = ()
-
-
 @dataclass(eq=False)
-class Task:
-    strand: JobThread
+class Task(Generic[R]):
+    thread: JobThread
     journal: Journal
-    setting: Setting
-    priority: int = 0
-    alone: bool = False
-    """It changes the shared model as it runs, so from its first turn to its last no other job may use that."""
+    recipe: R
+    precedence: int = 0
     state: Answer | Call | Pause | Finished = field(default_factory=Answer)
     arrival: int = field(default_factory=lambda: next(_arrivals))
     begun: bool = False
-    sizes: set[Hashable] = field(default_factory=set)
+    in_window: bool = False
+    failed_in_batch: bool = False
+    """A call of its own worked alone but not stacked, so the rest of them run alone."""
+    workloads: set[Workload] = field(default_factory=set)
+    """Of the calls that it has made."""
     computed: int = 0
     replayed: int = 0
     max_batch: int = 0
+    compiled: bool = False
+    """Whether its latest call ran on compiled code."""
 
     @property
     def rank(self) -> tuple[int, int]:
-        return self.priority, -self.arrival
-
-    def size_of(self, call: Call) -> Hashable:
-        """Calls that agree on this take about as long."""
-        return self.setting.quality, call.size
+        return self.precedence, -self.arrival
 
     @property
-    def has_chore(self) -> bool:
+    def alone(self) -> bool:
+        return self.recipe.sharing is Sharing.ALONE
+
+    @property
+    def holds_model(self) -> bool:
+        """It has changed the shared model, so no other job may use that until its window ends."""
+        return self.alone and self.in_window
+
+    @property
+    def stacks(self) -> bool:
+        return self.recipe.sharing is Sharing.STACKS_CALLS and not self.failed_in_batch
+
+    @property
+    def has_own_work(self) -> bool:
         """Its next turn is heavy work of its own: encoding its prompt, or decoding."""
         return not self.begun or isinstance(self.state, Pause)
 
@@ -54,15 +62,17 @@ class Task:
     def ready(self) -> bool:
         return not isinstance(self.state, Pause) or self.state.until()
 
+    def workload_of(self, call: Call) -> Workload:
+        return Workload(size=(self.recipe.without_loras, call.size), shapes=call.shapes)
 
-def next_up(tasks: Sequence[Task]) -> list[Task]:
-    """The most urgent job, or the oldest of those, and all that can take turns with it."""
-    ready = [task for task in [task for task in tasks if task.alone and task.begun] or tasks if task.ready]
+
+def next_up(tasks: Sequence[Task[R]]) -> list[Task[R]]:
+    """The job of highest precedence, or the oldest of those, and all that can take turns with it."""
+    holders = [task for task in tasks if task.holds_model]
+    ready = [task for task in holders or tasks if task.ready]
     if not ready:
         return []
     front = max(ready, key=lambda task: task.rank)
     if front.alone:
         return [front]
-    return [
-        task for task in ready if (task.priority, task.setting, task.alone) == (front.priority, front.setting, False)
-    ]
+    return [task for task in ready if task.precedence == front.precedence and task.recipe == front.recipe]

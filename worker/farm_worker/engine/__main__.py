@@ -30,13 +30,15 @@ for number in (signal.SIGINT, signal.SIGTERM):
 # Torch's CPU threads spin between kernels. Its own 300,000 turns make a render many times slower if anything else
 # wants a core, and none at all costs a fifth on an idle machine.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# Transformers would otherwise fetch kernels' code from the Hub while a model loads.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 configure_logs("engine")
 config = connection.recv()
 threading.Thread(target=listen, daemon=True).start()
 try:
-    from farm_worker.engine.device import take_device
+    from farm_worker.engine.choose_device import choose_device
 
-    device, hello = take_device(config)
+    device, hello = choose_device(config)
     from farm_worker.engine.engine import Engine
     from farm_worker.speed.regions import configure_compiler
 
@@ -48,6 +50,6 @@ try:
         threading.Thread(target=find_cache_keys, daemon=True).start()
     send(hello)
     Engine(config, device, send).serve(commands)
-except BaseException:  # noqa: BLE001 - parked threads would keep the process from exiting
+except BaseException:  # noqa: BLE001 - jobs' threads would keep the process from exiting
     structlog.get_logger().exception("engine_failed")
     os._exit(1)

@@ -1,17 +1,18 @@
 """The models that an engine holds: on the device while they fit, and the least recently used in host memory."""
 
-import gc
 import time
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 import torch
 
 from farm.spec.model_config import ModelConfig
-from farm_worker.calls import faults
-from farm_worker.protocol import Configure, Holding, Loaded, Sender
-from farm_worker.runners.diffusers.resident import Resident, load_resident
-from farm_worker.runners.sources.fetch import fetch
+from farm_worker.calls.device import capacity_bytes, free_bytes, free_memory, used_bytes
+from farm_worker.engine.loaded_model import LoadedModel
+from farm_worker.protocol import Configure, Holding, Loaded, Note, Report, Snapshot
+from farm_worker.runners.loading import load_runner
+from farm_worker.speed.recipe import STOCK, Recipe
 
 WORKING_SHARE = 0.3
 """Of the GPU's memory: what other models must leave free for the one at work."""
@@ -19,66 +20,101 @@ HOST_SPARE_BYTES = 2 * 2**30
 
 
 class ModelCache:
-    def __init__(self, config: Configure, device: torch.device, send: Sender) -> None:
-        self._config, self._device, self._send = config, device, send
-        self.residents: dict[str, Resident] = {}
+    def __init__(self, config: Configure, device: torch.device, send: Callable[[Report], None]) -> None:
+        self._config = config
+        self._device = device
+        self._send = send
+        self.loaded: dict[str, LoadedModel] = {}
         """The one that was used last comes last."""
+        self._displaced: set[str] = set()
+        """Those that were parked only because one job needed the whole device."""
 
-    def load(self, entry: ModelConfig, local: Path | None) -> Loaded:
-        started, held = time.monotonic(), self.residents.get(entry.name)
-        if held is None or held.version != entry.version:
-            del held
+    def holds(self, entry: ModelConfig) -> bool:
+        return entry.name in self.loaded and self.loaded[entry.name].version == entry.version
+
+    def load(self, entry: ModelConfig, snapshot: Snapshot) -> Loaded:
+        """Put a model on the device. It is read from its files unless that version is held already."""
+        started = time.monotonic()
+        if not self.holds(entry):
             self.drop(entry.name)
-            snapshot = fetch(entry, local, self._send)
             self._make_host_room(snapshot.size)
-            self.residents[entry.name] = load_resident(
-                entry, snapshot, self._device, self._config, self._send, self._make_room
-            )
-        resident = self.bring(entry.name)
-        self.tell()
-        return Loaded(entry, resident.card, round(time.monotonic() - started, 3), resident.card.weights_mb)
+            runner = load_runner(entry, snapshot, self._device, self._note)
+            self._make_room(runner.traits.weights_bytes, entry.name)
+            self.loaded[entry.name] = LoadedModel(runner, entry, self._config, self._device, self._note)
+        card = self.bring(entry.name).card
+        self.report_holding()
+        return Loaded(entry, card, round(time.monotonic() - started, 3), card.weights_mb)
 
-    def bring(self, name: str) -> Resident:
-        resident = self.residents[name] = self.residents.pop(name)
-        if not resident.model.placement.on_device:
-            self._make_room(resident.model.placement.weights_bytes)
-            resident.model.placement.enter()
-            self.tell()
-        return resident
+    def bring(self, name: str, recipe: Recipe = STOCK) -> LoadedModel:
+        """Have a model on the device, with room for a job of that recipe."""
+        model = self.loaded.pop(name)
+        self.loaded[name] = model
+        self._displaced.discard(name)
+        if recipe.whole_device:
+            self._displace_all_but(name)
+        if missing := model.missing_bytes(recipe):
+            self._make_room(missing, name)
+        if not model.on_device:
+            model.move_to_device()
+            self.report_holding()
+        return model
+
+    def bring_back_displaced(self) -> None:
+        """Undo the parking that one job's need of memory caused, as far as the models still fit."""
+        while self._displaced:
+            model = self.loaded[self._displaced.pop()]
+            if self._has_room(model.missing_bytes(STOCK)):
+                with suppress(torch.OutOfMemoryError):
+                    model.move_to_device()
+                self.report_holding()
 
     def drop(self, name: str) -> None:
-        if self.residents.pop(name, None):
+        self._displaced.discard(name)
+        if self.loaded.pop(name, None):
             free_memory()
 
-    def park(self, but: str | None = None) -> None:
-        for name, resident in self.residents.items():
-            if name != but:
-                resident.model.park()
-        if but is None and self._device.type == "cuda":
+    def park_all(self) -> None:
+        self._displaced.clear()
+        for model in self.loaded.values():
+            model.park()
+        if self._device.type == "cuda":
             torch._C._cuda_clearCublasWorkspaces()  # no CUDA graph is left that could use them
         free_memory()
-        self.tell()
+        self.report_holding()
 
-    def tell(self) -> None:
-        places = {name: resident.model.placement.on_device for name, resident in self.residents.items()}
-        used = faults.used_bytes(self._device) // 2**20
-        self._send(Holding({name: "device" if there else "host" for name, there in places.items()}, used))
+    def report_holding(self) -> None:
+        used_mb = used_bytes(self._device) // 2**20
+        self._send(Holding({name: "device" if m.on_device else "host" for name, m in self.loaded.items()}, used_mb))
 
-    def _make_room(self, weights: int) -> None:
+    def _note(self, text: str) -> None:
+        self._send(Note(text))
+
+    def _others_on_device(self, name: str) -> list[str]:
+        return [other for other, model in self.loaded.items() if other != name and model.on_device]
+
+    def _displace_all_but(self, name: str) -> None:
+        for other in self._others_on_device(name):
+            self._park(other)
+            self._displaced.add(other)
+
+    def _park(self, name: str) -> None:
+        self.loaded[name].park()
+        free_memory()
+        self.report_holding()
+
+    def _has_room(self, size: int) -> bool:
         if self._device.type != "cuda":
-            return
-        wanted = weights + WORKING_SHARE * faults.capacity(self._device)
-        for resident in self.residents.values():
-            if resident.model.placement.on_device and faults.free_bytes(self._device) < wanted:
-                resident.model.park()
-                free_memory()
+            return True
+        return free_bytes(self._device) >= size + WORKING_SHARE * capacity_bytes(self._device)
+
+    def _make_room(self, size: int, name: str) -> None:
+        """Park other models, the least recently used first, until `size` more bytes fit on the device."""
+        for other in self._others_on_device(name):
+            if not self._has_room(size):
+                self._park(other)
 
     def _make_host_room(self, size: int) -> None:
-        for name in [name for name, resident in self.residents.items() if not resident.loop.tasks]:
+        without_jobs = [name for name, model in self.loaded.items() if not model.loop.tasks]
+        for name in without_jobs:
             if psutil.virtual_memory().available < size + HOST_SPARE_BYTES:
                 self.drop(name)
-
-
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -1,60 +1,61 @@
 """The engine's own render, which tells a broken worker from a run of bad jobs. No user's input reaches it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
-from farm.spec.memory_mode import MemoryMode
 from farm_worker import blame
-from farm_worker.calls import faults
 from farm_worker.calls.batch_sizer import BatchSizer
+from farm_worker.calls.device import find_arithmetic_fault, raise_if_fatal
 from farm_worker.calls.job_thread import Finished, JobThread
 from farm_worker.calls.journal import Journal
 from farm_worker.calls.loop import Loop
-from farm_worker.calls.task import Setting, Task
-from farm_worker.runners.diffusers.probe import render_sample
-from farm_worker.runners.diffusers.resident import Resident
+from farm_worker.calls.task import Task
+from farm_worker.engine.loaded_model import LoadedModel
+from farm_worker.engine.probe import SAMPLES, render_sample
+from farm_worker.sharing import Sharing
+from farm_worker.speed.recipe import Recipe
 
-STEPS = 10
-"""Enough for a multistep solver to reach its full order, and for both of two experts to run."""
+SAMPLE = replace(SAMPLES[0], steps=10)
+"""It has enough steps for a multistep solver to reach its full order, and for both of two experts to run."""
 
 
-def find_fault(resident: Resident, pulse: Callable[[], None], *, other_jobs: bool) -> str | None:
-    """Render a sample at the default quality, between two turns of the jobs. Returns what went wrong, if anything."""
-    abilities = resident.card.abilities
-    if not (abilities.interleaves or abilities.resumes):
-        return find_arithmetic_fault(resident.device)  # the probe's samples never rendered reliably
-    setting = Setting("lossless")
+def find_fault(model: LoadedModel, pulse: Callable[[], None], *, beside_jobs: bool) -> str | None:
+    """Render a sample at the default quality, between two turns of the jobs. Returns what went wrong, if anything.
 
-    def render() -> None:
-        variant = resident.variants[0]
-        with resident.model.lent(setting, MemoryMode.NONE, "lossless") as parts:
-            sample = render_sample(variant, resident.card, resident.fixed, variant.required, 0, STEPS, parts)
-        if not sample.isfinite().all():
-            raise FloatingPointError("The worker's own sample came out with non-finite values (NaN).")
-
-    task = Task(JobThread(render, resident.device), Journal(resident.device, 0), setting, alone=True)
-    loop = Loop(resident.device, BatchSizer(1), resident.model, lambda text: None)
-    loop.tasks.append(task)
-    with torch.compiler.set_stance("eager_on_recompile"):
-        while loop.turn():
-            pulse()
+    Where a failure would prove nothing, it tests the device's arithmetic instead.
+    """
+    abilities = model.card.abilities
+    if not (abilities.interleaves or abilities.resumes):  # the probe's samples never rendered reliably
+        return find_arithmetic_fault(model.device)
+    task = _render(model, pulse)
     assert isinstance(task.state, Finished)
     error = task.state.error
     if error is None:
         return None
-    faults.raise_if_fatal(error, resident.device)
-    refused = isinstance(error, ValueError) and not task.sizes
-    crowded_out = other_jobs and blame.is_out_of_memory(error)
+    raise_if_fatal(error, model.device)
+    refused = isinstance(error, ValueError) and not task.workloads
+    crowded_out = beside_jobs and blame.is_out_of_memory(error)
     if refused or crowded_out:
-        return find_arithmetic_fault(resident.device)
+        return find_arithmetic_fault(model.device)
     return blame.describe(error)
 
 
-def find_arithmetic_fault(device: torch.device) -> str | None:
-    """Compare a product of small integers, which every precision gives exactly, with integer arithmetic."""
-    matrix = torch.randint(-4, 5, (128, 128), generator=torch.Generator().manual_seed(0))
-    on_device = matrix.to(device, torch.float32)
-    if torch.equal((on_device @ on_device).cpu(), (matrix @ matrix).float()):
-        return None
-    return "The device multiplied two matrices wrongly. Check the driver and the card."
+def _render(model: LoadedModel, pulse: Callable[[], None]) -> Task[Recipe]:
+    """Run on the compiled code that there is, but compile nothing. A job that is alone captures no CUDA graph."""
+    recipe = replace(model.recipes.resolve("lossless", model.card.abilities), sharing=Sharing.ALONE)
+
+    def render() -> None:
+        with model.rendering(recipe):
+            values = render_sample(model.runner, SAMPLE, recipe)
+        if not values.isfinite().all():
+            raise FloatingPointError("The worker's own sample came out with non-finite values (NaN).")
+
+    task = Task(JobThread(render, model.device), Journal(model.device), recipe)
+    loop: Loop[Recipe] = Loop(model.device, BatchSizer(1), model.executor)
+    loop.tasks.append(task)
+    with torch.compiler.set_stance("eager_on_recompile"):
+        while loop.turn():
+            pulse()
+    return task

@@ -1,1 +1,1 @@
-"""What makes `lossless` and `fast` quicker than the stock model. None of it acts on an `exact` job."""
+"""What makes `lossless` and `fast` quicker than the stock model, and the recipe that says which of it a job gets."""

@@ -11,7 +11,8 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
-from farm_worker.speed.rewrites import Kernels, rewrite
+from farm_worker.speed.recipe import Recipe
+from farm_worker.speed.rewrites import rewrite
 
 ROW_IN_REGISTERS = 16384
 # Kernels that are chosen by timing them round differently from one worker to the next, on the same GPU.
@@ -19,7 +20,7 @@ INDUCTOR = {"deterministic": True}
 
 
 def find_cache_keys() -> None:
-    """These hash torch's and Triton's own files, which can go on while a model loads."""
+    """Hash torch's and Triton's own files for Inductor's cache. That can go on while a model loads."""
     torch_key()
     CacheBase.get_system()
 
@@ -33,7 +34,7 @@ register_lowering(torch.ops.farm.stored.default)(_store)
 
 
 class WholeRows(InductorChoices):
-    """Inductor reads a row of over 1,024 channels once for each pass of a norm. A model's rows fit in registers."""
+    """Keeps a norm's row in registers. Inductor would read one of over 1,024 channels once for each pass."""
 
     @staticmethod
     def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
@@ -47,9 +48,9 @@ class WholeRows(InductorChoices):
 class Backend:
     """Torch keeps compiled code for as long as an equal backend asks for it, so a reloaded model compiles nothing."""
 
-    kernels: Kernels
+    recipe: Recipe
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Any:
-        rewrite(module, self.kernels)
+        rewrite(module, self.recipe)
         with V.set_choices_handler(WholeRows()):
             return compile_fx(module, inputs, config_patches=INDUCTOR)

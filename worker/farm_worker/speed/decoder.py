@@ -1,4 +1,4 @@
-"""Decodes latents on a GPU with a half-precision, channels-last, compiled twin of the pipeline's VAE."""
+"""Decodes latents by a recipe: with a half-precision, channels-last, compiled copy of the VAE, or in tiles."""
 
 import copy
 from collections.abc import Callable
@@ -7,94 +7,130 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from farm.spec.card import Options
-from farm.spec.errors import SetupError
 from farm_worker import blame
-from farm_worker.calls import faults
+from farm_worker.calls.device import raise_if_device_error
 from farm_worker.calls.job_thread import on_loop_thread
 from farm_worker.speed import wan
-from farm_worker.speed.means import Means
+from farm_worker.speed.fallback import Fallback
+from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of
-from farm_worker.speed.rewrites import Kernels
 
-LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+COMPILED = Recipe(compiled=True)
 
 
 class Decoder:
-    def __init__(self, vae: Any, pipeline: Any, options: Options, means: Means, note: Callable[[str], None]) -> None:
-        """A model that is offloaded gets no twin, nor does sound, where rounding is heard as noise."""
-        self._vae, self._compiled, self._note = vae, means.compile, note
-        self._twinned = means.steady and any(weight.ndim > 3 for weight in vae.parameters())
-        self._twinned &= not getattr(pipeline, "vocoder", None) or hasattr(pipeline, "audio_vae")
-        wanted = {"use_tiling": options.vae_tiling, "use_slicing": options.vae_slicing}
-        for name in [name for name, on in wanted.items() if on and not hasattr(vae, name)]:
-            raise SetupError(f"vae_{name.removeprefix('use_')}: This model's VAE can't do that.")
-        self._switches = {name: True for name, on in wanted.items() if on}
-        # A pipeline that widens its VAE to decode does so because float16 overflows in it.
-        overflows = hasattr(pipeline, "upcast_vae") and self._vae.config.get("force_upcast")
-        self._dtype = torch.bfloat16 if overflows or self._vae.dtype == torch.bfloat16 else torch.float16
-        self._twin: Any = None
-        self._too_large: set[torch.Size] = set()
+    def __init__(self, vae: Any, half_dtype: torch.dtype, note: Callable[[str], None]) -> None:
+        self._vae = vae
+        self._half_dtype = half_dtype
+        self._note = note
+        self._half_vae: Any = None
+        self._half_regions = Regions([])
+        self._half_overflows = False
+        self._halving = Fallback(note)
+        self._compiling = Fallback(note)
+        self._noted_tiling = False
 
-    def stand_in(self, stock: bool) -> Any:
-        """The VAE for a job's copy of the pipeline. Only its decoding differs, and not even that for `stock`."""
+    def stand_in(self, recipe: Recipe) -> Any:
+        """The VAE for a job's copy of the pipeline. Only its decoding differs."""
         vae = copy.copy(self._vae)
-        vars(vae)["decode"] = partial(on_loop_thread, self._vae.decode if stock else self._decode)
+        differs = recipe.half_vae or recipe.tiled_decode or recipe.sliced_decode or recipe.tiles_if_needed
+        decode = partial(self._decode, recipe) if differs else self._vae.decode
+        vars(vae)["decode"] = partial(on_loop_thread, decode)
         vars(vae)["encode"] = partial(on_loop_thread, self._vae.encode)
         return vae
 
     def release(self) -> None:
-        self._twin = None
-        self._too_large.clear()
+        self._half_vae = None
+        self._half_regions = Regions([])
 
-    def _decode(self, latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._twinned:
-            try:
-                halved = pytree.tree_map_only(torch.Tensor, self._halve, ((latents, *args), kwargs))
-                output = self._fitting(self._made_twin(), *halved)
-                if all(leaf.sum(dtype=torch.float32).isfinite() for leaf in pytree.tree_leaves(output)):
-                    return pytree.tree_map_only(torch.Tensor, lambda leaf: leaf.to(latents.dtype), output)
-                if latents.isfinite().all():
-                    self._twinned, self._twin = False, None
-                    self._note("Decoding in the model's own precision, since half precision overflowed.")
-            except SPEED_ERRORS as error:
-                faults.raise_if_the_devices(error)
-                output = self._fitting(self._vae, (latents, *args), kwargs)  # if this raises too, the job is at fault
-                self._twinned, self._compiled, self._twin = self._compiled, False, None
-                how = "uncompiled" if self._twinned else "in the model's own precision"
-                self._note(f"Decoding {how}, since the quicker way failed. {blame.describe(error)}")
-                return output
-        return self._fitting(self._vae, (latents, *args), kwargs)
+    def _decode(self, recipe: Recipe, /, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def in_full() -> Any:
+            return self._decode_whole_or_tiled(self._vae, recipe, (latents, *args), kwargs)
 
-    def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
-        layout = LAYOUTS.get(tensor.ndim, torch.preserve_format)
-        return tensor.to(self._dtype, memory_format=layout) if tensor.ndim > 1 else tensor
+        layout = (latents.shape, latents.dtype)
+        if not recipe.half_vae or self._half_overflows or not self._halving.allows(layout):
+            return in_full()
+        compiled = recipe.compiled_vae and self._compiling.allows(layout)
+        fallback = self._compiling if compiled else self._halving
 
-    def _made_twin(self) -> Any:
-        if self._twin is None:
-            twin = copy.deepcopy(self._vae)
-            for weight in filter(torch.is_floating_point, chain(twin.parameters(), twin.buffers())):
-                weight.data = weight.data.to(self._dtype, memory_format=LAYOUTS.get(weight.ndim, torch.preserve_format))
-            wan.spare_copies(twin)
-            if self._compiled and hasattr(twin, "decoder"):
-                Regions(blocks_of(twin.decoder)).use(Kernels())
-            self._twin = twin
-        return self._twin
+        def in_half(values: Tensor) -> Any:
+            halved = pytree.tree_map_only(Tensor, self._halve, ((values, *args), kwargs))
+            return self._decode_whole_or_tiled(self._get_half_vae(compiled=compiled), recipe, *halved)
 
-    def _fitting(self, vae: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Whole if that fits, and otherwise in tiles, which saves the job another attempt."""
-        shape, tileable = args[0].shape, hasattr(vae, "use_tiling")
-        tiled = {"use_tiling": True} if shape in self._too_large or getattr(self._vae, "use_tiling", False) else {}
-        own = copy.copy(vae)  # what a decode leaves on it goes with it
-        vars(own).update(self._switches | tiled)
         try:
-            return own.decode(*args, **kwargs)
+            output = in_half(latents)
+        except SPEED_ERRORS as error:
+            raise_if_device_error(error)
+            output = in_full()  # if this raises too, the fault was the job's
+            how = "uncompiled" if compiled else "in the model's own precision"
+            cause = blame.describe(error)
+            fallback.failed(layout, f"Some latents are decoded {how}, since the quicker way failed. {cause}")
+            return output
+        fallback.worked(layout)
+        if _is_finite(output):
+            return pytree.tree_map_only(Tensor, lambda leaf: leaf.to(latents.dtype), output)
+        del output
+        # The job's own latents may be what is too large. Only noise of the engine's own speaks for other jobs.
+        if latents.isfinite().all() and not _is_finite(in_half(_noise_like(latents))):
+            self._half_overflows = True
+            self.release()
+            self._note("Decoding in the model's own precision, since half precision overflowed.")
+        return in_full()
+
+    def _halve(self, tensor: Tensor) -> Tensor:
+        if tensor.ndim < 2:
+            return tensor
+        return tensor.to(self._half_dtype, memory_format=_layout_for(tensor))
+
+    def _get_half_vae(self, *, compiled: bool) -> Any:
+        if self._half_vae is None:
+            half_vae = copy.deepcopy(self._vae)
+            for weight in chain(half_vae.parameters(), half_vae.buffers()):
+                if weight.is_floating_point():
+                    weight.data = weight.data.to(self._half_dtype, memory_format=_layout_for(weight))
+            wan.spare_copies(half_vae)
+            if hasattr(half_vae, "decoder"):
+                self._half_regions = Regions(blocks_of(half_vae.decoder))
+            self._half_vae = half_vae
+        self._half_regions.use(COMPILED if compiled else STOCK)
+        return self._half_vae
+
+    def _decode_whole_or_tiled(self, vae: Any, recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Tiles after running out of memory save the job another attempt. The next decode starts whole again."""
+        tiled = recipe.tiled_decode or getattr(self._vae, "use_tiling", False)
+        try:
+            return _private_copy(vae, tiled=tiled, sliced=recipe.sliced_decode).decode(*args, **kwargs)
         except torch.OutOfMemoryError:
-            if not (args[0].is_cuda and tileable) or own.use_tiling:
+            if tiled or not recipe.tiles_if_needed or not hasattr(vae, "use_tiling"):
                 raise
-        del own
-        self._too_large.add(shape)
-        self._note(f"Decoding latents of {list(shape)} in tiles, since they don't fit whole.")
-        return self._fitting(vae, args, kwargs)
+        output = _private_copy(vae, tiled=True, sliced=recipe.sliced_decode).decode(*args, **kwargs)
+        if not self._noted_tiling:
+            self._noted_tiling = True
+            self._note(f"Latents of {list(args[0].shape)} were decoded in tiles, since they didn't fit whole.")
+        return output
+
+
+def _private_copy(vae: Any, *, tiled: bool, sliced: bool) -> Any:
+    """It shares the weights. Whatever a decode leaves on it goes with it."""
+    private = copy.copy(vae)
+    if hasattr(vae, "use_tiling"):
+        vars(private)["use_tiling"] = tiled
+    if sliced:
+        vars(private)["use_slicing"] = True
+    return private
+
+
+def _layout_for(tensor: Tensor) -> torch.memory_format:
+    return CHANNELS_LAST.get(tensor.ndim, torch.preserve_format)
+
+
+def _is_finite(output: Any) -> bool:
+    return all(leaf.sum(dtype=torch.float32).isfinite() for leaf in pytree.tree_leaves(output))
+
+
+def _noise_like(latents: Tensor) -> Tensor:
+    return torch.randn(latents.shape, generator=torch.Generator().manual_seed(0)).to(latents)

@@ -1,31 +1,42 @@
-"""Guidance calls a denoiser twice on the same latents. Its first attention comes before the prompt, so it repeats."""
+"""Reuses a call's first attention in the next call.
+
+Guidance calls a denoiser twice on the same latents. Its first attention comes before the prompt, so it repeats.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
+class _Heard(NamedTuple):
+    checksum: object
+    output: Tensor
+
+
 class Echo:
     def __init__(self) -> None:
         self.listening = False
-        """Set before a long call, since looking makes the host wait for the GPU."""
-        self._heard: tuple[object, Tensor] | None = None
+        """Whether to look at the next attention. It is set only for a long call, since looking waits for the GPU."""
+        self._heard: _Heard | None = None
 
     def __call__(self, attend: Callable[[], Tensor], inputs: Sequence[Tensor], scale: float | None) -> Tensor:
         if not self.listening:
             return attend()
-        sums = torch.stack([part.reshape(-1).view(torch.int32).sum(dtype=torch.int32) for part in inputs]).tolist()
-        mark, heard = (sums, [part.shape for part in inputs], scale), self._heard
+        sums = [tensor.reshape(-1).view(torch.int32).sum(dtype=torch.int32) for tensor in inputs]
+        checksum = (torch.stack(sums).tolist(), [tensor.shape for tensor in inputs], scale)
+        heard = self._heard
         self.forget()
-        if heard and heard[0] == mark:
-            return heard[1]
+        if heard and heard.checksum == checksum:
+            return heard.output
         output = attend()
-        self._heard = mark, output.clone()  # compiled code writes over what it has used
+        self._heard = _Heard(checksum, output.clone())  # compiled code writes over what it has used
         return output
 
     def forget(self) -> None:
-        self.listening, self._heard = False, None
+        self.listening = False
+        self._heard = None
 
 
 first_attention = Echo()

@@ -17,22 +17,23 @@ def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
     return values if bias is None else values + bias
 
 
-def _inverse_spread(mean: Tensor, square: Tensor, eps: float) -> Tensor:
-    """From two sums in single precision, where the compiler's own way divides at every element."""
+def _inverse_deviation(mean: Tensor, square: Tensor, eps: float) -> Tensor:
+    """One over the standard deviation, from two sums. The compiler's own way divides at every element."""
     return ((square - mean * mean).clamp_min(0) + eps).rsqrt()
 
 
 def layer_norm(inputs: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     wide = inputs.float()
-    mean, square = wide.mean(-1, keepdim=True), (wide * wide).mean(-1, keepdim=True)
-    return _scaled((wide - mean) * _inverse_spread(mean, square, eps), weight, bias)
+    mean = wide.mean(-1, keepdim=True)
+    square = (wide * wide).mean(-1, keepdim=True)
+    return _scaled((wide - mean) * _inverse_deviation(mean, square, eps), weight, bias)
 
 
 def group_norm(pictures: Tensor, groups: int, channels: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Reads and writes channels-last, as the convolutions on either side do. Each line is summed first."""
     wide = pictures.permute(0, 2, 3, 1).float()
     mean, square = (part.mean(2).unflatten(2, (groups, -1)).mean((1, 3)) for part in (wide, wide * wide))
-    gain = _inverse_spread(mean, square, eps).repeat_interleave(channels // groups, 1) * weight
+    gain = _inverse_deviation(mean, square, eps).repeat_interleave(channels // groups, 1) * weight
     shift = bias - mean.repeat_interleave(channels // groups, 1) * gain
     return torch.permute(wide * gain[:, None, None] + shift[:, None, None], (0, 3, 1, 2))
 
@@ -44,7 +45,7 @@ def gelu(inputs: Tensor) -> Tensor:
 
 
 def linear_by_parts(parts: list[Tensor], widths: list[int], weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Of a concatenation, which then needn't be made."""
+    """A linear layer on a concatenation, which then needn't be made."""
     columns = [weight[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
     products = [functional.linear(part, own).float() for part, own in zip(parts, columns, strict=True)]
     return _scaled(reduce(torch.add, products), None, bias)
@@ -53,7 +54,8 @@ def linear_by_parts(parts: list[Tensor], widths: list[int], weight: Tensor, bias
 def rotate_pairs(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary embedding of neighbouring bfloat16 channels. A pair is read as one word, so that no access is strided."""
     words = heads.contiguous().view(torch.int32)
-    even, odd = (words << 16).view(torch.float32), (words & -65536).view(torch.float32)
+    even = (words << 16).view(torch.float32)
+    odd = (words & -65536).view(torch.float32)
     turned = even * cos - odd * sin, even * sin + odd * cos
     low, high = (part.to(torch.bfloat16).view(torch.int16).int() for part in turned)
     return ((high << 16) | (low & 65535)).view(torch.bfloat16)

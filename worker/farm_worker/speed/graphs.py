@@ -1,4 +1,4 @@
-"""Replays short denoiser calls as CUDA graphs, since launching their kernels one by one takes longer than they run."""
+"""Replays short denoiser calls as CUDA graphs, since launching their kernels takes longer than they run."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
@@ -9,10 +9,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from farm_worker import blame
-from farm_worker.calls import faults
-from farm_worker.calls.seam import PLAIN, Call
+from farm_worker.calls.call import Call
+from farm_worker.calls.device import synchronize
+from farm_worker.speed.fallback import Fallback
 
 MOST_GRAPHS = 48
+MOST_SIGHTINGS = 100 * MOST_GRAPHS
 
 
 @dataclass(frozen=True)
@@ -22,89 +24,108 @@ class Graph:
     output: Any
 
 
-def _key(call: Call) -> Hashable | None:
-    """All that a graph bakes in. None for a call with arguments that could change unseen."""
-    leaves, structure = call.flat
-    if not call.is_plain or not all(tensor.is_cuda for tensor in call.tensors):
-        return None
-    layout = tuple(leaf if isinstance(leaf, PLAIN) else (leaf.shape, leaf.stride(), leaf.dtype) for leaf in leaves)
-    return call.denoiser.name, call.autocast, pytree.treespec_pprint(structure), layout
-
-
 class Graphs:
-    """They share their working memory, and read the weights where those were when they were captured."""
+    """One graph for each layout of call.
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
+    They share their working memory, and read the weights where those were when they were captured.
+    """
+
+    def __init__(self, run: Callable[[Call], Any], note: Callable[[str], None]) -> None:
+        self._run = run
+        self._capturing = Fallback(note)
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
         self._sightings: Counter[Hashable] = Counter()
-        self._refused: set[str] = set()
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
 
     def launch(self, call: Call) -> Callable[[], Any]:
-        """A replay has a stream of its own, so that until its output is asked for, jobs can work beside it."""
-        if (graph := self._find(call)) is None:
-            output = call.run()
+        """Start a call, and return the way to get its output.
+
+        A replay has a stream of its own, so jobs can work beside it until its output is asked for.
+        """
+        graph = self._find(call)
+        if graph is None:
+            output = self._run(call)
             return lambda: output
-        jobs = torch.cuda.current_stream()
+        jobs_stream = torch.cuda.current_stream()
+        replay_stream = self._stream
         torch._foreach_copy_(graph.inputs, call.tensors)
-        self._stream.wait_stream(jobs)
-        with torch.cuda.stream(self._stream):
+        replay_stream.wait_stream(jobs_stream)
+        with torch.cuda.stream(replay_stream):
             graph.graph.replay()
 
-        def land() -> Any:
-            jobs.wait_stream(self._stream)
+        def get_output() -> Any:
+            jobs_stream.wait_stream(replay_stream)
             return pytree.tree_map_only(torch.Tensor, torch.clone, graph.output)
 
-        return land
+        return get_output
 
     def _find(self, call: Call) -> Graph | None:
-        """A call's first run compiles and plans its kernels, so it is captured at its second."""
-        if call.denoiser.name in self._refused or (key := _key(call)) is None:
+        if not call.is_plain or not all(tensor.is_cuda for tensor in call.tensors):
+            return None  # its arguments could change unseen
+        if call.layout in self._graphs:
+            self._graphs.move_to_end(call.layout)
+            return self._graphs[call.layout]
+        if not self._capturing.allows(call.layout) or not self._was_seen_before(call):
             return None
-        if key not in self._graphs:
-            if len(self._sightings) > 100 * MOST_GRAPHS:
-                self._sightings.clear()
-            self._sightings[key] += 1
-            if self._sightings[key] < 2 or not self._never_waits(call):
-                return None
-            del self._sightings[key]
-            try:
-                self._graphs[key] = self._capture(call)
-            except RuntimeError as error:
-                self._refuse(call, blame.describe(error))
-                return None
-            if len(self._graphs) > MOST_GRAPHS:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
-        return self._graphs[key]
+        graph = self._try_to_capture(call)
+        if graph:
+            self._graphs[call.layout] = graph
+        if len(self._graphs) > MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+        return graph
 
-    def _never_waits(self, call: Call) -> bool:
-        """A model that reads values back from the GPU can't be captured, and a capture that fails spoils the stream."""
+    def _was_seen_before(self, call: Call) -> bool:
+        """A call's first run compiles and plans its kernels, so it is captured at its second."""
+        if len(self._sightings) > MOST_SIGHTINGS:
+            self._sightings.clear()
+        self._sightings[call.layout] += 1
+        if self._sightings[call.layout] < 2:
+            return False
+        del self._sightings[call.layout]
+        return True
+
+    def _try_to_capture(self, call: Call) -> Graph | None:
+        if self._waits_for_gpu(call):
+            self._refuse(call, "It waits for the GPU part way through a call.")
+            return None
+        try:
+            graph = self._capture(call)
+        except RuntimeError as error:
+            self._refuse(call, blame.describe(error))
+            # A capture that fails spoils its stream, and may leave its pool open.
+            self._stream = torch.cuda.Stream()
+            self._pool = torch.cuda.graph_pool_handle()
+            return None
+        self._capturing.worked(call.layout)
+        return graph
+
+    def _waits_for_gpu(self, call: Call) -> bool:
+        """Run the call to see if it reads values back from the GPU, which can't be captured."""
         torch.cuda.set_sync_debug_mode("error")
         try:
-            call.run()
+            self._run(call)
         except RuntimeError as error:
             if "synchronizing" not in str(error):
                 raise
-            self._refuse(call, "It waits for the GPU part way through a call.")
+            return True
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return call.denoiser.name not in self._refused
+        return False
 
     def _refuse(self, call: Call, cause: str) -> None:
-        self._refused.add(call.denoiser.name)
-        self._note(f"No CUDA graphs for the {call.denoiser.name}. {cause}")
+        self._capturing.failed(call.layout, f"No CUDA graphs for some calls of the {call.denoiser.name}. {cause}")
 
     def _capture(self, call: Call) -> Graph:
-        """Not through `torch.cuda.graph`, which collects garbage and empties the allocator first."""
-        own = call.with_leaves([leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in call.flat[0]])
+        """This doesn't use `torch.cuda.graph`, which collects garbage and empties the allocator first."""
+        leaves = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in call.leaves]
+        static_call = call.with_leaves(leaves)
         graph = torch.cuda.CUDAGraph()
-        faults.synchronize(call.tensors[0].device)
+        synchronize(call.tensors[0].device)
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                output = own.run()
+                output = self._run(static_call)
             finally:
                 graph.capture_end()
-        return Graph(graph, own.tensors, output)
+        return Graph(graph, static_call.tensors, output)

@@ -9,7 +9,7 @@ import torch
 import torch._dynamo
 from torch.nn import GroupNorm, Module
 
-from farm_worker.speed.rewrites import Kernels
+from farm_worker.speed.recipe import Recipe
 
 COMMON_BLOCKS = re.compile(r"ResnetBlock2D|GroupNorm|\w*(RMS_norm|DiTBlock)")
 """Worth compiling in any model, beside the blocks that it declares."""
@@ -20,7 +20,8 @@ SPEED_ERRORS = (RuntimeError, torch._dynamo.exc.FailOnRecompileLimitHit)
 
 def configure_compiler(on_compiling: Callable[[bool], None]) -> None:
     config = torch._dynamo.config
-    config.recompile_limit = config.accumulated_recompile_limit = RECOMPILE_LIMIT
+    config.recompile_limit = RECOMPILE_LIMIT
+    config.accumulated_recompile_limit = RECOMPILE_LIMIT
     config.fail_on_recompile_limit_hit = True  # otherwise torch goes eager there, with only a line in the log
     config.specialize_float = True
     torch.fx.experimental._config.use_duck_shape = False  # sides that happen to be equal needn't stay so
@@ -29,14 +30,18 @@ def configure_compiler(on_compiling: Callable[[bool], None]) -> None:
 
 
 def blocks_of(model: Module) -> Iterator[Module]:
-    unsplit = getattr(model, "_no_split_modules", None) or []
-    return _outermost(model, getattr(model, "_repeated_blocks", None) or [name for name in unsplit if "Block" in name])
+    """The modules to compile: those of the classes that the model declares, and the common ones."""
+    declared = getattr(model, "_repeated_blocks", None)
+    if not declared:
+        unsplit = getattr(model, "_no_split_modules", None) or []
+        declared = [name for name in unsplit if "Block" in name]
+    return _outermost(model, declared)
 
 
 def _outermost(module: Module, declared: list[str]) -> Iterator[Module]:
-    """A UNet's wrapper around a single block changes the layout twice, which costs nothing if it is compiled too."""
     for child in module.children():
         kind = type(child).__name__
+        # A UNet's wrapper around one block changes the layout twice, which costs nothing if it is compiled too.
         shallow = kind == "Transformer2DModel" and len(child.get_submodule("transformer_blocks")._modules) == 1
         if kind in declared or shallow or COMMON_BLOCKS.fullmatch(kind):
             yield child
@@ -46,28 +51,35 @@ def _outermost(module: Module, declared: list[str]) -> Iterator[Module]:
 
 class Regions:
     def __init__(self, blocks: Iterable[Module]) -> None:
-        self.blocks = list(blocks)
-        self._compiled: dict[Kernels, list[Any]] = {}
+        self._blocks = list(blocks)
+        self._compiled: dict[Recipe, list[Any]] = {}
 
-    def use(self, kernels: Kernels | None) -> None:
-        """None is the stock model. Compiling itself waits for the first call, which brings the shapes."""
-        if kernels and kernels not in self._compiled:
-            self._compiled[kernels] = [_compile(block, kernels) for block in self.blocks]
-        for number, block in enumerate(self.blocks):
-            block._compiled_call_impl = self._compiled[kernels][number] if kernels else None
+    def use(self, recipe: Recipe) -> None:
+        """Switch the blocks to a recipe's code. Compiling itself waits for the first call, which brings the shapes."""
+        if not recipe.compiled:
+            for block in self._blocks:
+                block._compiled_call_impl = None
+            return
+        key = recipe.for_compiler
+        if key not in self._compiled:
+            self._compiled[key] = [_compile(block, key) for block in self._blocks]
+        for block, compiled in zip(self._blocks, self._compiled[key], strict=True):
+            block._compiled_call_impl = compiled
 
 
-def _compile(block: Module, kernels: Kernels) -> Any:
-    from farm_worker.speed.backend import Backend  # Inductor takes a second to import, which a CPU worker is spared
+def _compile(block: Module, recipe: Recipe) -> Any:
+    # Inductor takes a second to import, which a worker that never compiles is spared.
+    from farm_worker.speed.backend import Backend
 
     # Torch doesn't look into its own layers unless it is handed their `forward`.
     stock = block.forward if isinstance(block, GroupNorm) else block._call_impl
-    compiled = torch.compile(stock, backend=Backend(kernels), dynamic=True)
+    compiled = torch.compile(stock, backend=Backend(recipe), dynamic=True)
     return partial(_by_position, compiled) if getattr(block, "channel_first", False) else compiled
 
 
 def _by_position(norm: Callable[[torch.Tensor], torch.Tensor], pictures: torch.Tensor) -> torch.Tensor:
-    """A norm over channels is given a list of positions, so that each length and layout needs no graph of its own."""
-    last = pictures.movedim(1, -1)
-    positions = last.contiguous().view(-1, last.shape[-1], *[1] * (pictures.ndim - 2))
-    return norm(positions.detach()).reshape(last.shape).movedim(-1, 1)
+    """Run a norm over channels on a list of positions, so that one graph serves every length and layout."""
+    channels_last = pictures.movedim(1, -1)
+    single_position = [1] * (pictures.ndim - 2)
+    positions = channels_last.contiguous().view(-1, channels_last.shape[-1], *single_position)
+    return norm(positions.detach()).reshape(channels_last.shape).movedim(-1, 1)

@@ -6,13 +6,13 @@ A budget fixes which steps, not how the values move. So a job's time is known, a
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-from farm_worker.calls.seam import Ask, Call
-from farm_worker.calls.steps import Lanes, Position
+from farm_worker.calls.call import Call
+from farm_worker.calls.seam import Ask
 
 USUAL_SHARE = 0.45
 FEWEST_STEPS = 10
@@ -21,29 +21,48 @@ FEWEST_STEPS = 10
 
 @lru_cache(64)
 def computed_steps(steps: int, share: float | None) -> frozenset[int]:
-    """The first two, which give a line to follow, and then evenly up to the last."""
-    count = min(steps, max(3, round(share * steps)) if share else max(FEWEST_STEPS, round(USUAL_SHARE * steps)))
-    return frozenset([0, *(1 + round(i * (steps - 2) / max(1, count - 2)) for i in range(count - 1))])
+    """The steps to compute: the first two, which give a line to follow, and then evenly up to the last."""
+    wanted = max(3, round(share * steps)) if share else max(FEWEST_STEPS, round(USUAL_SHARE * steps))
+    count = min(steps, wanted)
+    later = (1 + round(number * (steps - 2) / max(1, count - 2)) for number in range(count - 1))
+    return frozenset([0, *later])
+
+
+class _Computed(NamedTuple):
+    step: int
+    output: Any
 
 
 class StepCache:
-    def __init__(self, share: float | None, position: Callable[[], Position]) -> None:
-        self.hits = 0
-        self._share, self._position, self._lanes, self._run = share, position, Lanes(), 0
-        self._known: dict[Hashable, deque[tuple[int, Any]]] = defaultdict(lambda: deque(maxlen=2))
+    """An interceptor for the calls of one window."""
+
+    def __init__(self, share: float | None, on_hit: Callable[[], None]) -> None:
+        self._on_hit = on_hit
+        self._share = share
+        self._run = 0
+        self._latest: dict[Hashable, deque[_Computed]] = defaultdict(lambda: deque(maxlen=2))
 
     def __call__(self, call: Call, ask: Ask) -> Any:
-        at = self._position()
-        if at.run != self._run:
-            self._run = at.run
-            self._known.clear()
-        known = self._known[self._lanes.of(call, at)]
-        if len(known) == 2 and at.step < at.steps and at.step not in computed_steps(at.steps, self._share):
-            self.hits += 1
-            (before, older), (last, newer) = known
-            onward = 1 + (at.step - last) / (last - before)
-            return pytree.tree_map(lambda a, b: a.float().lerp(b.float(), onward).to(b.dtype), older, newer)
+        position = call.position
+        if position.run != self._run:
+            self._run = position.run
+            self._latest.clear()
+        latest = self._latest[call.size, call.ordinal]
+        skipped = position.step < position.steps and position.step not in computed_steps(position.steps, self._share)
+        if skipped and len(latest) == 2:
+            self._on_hit()
+            return _extrapolate(latest[0], latest[1], position.step)
         output = ask(call)
         if call.is_plain and all(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(output)):
-            known.append((at.step, pytree.tree_map(torch.clone, output)))  # pipelines change it in place
+            copy = pytree.tree_map(torch.clone, output)  # pipelines change it in place
+            latest.append(_Computed(position.step, copy))
         return output
+
+
+def _extrapolate(older: _Computed, newer: _Computed, step: int) -> Any:
+    weight = 1 + (step - newer.step) / (newer.step - older.step)
+
+    def along_the_line(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+        return start.float().lerp(end.float(), weight).to(end.dtype)
+
+    return pytree.tree_map(along_the_line, older.output, newer.output)

@@ -67,8 +67,8 @@ class ModelFetcher:
     def _fetch(self, config: ModelConfig) -> None:
         try:
             local = fetch_weights.fetch_model(self._services, config)
-            fetch(config, local, self._deliver, is_abandoned=lambda: not self.is_fetching(config))
-            load = Load(config, local)
+            snapshot = fetch(config, local, self._deliver, is_abandoned=lambda: not self.is_fetching(config))
+            load = Load(config, snapshot)
         except Exception as error:  # noqa: BLE001 - the task boundary
             self._deliver(LoadFailed(config, blame.describe(error), lasting=blame.is_lasting(error)))
         else:

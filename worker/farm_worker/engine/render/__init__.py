@@ -1,1 +1,1 @@
-"""What a job does on its own thread in the engine: one pipeline call for each window."""
+"""What a job does on its own thread in the engine: it has the runner render each of its windows."""

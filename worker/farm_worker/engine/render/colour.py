@@ -21,11 +21,13 @@ def levels(frames: torch.Tensor) -> torch.Tensor:
 
 
 def _correct(frames: torch.Tensor, found: torch.Tensor, wanted: torch.Tensor, strength: torch.Tensor) -> None:
-    """The gain and offset, for each channel, that best take one set of levels to the other."""
-    centred, change = found - found.mean(1, keepdim=True), wanted - found
+    """Apply the gain and offset, for each channel, that best take one set of levels to the other."""
+    centred = found - found.mean(1, keepdim=True)
+    change = wanted - found
     gain = (centred * change).sum(1) / ((centred**2).sum(1) + RIDGE)
     offset = change.mean(1) - gain * found.mean(1)
-    frames.mul_(1 + torch.outer(strength, gain)[..., None, None]).add_(torch.outer(strength, offset)[..., None, None])
+    frames.mul_(1 + torch.outer(strength, gain)[..., None, None])
+    frames.add_(torch.outer(strength, offset)[..., None, None])
 
 
 def steady(frames: torch.Tensor, overlap: int, given: torch.Tensor | None, anchor: torch.Tensor | None) -> torch.Tensor:

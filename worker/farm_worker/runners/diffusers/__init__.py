@@ -1,4 +1,4 @@
-"""Fetching, loading and getting to know diffusers pipelines."""
+"""Loads, describes and calls diffusers pipelines."""
 
 import logging
 

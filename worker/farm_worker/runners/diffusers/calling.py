@@ -2,83 +2,159 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import diffusers
+import torch
 from diffusers.guiders.guider_utils import BaseGuidance
+from tqdm import tqdm
 
+from farm.spec.errors import InvalidRequest
+from farm_worker.calls.steps import Steps
 from farm_worker.runners.diffusers.load import Pipeline
 
-Arguments = dict[str, inspect.Parameter]
+Parameters = dict[str, inspect.Parameter]
 SHIFT = "flow_shift"
 """Other servers take this with each request, although it is the scheduler's."""
 SHIFT_SETTINGS = ("flow_shift", "shift")
+LEAST_SHIFT = 0.001
+MOST_SHIFT = 1000
+"""Beyond these, the noise levels run together, and a solver divides by their differences."""
+STATEFUL = (diffusers.SchedulerMixin, BaseGuidance)
 
 
 def is_modular(pipeline: Pipeline) -> bool:
     return isinstance(pipeline, diffusers.ModularPipeline)
 
 
-def _argument(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+def parameters_taken(pipeline: Pipeline) -> Parameters:
+    """What `call` takes for a pipeline."""
+    if is_modular(pipeline):
+        taken = _modular_parameters(pipeline)
+    else:
+        taken = dict(inspect.signature(pipeline.__call__).parameters)
+    if SHIFT not in taken and (setting := _shift_setting(pipeline)):
+        taken[SHIFT] = _keyword(SHIFT, float, pipeline.scheduler.config[setting])
+    return taken
+
+
+def call(
+    pipeline: Pipeline,
+    arguments: Mapping[str, Any],
+    steps: Steps,
+    stand_ins: Mapping[str, Any],
+    blamed: Sequence[str] = (),
+) -> Mapping[str, Any]:
+    """Call a copy that has its own solver state, and that can't reset the model under other jobs as it ends.
+
+    `blamed` names the arguments that a user set. If there are any, a schedule that isn't finite is refused.
+    """
+    arguments = dict(arguments)
+    private: Pipeline = copy.copy(pipeline)
+    stateful = {name: part for name, part in vars(pipeline).items() if isinstance(part, STATEFUL)}
+    vars(private).update(copy.deepcopy(stateful), **stand_ins, maybe_free_model_hooks=lambda: None)
+    if SHIFT in arguments and (setting := _shift_setting(pipeline)):
+        vars(private).update(scheduler=_shifted(private.scheduler, setting, arguments.pop(SHIFT)))
+    progress_bar = partial(_open_bar, steps, getattr(private, "scheduler", None), blamed)
+    vars(private).update(progress_bar=progress_bar)
+    if is_modular(pipeline):
+        return _call_modular(private, arguments, progress_bar)
+    result: Mapping[str, Any] = private(**arguments)
+    return result
+
+
+def _call_modular(private: Pipeline, arguments: dict[str, Any], progress_bar: Callable[..., Any]) -> dict[str, Any]:
+    private._blocks = private.blocks  # the property makes a deep copy
+    for block in _nested_blocks(private._blocks):
+        block.progress_bar = progress_bar
+    blocks_take_guidance = any(wanted.name == "guidance_scale" for wanted in private._blocks.inputs)
+    if "guidance_scale" in arguments and not blocks_take_guidance:
+        vars(private)["guider"] = private.guider.new(guidance_scale=arguments.pop("guidance_scale"))
+    return dict(private(**arguments).values)
+
+
+def _nested_blocks(block: Any) -> Iterator[Any]:
+    yield block
+    for inner in getattr(block, "sub_blocks", {}).values():
+        yield from _nested_blocks(inner)
+
+
+def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
+def _modular_parameters(pipeline: Pipeline) -> Parameters:
+    taken = {}
+    for wanted in pipeline._blocks.inputs:
+        if not wanted.name:
+            continue
+        default = wanted.default
+        if default is None:
+            default = getattr(pipeline, f"default_{wanted.name}", None)
+        annotation = wanted.type_hint or (Any if default is None else inspect.Parameter.empty)
+        if wanted.required and default is None:
+            default = inspect.Parameter.empty
+        taken[wanted.name] = _keyword(wanted.name, annotation, default)
+    guider = getattr(pipeline, "guider", None)
+    if guider and "guidance_scale" in guider.config and "guidance_scale" not in taken:
+        taken["guidance_scale"] = _keyword("guidance_scale", float, guider.config.guidance_scale)
+    return taken
+
+
 def _shift_setting(pipeline: Pipeline) -> str | None:
-    """A scheduler's config also keeps the settings of the one that it replaced, which it ignores."""
-    if (scheduler := getattr(pipeline, "scheduler", None)) is None:
+    """The scheduler's name for its shift, if it has one that takes effect."""
+    scheduler = getattr(pipeline, "scheduler", None)
+    if scheduler is None:
         return None
+    # Its config also keeps the settings of the scheduler that it replaced, which it ignores.
     own = {name: scheduler.config.get(name) for name in inspect.signature(type(scheduler)).parameters}
     if own.get("use_dynamic_shifting") or not own.get("use_flow_sigmas", True):
         return None
     return next((name for name in SHIFT_SETTINGS if name in own), None)
 
 
-def arguments(pipeline: Pipeline) -> Arguments:
-    if is_modular(pipeline):
-        taken = _modular_arguments(pipeline)
-    else:
-        taken = dict(inspect.signature(pipeline.__call__).parameters)
-    if SHIFT not in taken and (setting := _shift_setting(pipeline)):
-        taken[SHIFT] = _argument(SHIFT, float, pipeline.scheduler.config[setting])
-    return taken
+def _shifted(scheduler: Any, setting: str, shift: float) -> Any:
+    if not LEAST_SHIFT <= shift <= MOST_SHIFT:
+        raise InvalidRequest(f"params.{SHIFT}: Give a value from {LEAST_SHIFT} to {MOST_SHIFT}.")
+    return scheduler.from_config(scheduler.config, **{setting: shift})
 
 
-def _modular_arguments(pipeline: Pipeline) -> Arguments:
-    taken = {}
-    for wanted in filter(lambda wanted: wanted.name, pipeline._blocks.inputs):
-        default = getattr(pipeline, f"default_{wanted.name}", None) if wanted.default is None else wanted.default
-        annotation = wanted.type_hint or (inspect.Parameter.empty if default is not None else Any)
-        required = wanted.required and default is None
-        taken[wanted.name] = _argument(wanted.name, annotation, inspect.Parameter.empty if required else default)
-    guider = getattr(pipeline, "guider", None)
-    if guider and "guidance_scale" in guider.config and "guidance_scale" not in taken:
-        taken["guidance_scale"] = _argument("guidance_scale", float, guider.config.guidance_scale)
-    return taken
+def _open_bar(
+    steps: Steps,
+    scheduler: Any,
+    blamed: Sequence[str],
+    iterable: Iterable[Any] | None = None,
+    total: int | None = None,
+) -> "StepBar":
+    """Stands in for `progress_bar`, which a pipeline calls once its schedule is set."""
+    if blamed and not _has_finite_schedule(scheduler):
+        names = ", ".join(f"params.{name}" for name in blamed)
+        raise InvalidRequest(f"{names}: The noise schedule comes out non-finite (NaN). Give other values.")
+    items = None if iterable is None else list(iterable)
+    steps.begin((total or 0) if items is None else len(items))
+    return StepBar(items, steps)
 
 
-def call(
-    pipeline: Pipeline, given: dict[str, Any], progress_bar: Callable[..., Any], **parts: Any
-) -> Mapping[str, Any]:
-    """The copy has its own solver state, and can't reset the model under other jobs as it ends."""
-    clone, given = copy.copy(pipeline), dict(given)
-    stateful = (diffusers.SchedulerMixin, BaseGuidance)
-    own = copy.deepcopy({name: part for name, part in vars(pipeline).items() if isinstance(part, stateful)})
-    vars(clone).update(own | parts, maybe_free_model_hooks=lambda: None, progress_bar=progress_bar)
-    if SHIFT in given and (setting := _shift_setting(pipeline)):
-        vars(clone)["scheduler"] = clone.scheduler.from_config(clone.scheduler.config, **{setting: given.pop(SHIFT)})
-    if not is_modular(pipeline):
-        result: Mapping[str, Any] = clone(**given)
-        return result
-    clone._blocks = pipeline.blocks
-    for block in _nested(clone._blocks):
-        block.progress_bar = progress_bar
-    if "guidance_scale" in given and all(wanted.name != "guidance_scale" for wanted in clone._blocks.inputs):
-        vars(clone)["guider"] = clone.guider.new(guidance_scale=given.pop("guidance_scale"))
-    return dict(clone(**given).values)
+def _has_finite_schedule(scheduler: Any) -> bool:
+    schedules = [getattr(scheduler, name, None) for name in ("timesteps", "sigmas")]
+    return all(values.isfinite().all() for values in schedules if isinstance(values, torch.Tensor))
 
 
-def _nested(block: Any) -> Iterator[Any]:
-    yield block
-    for inner in getattr(block, "sub_blocks", {}).values():
-        yield from _nested(inner)
+class StepBar(tqdm):  # type: ignore[misc]
+    """A silent progress bar that counts steps."""
+
+    monitor_interval = 0
+
+    def __init__(self, items: list[Any] | None, steps: Steps) -> None:
+        super().__init__(items, disable=True)
+        self._steps = steps
+
+    def update(self, n: int = 1) -> None:
+        self._steps.advance(n)
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self.iterable:
+            yield item
+            self._steps.advance()

@@ -5,48 +5,59 @@ import shutil
 
 import torch
 
-from farm_worker.speed import kernels
+from farm_worker.calls.device import find_arithmetic_fault
+from farm_worker.speed import attention, fp8
 
 
-def say(check: str, ok: bool | None, detail: str, remedy: str | None = None) -> None:
+def report(check: str, detail: str, *, ok: bool | None, remedy: str | None = None) -> None:
+    """`ok` is None for what is neither good nor bad."""
     print(json.dumps({"check": check, "ok": ok, "detail": detail, "remedy": None if ok else remedy}), flush=True)
 
 
 def check_gpu(device: torch.device) -> None:
-    card, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
-    works = bool(torch.ones(8, 8, device=device).matrix_power(2).sum() == 512)
-    detail = f"{card.name}, with {free / 2**30:.0f} of {total / 2**30:.0f} GiB free."
-    say(f"GPU {device.index}", works, detail, "Its arithmetic is wrong. Check the driver and the card.")
+    name = torch.cuda.get_device_properties(device).name
+    free, total = torch.cuda.mem_get_info(device)
+    fault = find_arithmetic_fault(device)
+    detail = f"{name}, with {free / 2**30:.0f} of {total / 2**30:.0f} GiB free."
+    report(f"GPU {device.index}", detail, ok=fault is None, remedy=fault)
 
 
-def check_kernels(device: torch.device) -> None:
+def check_compiler() -> None:
     compiler = shutil.which("gcc") or shutil.which("clang")
-    say("Compiler", bool(compiler), compiler or "Triton needs a C compiler.", "Install gcc, or models run uncompiled.")
-    if kernels.is_hopper(device):
-        fault = kernels.flash_fault(device)
-        say(
-            "Attention",
-            not fault,
-            fault or "FlashAttention-3 works.",
-            "Install a fa3-fwd that was built for this torch and CUDA.",
-        )
+    detail = compiler or "Triton needs a C compiler."
+    report("Compiler", detail, ok=bool(compiler), remedy="Install gcc, or models run uncompiled.")
+
+
+def check_attention(device: torch.device) -> None:
+    kernels = {name: kernel for name, kernel in attention.KERNELS.items() if kernel.runs_on(device)}
+    for name, kernel in kernels.items():
+        fault = attention.find_kernel_fault(name, device)
+        report("Attention", fault or f"{name} works.", ok=fault is None, remedy=kernel.remedy)
+    if not kernels:
+        report("Attention", f"Torch's own. This GPU can't run {' or '.join(attention.KERNELS)}.", ok=True)
+
+
+def report_no_gpu() -> None:
+    if shutil.which("nvidia-smi"):
+        remedy = "Install a CUDA build of torch that suits the driver."
+        report("GPU", f"torch {torch.__version__} sees no GPU.", ok=False, remedy=remedy)
     else:
-        say("Attention", True, "Torch's own. FlashAttention-3 is for Hopper GPUs.")
-    say("FP8", kernels.has_fp8(device) or None, "`fast` uses it on Ada, Hopper and later GPUs.")
+        report(
+            "GPU", "There is none, so workers render on the CPU.", ok=None, remedy="Large models need an NVIDIA GPU."
+        )
+
+
+def main() -> None:
+    devices = [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
+    if not devices:
+        report_no_gpu()
+        return
+    for device in devices:
+        check_gpu(device)
+    check_compiler()
+    check_attention(devices[0])
+    report("FP8", "`fast` uses it on Ada, Hopper and later GPUs.", ok=fp8.runs_on(devices[0]) or None)
 
 
 if __name__ == "__main__":
-    devices = [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
-    for gpu in devices:
-        check_gpu(gpu)
-    if devices:
-        check_kernels(devices[0])
-    elif shutil.which("nvidia-smi"):
-        say(
-            "GPU",
-            False,
-            f"torch {torch.__version__} sees no GPU.",
-            "Install a CUDA build of torch that suits the driver.",
-        )
-    else:
-        say("GPU", None, "There is none, so workers render on the CPU.", "Large models need an NVIDIA GPU.")
+    main()

@@ -1,97 +1,145 @@
 """Reads a pipeline into a card. Its attributes are guessed at here, once for each load."""
 
 import math
+from collections.abc import Set
 from typing import Any, Literal
 
-from farm.spec.card import Abilities, Card, InputKind, Motion, Options, Parameter, Sound
-from farm.spec.errors import SetupError
+from farm.spec.card import Card, InputKind, Motion, Options, Parameter, Sound
 from farm_worker.runners.diffusers import effects
-from farm_worker.runners.diffusers.calling import Arguments
+from farm_worker.runners.diffusers.calling import Parameters
 from farm_worker.runners.diffusers.load import Pipeline, denoiser_config, has_experts
-from farm_worker.runners.diffusers.parameters import LENGTH_ARGUMENTS, RATE_ARGUMENTS, parameters_of
-from farm_worker.runners.diffusers.variants import Variant
+from farm_worker.runners.diffusers.parameters import LENGTH_ARGUMENTS, RATE_ARGUMENTS, settable_parameters
+from farm_worker.runners.diffusers.siblings import Sibling, Siblings
+from farm_worker.runners.runner import UNPROVEN, InvalidModel
 
-UNPROVEN = Abilities(interleaves=False, stacks=False, resumes=False)
 USUAL_SOUND_SECONDS = 10
+USUAL_FPS = 16
+MOST_LATENT_CHANNELS = 128
 
 
-def sound_rate(pipeline: Pipeline) -> int | None:
-    """Samples a second, if it returns sound."""
-    configs = [getattr(getattr(pipeline, name, None), "config", None) for name in ("vocoder", "vae")]
-    names = ("output_sampling_rate", "audio_sampling_rate", "sampling_rate", "sample_rate")
-    return next(filter(None, (_first(owner, *names) for owner in (configs[0], pipeline, configs[1]))), None)
-
-
-def describe(variants: list[Variant], continuer: Variant, options: Options, revision: str) -> Card:
-    pipeline, taken = variants[0].pipeline, variants[0].arguments
-    every = {name: argument for variant in reversed(variants) for name, argument in variant.arguments.items()}
-    parameters = parameters_of(every, options)
-    motion = _motion(pipeline, options, taken, parameters) if "num_frames" in taken else None
-    sound = None if motion else _sound(pipeline, taken)
+def describe(siblings: Siblings, options: Options, revision: str) -> Card:
+    main = siblings.main
+    pipeline = main.pipeline
+    taken: Parameters = {}
+    for sibling in reversed(siblings.choices):  # so that the main one's defaults win
+        taken |= sibling.parameters
+    parameters = settable_parameters(taken, options)
+    motion = _motion(main, options, parameters) if "num_frames" in main.parameters else None
+    sound = None if motion else _sound(main)
     side = None if sound else _usual_side(pipeline)
-    for name in ("width", "height"):
-        if name in parameters and parameters[name].default is None:
-            parameters[name] = parameters[name].model_copy(update={"default": side})
-    ignored = effects.ignored(variants[0], parameters.keys() | variants[0].inputs.keys())
-    open_to_siblings = parameters.keys() - {*options.defaults, *ignored}
-    sets = [variant.inputs for variant in variants]
-    set_defaults = [_own_defaults(variant, parameters, open_to_siblings) for variant in variants]
+    parameters = _with_size_defaults(parameters, side, motion)
+
+    ignored = effects.ignored(main, parameters.keys() | main.inputs.keys())
     if motion and motion.continuation and motion.continuation.style != "native":
-        sets, set_defaults = _chained_inputs(variants[0], continuer), []
-    kinds = {name: kind for inputs in sets for name, kind in inputs.items()}
-    names = parameters.keys() | kinds.keys()
-    loras: Literal["single", "experts"] = "experts" if has_experts(pipeline) else "single"
-    sized = "width" in taken or bool(variants[0].required)
+        input_sets = _chained_input_sets(siblings)
+        input_defaults = []
+    else:
+        input_sets = [sibling.inputs for sibling in siblings.choices]
+        free = parameters.keys() - {*options.defaults, *ignored}
+        input_defaults = [_own_defaults(sibling, parameters, free) for sibling in siblings.choices]
+    input_kinds = {name: kind for inputs in input_sets for name, kind in inputs.items()}
+    names = parameters.keys() | input_kinds.keys()
+    takes_a_size = "width" in main.parameters or bool(main.required_inputs)
+
     return Card(
         revision=revision,
         pipeline=type(pipeline).__name__,
-        kind="video" if motion else "audio" if sound else "image",
+        kind=_kind(motion, sound),
         parameters=parameters,
-        inputs=sorted(kinds),
-        input_kinds=kinds,
-        input_sets=[sorted(inputs) for inputs in sets],
-        input_defaults=set_defaults,
-        input_needs=effects.needs(variants, names) | options.needs,
-        thresholds=effects.thresholds(variants[0], names),
+        inputs=sorted(input_kinds),
+        input_kinds=input_kinds,
+        input_sets=[sorted(inputs) for inputs in input_sets],
+        input_defaults=input_defaults,
+        input_needs=effects.needs(siblings, names) | options.needs,
+        thresholds=effects.thresholds(main, names),
         ignored=ignored,
-        required_inputs=sorted(variants[0].required),
-        sizes=options.sizes or ([(side, side)] if side and not sized else None),
-        size_multiple=options.size_multiple or (_size_multiple(pipeline) if sized and not sound else 1),
+        required_inputs=sorted(main.required_inputs),
+        sizes=options.sizes or ([(side, side)] if side and not takes_a_size else None),
+        size_multiple=options.size_multiple or (_size_multiple(pipeline) if takes_a_size and not sound else 1),
         motion=motion,
         sound=sound,
-        loras=loras if hasattr(pipeline, "load_lora_weights") else "none",
-        outputs_latents="output_type" in taken and "vae" in pipeline.components,
+        loras=_lora_support(pipeline),
+        outputs_latents="output_type" in main.parameters and "vae" in pipeline.components,
         limits=options.limits,
         abilities=UNPROVEN,
     )
 
 
-def _own_defaults(variant: Variant, parameters: dict[str, Parameter], names: set[str]) -> dict[str, Any]:
-    own = {name: argument.default for name, argument in variant.arguments.items() if name in names}
-    return {
-        name: own[name] for name in own if isinstance(own[name], int | float) and own[name] != parameters[name].default
-    }
+def sample_rate(pipeline: Pipeline) -> int | None:
+    """Samples a second, if it returns sound."""
+    for owner in (_config_of(pipeline, "vocoder"), pipeline, _config_of(pipeline, "vae")):
+        rate: int | None = _first(owner, "output_sampling_rate", "audio_sampling_rate", "sampling_rate", "sample_rate")
+        if rate:
+            return rate
+    return None
 
 
-def _chained_inputs(main: Variant, continuer: Variant) -> list[dict[str, InputKind]]:
-    """The chain itself fills a continuing pipeline's picture, video and mask."""
-    sets: list[dict[str, InputKind]] = [{} if main is continuer else main.inputs]
-    sets.append({name: kind for name, kind in continuer.inputs.items() if name != "mask"})
-    return [*filter(None, sets[:1]), sets[1] | {"image": "image", "video": "video"}]
-
-
-def _sound(pipeline: Pipeline, taken: Arguments) -> Sound | None:
-    length, rate = next((taken[name] for name in LENGTH_ARGUMENTS if name in taken), None), sound_rate(pipeline)
-    if not (length and rate):
-        return None
-    latents, hop = _first(denoiser_config(pipeline), "sample_size"), _first(pipeline.vae, "hop_length")
-    most = latents * hop / rate if isinstance(latents, int) and hop else None
-    usual = length.default if isinstance(length.default, int | float) else USUAL_SOUND_SECONDS
-    return Sound(sample_rate=rate, seconds=min(usual, most or usual), most_seconds=most)
+def latent_values_per_pixel(pipeline: Pipeline) -> float:
+    """An upper bound, for one frame."""
+    channels: int = _first(denoiser_config(pipeline), "in_channels") or MOST_LATENT_CHANNELS
+    return channels / _latent_scale(pipeline) ** 2
 
 
 def _first(owner: Any, *names: str) -> Any:
+    """The first of those attributes that is set."""
     return next((value for name in names if (value := getattr(owner, name, None))), None)
+
+
+def _config_of(pipeline: Pipeline, component: str) -> Any:
+    return getattr(getattr(pipeline, component, None), "config", None)
+
+
+def _kind(motion: Motion | None, sound: Sound | None) -> Literal["image", "video", "audio"]:
+    if motion:
+        return "video"
+    return "audio" if sound else "image"
+
+
+def _lora_support(pipeline: Pipeline) -> Literal["none", "single", "experts"]:
+    if not hasattr(pipeline, "load_lora_weights"):
+        return "none"
+    return "experts" if has_experts(pipeline) else "single"
+
+
+def _with_size_defaults(
+    parameters: dict[str, Parameter], side: int | None, motion: Motion | None
+) -> dict[str, Parameter]:
+    """Fill in a width and height that the pipeline leaves open, and keep the default length within one window."""
+    sides = parameters.keys() & {"width", "height"}
+    defaults = {name: side for name in sides if parameters[name].default is None}
+    if motion and (parameters["num_frames"].default or 0) > motion.window:
+        defaults["num_frames"] = motion.window
+    return parameters | {name: parameters[name].model_copy(update={"default": defaults[name]}) for name in defaults}
+
+
+def _own_defaults(sibling: Sibling, parameters: dict[str, Parameter], names: Set[str]) -> dict[str, Any]:
+    """The numbers among a sibling's defaults that differ from the card's."""
+    return {
+        name: own.default
+        for name, own in sibling.parameters.items()
+        if name in names and isinstance(own.default, int | float) and own.default != parameters[name].default
+    }
+
+
+def _chained_input_sets(siblings: Siblings) -> list[dict[str, InputKind]]:
+    """The chain itself fills a continuing pipeline's picture, video and mask."""
+    continuing = {name: kind for name, kind in siblings.continuing.inputs.items() if name != "mask"}
+    continuing |= {"image": "image", "video": "video"}
+    if siblings.main is siblings.continuing or not siblings.main.inputs:
+        return [continuing]
+    return [siblings.main.inputs, continuing]
+
+
+def _sound(main: Sibling) -> Sound | None:
+    length = next((main.parameters[name] for name in LENGTH_ARGUMENTS if name in main.parameters), None)
+    rate = sample_rate(main.pipeline)
+    if not (length and rate):
+        return None
+    latents = _first(denoiser_config(main.pipeline), "sample_size")
+    hop = _first(main.pipeline.vae, "hop_length")
+    most = latents * hop / rate if isinstance(latents, int) and hop else None
+    usual = length.default if isinstance(length.default, int | float) else USUAL_SOUND_SECONDS
+    return Sound(sample_rate=rate, seconds=min(usual, most or usual), most_seconds=most)
 
 
 def _latent_scale(pipeline: Pipeline) -> int:
@@ -105,24 +153,24 @@ def _usual_side(pipeline: Pipeline) -> int | None:
 
 def _size_multiple(pipeline: Pipeline) -> int:
     patch = _first(denoiser_config(pipeline), "patch_size") or 1
+    patch_width = patch if isinstance(patch, int) else patch[-1]
     processor = getattr(_first(pipeline, "video_processor", "image_processor"), "config", None)
     packed: int = _first(processor, "vae_scale_factor") or 1
-    return math.lcm(8, packed, _latent_scale(pipeline) * (patch if isinstance(patch, int) else patch[-1]))
+    return math.lcm(8, packed, _latent_scale(pipeline) * patch_width)
 
 
-def _motion(pipeline: Pipeline, options: Options, taken: Arguments, parameters: dict[str, Parameter]) -> Motion:
-    rates = (taken[name].default for name in RATE_ARGUMENTS if name in taken)
-    step = _first(pipeline, "vae_scale_factor_temporal", "vae_temporal_compression_ratio") or 1
-    usual = taken["num_frames"].default if isinstance(taken["num_frames"].default, int) else 0
+def _motion(main: Sibling, options: Options, parameters: dict[str, Parameter]) -> Motion:
+    frame_step = _first(main.pipeline, "vae_scale_factor_temporal", "vae_temporal_compression_ratio") or 1
+    pipelines_default = main.parameters["num_frames"].default
+    usual = pipelines_default if isinstance(pipelines_default, int) else 0
     window = options.window or max(usual, parameters["num_frames"].default or 0)
-    window -= (window - 1) % step
+    window -= (window - 1) % frame_step
     if window < 1 or (options.continuation and options.continuation.history >= window):
-        raise SetupError("Say how many frames the model makes at once, beyond its history: --set window=FRAMES")
-    if (default := parameters["num_frames"].default) and default > window:
-        parameters["num_frames"] = parameters["num_frames"].model_copy(update={"default": window})
+        raise InvalidModel("Say how many frames the model makes at once, beyond its history: --set window=FRAMES")
+    rates = (main.parameters[name].default for name in RATE_ARGUMENTS if name in main.parameters)
     return Motion(
-        fps=options.fps or next((rate for rate in rates if isinstance(rate, int | float)), 16),
-        frame_step=step,
+        fps=options.fps or next((rate for rate in rates if isinstance(rate, int | float)), USUAL_FPS),
+        frame_step=frame_step,
         min_frames=options.min_frames or 1,
         window=window,
         continuation=options.continuation,

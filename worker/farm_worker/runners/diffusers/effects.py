@@ -6,55 +6,73 @@ import math
 import re
 from collections.abc import Set
 from itertools import takewhile
+from typing import NamedTuple
 
 from farm_worker.runners.diffusers.load import denoiser_config, has_experts
-from farm_worker.runners.diffusers.variants import Variant
+from farm_worker.runners.diffusers.siblings import Sibling, Siblings
 
 GUIDED_ONLY = re.compile(r"negative_\w+|guidance_rescale|guidance_scale_2|cfg_\w+")
 
 
-def _guidance(main: Variant) -> tuple[str, float] | None:
-    """The argument that turns guidance on, and the value that it must pass. Most pipelines say 1, and Z-Image 0."""
-    if not hasattr(type(main.pipeline), "do_classifier_free_guidance"):
-        return ("true_cfg_scale", 1) if "true_cfg_scale" in main.arguments else None
-
-    def is_off(scale: float) -> bool:
-        vars(twin := copy.copy(main.pipeline))["_guidance_scale"] = scale
-        return not getattr(twin, "do_classifier_free_guidance", True)  # which fails if it reads other arguments too
-
-    off = list(takewhile(is_off, (0, 1, math.inf)))
-    return ("guidance_scale", off[-1]) if off else None
+class Guidance(NamedTuple):
+    argument: str
+    threshold: float
+    """Guidance is on above this. Most pipelines say 1, and Z-Image 0. It is infinite where it is never on."""
 
 
-def ignored(main: Variant, names: Set[str]) -> list[str]:
-    """Beside `true_cfg_scale`, `guidance_scale` only feeds an embedding, which a model may lack."""
-    pipeline, guidance = main.pipeline, _guidance(main)
-    embeds = getattr(denoiser_config(pipeline), "guidance_embeds", None)
+TRUE_CFG = Guidance("true_cfg_scale", 1)
+
+
+def ignored(main: Sibling, names: Set[str]) -> list[str]:
+    """Those of the names that never have an effect."""
+    pipeline = main.pipeline
+    found = set()
+    # Beside `true_cfg_scale`, `guidance_scale` only feeds an embedding, which a model may lack.
+    lacks_embedding = getattr(denoiser_config(pipeline), "guidance_embeds", None) is False
+    if pipeline.config.get("is_distilled") or (lacks_embedding and "true_cfg_scale" in main.parameters):
+        found.add("guidance_scale")
+    if not has_experts(pipeline):
+        found.add("guidance_scale_2")
     step = getattr(getattr(pipeline, "scheduler", None), "step", None)
-    rules = {
-        "guidance_scale": ("true_cfg_scale" in main.arguments and embeds is False)
-        or pipeline.config.get("is_distilled"),
-        "guidance_scale_2": not has_experts(pipeline),
-        "eta": step and "eta" not in inspect.signature(step).parameters,
-        r"(negative_)?aesthetic_score": not pipeline.config.get("requires_aesthetics_score"),
-        GUIDED_ONLY.pattern: guidance and guidance[1] == math.inf,
-    }
-    return sorted(name for name in names if any(so and re.fullmatch(rule, name) for rule, so in rules.items()))
-
-
-def thresholds(main: Variant, names: Set[str]) -> dict[str, tuple[str, float]]:
+    if step and "eta" not in inspect.signature(step).parameters:
+        found.add("eta")
+    if not pipeline.config.get("requires_aesthetics_score"):
+        found |= {"aesthetic_score", "negative_aesthetic_score"}
     guidance = _guidance(main)
-    if guidance is None or guidance[0] not in names or guidance[1] == math.inf:
+    if guidance and guidance.threshold == math.inf:
+        found.update(filter(GUIDED_ONLY.fullmatch, names))
+    return sorted(name for name in names if name in found)
+
+
+def thresholds(main: Sibling, names: Set[str]) -> dict[str, tuple[str, float]]:
+    """For each name that acts only with guidance: the argument that turns that on, and the value it must pass."""
+    guidance = _guidance(main)
+    if guidance is None or guidance.argument not in names or guidance.threshold == math.inf:
         return {}
-    return dict.fromkeys(sorted(filter(GUIDED_ONLY.fullmatch, names)), guidance)
+    return {name: (guidance.argument, guidance.threshold) for name in sorted(names) if GUIDED_ONLY.fullmatch(name)}
 
 
-def needs(variants: list[Variant], names: Set[str]) -> dict[str, list[str]]:
+def needs(siblings: Siblings, names: Set[str]) -> dict[str, list[str]]:
     """What only a sibling takes has no effect without the inputs that choose that sibling."""
     found = {}
-    for name in sorted(names - variants[0].arguments.keys() - {"width", "height"}):
-        required = next((variant.required for variant in variants if name in variant.arguments), frozenset[str]())
-        found[name] = sorted(required - {name})
-    if _guidance(variants[0]) == ("true_cfg_scale", 1):
+    for name in sorted(names - siblings.main.parameters.keys() - {"width", "height"}):
+        taker = next((sibling for sibling in siblings.choices if name in sibling.parameters), None)
+        if taker and (others := taker.required_inputs - {name}):
+            found[name] = sorted(others)
+    if _guidance(siblings.main) == TRUE_CFG:
         found["true_cfg_scale"] = ["negative_prompt"]
-    return {name: wanted for name, wanted in found.items() if wanted}
+    return found
+
+
+def _guidance(main: Sibling) -> Guidance | None:
+    if not hasattr(type(main.pipeline), "do_classifier_free_guidance"):
+        return TRUE_CFG if TRUE_CFG.argument in main.parameters else None
+
+    def is_off(scale: float) -> bool:
+        trial = copy.copy(main.pipeline)
+        vars(trial)["_guidance_scale"] = scale
+        # The property raises AttributeError if it reads other arguments too.
+        return not getattr(trial, "do_classifier_free_guidance", True)
+
+    off_at = list(takewhile(is_off, (0, 1, math.inf)))
+    return Guidance("guidance_scale", off_at[-1]) if off_at else None

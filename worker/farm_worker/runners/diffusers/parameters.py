@@ -4,9 +4,10 @@ import inspect
 import re
 
 from farm.spec.card import JsonType, Options, Parameter
-from farm.spec.errors import SetupError, suggest
+from farm.spec.errors import suggest
 from farm.spec.resolve import FIELDS
-from farm_worker.runners.diffusers.calling import Arguments
+from farm_worker.runners.diffusers.calling import Parameters
+from farm_worker.runners.runner import InvalidModel
 
 RATE_ARGUMENTS = ("frame_rate", "fps")
 LENGTH_ARGUMENTS = ("audio_end_in_s", "audio_length_in_s", "audio_duration_s", "audio_duration", "duration")
@@ -19,30 +20,33 @@ CONTAINER_WORDS = {"list", "List", "tuple", "Tuple"}
 FILLER_WORDS = {"None", "NoneType", "Optional", "Union", "typing", "class"}
 
 
-def parameters_of(taken: Arguments, options: Options) -> dict[str, Parameter]:
-    plain = {name: types for name, argument in taken.items() if (types := _types(name, argument))}
-    plain = {name: types for name, types in plain.items() if not FARM_OWNED.fullmatch(name)}
-    for name in options.defaults.keys() - plain.keys():
-        raise SetupError(
-            f"The model's options give a default for '{name}', which it doesn't take. {suggest(name, plain)}"
-        )
-    defaults = {name: argument.default for name, argument in taken.items() if argument.default is not argument.empty}
-    defaults |= options.defaults
-    return {
-        name: Parameter(types=types, default=defaults.get(name))
-        for name, types in plain.items()
-        if name not in options.refused
-    }
+def settable_parameters(taken: Parameters, options: Options) -> dict[str, Parameter]:
+    settable = {}
+    for name, parameter in taken.items():
+        types = _json_types(parameter)
+        if types and not FARM_OWNED.fullmatch(name):
+            default = None if parameter.default is parameter.empty else parameter.default
+            settable[name] = Parameter(types=types, default=options.defaults.get(name, default))
+    if unknown := options.defaults.keys() - settable.keys():
+        name = min(unknown)
+        cause = f"The model's options give a default for '{name}', which it doesn't take."
+        raise InvalidModel(f"{cause} {suggest(name, settable)}")
+    return {name: parameter for name, parameter in settable.items() if name not in options.refused}
 
 
-def _types(name: str, argument: inspect.Parameter) -> list[JsonType]:
+def _json_types(parameter: inspect.Parameter) -> list[JsonType]:
     """The JSON types that an argument takes, or none if it wants tensors, pictures or code."""
-    annotation = type(argument.default) if argument.annotation is argument.empty else argument.annotation
-    words = set(re.findall(r"\w+", str(annotation))) - FILLER_WORDS
-    if words - TYPE_WORDS.keys() - CONTAINER_WORDS and name not in FIELDS:
+    annotation = str(type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation)
+    words = set(re.findall(r"\w+", annotation)) - FILLER_WORDS
+    is_field = parameter.name in FIELDS
+    if words - TYPE_WORDS.keys() - CONTAINER_WORDS and not is_field:
         return []
-    if "str" in words or name.endswith("prompt"):
+    if "str" in words or parameter.name.endswith("prompt"):
         return ["string"]  # a list of texts would be a batch, and a job is one sample
-    outside_lists = set(re.findall(r"\w+", re.sub(r"(?i)(list|tuple)\[.*?\]", "", str(annotation))))
-    types = [kind for word, kind in TYPE_WORDS.items() if word in outside_lists]
-    return [*types, "array"] if words & CONTAINER_WORDS else types or (["number"] if name in FIELDS else [])
+    outside_lists = set(re.findall(r"\w+", re.sub(r"(?i)(list|tuple)\[.*?\]", "", annotation)))
+    types = [json_type for word, json_type in TYPE_WORDS.items() if word in outside_lists]
+    if words & CONTAINER_WORDS:
+        return [*types, "array"]
+    if is_field and not types:
+        return ["number"]
+    return types

@@ -1,16 +1,14 @@
 """Gets all of a model's files onto this machine, so that loading it needs no network. It doesn't load torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCard
 
 from farm.models import presets
 from farm.spec.errors import InvalidRequest, SetupError
 from farm.spec.model_config import UPLOADED, ModelConfig
-from farm_worker.protocol import Downloading
+from farm_worker.protocol import Downloading, Snapshot
 from farm_worker.runners.sources import completeness, fingerprint, hub, layout, single_file
 from farm_worker.runners.sources.download_messages import HubRequest
 from farm_worker.runners.sources.selection import (
@@ -23,19 +21,6 @@ from farm_worker.runners.sources.selection import (
 )
 
 NOT_MOUNTED = "Its files are not on this worker. Mount them at the same path, or add it with --upload."
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A model's files, all of them on this machine."""
-
-    parts: Path
-    """The folder with the index and the components' configs."""
-    index: dict[str, Any]
-    revision: str
-    size: int
-    file: Path | None = None
-    """For a model that is a single file."""
 
 
 def fetch(

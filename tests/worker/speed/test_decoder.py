@@ -1,0 +1,104 @@
+"""The quicker ways to decode are near the stock one, and one job's latents never turn them off for others."""
+
+import pytest
+import torch
+from diffusers import AutoencoderKL
+
+from farm_worker.speed import wan
+from farm_worker.speed.decoder import Decoder
+from farm_worker.speed.recipe import Recipe
+from tests.support import tiny
+from tests.support.tensors import relative_error
+
+HALF = Recipe(half_vae=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def decoding(vae, recipe):
+    """A function that decodes by a recipe, and the notes that it leaves."""
+    notes = []
+    stand_in = Decoder(vae, torch.float16, notes.append).stand_in(recipe)
+    return lambda latents: stand_in.decode(latents)[0], notes
+
+
+def is_halved(decode, vae, latents):
+    return 0 < relative_error(decode(latents), vae.decode(latents)[0]) < 0.01
+
+
+@pytest.mark.parametrize(("build", "shape"), [(tiny.wan, (1, 16, 2, 4, 4)), (tiny.stable_diffusion, (1, 4, 8, 8))])
+def test_latents_that_overflow_half_precision_are_decoded_in_full_and_the_next_in_half(build, shape):
+    vae = build().vae
+    latents = torch.randn(shape)
+    decode, notes = decoding(vae, HALF)
+    assert torch.equal(decode(latents * 1e6), vae.decode(latents * 1e6)[0])
+    assert is_halved(decode, vae, latents)
+    assert notes == []
+
+
+def test_a_vae_that_overflows_on_any_latents_is_halved_no_more():
+    vae = tiny.stable_diffusion().vae
+    vae.post_quant_conv.weight *= 1e6
+    latents = torch.randn(1, 4, 8, 8)
+    decode, notes = decoding(vae, HALF)
+    for _ in range(2):
+        assert torch.equal(decode(latents), vae.decode(latents)[0])
+    [note] = notes
+    assert "overflowed" in note
+
+
+def test_latents_that_the_stock_vae_refuses_too_change_nothing():
+    vae = tiny.stable_diffusion().vae
+    decode, notes = decoding(vae, HALF)
+    for side in range(8, 13):
+        with pytest.raises(RuntimeError, match="channels"):
+            decode(torch.randn(1, 3, side, side))
+    assert is_halved(decode, vae, torch.randn(1, 4, 8, 8))
+    assert notes == []
+
+
+def test_a_size_on_which_only_half_precision_fails_leaves_other_sizes_halved():
+    def refuse_wide_halves(module, args):
+        if args[0].dtype == torch.float16 and args[0].shape[-1] > 8:
+            raise RuntimeError("no kernel for that")
+
+    vae = tiny.stable_diffusion().vae
+    vae.decoder.register_forward_pre_hook(refuse_wide_halves)
+    decode, notes = decoding(vae, HALF)
+    wide = torch.randn(1, 4, 8, 12)
+    assert torch.equal(decode(wide), vae.decode(wide)[0])
+    assert "no kernel for that" in notes[0]
+    assert is_halved(decode, vae, torch.randn(1, 4, 8, 8))
+
+
+def test_tiles_are_used_only_while_memory_is_short(monkeypatch):
+    vae = tiny.stable_diffusion().vae
+    latents = torch.randn(1, 4, 32, 32)
+    whole = vae.decode(latents)[0]
+    decode, notes = decoding(vae, Recipe(tiles_if_needed=True))
+    stock_decode = AutoencoderKL.decode
+
+    def decode_in_little_memory(self, latents):
+        if not self.use_tiling:
+            raise torch.OutOfMemoryError
+        return stock_decode(self, latents)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AutoencoderKL, "decode", decode_in_little_memory)
+        assert not torch.equal(decode(latents), whole)
+    assert "in tiles" in notes[0]
+    assert torch.equal(decode(latents), whole)
+
+
+def test_wans_vae_decodes_the_same_with_fewer_copies():
+    vae = tiny.wan().vae
+    latents = torch.randn(1, 16, 4, 4, 4, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        wanted = vae.decode(latents)[0]
+        wan.spare_copies(vae)
+        assert relative_error(vae.decode(latents)[0], wanted) < 1e-3

@@ -1,0 +1,73 @@
+"""Outliers cost FP8 no more accuracy than ordinary values do."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from farm_worker.speed import flash_attention, fp8
+from tests.support.tensors import relative_error
+
+
+def linear_in_fp8(inputs, weight, bias=None, bound=None):
+    if bound is None:
+        bound = fp8.largest(inputs)
+    return fp8.linear(*fp8.quantize(inputs, bound), weight, bias)
+
+
+@pytest.mark.parametrize("outliers", ["none", "channels", "tokens", "weights"])
+def test_a_layer_is_as_accurate_on_every_token_with_outliers_as_without(outliers):
+    torch.manual_seed(0)
+    inputs = torch.randn(1, 32, 256)
+    weight = torch.randn(64, 256) / 16
+    if outliers == "channels":
+        inputs[..., :3] *= 100
+    if outliers == "tokens":
+        inputs[:, 0] *= 1e6
+    if outliers == "weights":
+        weight[0, 0] *= 300
+    found = linear_in_fp8(inputs, weight)[0, :, 1:]
+    wanted = (inputs @ weight.T)[0, :, 1:]
+    assert max(map(relative_error, found, wanted)) < 0.06
+
+
+@pytest.mark.parametrize("outliers", ["none", "ignored channels", "rows", "aligned", "bias"])
+def test_the_bound_on_a_gelu_holds_and_costs_no_accuracy(outliers):
+    torch.manual_seed(0)
+    inputs = torch.randn(1, 8, 1024)
+    first = torch.randn(512, 1024) / 32
+    second = torch.randn(32, 512)
+    bias = torch.randn(512) * (1000 if outliers == "bias" else 1) - 1
+    if outliers == "ignored channels":
+        inputs[..., :4] = 200
+        first[:, :4] = 0
+    if outliers == "rows":
+        first[:4] *= 10
+    if outliers == "aligned":
+        inputs[0, 0] = first[first.norm(dim=1).argmax()] * 1e4
+    hidden = functional.gelu(linear_in_fp8(inputs, first, bias))
+    loose = fp8.bound_of_linear(inputs, first, bias)
+    tight = fp8.largest(hidden)
+    assert (loose >= tight).all()
+
+    def error_with(bound):
+        return relative_error(linear_in_fp8(hidden, second, bound=bound), hidden @ second.T)
+
+    assert error_with(loose) < 1.25 * error_with(tight) < 0.06
+
+
+@pytest.mark.parametrize("outliers", ["none", "channels", "shift", "tokens"])
+def test_attention_is_as_accurate_with_outliers_as_without(outliers):
+    heads = torch.randn(3, 1, 1024, 1, 128, generator=torch.Generator().manual_seed(0))
+    query, key, value = heads
+    centre = 0
+    if outliers == "channels":
+        heads[..., :3] *= 8
+    if outliers == "shift":
+        heads[1:, ..., :4] += 30
+        centre = value.mean(1)
+    if outliers == "tokens":
+        value[:, 1::100] *= 3000
+    scale = 2 / float((query[0, :, 0] @ (key - key.mean(1))[0, :, 0].T).std())
+    wanted = flash_attention.attend(*heads.bfloat16(), scale)
+    found = flash_attention.attend_in_fp8(*heads.bfloat16(), scale, 128)
+    assert relative_error(found - centre, wanted - centre) < 0.1

@@ -1,0 +1,87 @@
+"""A model that is loaded, probed and ready for jobs: its runner, and what the engine keeps around that."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from farm.spec.model_config import ModelConfig
+from farm_worker.calls import seam
+from farm_worker.calls.batch_sizer import BatchSizer
+from farm_worker.calls.loop import Loop
+from farm_worker.engine.probe import probe
+from farm_worker.protocol import Configure
+from farm_worker.runners.runner import Runner
+from farm_worker.speed.executor import LocalExecutor
+from farm_worker.speed.recipe import STOCK, Recipe
+from farm_worker.speed.recipe_book import RecipeBook
+
+
+class LoadedModel:
+    """Making one moves the model to the device, and probes it unless its card already says what it can do."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        entry: ModelConfig,
+        config: Configure,
+        device: torch.device,
+        note: Callable[[str], None],
+    ) -> None:
+        self.runner = runner
+        self.version = entry.version
+        self.device = device
+        for name, denoiser in runner.denoisers.items():
+            seam.install(name, denoiser, device)
+        self.executor = LocalExecutor(runner.denoisers, runner, note)
+        self.on_device = False
+        self.move_to_device()
+
+        # On a CPU the compiler costs more than a small job takes.
+        worth_compiling = device.type == "cuda" and runner.options.compile
+        compile = config.compile == "on" or (config.compile == "auto" and worth_compiling)
+        self.recipes = RecipeBook(runner.denoisers, runner.traits, runner.options, device, note, compile=compile)
+
+        if entry.card and entry.card.revision == runner.card.revision:
+            abilities = entry.card.abilities
+        else:
+            abilities = probe(runner, device)
+        weights_mb = runner.traits.weights_bytes // 2**20
+        self.card = runner.card.model_copy(update={"abilities": abilities, "weights_mb": weights_mb})
+
+        stacks = abilities.stacks and runner.traits.offload == "none"
+        sizer = BatchSizer(config.max_batch if stacks else 1, compiled=compile)
+        self.loop: Loop[Recipe] = Loop(device, sizer, self.executor, note)
+
+    def missing_bytes(self, recipe: Recipe) -> int:
+        """What a job with that recipe needs on the device that isn't there yet."""
+        weights = 0 if self.on_device else self.runner.traits.weights_bytes
+        return weights + self.executor.missing_bytes(recipe)
+
+    def move_to_device(self) -> None:
+        """Move the whole model, or none of it."""
+        try:
+            self.runner.move_to_device()
+        except RuntimeError:
+            self.runner.move_to_host()
+            raise
+        self.on_device = True
+
+    def park(self) -> None:
+        """Move the model to host memory. Its jobs lose nothing."""
+        self.executor.prepare(STOCK)
+        self._release()
+        self.runner.move_to_host()
+        self.on_device = False
+
+    @contextmanager
+    def rendering(self, recipe: Recipe) -> Iterator[None]:
+        """Around one window."""
+        if recipe.offloaded:
+            self._release()  # the weights are about to move
+        with self.runner.rendering(recipe):
+            yield
+
+    def _release(self) -> None:
+        self.executor.release()
+        self.runner.release()

@@ -1,0 +1,95 @@
+"""A job's progress, time left and time by stage, across all of its windows."""
+
+import statistics
+import time
+from collections import defaultdict, deque
+
+from farm.spec.job import Progress, Stage
+from farm.spec.plan import Plan
+
+STEPS_SHARE = 0.92
+"""Of a window's progress. The rest stands for decoding."""
+RENDERING_SHARE = 0.99
+"""Of a job's progress. The rest stands for publishing."""
+TIMED_STEPS = 9
+
+
+class ProgressTracker:
+    """A pass is one run through the steps. A window has several if the model makes long video by itself."""
+
+    def __init__(self, plan: Plan, first_part: int) -> None:
+        self.stage_seconds: dict[str, float] = defaultdict(float)
+        self._plan = plan
+        self._first_part = first_part
+        self._part = first_part
+        self._passes = plan.outputs * sum(window.passes for window in plan.windows)
+        self._passes_done = sum(plan.window(part).passes for part in range(first_part))
+        self._steps_per_pass = 0
+        self._step_in_window = 0
+        self._stage: Stage | None = "preparing"
+        self._stage_began_at = time.monotonic()
+        self._stepped_at = self._stage_began_at
+        self._step_seconds: deque[float] = deque(maxlen=TIMED_STEPS)
+
+    @property
+    def has_denoised_window(self) -> bool:
+        return self._step_in_window == self._steps_in_window
+
+    @property
+    def _steps_in_window(self) -> int:
+        return self._steps_per_pass * self._plan.window(self._part).passes
+
+    def begin(self) -> None:
+        """Start the clock. The wait for its first turn is no stage of the job's own."""
+        self._stage_began_at = time.monotonic()
+
+    def enter(self, stage: Stage | None) -> None:
+        """None is the time between windows, in which the GPU waits for the farm."""
+        now = time.monotonic()
+        self.stage_seconds[self._stage or "handoff"] += now - self._stage_began_at
+        self._stage = stage
+        self._stage_began_at = now
+        self._stepped_at = now
+
+    def begin_pass(self, steps: int) -> None:
+        self._steps_per_pass = steps
+
+    def advance(self, steps: int, *, replayed: bool) -> None:
+        now = time.monotonic()
+        if not replayed:
+            self._step_seconds.append(now - self._stepped_at)
+        self._stepped_at = now
+        self._step_in_window = min(self._step_in_window + steps, self._steps_in_window)
+
+    def finish_part(self) -> None:
+        self._passes_done += self._plan.window(self._part).passes
+        self._part += 1
+        self._step_in_window = 0
+
+    def progress(self) -> Progress:
+        stage = self._stage or ("publishing" if self._part == self._plan.parts else "decoding")
+        if not self._steps_per_pass:
+            return Progress(fraction=RENDERING_SHARE * self._passes_done / self._passes, stage=stage)
+        total_steps = self._steps_per_pass * self._passes
+        step = self._steps_per_pass * self._passes_done + self._step_in_window
+        passes_done = self._passes_done + STEPS_SHARE * self._step_in_window / self._steps_per_pass
+        return Progress(
+            fraction=round(RENDERING_SHARE * passes_done / self._passes, 4),
+            stage=stage,
+            step=step,
+            total_steps=total_steps,
+            eta_seconds=self._eta(total_steps - step),
+        )
+
+    def _eta(self, steps_left: int) -> float | None:
+        """What is shown never goes up, so nothing is shown until there is something to go on."""
+        parts_done = self._part - self._first_part
+        parts_left = self._plan.parts - self._part
+        if len(self._step_seconds) < 2 or (parts_left > 1 and not parts_done):
+            return None
+        each_step = statistics.mean(sorted(self._step_seconds)[:-1])  # less the slowest, which may have compiled
+        if parts_done:
+            around_steps = (sum(self.stage_seconds.values()) - self.stage_seconds["denoising"]) / parts_done
+        else:
+            around_steps = (1 - STEPS_SHARE) * each_step * self._steps_per_pass
+        return round(steps_left * each_step + parts_left * around_steps, 1)

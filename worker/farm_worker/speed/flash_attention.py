@@ -1,0 +1,89 @@
+"""FlashAttention-3, for Hopper GPUs, in bfloat16 and in FP8."""
+
+from importlib import import_module
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from farm_worker.speed import fp8
+from farm_worker.speed.echo import first_attention
+
+FROM_KEYS = 2048
+FP8_FROM_KEYS = 8192
+"""Below these, on an H100, the stock kernel and the bfloat16 one are as fast."""
+FP8_CHANNELS = (64, 128, 256)
+MEAN_STRIDE = 61
+ops = torch.ops.farm
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def suits(query: Tensor, key: Tensor) -> bool:
+    channels = int(query.shape[-1])
+    if query.dtype != torch.bfloat16 or channels % 8 or channels > 256:
+        return False
+    return bool(key.shape[1] >= FROM_KEYS)
+
+
+def suits_fp8(query: Tensor, key: Tensor) -> bool:
+    return int(query.shape[-1]) in FP8_CHANNELS and bool(key.shape[1] >= FP8_FROM_KEYS)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    output: Tensor = ops.flash.default(query, key, value, scale)
+    return output
+
+
+def attend_in_fp8(query: Tensor, key: Tensor, value: Tensor, scale: float, channels: int) -> Tensor:
+    """Attention on values that are rotated and centred first.
+
+    What all keys share leaves the softmax as it is, and what all values share can be added afterwards.
+    Left in, the first would use up FP8's three bits, and the tensor cores' narrow sums would cut the second short.
+    """
+    key = ops.hadamard_rotate.default(key)
+    mean_value = _sampled_mean(value)
+    query, query_scale = _quantize_by_head(ops.hadamard_rotate.default(query))
+    key, key_scale = _quantize_by_head(key - _sampled_mean(key))
+    value, value_scale = _quantize_by_head(value - mean_value)
+    output: Tensor = ops.flash.default(query, key, value, scale / channels, query_scale, key_scale, value_scale)
+    return output + mean_value
+
+
+def _quantize_by_head(heads: Tensor) -> tuple[Tensor, Tensor]:
+    quantized, scale = fp8.quantize(heads, heads.abs().amax(3, keepdim=True).amax(1, keepdim=True))
+    return quantized, scale.flatten(1)
+
+
+def _sampled_mean(heads: Tensor) -> Tensor:
+    """The mean of a sample of the tokens, which is near enough."""
+    return heads[:, ::MEAN_STRIDE].float().mean(1, keepdim=True)
+
+
+@custom_op("farm::flash", mutates_args=(), device_types="cuda")
+def flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    query_scale: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+) -> Tensor:
+    """The library's kernel, as an operator that compiled code can call. FP8 inputs bring a scale for each head."""
+    library = import_module("fa3_fwd_interface")
+    scales = {"q_descale": query_scale, "k_descale": key_scale, "v_descale": value_scale}
+
+    def run() -> Tensor:
+        output: Tensor = library.flash_attn_func(query, key, value, scale, **scales)
+        return output.contiguous()
+
+    inputs = [tensor for tensor in (query, key, value, *scales.values()) if tensor is not None]
+    return first_attention(run, inputs, scale)
+
+
+@flash.register_fake
+def _(query: Tensor, *_: object, **__: object) -> Tensor:
+    return query.new_empty(query.shape, dtype=torch.bfloat16)

@@ -72,12 +72,6 @@ class Bus:
         """Have every worker look at the queue, the full ones too."""
         self._post(partial(self.app.control.broadcast, LOOK_FOR_WORK))
 
-    def wake(self, queue_name: str) -> None:
-        if queue_name == WEBHOOK_QUEUE:
-            self.webhooks_due()
-        else:
-            self._post(partial(self._send_trimmed, queue_name, JOB_QUEUED, ""))
-
     def _send_trimmed(self, queue_name: str, task: str, *arguments: str) -> None:
         producer: Any
         with self.app.producer_or_acquire() as producer:

@@ -24,6 +24,10 @@ def claim_one(tx):
     assert claim.take(tx, claim.Claimant("worker", 0, 60), lane)
 
 
+def read_status(tx):
+    assert records.by_id(tx, ["job_first"])
+
+
 def list_newest(tx):
     assert records.page(tx, 1, 20, None)
 
@@ -37,7 +41,7 @@ def sweep(tx):
     transitions.fail_overdue(tx)
 
 
-OPERATIONS = [claim_one, list_newest, list_next_up, sweep]
+OPERATIONS = [claim_one, read_status, list_newest, list_next_up, sweep]
 
 
 def rows_read_by(site, operation):
@@ -52,6 +56,7 @@ def test_plans_that_were_made_for_a_few_jobs_do_not_read_a_backlog(site):
     for _ in range(15):
         worker.submit()
     with site.db.read() as tx:
+        tx.run("UPDATE jobs SET id = 'job_first' WHERE seq = 1")
         tx.run("ALTER TABLE jobs SET (autovacuum_enabled = false); ANALYZE")
     for operation in OPERATIONS * 12:  # often enough for Postgres to settle on one plan for each statement
         worker.do(operation)

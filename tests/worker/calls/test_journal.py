@@ -112,4 +112,4 @@ def test_stored_journals_keep_their_header_and_their_signatures(demo, whole):
     with safe_open(whole.chunks[0], "pt") as chunk:
         metadata = chunk.metadata()
     assert metadata["header"] == hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    assert json.loads(metadata["index"])[0][0] == "transformer [[1, 8, 5, 8, 8], [1], [1, 16, 48]]"
+    assert json.loads(metadata["index"])[0][0] == "transformer [[1, 8, 5, 8, 8], [1, 80], [1, 512, 48]]"

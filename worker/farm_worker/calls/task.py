@@ -75,4 +75,5 @@ def next_up(tasks: Sequence[Task[R]]) -> list[Task[R]]:
     front = max(ready, key=lambda task: task.rank)
     if front.alone:
         return [front]
-    return [task for task in ready if task.precedence == front.precedence and task.recipe == front.recipe]
+    key = (front.precedence, front.recipe)
+    return [task for task in ready if (task.precedence, task.recipe) == key]

@@ -13,12 +13,13 @@ import torch
 
 from farm_worker import blame, protocol
 from farm_worker.calls.device import find_arithmetic_fault, free_memory, raise_if_fatal
-from farm_worker.calls.task import next_up
+from farm_worker.calls.task import Task, next_up
 from farm_worker.engine import self_test
 from farm_worker.engine.model_cache import ModelCache
 from farm_worker.engine.profiler import Profiler
 from farm_worker.engine.render.job import RenderJob
 from farm_worker.protocol import Command, Configure, Ended, Left, LoadFailed, Note, Profiled, Pulse, Report
+from farm_worker.speed.recipe import Recipe
 
 PULSE_SECONDS = 0.25
 POLL_SECONDS = 0.02
@@ -51,11 +52,12 @@ class Engine:
 
     def turn(self) -> bool:
         """Take one turn, and return whether there was anything to do."""
-        name = self._most_urgent_model()
-        if name is not None:
-            self._take_turn(name)
+        ready = {name: tasks for name, model in self.models.loaded.items() if (tasks := next_up(model.loop.tasks))}
+        if ready:
+            name = max(ready, key=self._rank_of)
+            self._take_turn(name, ready[name][0])
         self.retire_ended_jobs()
-        return name is not None
+        return bool(ready)
 
     def obey(self, command: Command) -> None:
         match command:
@@ -96,18 +98,12 @@ class Engine:
             self._send(Pulse())
             self._pulsed_at = time.monotonic()
 
-    def _most_urgent_model(self) -> str | None:
+    def _rank_of(self, name: str) -> tuple[int, int]:
         """A model ranks as its most urgent job, even while that waits for another job's window to end."""
-        ranks = {
-            name: max(task.rank for task in model.loop.tasks)
-            for name, model in self.models.loaded.items()
-            if next_up(model.loop.tasks)
-        }
-        return max(ranks, key=lambda name: ranks[name], default=None)
+        return max(task.rank for task in self.models.loaded[name].loop.tasks)
 
-    def _take_turn(self, name: str) -> None:
+    def _take_turn(self, name: str, front: Task[Recipe]) -> None:
         loop = self.models.loaded[name].loop
-        front = next_up(loop.tasks)[0]
         try:
             self.models.bring(name, front.recipe)
         except Exception as error:  # noqa: BLE001 - the job boundary

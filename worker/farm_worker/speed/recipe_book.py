@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 
@@ -32,6 +33,12 @@ class Traits:
     alters_denoisers: bool = False
     """Every render changes the shared denoisers while it runs, as perturbed-attention guidance does."""
     can_halve_vae: bool = False
+
+
+@lru_cache(256)
+def _interned(recipe: Recipe) -> Recipe:
+    """One object for equal recipes. The loop compares them at every turn, which is quickest by identity."""
+    return recipe
 
 
 class RecipeBook:
@@ -75,7 +82,7 @@ class RecipeBook:
 
         changes_model = speed_ups.block_cache or self._traits.alters_denoisers or self._traits.offload != "none"
         journalled = abilities.resumes and not speed_ups.block_cache  # which needs to see every call
-        return replace(
+        recipe = replace(
             speed_ups,
             sharing=sharing_of(quality, memory_mode, abilities, changes_model=changes_model),
             loras=loras,
@@ -85,6 +92,7 @@ class RecipeBook:
             tiled_vae=memory_mode >= MemoryMode.TILED and quality != "exact",  # tiles are blended
             offloaded=offloaded,
         )
+        return _interned(recipe)
 
     def _note_offloading(self) -> None:
         if self._traits.offload == "none" or self._options.offload:

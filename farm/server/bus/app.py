@@ -9,6 +9,8 @@ RUN_ATTEMPT = "farm.run_attempt"
 """(job_id, attempt), on the queue of the worker that claimed the job. It lasts as long as the attempt."""
 SEND_WEBHOOKS = "farm.send_webhooks"
 """No arguments, on WEBHOOK_QUEUE. A keeper then looks at the outbox."""
+QUEUES_CHANGED = "farm.queues_changed"
+"""No arguments, on a process's own queue. It does nothing but end the wait on the queues that the process had."""
 
 RECHECK_LEASES = "recheck_leases"
 LOOK_FOR_WORK = "look_for_work"

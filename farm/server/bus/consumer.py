@@ -13,6 +13,7 @@ from celery.worker.control import control_command
 from farm.server.bus.app import (
     JOB_QUEUED,
     LOOK_FOR_WORK,
+    QUEUES_CHANGED,
     RECHECK_LEASES,
     RUN_ATTEMPT,
     SEND_WEBHOOKS,
@@ -32,6 +33,8 @@ class Consumer:
     """Runs on a background thread, and leaves signals and the main thread to its process. A process has one."""
 
     def __init__(self, bus: Bus, name: str, on_wake: Callable[[], None], on_recheck: Callable[[], None]) -> None:
+        self._bus = bus
+        self._name = name
         self._attempts = AttemptTasks(bus, name)
         self._wanted: frozenset[str] = frozenset()
         self._added: frozenset[str] = frozenset()
@@ -94,12 +97,16 @@ class Consumer:
         if self._connected is None:
             return
         wanted = self._wanted
+        has_new_queues = not wanted <= self._added
         self._added |= wanted  # first, since the connection may fail half way
         for name in self._added - wanted:
             self._connected.cancel_task_queue(name)
         for name in wanted:
             self._connected.add_task_queue(name)
         self._added = wanted
+        if has_new_queues:
+            # Celery is in a blocking read of the old queues, which would last up to a second more.
+            self._bus.queues_changed(self._name)
 
 
 def _register_tasks(app: Celery, on_wake: Callable[[], None], attempts: AttemptTasks) -> None:
@@ -110,6 +117,10 @@ def _register_tasks(app: Celery, on_wake: Callable[[], None], attempts: AttemptT
     @app.task(name=RUN_ATTEMPT, shared=False)
     def run_attempt(job_id: str, attempt: int) -> str:
         return attempts.on_task(job_id, attempt)
+
+    @app.task(name=QUEUES_CHANGED, shared=False, send_events=False)
+    def queues_changed() -> None:
+        pass
 
     @app.task(name=SEND_WEBHOOKS, shared=False)
     def send_webhooks() -> None:

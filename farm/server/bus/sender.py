@@ -13,6 +13,7 @@ import structlog
 from farm.server.bus.app import (
     JOB_QUEUED,
     LOOK_FOR_WORK,
+    QUEUES_CHANGED,
     RECHECK_LEASES,
     RUN_ATTEMPT,
     SEND_WEBHOOKS,
@@ -62,6 +63,10 @@ class Bus:
     def attempt_claimed(self, worker: str, job_id: str, attempt: int) -> None:
         """Send this process, a worker, the task in which it runs an attempt that it has claimed."""
         self._post(partial(self.app.send_task, RUN_ATTEMPT, (job_id, attempt), queue=node_queue_name(worker)))
+
+    def queues_changed(self, process: str) -> None:
+        """Have this process begin to wait on the queues that it has just added."""
+        self._post(partial(self.app.send_task, QUEUES_CHANGED, queue=node_queue_name(process)))
 
     def recheck_leases(self, worker: str | None = None) -> None:
         """Have a worker, or all of them, renew now, and so learn of a cancel or a command."""

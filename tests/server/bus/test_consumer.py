@@ -133,6 +133,14 @@ def test_a_message_that_is_repeated_stale_or_for_an_unclaimed_job_runs_nothing(i
     until(lambda: active_jobs(bus, invited) == [])
 
 
+def test_listening_to_a_new_queue_ends_the_blocking_read_of_the_old_ones(invited, bus):
+    def tasks_run():
+        return until(inspect(bus, invited).stats)[invited.hostname]["total"]
+
+    invited.tell("listen", model_queue("added"))
+    until(lambda: "farm.queues_changed" in tasks_run(), 30)
+
+
 def test_revoking_a_task_names_the_command_that_cancels_a_job(invited, bus):
     [reply] = bus.app.control.revoke("any", terminate=True, destination=[invited.hostname], reply=True, timeout=30)
     assert "farm cancel" in reply[invited.hostname]["error"]

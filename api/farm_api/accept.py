@@ -5,11 +5,11 @@ from contextlib import closing
 
 from flask import request
 
-from farm.server.db import Row, Tx
+from farm.server.db import Tx
 from farm.server.jobs import batches
-from farm.server.jobs.idempotency import Idempotency
+from farm.server.jobs.idempotency import Idempotency, Submitted
 from farm.server.jobs.inline_files import InlineFiles
-from farm.server.jobs.submit import blaming
+from farm.server.jobs.submit import NewJob, blaming
 from farm.spec.request import JobRequest
 from farm_api.context import caller, farm
 from farm_api.pacing import paced
@@ -23,20 +23,20 @@ def once(key: str | None, requests: Sequence[JobRequest] = ()) -> Idempotency | 
 
 def commit(
     idempotency: Idempotency | None,
-    make: Callable[[Tx], list[Row]],
+    make: Callable[[Tx], list[NewJob]],
     batch_id: str | None = None,
-) -> Row:
-    """Make jobs unless the idempotency key has already. Returns the first job's `id` and `batch_id`."""
+) -> Submitted:
+    """Make jobs unless the idempotency key has already."""
     with farm().db.begin() as tx:
         if idempotency and (earlier := idempotency.earlier(tx)):
             return earlier
         jobs = make(tx)
         if idempotency:
-            idempotency.remember(tx, jobs[0]["id"])
-    farm().bus.jobs_queued((job["model"], job["id"]) for job in jobs)
-    if any(job["priority"] > 0 for job in jobs):  # a busy worker consumes no queue, but may make way for these
+            idempotency.remember(tx, jobs[0].id)
+    farm().bus.jobs_queued((job.model, job.id) for job in jobs)
+    if any(job.priority > 0 for job in jobs):  # a busy worker consumes no queue, but may make way for these
         farm().bus.look_for_work()
-    return {"id": jobs[0]["id"], "batch_id": batch_id}
+    return Submitted(jobs[0].id, batch_id)
 
 
 def submit(
@@ -44,7 +44,7 @@ def submit(
     key: str | None,
     batch_id: str | None = None,
     url: str | None = None,
-) -> Row:
+) -> Submitted:
     """Make a job of each request. `url` is told when the batch has ended."""
     context = farm()
     idempotency = once(key, requests)
@@ -59,12 +59,12 @@ def submit(
             with blaming(index, batch_id is not None):
                 with_file_ids.append(inline_files.extract(index, job))
 
-        def make(tx: Tx) -> list[Row]:
+        def make(tx: Tx) -> list[NewJob]:
             if batch_id and url:
                 batches.watch(tx, caller().account_id, batch_id, url)
             inline_files.add(tx, caller().account_id, context.intake.retention)
             jobs = context.intake.submit(tx, caller(), with_file_ids, batch_id)
-            inline_files.tie_to(tx, [job["id"] for job in jobs])
+            inline_files.tie_to(tx, [job.id for job in jobs])
             return jobs
 
         return commit(idempotency, make, batch_id)

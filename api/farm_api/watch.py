@@ -8,7 +8,7 @@ import gevent
 from gevent.event import Event
 
 from farm.server.db import Database
-from farm.server.jobs import records
+from farm.server.jobs import job_row
 from farm.server.jobs.records import JobRecord
 from farm.server.services import repeat
 from farm_api.reader import Reader
@@ -27,7 +27,7 @@ class Watcher:
         repeat(self._listen, 1)
 
     def _listen(self) -> None:
-        self._db.listen(records.CHANNEL, on_listening=self._wake_all, on_notice=self._wake)
+        self._db.listen(job_row.CHANNEL, on_listening=self._wake_all, on_notice=self._wake)
 
     def _wake_all(self) -> None:
         """Make up for whatever happened while nobody listened."""

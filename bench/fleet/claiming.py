@@ -1,6 +1,7 @@
 """Claims a job as a worker's scheduler does, with no worker."""
 
-from farm.server.queue import claim, lanes
+from farm.server.jobs import claim
+from farm.server.queue import lanes
 from farm_worker.supervisor.scheduler.fair_share import FairShare
 from farm_worker.supervisor.scheduler.policy import in_order
 

@@ -19,7 +19,7 @@ from bench.fleet.side_by_side import side_by_side
 from bench.timing import say, seconds_of
 from farm.server.db import Database
 from farm.server.fleet import commands, workers
-from farm.server.jobs import checkpoints, transitions
+from farm.server.jobs import checkpoints, renewals, transitions
 from farm.server.jobs.artifacts import Artifact
 from farm.server.queue import lanes
 from farm.server.storage import ledger
@@ -69,7 +69,7 @@ class SimulatedWorker:
         progress = Progress(fraction=min(1, max(0, 1 - share_left)), stage="denoising")
         with self._db.begin() as tx:
             tx.run("SET LOCAL synchronous_commit = off")
-            lost = checkpoints.renew(tx, [checkpoints.Renewal(self._lease, progress, Metrics())], LEASE_SECONDS)
+            lost = renewals.renew(tx, [renewals.Renewal(self._lease, progress, Metrics())], LEASE_SECONDS)
             assert not lost, "a lease lapsed"
             workers.report(tx, Worker(id=self._name, **RENDERING), {}, LEASE_SECONDS)
             commands.pending(tx, self._name)

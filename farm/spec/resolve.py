@@ -211,8 +211,6 @@ def _check_length(request: JobRequest, motion: Motion, most: int) -> None:
         raise refused(param, f"The limit is {limits.FRAMES} frames.")
     if request.num_frames and (why := too_long(played, request.fps or motion.fps)):
         raise refused(param, why)
-    if max(rendered, played) * request.n > limits.FRAMES:
-        raise refused("n", f"The limit is {limits.FRAMES} frames for all outputs together. Submit several jobs.")
 
 
 def _check_windows(request: JobRequest, motion: Motion) -> None:

@@ -23,7 +23,8 @@ PROMPT = "a red circle moving left"
 def test_a_prompt_becomes_a_clip_that_browsers_play_and_a_signed_webhook_says_so(farm, receiver):
     job = farm.client.generate(PROMPT, webhook={"url": receiver.url}, metadata={"shot": 7}, name="shot 7/ü.mp4")
     download = httpx2.get(job.outputs[0].url)
-    content, output = download.content, job.outputs[0]
+    content = download.content
+    output = job.outputs[0]
     assert clips.meaning(clips.decode(content)) == ("red", "left")
     assert (output.sha256, output.bytes) == (hashlib.sha256(content).hexdigest(), len(content))
     assert (output.width, output.height, output.num_frames, output.fps, output.seconds) == (128, 128, 17, 8, 2.125)
@@ -56,19 +57,24 @@ def test_eight_prompts_are_stacked_and_an_exact_job_among_them_equals_plain_diff
 
 def test_a_hub_model_at_exact_equals_plain_diffusers_alone_and_among_others(farm):
     subprocess.run([sys.executable, "-m", "farm", "models", "add", "ddpm", DDPM], env=farm.environment(), check=True)
-    exact = {"model": "ddpm", "quality": "exact", "num_inference_steps": 8, "seed": 3}
+    exact = {"model": "ddpm", "quality": "exact", "num_inference_steps": 4, "seed": 3}
     alone = farm.client.generate(**exact, n=2)
     for index in range(2):
-        assert np.array_equal(clips.frames_of(alone, index), clips.plain(DDPM, 3 + index, num_inference_steps=8))
-    others = [{"model": "ddpm", "num_inference_steps": steps, "seed": 1} for steps in (20, 23)]
-    stacked = farm.client.submit_batch(others).jobs
-    farm.reaches(stacked[1], 0.01)
-    among = farm.client.generate(**exact, priority=1)
-    stacked = [farm.client.wait(job) for job in stacked]
-    assert among.outputs[0].sha256 == alone.outputs[0].sha256
-    assert among.started_at < min(job.finished_at for job in stacked)
-    assert stacked[0].metrics.max_batch == 2
-    assert np.abs(clips.frames_of(stacked[0]).astype(int) - clips.plain(DDPM, 1, num_inference_steps=20)).max() <= 1
+        assert np.array_equal(clips.frames_of(alone, index), clips.plain(DDPM, 3 + index, num_inference_steps=4))
+
+    endless = farm.client.submit_batch([{"model": "ddpm", "num_inference_steps": 1000}] * 2).jobs
+    try:
+        until(lambda: (metrics := farm.client.get(endless[1]).metrics) and metrics.max_batch == 2)
+        among = farm.client.generate(**exact, priority=1)
+        assert among.outputs[0].sha256 == alone.outputs[0].sha256
+        assert not any(farm.client.get(job).done for job in endless)
+    finally:
+        for job in endless:
+            farm.client.cancel(job)
+
+    stacked, _ = farm.client.generate_batch([{"model": "ddpm", "num_inference_steps": 8, "seed": 1}] * 2)
+    assert stacked.metrics.max_batch == 2
+    assert np.abs(clips.frames_of(stacked).astype(int) - clips.plain(DDPM, 1, num_inference_steps=8)).max() <= 1
     refused = farm.http.post("/v1/jobs", json={"model": "ddpm", "prompt": "a cat"})
     assert (refused.status_code, refused.json()["error"]["param"]) == (422, "prompt")
 

@@ -46,8 +46,6 @@ def card_with(name, default=None, **fields):
         ({"num_frames": 100_000, "fps": 1}, "num_frames"),
         ({"num_frames": 3601, "fps": 1}, "num_frames"),
         ({"num_frames": 28_801}, "num_frames"),
-        ({"num_frames": 10_000, "n": 11}, "n"),
-        ({"seconds": 3600, "fps": 1, "n": 4}, "n"),
         ({"prompt": None, "scenes": [{"prompt": "red", "seconds": 1801}] * 2}, "scenes"),
         ({"params": {"flow_shift": 0}}, "params.flow_shift"),
         ({"params": {"flow_shift": -1.5}}, "params.flow_shift"),
@@ -69,8 +67,8 @@ def test_a_request_at_a_limit_is_accepted():
 @given(st.integers(1, limits.FRAMES), st.none() | st.floats(1, limits.FPS), st.integers(1, 16))
 def test_no_accepted_video_is_too_long(num_frames, fps, n):
     too_long = num_frames / (fps or DEMO.motion.fps) > limits.SECONDS
-    if too_long or num_frames * n > limits.FRAMES:
-        assert refused_param(num_frames=num_frames, fps=fps, n=n) in ("num_frames", "n")
+    if too_long:
+        assert refused_param(num_frames=num_frames, fps=fps, n=n) == "num_frames"
     else:
         assert accept(num_frames=num_frames, fps=fps, n=n).num_frames == num_frames
 

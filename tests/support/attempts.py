@@ -5,8 +5,8 @@ import io
 import numpy as np
 
 from farm.models import presets
-from farm.server.jobs import artifacts
-from farm.server.queue import claim, lanes
+from farm.server.jobs import artifacts, claim
+from farm.server.queue import lanes
 from farm.server.services import Services
 from farm.server.storage import ledger
 from farm.spec.card import Options

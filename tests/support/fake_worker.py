@@ -5,11 +5,11 @@ import io
 from datetime import timedelta
 
 from farm.server.accounts import accounts, keys
-from farm.server.jobs import transitions
+from farm.server.jobs import claim, transitions
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.submit import Intake
 from farm.server.outbound.policy import Policy
-from farm.server.queue import claim, lanes
+from farm.server.queue import lanes
 from farm.server.storage import ledger
 from farm.server.storage.bucket import Bucket
 from farm.spec.admin import AccountLimits
@@ -34,7 +34,7 @@ class FakeWorker:
 
     def submit(self, retention=None, **fields):
         intake = Intake(Policy(["127.0.0.1"]), None, retention and timedelta(seconds=retention))
-        return self.do(intake.submit, self.caller, [JobRequest(prompt="red", **fields)], None)[0]["id"]
+        return self.do(intake.submit, self.caller, [JobRequest(prompt="red", **fields)], None)[0].id
 
     def claim(self, lease_seconds=60, model="demo", gpu_mb=0):
         """The model's job whose turn it is."""

@@ -66,7 +66,7 @@ class SampleWorker(FakeWorker):
 
     def begin(self, **fields):
         (job,) = self.do(transitions.start, [self.submit(**fields)], "fake", 3600)
-        return Lease(job["id"], job["attempt"])
+        return Lease(job.id, job.attempt)
 
     def store(self, lease, role, content, kind, part=0, **facts):
         facts |= {"content_type": FILE_TYPES[kind][1], "bytes": len(content), "sha256": "0" * 64}

@@ -16,7 +16,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.spec.errors import FarmError, LeaseLost, SetupError, Unavailable
+from farm.spec.errors import FarmError, LeaseLost, RenderFailed, SetupError, Unavailable
 from farm.spec.job import Failure
 from farm_worker.protocol import Ending
 
@@ -25,6 +25,20 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 MACHINE_FAULTS = (*DISK_FULL, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES, errno.EMFILE, errno.ENFILE)
 JOBS_SHARE_OF_DISK = 0.5
 """A job whose own files take more of the scratch disk than this is what filled it."""
+
+
+class Rewound(FarmError):
+    """Stored work was dropped too late for this attempt to render it. The next one does, at no cost to the job."""
+
+    code = "rewound"
+
+
+class DamagedPiece(RenderFailed):
+    """A part's files don't hold what the plan says. Rendering that part again mends it."""
+
+    def __init__(self, part: int, cause: str) -> None:
+        super().__init__(f"Part {part} of the render {cause}. Retry the job.")
+        self.part = part
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,9 @@ def _judge_own_error(error: FarmError) -> Verdict:
         return Verdict("postponed", cause)
     if isinstance(error, SetupError):
         return Verdict("unfit", Failure(code=UNFIT, message=error.message))
-    if error.code == "unreachable":  # an input's URL, which may answer next time
+    if isinstance(error, Rewound):
+        return Verdict("stopped", cause)
+    if isinstance(error, DamagedPiece) or error.code == "unreachable":  # an input's URL may answer next time
         return Verdict("errored", cause)
     return Verdict("failed", cause)
 
@@ -79,7 +95,8 @@ def is_lasting(load_error: BaseException) -> bool:
     A service that is away, a full disk, scarce memory, and files that are missing or half copied may all mend.
     """
     if isinstance(load_error, FarmError):
-        return not isinstance(load_error, Unavailable | SetupError)
+        can_be_uploaded_again = load_error.code == "weights_missing"
+        return not (isinstance(load_error, Unavailable | SetupError) or can_be_uploaded_again)
     half_copied = isinstance(load_error, json.JSONDecodeError) or type(load_error).__name__ == "SafetensorError"
     return not (isinstance(load_error, OSError) or half_copied or is_out_of_memory(load_error))
 

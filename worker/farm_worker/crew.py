@@ -6,49 +6,66 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import dataclass
 
 import structlog
 
 from farm.server.logs import configure_logs
 
-COUNT = "import torch; print(torch.cuda.device_count())"
+COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 PR_SET_PDEATHSIG = 1
+GAVE_UP = 1
+"""The exit status of a worker that can't do its job."""
 SETTLED_SECONDS = 120
 """A worker that gives up sooner than this has a fault in its settings or its card, and is left down."""
 log = structlog.get_logger()
 
 
-def _start(gpu: str) -> tuple[subprocess.Popen[bytes], float]:
+@dataclass(frozen=True)
+class Child:
+    process: subprocess.Popen[bytes]
+    started_at: float
+
+
+def run(choice: str) -> int:
+    """`choice` is "all", or GPU numbers with commas. Returns the exit status."""
+    gpus = _all_gpus() if choice == "all" else choice.split(",")
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopping.set())
+    children = {gpu: _start(gpu) for gpu in gpus}
+    while children and not stopping.is_set():
+        time.sleep(0.2)
+        for gpu, child in list(children.items()):
+            status = child.process.poll()
+            if status is None or stopping.is_set():
+                continue
+            restart = status != GAVE_UP or time.monotonic() - child.started_at > SETTLED_SECONDS
+            log.error("worker_exited", gpu=gpu, status=status, restarting=restart)
+            if restart:
+                children[gpu] = _start(gpu)
+            else:
+                del children[gpu]
+    for child in children.values():
+        child.process.terminate()
+    for child in children.values():
+        child.process.wait()
+    return 0 if children else 1
+
+
+def _all_gpus() -> list[str]:
+    """With no GPU, one worker runs on the CPU."""
+    count = int(subprocess.check_output([sys.executable, "-P", "-c", COUNT_GPUS]))
+    return [str(gpu) for gpu in range(max(1, count))]
+
+
+def _start(gpu: str) -> Child:
     def drain_if_orphaned() -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
     command = [sys.executable, "-P", "-m", "farm_worker", gpu]
-    return subprocess.Popen(command, preexec_fn=drain_if_orphaned), time.monotonic()
-
-
-def run(choice: str) -> int:
-    gpus = choice.split(",")
-    if choice == "all":  # with no GPU, one worker on the CPU
-        gpus = list(map(str, range(max(1, int(subprocess.check_output([sys.executable, "-P", "-c", COUNT]))))))
-    stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    crew = {gpu: _start(gpu) for gpu in gpus}
-    while crew and not stopping.is_set():
-        time.sleep(0.2)
-        for gpu, (process, started) in list(crew.items()):
-            if (status := process.poll()) is not None and not stopping.is_set():
-                again = status != 1 or time.monotonic() - started > SETTLED_SECONDS
-                log.error("worker_exited", gpu=gpu, status=status, restarting=again)
-                del crew[gpu]
-                if again:
-                    crew[gpu] = _start(gpu)
-    for process, _ in crew.values():
-        process.terminate()
-    for process, _ in crew.values():
-        process.wait()
-    return 0 if crew else 1
+    return Child(subprocess.Popen(command, preexec_fn=drain_if_orphaned), time.monotonic())
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ class Dialect(JobRequest):
             name = self.model or registry.default_name(tx, farm().settings.default_model)
             is_hub_id = name.find("/") > 0  # and not a folder's path, which is for admins alone to know
             if is_hub_id:
-                name = next((model.name for model in registry.entries(tx) if model.source == name), name)
+                name = next((model.name for model in registry.configs(tx) if model.source == name), name)
             return registry.get(tx, name)
 
     def to_request(self, model: ModelConfig, inputs: dict[str, str], **overrides: Any) -> JobRequest:

@@ -27,7 +27,7 @@ def submit(job_request: JobRequest, header: Once, wait_seconds: float = 0) -> Jo
     """The job, once it has ended or the wait is over."""
     key = header.idempotency_key or _key_of_call(job_request)
     reserve_wait(wait_seconds)
-    job_id = accept.submit([job_request], key)["id"]
+    job_id = accept.submit([job_request], key).id
     return job_of(job_id, wait_seconds)
 
 

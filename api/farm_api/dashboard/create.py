@@ -65,7 +65,7 @@ def form() -> Response:
     earlier = job_of(earlier_id) if earlier_id else None
     name = query.model or (earlier and earlier.model)
     with farm().db.read() as tx:
-        models = registry.entries(tx)
+        models = registry.configs(tx)
         model = registry.get(tx, name or registry.default_name(tx, farm().settings.default_model))
         fitting_loras = _fitting_loras(tx, model.card)
     values = {}
@@ -114,4 +114,4 @@ def submit() -> Response:
     except (AttributeError, TypeError):
         raise InvalidRequest("This is not the dashboard's form. Programs should use POST /v1/jobs.") from None
     key = Once.model_validate(dict(request.headers)).idempotency_key
-    return reply({"id": accept.submit([job_request], key)["id"]}, 202)
+    return reply({"id": accept.submit([job_request], key).id}, 202)

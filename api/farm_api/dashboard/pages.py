@@ -9,10 +9,9 @@ from flask import Response, request
 
 from farm.server.db import Tx
 from farm.server.fleet import workers
-from farm.server.jobs import browse, records
+from farm.server.jobs import browse, outbox, records
 from farm.server.jobs.records import JobRecord, Selection
 from farm.server.models import registry
-from farm.server.webhooks import outbox
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import FINAL, Job, Status
@@ -99,7 +98,7 @@ def gallery() -> Response:
     filters = {"status": query.status, "model": query.model, "batch_id": query.batch}
     with farm().db.read() as tx:
         found = records.page(tx, caller().account_id, GALLERY_JOBS + 1, query.after, **filters)
-        models = sorted(registry.versions(tx))
+        models = [model.name for model in registry.stamps(tx)]
     return page(
         "gallery.html",
         jobs=listed(found[:GALLERY_JOBS]),

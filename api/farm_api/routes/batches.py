@@ -7,9 +7,10 @@ from typing import Annotated
 from flask import Response
 from pydantic import AfterValidator, Field
 
-from farm.server.db import Row, Tx
+from farm.server.db import Tx
 from farm.server.jobs import batches, idempotency, retry, transitions
 from farm.server.jobs.records import Selection
+from farm.server.jobs.submit import NewJob
 from farm.spec import batch, limits
 from farm.spec.errors import Conflict
 from farm.spec.job import Batch, BatchSummary, Job, Status
@@ -58,7 +59,8 @@ def submit_batch(body: NewBatch, header: Once) -> Response:
         farm().intake.screen_url("webhook.url", str(body.webhook.url))
     url = body.finished_url
     slots.take(slots.LARGE_REPLIES)  # now, so that a refusal leaves no batch made
-    batch_id = accept.submit(body.requests(), header.idempotency_key, new_id("batch"), url)["batch_id"]
+    new_batch_id = new_id("batch")
+    batch_id = accept.submit(body.requests(), header.idempotency_key, new_batch_id, url).batch_id or new_batch_id
     with farm().db.read() as tx:
         if batches.webhook_of(tx, batch_id) != url:  # the key's digest is of the jobs alone
             message = "This Idempotency-Key was used for a batch with another webhook. Use a new key."
@@ -86,11 +88,11 @@ def retry_batch(path: ById, header: Once) -> Response:
     slots.take(slots.LARGE_REPLIES)  # now, so that a refusal leaves no batch made
     new_batch_id = new_id("batch")
 
-    def make(tx: Tx) -> list[Row]:
+    def make(tx: Tx) -> list[NewJob]:
         return retry.batch(tx, farm().intake, caller(), path.id, new_batch_id)
 
     made = accept.commit(accept.once(header.idempotency_key), make, new_batch_id)
-    return _batch_reply(made["batch_id"], 202)
+    return _batch_reply(made.batch_id or new_batch_id, 202)
 
 
 @routes.post("/batches/<id>/cancel", responses={200: Batch})

@@ -46,10 +46,10 @@ def _admit(job_id: str, token: str) -> bool:
     """Check the token, and count the request as the job's account's. Returns whether the job has ended."""
     with farm().db.read() as tx:
         job = records.stream_access(tx, job_id)
-    if job is None or not token_is_valid(job["link_secret"], job_id, token):
+    if job is None or not token_is_valid(job.link_secret, job_id, token):
         raise Forbidden("This link has expired or is wrong. Read the job again for a new stream_url.", "token")
-    slots.admit(job["account_id"])
-    return bool(job["ended"])
+    slots.admit(job.account_id)
+    return job.ended
 
 
 @routes.get("/jobs/<id>/stream.m3u8", responses={200: None})

@@ -21,7 +21,7 @@ routes = keyed("jobs")
 def submit_job(body: JobRequest, header: Submission) -> Response:
     """Submit a job"""
     reserve_wait(header.seconds)
-    job_id = accept.submit([body], header.idempotency_key)["id"]
+    job_id = accept.submit([body], header.idempotency_key).id
     response = reply(job_of(job_id, header.seconds), 202)
     response.headers["Location"] = f"{root()}/v1/jobs/{job_id}"
     return response
@@ -67,7 +67,7 @@ def cancel_job(path: ById) -> Response:
 def retry_job(path: ById, header: Once) -> Response:
     """Make a new job from a failed or canceled one, keeping its finished segments"""
     new = accept.commit(accept.once(header.idempotency_key), lambda tx: retry.job(tx, farm().intake, caller(), path.id))
-    return reply(job_of(new["id"]), 202)
+    return reply(job_of(new.id), 202)
 
 
 @routes.delete("/jobs/<id>", responses={204: None})

@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from farm.server.db import Tx
-from farm.server.fleet import autoscaling, usage, workers
+from farm.server.fleet import usage, workers
+from farm.server.queue import autoscaling
 from farm.spec.admin import WorkerState
 from farm_api.auth import keyed
 from farm_api.context import farm
@@ -63,7 +64,7 @@ class Scrape:
         for field, (name, meaning) in COUNTERS.items():
             counter = CounterMetricFamily(name, meaning, labels=["account", "model"])
             for total in totals:
-                counter.add_metric([total["account"], total["model"]], total[field])
+                counter.add_metric([total.account, total.model], getattr(total, field))
             yield counter
 
 

@@ -38,7 +38,7 @@ def _shown(tx: Tx, entries: list[ModelConfig]) -> list[Model]:
 def list_models() -> Response:
     """List the models. One has a card once a worker has loaded it"""
     with farm().db.read() as tx:
-        return reply(Models(data=_shown(tx, registry.entries(tx))))
+        return reply(Models(data=_shown(tx, registry.configs(tx))))
 
 
 @admin_routes.post("/models", responses={201: Model})

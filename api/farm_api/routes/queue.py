@@ -5,7 +5,9 @@ from datetime import UTC, date, datetime, timedelta
 from flask import Response
 from pydantic import Field
 
-from farm.server.fleet import autoscaling, usage
+from farm.server.fleet import usage
+from farm.server.models import registry
+from farm.server.queue import autoscaling
 from farm.spec.fleet import ModelDemand, Queue, Usage
 from farm.spec.values import Input, Value
 from farm_api.auth import keyed
@@ -29,7 +31,7 @@ class UsageList(Value):
 
 def _set_paused(model: str, *, paused: bool) -> Response:
     with farm().db.begin() as tx:
-        autoscaling.pause(tx, model, paused=paused)
+        registry.pause(tx, model, paused=paused)
         demands = autoscaling.queue(tx, farm().settings.target_backlog_seconds).models
     farm().bus.look_for_work()
     return reply(next(demand for demand in demands if demand.model == model))

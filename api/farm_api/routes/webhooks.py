@@ -4,8 +4,7 @@ from flask import Response
 
 from farm.server.accounts import accounts
 from farm.server.db import Tx
-from farm.server.jobs import batches
-from farm.server.webhooks import outbox
+from farm.server.jobs import batches, outbox
 from farm.spec.admin import Rotation
 from farm.spec.job import Delivery
 from farm.spec.values import Value

@@ -5,6 +5,7 @@ import time
 from flask import Response
 
 from farm.server.fleet import commands, workers
+from farm.server.models import registry
 from farm.spec.admin import Worker
 from farm.spec.fleet import Action, Command, WhichModel
 from farm.spec.values import Value
@@ -32,7 +33,7 @@ def _command(command_id: str, wait: float) -> Command:
     while True:
         with farm().db.read() as tx:
             row = commands.get(tx, command_id)
-        if row["finished_at"] or time.monotonic() >= deadline:
+        if row.finished_at or time.monotonic() >= deadline:
             return commands.shown(row, farm().bucket, farm().settings.link_seconds)
         time.sleep(POLL_SECONDS)
 
@@ -40,7 +41,9 @@ def _command(command_id: str, wait: float) -> Command:
 def _give(path: ById, header: PreferWait, action: Action, model: str | None = None) -> Response:
     reserve_wait(header.seconds)
     with farm().db.begin() as tx:
-        command_id = commands.give(tx, caller().account_id, path.id, action, model)
+        worker = workers.get(tx, path.id)
+        known_model = registry.get(tx, model).name if model else None
+        command_id = commands.give(tx, caller().account_id, worker.id, action, known_model)
     farm().bus.recheck_leases(path.id)
     return reply(_command(command_id, header.seconds), 202)
 

@@ -39,7 +39,7 @@ def _database(settings: Settings, known: KnownModels) -> Finding:
                 version = connection.info.server_version // 10_000
             require_migrated(db)
             with db.begin() as tx:
-                entries = registry.entries(tx)
+                entries = registry.configs(tx)
     except psycopg.Error as error:
         cause = str(error).partition("\n")[0]
         return Finding.failed("Database", cause, "Start Postgres, or correct FARM_DATABASE_URL.")

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 import psycopg
 import sqlalchemy
@@ -77,28 +77,14 @@ class Tx:
             self._cursor.execute("DISCARD PLANS")  # those of foreign keys and triggers too
         return changed
 
-    @overload
-    def all(self, row_type: type[Item], statement: Statement, /, **values: Any) -> list[Item]: ...
-    @overload
-    def all(self, statement: Statement, /, **values: Any) -> list[Row]: ...
-    def all(self, row_type: Any, statement: Any = None, /, **values: Any) -> list[Any]:
-        if statement is None:
-            return self._rows(row_type, values)
+    def all(self, row_type: type[Item], statement: Statement, /, **values: Any) -> list[Item]:
         return list(map(_row_reader(row_type), self._rows(statement, values)))
 
-    @overload
-    def first(self, row_type: type[Item], statement: Statement, /, **values: Any) -> Item | None: ...
-    @overload
-    def first(self, statement: Statement, /, **values: Any) -> Row | None: ...
-    def first(self, row_type: Any, statement: Any = None, /, **values: Any) -> Any:
+    def first(self, row_type: type[Item], statement: Statement, /, **values: Any) -> Item | None:
         rows = self.all(row_type, statement, **values)
         return rows[0] if rows else None
 
-    @overload
-    def one(self, row_type: type[Item], statement: Statement, /, **values: Any) -> Item: ...
-    @overload
-    def one(self, statement: Statement, /, **values: Any) -> Row: ...
-    def one(self, row_type: Any, statement: Any = None, /, **values: Any) -> Any:
+    def one(self, row_type: type[Item], statement: Statement, /, **values: Any) -> Item:
         (row,) = self.all(row_type, statement, **values)
         return row
 

@@ -52,14 +52,14 @@ def fold(tx: Tx) -> None:
         tx.run(FOLD)
 
 
-def totals(tx: Tx) -> list[dict[str, Any]]:
+def totals(tx: Tx) -> list[Total]:
     rows = _rows(usage.c.folded & (usage.c.day == literal_column(EVER, Date)), ~usage.c.folded)
-    return tx.all(dict, _sums(rows))
+    return tx.all(Total, _sums(rows))
 
 
 def of(tx: Tx, account_id: int | None, since: date, until: date) -> list[Usage]:
     """Day by day, with both days included. With no account, everyone's."""
-    wanted = usage.c.day.between(since, until)
+    wanted: ColumnElement[bool] = usage.c.day.between(since, until)
     if account_id is not None:
         wanted &= usage.c.account_id == account_id
     rows = _rows(usage.c.folded & wanted, ~usage.c.folded & wanted)
@@ -72,7 +72,7 @@ def _rows(folded: ColumnElement[bool], unfolded: ColumnElement[bool]) -> Subquer
     return union_all(select(usage).where(folded), select(usage).where(unfolded)).subquery()
 
 
-def _sums(rows: Subquery) -> Select[Any]:
+def _sums(rows: Subquery) -> Select[*tuple[Any, ...]]:
     return (
         select(
             accounts.c.name.label("account"),

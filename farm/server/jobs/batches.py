@@ -8,8 +8,8 @@ from sqlalchemy.dialects.postgresql import insert
 
 from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import batch_keys, batch_webhooks, jobs
+from farm.server.jobs import outbox
 from farm.server.queue.timings import JOB_SECONDS
-from farm.server.webhooks import outbox
 from farm.spec.errors import NotFound
 from farm.spec.job import BatchSummary, Status
 

@@ -1,114 +1,32 @@
-"""What a running attempt writes: its progress, inputs, journal and segments. All of it is behind the lease's fence."""
+"""What a running attempt writes: its inputs, journal and segments. All of it is behind the lease's fence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from sqlalchemy import BigInteger, ColumnElement, func, literal
+from sqlalchemy import BigInteger, ColumnElement, cast, func, literal
 
-from farm.server.db import ByIndex, Row, Tx, as_json, planned_once, schema
+from farm.server.db import Tx, schema
 from farm.server.db.schema import attempts, jobs
-from farm.server.jobs import artifacts, records
+from farm.server.jobs import artifacts, job_row, outbox
 from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.server.jobs.lease import Lease, hold
 from farm.server.jobs.stored import stored
 from farm.server.storage import ledger
-from farm.server.webhooks import outbox
 from farm.spec.errors import NotFound
-from farm.spec.job import Metrics, Progress
 from farm.spec.request import JobRequest
 
-PROGRESS_EVENT_SECONDS = 2
 CALLS_PER_PART = 2**32
 PREVIEW_LINGER_SECONDS = 30
 """A client may just have been given the link to the preview that is replaced."""
 MOST_REPAIRS = 20
 """How often a job's stored work may be found damaged. A bucket that spoils everything must not hold it for ever."""
 
-LOCK_RUNNING = ByIndex(f"""
-SELECT j.id, j.attempt, j.status, held.* FROM unnest({planned_once("ids")}) wanted,
-LATERAL (SELECT id, attempt, status FROM jobs WHERE id = wanted LIMIT 1) j LEFT JOIN LATERAL (
-    SELECT attempt AS current, progress, account_id, json_build_object('webhook', request->'webhook') AS request,
-           coalesce(announced_at < now() - make_interval(secs => %(gap)s), true) AS due
-    FROM jobs WHERE id = j.id AND lease_until IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) held ON true""")
-RENEW = f"""
-UPDATE jobs SET lease_until = now() + make_interval(secs => %(lease)s), progress = c.progress,
-                metrics = coalesce(c.metrics, jobs.metrics),
-                announced_at = CASE WHEN c.announce THEN now() ELSE announced_at END
-FROM json_to_recordset(%(changes)s) AS c (id text, progress jsonb, metrics jsonb, moved bool, announce bool)
-WHERE jobs.id = c.id AND jobs.id = ANY({planned_once("ids")})
-RETURNING CASE WHEN c.moved THEN pg_notify(%(channel)s, c.id)::text END"""
-
-
-@dataclass(frozen=True)
-class Renewal:
-    lease: Lease
-    progress: Progress | None = None
-    metrics: Metrics | None = None
-
 
 def begin(tx: Tx, lease: Lease, request: JobRequest, model_fingerprint: str) -> list[Artifact]:
     """Record what is being rendered, and return what there is to start from. Work of other weights is dropped."""
-    if hold(tx, lease)["edition"] not in (None, model_fingerprint):
+    if hold(tx, lease).edition not in (None, model_fingerprint):
         artifacts.drop(tx, lease.job_id, ["journal", *SEGMENT_ROLES])
-    tx.run(
-        "UPDATE jobs SET request = %(request)s, edition = %(edition)s WHERE id = %(id)s",
-        id=lease.job_id,
-        request=stored(request),
-        edition=model_fingerprint,
-    )
+    _update_job(tx, lease, request=cast(literal(stored(request)), schema.JSON), edition=model_fingerprint)
     return artifacts.of(tx, lease.job_id, ["input", "journal", *SEGMENT_ROLES])
-
-
-def renew(tx: Tx, renewals: Sequence[Renewal], lease_seconds: float) -> list[Lease]:
-    """Extend leases and write progress. Returns the leases that are gone.
-
-    A job whose row is locked is left for next time, so that none holds up the rest.
-    """
-    ids = [renewal.lease.job_id for renewal in renewals]
-    rows = tx.all(dict, LOCK_RUNNING, ids=ids, gap=PROGRESS_EVENT_SECONDS)
-    locked = {Lease(row["id"], row["current"]): row for row in rows if row["current"]}
-    changes = [_change(locked[renewal.lease], renewal) for renewal in renewals if renewal.lease in locked]
-    tx.run(
-        RENEW,
-        lease=lease_seconds,
-        changes=as_json(changes),
-        ids=[change["id"] for change in changes],
-        channel=records.CHANNEL,
-    )
-    announced = {change["id"] for change in changes if change["announce"]}
-    for job in locked.values():
-        if job["id"] in announced:
-            outbox.enqueue(tx, job, "job.progress")
-    running = {Lease(row["id"], row["attempt"]) for row in rows if row["status"] == "running"}
-    return [renewal.lease for renewal in renewals if renewal.lease not in running]
-
-
-def _change(job: Row, renewal: Renewal) -> Row:
-    """What `RENEW` writes to one job."""
-    before = Progress(**job["progress"])
-    after = _never_backwards(before, renewal.progress) if renewal.progress else before
-    moved = after != before
-    webhook = job["request"]["webhook"]
-    subscribed = bool(webhook) and "job.progress" in webhook["events"]
-    return {
-        "id": job["id"],
-        "progress": after,
-        "metrics": renewal.metrics,
-        "moved": moved,
-        "announce": moved and subscribed and job["due"],
-    }
-
-
-def _never_backwards(before: Progress, now: Progress) -> Progress:
-    """While a resumed or slowed job catches up with what was last shown, the figures stand still."""
-    etas = [eta for eta in (before.eta_seconds, now.eta_seconds) if eta is not None]
-    return Progress(
-        fraction=max(before.fraction, now.fraction),
-        stage=now.stage,
-        step=max(before.step, now.step),
-        total_steps=now.total_steps or before.total_steps,
-        eta_seconds=min(etas, default=None),
-    )
 
 
 def commit_chunk(tx: Tx, lease: Lease, chunk: Artifact, calls: int) -> None:
@@ -135,7 +53,7 @@ def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
     _advance(tx, lease, segment, _checkpoint(part + 1))
     if any(artifact.role == "stream" for artifact in segment):
         outbox.enqueue(tx, job, "job.segment")
-        records.notify(tx, lease.job_id)
+        job_row.notify(tx, lease.job_id)
 
 
 def rewind(tx: Tx, lease: Lease, part: int) -> None:
@@ -143,7 +61,7 @@ def rewind(tx: Tx, lease: Lease, part: int) -> None:
     job = hold(tx, lease)
     if not artifacts.drop(tx, lease.job_id, ["journal", *SEGMENT_ROLES], from_part=part):
         return
-    if job["repairs"] >= MOST_REPAIRS:
+    if job.repairs >= MOST_REPAIRS:
         message = f"The bucket has lost or damaged this job's work {MOST_REPAIRS + 1} times."
         raise NotFound(f"{message} Check the object store, and retry the job.")
     checkpoint = _checkpoint(part)
@@ -158,7 +76,7 @@ def rewind(tx: Tx, lease: Lease, part: int) -> None:
         attempts.c.number == lease.attempt,
     )
     tx.run(this_attempt.values(checkpoint_before=func.least(attempts.c.checkpoint_before, checkpoint)))
-    records.notify(tx, lease.job_id)
+    job_row.notify(tx, lease.job_id)
 
 
 def keep_input(tx: Tx, lease: Lease, fetched: Artifact, *, changed: bool) -> None:
@@ -184,7 +102,7 @@ def replace_preview(tx: Tx, lease: Lease, preview: Artifact) -> None:
     for old in earlier:
         ledger.postpone(tx, old.key, PREVIEW_LINGER_SECONDS)
     artifacts.add(tx, lease.job_id, [preview])
-    records.notify(tx, lease.job_id)
+    job_row.notify(tx, lease.job_id)
 
 
 def _checkpoint(part: int, call: int = 0) -> ColumnElement[int]:

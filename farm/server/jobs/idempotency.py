@@ -9,7 +9,7 @@ from typing import Self
 from sqlalchemy import bindparam, func, select, union_all
 from sqlalchemy.dialects.postgresql import aggregate_order_by, insert
 
-from farm.server.db import Row, Tx
+from farm.server.db import Tx
 from farm.server.db.schema import batch_keys, idempotency_keys, jobs
 from farm.spec.errors import Conflict
 from farm.spec.request import JobRequest
@@ -40,6 +40,19 @@ def digest_of(path: str, requests: Iterable[JobRequest]) -> str:
 
 
 @dataclass(frozen=True)
+class Submitted:
+    """The first job that a submission made."""
+
+    id: str
+    batch_id: str | None
+
+
+@dataclass(frozen=True)
+class KeyUse(Submitted):
+    digest: str
+
+
+@dataclass(frozen=True)
 class Idempotency:
     account_id: int
     key: str
@@ -49,17 +62,17 @@ class Idempotency:
     def of_requests(cls, account_id: int, key: str, path: str, requests: Iterable[JobRequest]) -> Self:
         return cls(account_id, key, digest_of(path, requests))
 
-    def earlier(self, tx: Tx) -> Row | None:
-        """The `id` and `batch_id` of a job that this key made.
+    def earlier(self, tx: Tx) -> Submitted | None:
+        """A job that this key has already made.
 
         A second use of the key waits here until the first has committed.
         """
         tx.lock(self.key, self.account_id)
-        row = tx.first(dict, EARLIER, account_id=self.account_id, key=self.key)
-        if row and row["digest"] != self.digest:
+        use = tx.first(KeyUse, EARLIER, account_id=self.account_id, key=self.key)
+        if use and use.digest != self.digest:
             message = "This Idempotency-Key was used for another request. Use a new key."
             raise Conflict(message, "Idempotency-Key", code="idempotency_conflict")
-        return row
+        return use
 
     def remember(self, tx: Tx, job_id: str) -> None:
         """Tie the key to the job, and to its batch if it has one."""

@@ -2,8 +2,15 @@
 
 from dataclasses import dataclass
 
-from farm.server.db import Row, Tx
+from sqlalchemy import bindparam
+
+from farm.server.db import Tx
+from farm.server.db.schema import jobs
+from farm.server.jobs.job_row import LOCK, JobRow
 from farm.spec.errors import LeaseLost
+
+# Only a running job has a lease. Asked by its status, the planner might scan the index of running jobs.
+HOLD = LOCK.where(jobs.c.attempt == bindparam("attempt"), jobs.c.lease_until.is_not(None))
 
 
 @dataclass(frozen=True)
@@ -12,12 +19,9 @@ class Lease:
     attempt: int
 
 
-def hold(tx: Tx, lease: Lease) -> Row:
+def hold(tx: Tx, lease: Lease) -> JobRow:
     """Lock the job's row. This is the fence: every write by a worker starts here, so a late one changes nothing."""
-    row = tx.first(
-        "SELECT * FROM jobs WHERE id = %(job_id)s AND attempt = %(attempt)s AND status = 'running' FOR NO KEY UPDATE",
-        **vars(lease),
-    )
-    if row is None:
+    job = tx.first(JobRow, HOLD, job_id=lease.job_id, attempt=lease.attempt)
+    if job is None:
         raise LeaseLost(f"Attempt {lease.attempt} of {lease.job_id} is over.")
-    return row
+    return job

@@ -11,14 +11,14 @@ from typing import Any
 from sqlalchemy import select
 
 from farm.server.db import ByIndex, Row, Tx, planned_once
-from farm.server.db.schema import accounts, jobs
+from farm.server.db.schema import READY, accounts, jobs
 from farm.server.queue import forecast
-from farm.server.queue.lanes import NEVER, READY
+from farm.server.queue.forecast import Forecast, QueuedJob
+from farm.server.queue.lanes import NEVER
 from farm.server.queue.timings import JOB_SECONDS
 from farm.spec.errors import NotFound
 from farm.spec.job import Status
 
-CHANNEL = "farm_jobs"
 SMALL_REQUEST_BYTES = 4096
 """As stored. A request can be megabytes, so a statement that reads many records leaves larger ones out."""
 VIDEO_MODELS = "ARRAY(SELECT name FROM models WHERE NOT removed AND coalesce(card->>'kind', 'video') = 'video')"
@@ -27,7 +27,7 @@ MANY = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j.started_at, j.finished_at,
        CASE WHEN pg_column_size(j.request) <= {SMALL_REQUEST_BYTES} THEN j.request END AS request,
        j.expires_at, j.error, j.progress, j.metrics, j.account_id, j.seq, j.priority, j.needs_mb,
-       j.work, extract(epoch FROM j.not_before - now())::float AS due_in,
+       CASE WHEN j.status = 'queued' THEN date_part('epoch', j.not_before - now()) END AS due_in,
        NULL AS queue_position, false AS loading, {READY} AS ready,
        CASE WHEN j.status = 'queued' THEN {JOB_SECONDS} END AS seconds,
        CASE WHEN j.not_before = {NEVER} THEN (
@@ -39,7 +39,7 @@ SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j
         FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster', 'preview')) AS published,
        (SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) AS attempts
 FROM jobs j"""
-"""`forecast.annotate` completes the records of queued jobs, and `with_request` those with large requests."""
+"""`forecast` completes the records of queued jobs, and `with_request` those with large requests."""
 BY_ID = ByIndex(f"{MANY} WHERE j.id = ANY({planned_once('ids')})")
 
 
@@ -80,6 +80,15 @@ RECORD_FIELDS = tuple(JobRecord.__annotations__)
 
 
 @dataclass(frozen=True)
+class StreamAccess:
+    """What is needed to check a stream link, which comes with no key."""
+
+    account_id: int
+    link_secret: str
+    ended: bool
+
+
+@dataclass(frozen=True)
 class Selection:
     """Which of an account's jobs to list, and in which order."""
 
@@ -92,15 +101,35 @@ class Selection:
     oldest_first: bool = False
 
 
-def notify(tx: Tx, job_id: str) -> None:
-    """Wake the clients that wait on this job, once the transaction commits."""
-    tx.run("SELECT pg_notify(%(channel)s, %(id)s)", channel=CHANNEL, id=job_id)
-
-
-def _read(tx: Tx, statement: ByIndex, /, **values: object) -> list[JobRecord]:
+def _read(tx: Tx, statement: str | ByIndex, /, **values: object) -> list[JobRecord]:
     rows = tx.all(dict, statement, **values)
-    forecast.annotate(tx, rows)
-    return [JobRecord(*(row[name] for name in RECORD_FIELDS)) for row in rows]
+    forecasts = forecast.of(tx, [_queued_job(row) for row in rows if row["ready"]])
+    return [_record(row, forecasts.get(row["id"])) for row in rows]
+
+
+def _queued_job(row: Row) -> QueuedJob:
+    seconds_left = None
+    if row["seconds"]:
+        seconds_left = row["seconds"] * (1 - row["progress"].get("fraction", 0))
+    return QueuedJob(
+        id=row["id"],
+        account_id=row["account_id"],
+        model=row["model"],
+        priority=row["priority"],
+        seq=row["seq"],
+        needs_mb=row["needs_mb"],
+        seconds_left=seconds_left,
+        due_in=row["due_in"],
+        last_setback=row["attempts"][-1]["cause"] if row["attempts"] else None,
+    )
+
+
+def _record(row: Row, outlook: Forecast | None) -> JobRecord:
+    if outlook:
+        row |= {"queue_position": outlook.position, "waiting": outlook.waiting, "loading": outlook.loading}
+        if outlook.eta_seconds is not None:
+            row["progress"] |= {"eta_seconds": outlook.eta_seconds}
+    return JobRecord(*(row[name] for name in RECORD_FIELDS))
 
 
 def _no_such_job() -> NotFound:
@@ -128,15 +157,6 @@ def with_request(tx: Tx, record: JobRecord) -> JobRecord:
     if row is None:
         raise _no_such_job()
     return replace(record, request=row["request"])
-
-
-def lock(tx: Tx, account_id: int, job_id: str) -> Row:
-    """Lock a job, and return its bare row."""
-    statement = select(jobs).where(jobs.c.id == job_id, jobs.c.account_id + 0 == account_id)
-    row = tx.first(dict, statement.with_for_update(key_share=True))
-    if row is None:
-        raise _no_such_job()
-    return row
 
 
 def seq_of(tx: Tx, account_id: int, job_id: str | None) -> int | None:
@@ -175,7 +195,6 @@ def next_up(tx: Tx, account_id: int, limit: int) -> list[JobRecord]:
     return _read(tx, ByIndex(f"{MANY} {clauses}"), account=account_id, limit=limit)
 
 
-def stream_access(tx: Tx, job_id: str) -> Row | None:
-    """What is needed to check a stream link, which comes with no key."""
+def stream_access(tx: Tx, job_id: str) -> StreamAccess | None:
     columns = (jobs.c.account_id, accounts.c.link_secret, jobs.c.finished_at.is_not(None).label("ended"))
-    return tx.first(dict, select(*columns).join_from(jobs, accounts).where(jobs.c.id == job_id))
+    return tx.first(StreamAccess, select(*columns).join_from(jobs, accounts).where(jobs.c.id == job_id))

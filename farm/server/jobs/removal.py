@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import jobs
-from farm.server.jobs import batches, records, transitions
+from farm.server.jobs import batches, job_row, transitions
 
 DELETE_EXPIRED = ByIndex("""
 DELETE FROM jobs WHERE id IN (
@@ -17,7 +17,7 @@ def delete(tx: Tx, account_id: int, job_id: str) -> bool:
     was_running = transitions.cancel(tx, account_id, job_id)
     batch_ids = tx.all(str, jobs.delete().where(jobs.c.id == job_id).returning(jobs.c.batch_id))
     _forget_batches(tx, batch_ids)
-    records.notify(tx, job_id)
+    job_row.notify(tx, job_id)
     return was_running
 
 

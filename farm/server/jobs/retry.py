@@ -8,16 +8,17 @@ from typing import Any
 from sqlalchemy import bindparam, select
 
 from farm.server.accounts.keys import Caller
-from farm.server.db import ByIndex, Row, Tx
+from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import jobs
 from farm.server.jobs import artifacts, batches
 from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.server.jobs.inputs import Binder
-from farm.server.jobs.submit import Intake, check_room, new_row
+from farm.server.jobs.submit import Intake, NewJob, check_room
 from farm.server.models import registry
 from farm.server.storage import files
 from farm.spec.errors import Conflict, NotFound
 from farm.spec.request import JobRequest
+from farm.spec.values import new_id
 
 RETRIABLE = ("failed", "canceled")
 PAGE_JOBS = 500
@@ -47,7 +48,7 @@ SELECT id FROM jobs j WHERE account_id + 0 = %(account)s AND batch_id = %(batch)
 AND NOT EXISTS (SELECT FROM jobs WHERE retry_of = j.id OFFSET 0) ORDER BY seq FOR KEY SHARE""")
 
 
-def job(tx: Tx, intake: Intake, caller: Caller, job_id: str) -> list[Row]:
+def job(tx: Tx, intake: Intake, caller: Caller, job_id: str) -> list[NewJob]:
     """Retry one job."""
     statement = OLD_JOBS.where(jobs.c.id == job_id, jobs.c.account_id + 0 == caller.account_id)
     old = tx.first(_OldJob, statement.with_for_update(read=True, key_share=True))
@@ -58,7 +59,7 @@ def job(tx: Tx, intake: Intake, caller: Caller, job_id: str) -> list[Row]:
     return _submit_again(tx, intake, caller, [old.id], batch_id=None)
 
 
-def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_id: str) -> list[Row]:
+def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_batch_id: str) -> list[NewJob]:
     """Retry a batch's jobs, less those that have been retried, so that asking twice doesn't render twice."""
     batches.summary(tx, caller.account_id, batch_id)
     tx.lock(batch_id)
@@ -72,8 +73,8 @@ def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_id: str) ->
     if not old_ids:
         raise Conflict("The batch has no failed or canceled job that hasn't been retried already.")
     if url := batches.webhook_of(tx, batch_id):
-        batches.watch(tx, caller.account_id, new_id, url)
-    return _submit_again(tx, intake, caller, old_ids, new_id)
+        batches.watch(tx, caller.account_id, new_batch_id, url)
+    return _submit_again(tx, intake, caller, old_ids, new_batch_id)
 
 
 def _submit_again(
@@ -82,7 +83,7 @@ def _submit_again(
     caller: Caller,
     old_ids: list[str],
     batch_id: str | None,
-) -> list[Row]:
+) -> list[NewJob]:
     check_room(tx, caller, len(old_ids))
     model_named = cache(partial(registry.get, tx))
     latest_retry = cache(partial(_latest_retry, tx))
@@ -95,11 +96,10 @@ def _submit_again(
         sources = {name: latest_retry(source) for name, source in request.inputs.items() if name not in held}
         bound = binder.bind(request.model_copy(update={"inputs": request.inputs | sources}), held)
         bound = replace(bound, artifacts=bound.artifacts + kept)
-        origin = {"retry_of": old.id, "edition": old.model_fingerprint}
-        new_jobs.append((new_row(bound, model_named(old.model).card) | origin, bound))
-    retries = intake.insert(tx, caller, new_jobs, batch_id)
-    files.share_with_retries(tx, [retry["id"] for retry in retries])
-    return retries
+        new_jobs.append(NewJob(new_id("job"), bound, model_named(old.model), old.id, old.model_fingerprint))
+    intake.insert(tx, caller, new_jobs, batch_id)
+    files.share_with_retries(tx, [new.id for new in new_jobs])
+    return new_jobs
 
 
 def _with_artifacts(tx: Tx, job_ids: list[str]) -> Iterator[tuple[_OldJob, list[Artifact]]]:

@@ -2,58 +2,72 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from farm.server.db import Row, Tx, as_json
-from farm.server.jobs import records
-from farm.spec.job import Failure
+from sqlalchemy import delete, exists, func, update
+
+from farm.server.db import ByIndex, Tx, as_json
+from farm.server.db.schema import jobs, waits
+from farm.server.jobs import job_row
+from farm.server.jobs.job_row import COLUMNS, JobRow
+from farm.spec.job import Failure, Status
 
 UPSTREAM = "upstream_failed"
+ADD = "INSERT INTO waits SELECT * FROM json_populate_recordset(NULL::waits, %(rows)s)"
+"""One parameter, however many rows: a batch may have tens of thousands."""
+LOCK_UNBLOCKED = ByIndex(f"""
+SELECT j.* FROM (SELECT DISTINCT job_id FROM waits WHERE outcome IS NOT NULL ORDER BY 1) w,
+LATERAL (SELECT {COLUMNS} FROM jobs WHERE id = w.job_id AND finished_at IS NULL FOR NO KEY UPDATE SKIP LOCKED) j
+LIMIT %(most)s""")
 
 
 @dataclass(frozen=True)
 class Wait:
+    """An input that another job has yet to make."""
+
     position: int
     name: str
     source_id: str
 
 
-def add(tx: Tx, waits: Sequence[tuple[str, Wait]]) -> None:
-    """The caller has locked each source against ending."""
-    if waits:
-        tx.run(
-            "INSERT INTO waits SELECT * FROM json_populate_recordset(NULL::waits, %(rows)s)",
-            rows=as_json([vars(wait) | {"job_id": job_id} for job_id, wait in waits]),
-        )
+@dataclass(frozen=True)
+class EndedWait:
+    source_id: str
+    outcome: Status
+    error: dict[str, Any] | None
 
 
-def with_news(tx: Tx, most: int) -> list[Row]:
-    """Lock jobs of which a source has ended. One that is locked already keeps its news for the next call."""
-    return tx.all(
-        """SELECT j.* FROM (SELECT DISTINCT job_id FROM waits WHERE outcome IS NOT NULL ORDER BY 1) w,
-           LATERAL (SELECT * FROM jobs WHERE id = w.job_id AND finished_at IS NULL FOR NO KEY UPDATE SKIP LOCKED) j
-           LIMIT %(most)s""",
-        most=most,
-    )
+def add(tx: Tx, waits_by_job: Sequence[tuple[str, Wait]]) -> None:
+    """Record waits, each with its job's id. The caller has locked each source against ending."""
+    if waits_by_job:
+        tx.run(ADD, rows=as_json([vars(wait) | {"job_id": job_id} for job_id, wait in waits_by_job]))
 
 
-def digest(tx: Tx, job_id: str) -> Failure | None:
-    """Returns why the job must fail, if a source did. Otherwise it joins the queue once it waits for nothing."""
-    over = tx.all("DELETE FROM waits WHERE job_id = %(id)s AND outcome IS NOT NULL RETURNING *", id=job_id)
-    for wait in over:
-        if wait["outcome"] != "succeeded":
+def with_ended_sources(tx: Tx, most: int) -> list[JobRow]:
+    """Lock jobs of which a source has ended. One that is locked already is left for the next call."""
+    return tx.all(JobRow, LOCK_UNBLOCKED, most=most)
+
+
+def settle_waits(tx: Tx, job_id: str) -> Failure | None:
+    """Drop a job's ended waits, and queue it if none is left. Returns why it must fail, if a source did."""
+    is_over = waits.c.outcome.is_not(None)
+    ended = tx.all(EndedWait, delete(waits).where(waits.c.job_id == job_id, is_over).returning(waits))
+    for wait in ended:
+        if wait.outcome != "succeeded":
             return _cause(wait)
-    if over:
-        tx.run(
-            "UPDATE jobs SET not_before = now() WHERE id = %(id)s AND NOT EXISTS (SELECT FROM waits WHERE job_id = id)",
-            id=job_id,
-        )
-        records.notify(tx, job_id)
+    if ended:
+        still_waits = exists().where(waits.c.job_id == job_id)
+        tx.run(update(jobs).where(jobs.c.id == job_id, ~still_waits).values(not_before=func.now()))
+        job_row.notify(tx, job_id)
     return None
 
 
-def _cause(wait: Row) -> Failure:
+def _cause(wait: EndedWait) -> Failure:
     """Every job down a chain names the first that went wrong, so the message doesn't grow with the chain."""
-    if (error := wait["error"]) and error["code"] == UPSTREAM:
-        return Failure(**error)
-    how = f"failed ({error['code']}): {error['message']}" if error else "was canceled or deleted."
-    return Failure(code=UPSTREAM, message=f"It depends on {wait['source_id']}, which {how}")
+    if wait.error is None:
+        return Failure(code=UPSTREAM, message=f"It depends on {wait.source_id}, which was canceled or deleted.")
+    error = Failure(**wait.error)
+    if error.code == UPSTREAM:
+        return error
+    message = f"It depends on {wait.source_id}, which failed ({error.code}): {error.message}"
+    return Failure(code=UPSTREAM, message=message)

@@ -7,10 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
+from typing import Any
+
+from sqlalchemy import update
 
 from farm.server.accounts.keys import Caller
-from farm.server.db import Row, Tx, as_json
-from farm.server.jobs import artifacts, records, stages
+from farm.server.db import Tx, as_json
+from farm.server.db.schema import jobs
+from farm.server.jobs import artifacts, job_row, stages
+from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.inputs import Binder, Bound
 from farm.server.jobs.stored import stored
 from farm.server.models import loras, registry
@@ -20,10 +25,12 @@ from farm.server.queue.lanes import NEVER
 from farm.server.queue.timings import work_of
 from farm.spec.card import Card
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
+from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest
 from farm.spec.resolve import resolve, shape_of
 from farm.spec.values import new_id
 
+# One statement and one parameter, for a batch of any size.
 INSERT = f"""
 INSERT INTO jobs (id, model, shape, work, needs_mb, request, priority, deadline_at, not_before, retry_of, edition,
                   account_id, batch_id, retention)
@@ -31,11 +38,30 @@ SELECT id, model, shape, work, needs_mb, request::json, priority, now() + make_i
        CASE WHEN blocked THEN {NEVER} ELSE now() END, retry_of, edition, %(account)s, %(batch_id)s, %(retention)s
 FROM json_to_recordset(%(jobs)s) AS new (id text, model text, shape text, work float, needs_mb int, request text,
                                          priority int, deadline float, blocked bool, retry_of text, edition text)"""
+ANY_GPU_MB = 1
+
+
+@dataclass(frozen=True)
+class NewJob:
+    id: str
+    bound: Bound
+    config: ModelConfig
+    retry_of: str | None = None
+    model_fingerprint: str | None = None
+    """Of the stored work that a retry takes over."""
+
+    @property
+    def model(self) -> str:
+        return self.config.name
+
+    @property
+    def priority(self) -> int:
+        return self.bound.request.priority
 
 
 @contextmanager
 def blaming(index: int, in_batch: bool) -> Iterator[None]:
-    """Says which job of a batch an error is about."""
+    """Say which job of a batch an error is about."""
     try:
         yield
     except (InvalidRequest, NotFound) as error:
@@ -50,23 +76,22 @@ class Intake:
     default_model: str | None
     retention: timedelta | None
 
-    def submit(self, tx: Tx, caller: Caller, requests: Sequence[JobRequest], batch_id: str | None) -> list[Row]:
+    def submit(self, tx: Tx, caller: Caller, requests: Sequence[JobRequest], batch_id: str | None) -> list[NewJob]:
         check_room(tx, caller, len(requests))
-        entry_of, binder = cache(partial(registry.get, tx)), Binder(tx, caller.account_id)
-        default = cache(partial(registry.default_name, tx, self.default_model))
-        jobs = []
+        config_of = cache(partial(registry.get, tx))
+        default_model = cache(partial(registry.default_name, tx, self.default_model))
+        binder = Binder(tx, caller.account_id)
+        new_jobs = []
         for index, request in enumerate(tx.paced(requests)):
-            with blaming(index, batch_id is not None):
+            with blaming(index, in_batch=batch_id is not None):
                 self.screen(request, caller)
-                entry = entry_of(request.model or default())
-                seed = secrets.randbits(32) if request.seed is None else request.seed
-                bound = binder.bind(request.model_copy(update={"model": entry.name, "seed": seed}))
-                request = resolve(bound.request, entry.card) if entry.card else bound.request
-                bound = Bound(request, bound.artifacts + loras.bind(tx, request, entry.card), bound.waits)
-            jobs.append((new_row(bound, entry.card), bound))
-        return self.insert(tx, caller, jobs, batch_id)
+                config = config_of(request.model or default_model())
+                new_jobs.append(NewJob(new_id("job"), _complete(tx, binder, request, config), config))
+        self.insert(tx, caller, new_jobs, batch_id)
+        return new_jobs
 
     def screen(self, request: JobRequest, caller: Caller) -> None:
+        """Refuse a priority that the account doesn't have, and addresses that the farm won't contact."""
         check_priority(request.priority, caller)
         for name, source in request.inputs.items():
             if source.startswith("http"):
@@ -80,46 +105,21 @@ class Intake:
         except Refused as error:
             raise Refused(f"{param}: {error.message}", param) from None
 
-    def insert(self, tx: Tx, caller: Caller, jobs: Sequence[tuple[Row, Bound]], batch_id: str | None) -> list[Row]:
-        rows = [row for row, _ in jobs]
+    def insert(self, tx: Tx, caller: Caller, new_jobs: Sequence[NewJob], batch_id: str | None) -> None:
+        rows = [_columns(job) for job in tx.paced(new_jobs)]
         tx.run(INSERT, jobs=as_json(rows), account=caller.account_id, batch_id=batch_id, retention=self.retention)
-        artifacts.add_many(tx, [(row["id"], artifact) for row, bound in jobs for artifact in bound.artifacts])
-        stages.add(tx, [(row["id"], wait) for row, bound in jobs for wait in bound.waits])
-        return rows
-
-
-def new_row(bound: Bound, card: Card | None) -> Row:
-    request = bound.request
-    return {
-        "id": new_id("job"),
-        "model": request.model,
-        "shape": _shape(request, card),
-        "work": work_of(request, card),
-        "needs_mb": int(request.generator_device == "cuda"),
-        "request": stored(request),
-        "priority": request.priority,
-        "deadline": request.deadline_seconds,
-        "blocked": bool(bound.waits),
-    }
-
-
-def _shape(request: JobRequest, card: Card | None) -> str:
-    """Jobs with other LoRAs or another quality can't share a call, however alike their sizes."""
-    shape = shape_of(request, card) + f" {request.quality}" * (request.quality != "lossless")
-    return f"{shape} {hashlib.sha256(repr(request.loras).encode()).hexdigest()[:12]}" if request.loras else shape
+        artifacts.add_many(tx, [(job.id, artifact) for job in new_jobs for artifact in job.bound.artifacts])
+        stages.add(tx, [(job.id, wait) for job in new_jobs for wait in job.bound.waits])
 
 
 def reprioritise(tx: Tx, caller: Caller, job_id: str, priority: int) -> None:
     check_priority(priority, caller)
-    if (job := records.lock(tx, caller.account_id, job_id))["status"] != "queued":
-        raise Conflict(f"Only a queued job's priority can be changed. This one is {job['status']}.")
-    tx.run(
-        "UPDATE jobs SET priority = %(priority)s, request = %(request)s WHERE id = %(id)s",
-        id=job_id,
-        priority=priority,
-        request=as_json(job["request"] | {"priority": priority}),
-    )
-    records.notify(tx, job_id)
+    job = job_row.lock(tx, caller.account_id, job_id)
+    if job.status != "queued":
+        raise Conflict(f"Only a queued job's priority can be changed. This one is {job.status}.")
+    request = job.request | {"priority": priority}
+    tx.run(update(jobs).where(jobs.c.id == job_id).values(priority=priority, request=request))
+    job_row.notify(tx, job_id)
 
 
 def check_priority(priority: int, caller: Caller) -> None:
@@ -131,3 +131,42 @@ def check_room(tx: Tx, caller: Caller, more: int) -> None:
     if queue_counts.queued_for(tx, caller.account_id) + more > caller.max_queued:
         message = f"This account may have {caller.max_queued} jobs queued. Wait for some to start, or cancel some."
         raise OverLimit(message, code="queue_full")
+
+
+def _complete(tx: Tx, binder: Binder, request: JobRequest, config: ModelConfig) -> Bound:
+    """Give a request its seed and its model's defaults, and tie it to its inputs and LoRAs."""
+    seed = secrets.randbits(32) if request.seed is None else request.seed
+    bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}))
+    resolved = resolve(bound.request, config.card) if config.card else bound.request
+    lora_files = [
+        Artifact("lora", 0, lora.key, lora.facts, position)
+        for position, lora in enumerate(loras.bind(tx, resolved, config.card))
+    ]
+    return Bound(resolved, bound.artifacts + lora_files, bound.waits)
+
+
+def _columns(job: NewJob) -> dict[str, Any]:
+    request = job.bound.request
+    return {
+        "id": job.id,
+        "model": job.model,
+        "shape": _shape(request, job.config.card),
+        "work": work_of(request, job.config.card),
+        "needs_mb": ANY_GPU_MB if request.generator_device == "cuda" else 0,
+        "request": stored(request),
+        "priority": request.priority,
+        "deadline": request.deadline_seconds,
+        "blocked": bool(job.bound.waits),
+        "retry_of": job.retry_of,
+        "edition": job.model_fingerprint,
+    }
+
+
+def _shape(request: JobRequest, card: Card | None) -> str:
+    """Jobs with other LoRAs or another quality can't share a call, however alike their sizes."""
+    parts = [shape_of(request, card)]
+    if request.quality != "lossless":
+        parts.append(request.quality)
+    if request.loras:
+        parts.append(hashlib.sha256(repr(request.loras).encode()).hexdigest()[:12])
+    return " ".join(parts)

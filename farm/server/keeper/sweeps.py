@@ -6,11 +6,10 @@ import structlog
 
 from farm.server.db.statistics import analyze_grown_tables
 from farm.server.fleet import commands, invites, usage, workers
-from farm.server.jobs import batches, removal, transitions
+from farm.server.jobs import batches, outbox, removal, transitions
 from farm.server.queue import queue_counts, timings
 from farm.server.services import Services
 from farm.server.storage import files, ledger
-from farm.server.webhooks import outbox
 
 log = structlog.get_logger()
 
@@ -32,8 +31,8 @@ class Sweeps:
             expired = transitions.expire_leases(tx, lease) if now >= self._patient_until else []
         self._services.show_alive()
         for job in expired:
-            log.warning("lease_expired", job=job["id"], attempt=job["attempt"])
-            self._services.bus.job_queued(job["model"], job["id"])
+            log.warning("lease_expired", job=job.id, attempt=job.attempt)
+            self._services.bus.job_queued(job.model, job.id)
         return len(expired) == transitions.SWEEP_ROWS
 
     def hopeless_jobs(self) -> bool:
@@ -42,7 +41,7 @@ class Sweeps:
             for unservable in workers.unservable(tx):
                 failed += transitions.fail_unservable(tx, unservable.model, unservable.cause)
         for job in failed:
-            log.warning("job_given_up", job=job["id"])
+            log.warning("job_given_up", job=job.id)
         if failed:
             self._services.bus.recheck_leases()
             self._services.bus.webhooks_due()
@@ -51,7 +50,7 @@ class Sweeps:
     def stages(self) -> bool:
         with self._services.db.begin() as tx:
             moved = transitions.advance_stages(tx)
-        self._services.bus.jobs_queued((job["model"], job["id"]) for job in moved)
+        self._services.bus.jobs_queued((job.model, job.id) for job in moved)
         return bool(moved)
 
     def batches(self) -> bool:

@@ -10,7 +10,6 @@ from sqlalchemy.dialects.postgresql import insert
 
 from farm.server.db import Database, Tx
 from farm.server.db.schema import loras
-from farm.server.jobs.artifacts import Artifact
 from farm.server.storage import bundles
 from farm.server.storage.bucket import Bucket
 from farm.spec.card import Card
@@ -87,8 +86,16 @@ def pinned_bundles(tx: Tx) -> set[str]:
     return set(tx.all(str, select(loras.c.bundle).where(loras.c.pinned)))
 
 
-def bind(tx: Tx, request: JobRequest, card: Card | None) -> list[Artifact]:
-    """Tie a request's LoRAs to their files, so that removing or replacing one later can't change the job."""
+@dataclass(frozen=True)
+class BoundLora:
+    """A LoRA as a job keeps it, so that removing or replacing it later can't change the job."""
+
+    key: str
+    facts: dict[str, Any]
+
+
+def bind(tx: Tx, request: JobRequest, card: Card | None) -> list[BoundLora]:
+    """Find a request's LoRAs, in its order, and lock them against removal."""
     bound = []
     for position, use in enumerate(request.loras):
         row = tx.first(_LoraRow, LOCK_BY_NAME, name=use.name)
@@ -97,7 +104,7 @@ def bind(tx: Tx, request: JobRequest, card: Card | None) -> list[Artifact]:
         facts = {"name": use.name, "bundle": row.bundle, "experts": row.experts}
         if card:
             check_fit(facts, position, card)
-        bound.append(Artifact("lora", 0, row.key, facts, position))
+        bound.append(BoundLora(row.key, facts))
     return bound
 
 

@@ -112,7 +112,7 @@ def of(tx: Tx, jobs: Sequence[QueuedJob]) -> dict[str, Forecast]:
     by_account = defaultdict(list)
     for job in jobs:
         by_account[job.account_id].append(job)
-    forecasts = {}
+    forecasts: dict[str, Forecast] = {}
     for account_id, own in by_account.items():
         last = max(own, key=_order)
         models = list({job.model for job in own})
@@ -121,25 +121,6 @@ def of(tx: Tx, jobs: Sequence[QueuedJob]) -> dict[str, Forecast]:
         backlogs = [Backlog(**found) for found in outlook.backlogs or []]
         forecasts |= {job.id: _forecast(job, outlook, capacities[job.model], backlogs) for job in own}
     return forecasts
-
-
-def annotate(tx: Tx, records: Sequence[dict[str, Any]]) -> None:
-    """Fill in the records of the jobs that are ready to run."""
-    ready = [record for record in records if record["ready"]]
-    jobs = [
-        QueuedJob(
-            **{name: record[name] for name in ("id", "account_id", "model", "priority", "seq", "needs_mb", "due_in")},
-            seconds_left=record["seconds"] and record["seconds"] * (1 - record["progress"].get("fraction", 0)),
-            last_setback=record["attempts"][-1]["cause"] if record["attempts"] else None,
-        )
-        for record in ready
-    ]
-    forecasts = of(tx, jobs)
-    for record in ready:
-        found = forecasts[record["id"]]
-        record |= {"queue_position": found.position, "waiting": found.waiting, "loading": found.loading}
-        if found.eta_seconds is not None:
-            record["progress"] |= {"eta_seconds": found.eta_seconds}
 
 
 def _order(job: QueuedJob) -> int:

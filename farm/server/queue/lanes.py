@@ -15,7 +15,8 @@ from farm.server.queue.rank import Rank
 
 NEVER = "'9000-01-01 00:00+00'"
 """The `not_before` of a job that waits for another. Released triggers and indexes know a blocked job by it."""
-DUE = f"{READY} AND not_before <= now() AND needs_mb <= %(gpu_mb)s"
+# As a subquery, the number is hidden from the planner, which would otherwise plan every call anew.
+DUE = f"{READY} AND not_before <= now() AND needs_mb <= (SELECT %(gpu_mb)s::int)"
 RUNNING = "(SELECT count(*) FROM jobs r WHERE r.account_id = {account} AND r.status = 'running')"
 SERVED = """(SELECT extract(epoch FROM started_at)::float FROM jobs s
              WHERE s.account_id = {account} AND started_at IS NOT NULL ORDER BY started_at DESC LIMIT 1)"""

@@ -9,12 +9,12 @@ from standardwebhooks.webhooks import Webhook
 
 from farm.server.accounts import accounts
 from farm.server.db import Database
+from farm.server.jobs import outbox, snapshots
 from farm.server.jobs.present import Presenter
 from farm.server.outbound import http
 from farm.server.outbound.policy import Policy
 from farm.server.settings import Settings
 from farm.server.storage.bucket import Bucket
-from farm.server.webhooks import outbox, snapshots
 from farm.server.webhooks.receivers import Branch, Reserved, Turns
 from farm.server.webhooks.schedule import next_wait
 from farm.spec.errors import FarmError, Unavailable

@@ -6,7 +6,7 @@ import httpx2
 import pytest
 
 from farm.server.fleet import workers
-from farm.server.jobs import records
+from farm.server.jobs import job_row
 from farm.spec.admin import Worker
 from farm.spec.errors import Conflict, Forbidden, NotFound
 from tests.support.fake_worker import FakeWorker
@@ -84,7 +84,7 @@ def test_a_held_submission_outlasts_a_lost_connection_so_that_nobody_repeats_it(
         job_id = until(lambda: api_only.sql("SELECT id FROM jobs"))[0]["id"]
         with api_only.db.connect() as blocker, blocker.transaction():
             blocker.execute("LOCK attempts")
-            FakeWorker(api_only).do(records.notify, job_id)
+            FakeWorker(api_only).do(job_row.notify, job_id)
             until(lambda: blocker.execute(cut_off).fetchall())
         api_only.client.cancel(job_id)
         assert held.result().status_code == 202

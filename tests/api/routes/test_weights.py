@@ -49,7 +49,7 @@ def swept(services):
     for _ in range(2):  # a manifest goes, and then its pieces
         ledger.sweep(services.db, services.bucket, most=1000)
     with services.db.begin() as tx:
-        return tx.one("SELECT count(*) AS n FROM objects WHERE key LIKE '%%/weights/%%'")["n"]
+        return tx.one(dict, "SELECT count(*) AS n FROM objects WHERE key LIKE '%%/weights/%%'")["n"]
 
 
 def started_with(api_only, services, job, kind="single"):
@@ -217,7 +217,7 @@ def test_a_model_is_removed_only_when_idle_and_its_weights_go_with_it(api_only, 
     assert api_only.http.post("/v1/jobs", json={"prompt": "a", "model": "folder"}).status_code == 422
     assert api_only.http.post(f"/v1/jobs/{job.id}/retry").status_code == 422
     add_model(api_only, "folder", FOLDER)
-    assert FakeWorker(api_only).do(registry.versions)["folder"] == 3
+    assert registry.Stamp("folder", 3, has_card=False) in FakeWorker(api_only).do(registry.stamps)
 
 
 def test_a_reload_frees_a_hub_model_from_its_commit(api_only, store):

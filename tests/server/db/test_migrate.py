@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from farm.server.db.migrate import migrate, require_migrated
-from farm.server.fleet import autoscaling
 from farm.server.jobs import artifacts, records, transitions
 from farm.server.models import registry
 from farm.server.prepare import prepare_database
+from farm.server.queue import autoscaling
 from farm.server.storage import ledger
 from farm.spec.card import NewModel
 from farm.spec.errors import SetupError

@@ -2,8 +2,8 @@
 
 import pytest
 
-from farm.server.jobs import records, transitions
-from farm.server.queue import claim, lanes
+from farm.server.jobs import claim, records, transitions
+from farm.server.queue import lanes
 from tests.support.fake_worker import FakeWorker
 
 pytestmark = pytest.mark.slow

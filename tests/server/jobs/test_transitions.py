@@ -9,12 +9,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule, run_state_machine_as_test
 
-from farm.server.jobs import checkpoints, retry, submit, transitions
+from farm.server.db.schema import READY
+from farm.server.jobs import checkpoints, renewals, retry, submit, transitions
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.submit import Intake
 from farm.server.outbound.policy import Policy
 from farm.server.queue import queue_counts
-from farm.server.queue.lanes import READY
 from farm.server.storage import ledger
 from farm.spec.errors import Conflict, InvalidRequest, LeaseLost
 from farm.spec.job import FINAL, Failure, Metrics, Progress
@@ -108,7 +108,7 @@ def machine_for(site):
         @rule(lease=leases, fraction=st.floats(0, 0.99))
         def renew(self, lease, fraction):
             before = self.actual()
-            lost = fake_worker.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(fraction=fraction))], 60)
+            lost = fake_worker.do(renewals.renew, [renewals.Renewal(lease, Progress(fraction=fraction))], 60)
             assert lost == [lease] * (self.holder.get(lease.job_id) != lease)
             assert (self.actual() == before) == bool(lost)
 

@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from farm import Client
 from farm.server.fleet import commands, usage, workers
-from farm.server.jobs import batches, records, transitions
-from farm.server.queue import claim, forecast, lanes, queue_counts, timings
+from farm.server.jobs import batches, claim, transitions
+from farm.server.queue import forecast, lanes, queue_counts, timings
 from farm.spec.admin import Worker
 from farm.spec.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from farm.spec.job import Failure
@@ -49,12 +49,12 @@ def test_accounts_take_turns_and_positions_foretell_the_order(api_only, fake_wor
     assert [fake_worker.claim().job_id for _ in order] == [job.id for job in order]
 
 
-def test_a_job_that_is_claimed_while_it_is_being_read_keeps_its_place(fake_worker):
+def test_a_job_that_is_claimed_while_it_is_being_read_keeps_its_place(api_only, fake_worker):
     job = fake_worker.submit()
-    record = fake_worker.do(lambda tx: tx.one(f"{records.MANY} WHERE id = %(id)s", id=job))
+    [row] = api_only.sql("SELECT id, account_id, model, priority, seq, needs_mb FROM jobs")
+    as_read = forecast.QueuedJob(**row, seconds_left=None, due_in=0, last_setback=None)
     fake_worker.claim()
-    fake_worker.do(forecast.annotate, [record])
-    assert record["queue_position"] == 1
+    assert fake_worker.do(forecast.of, [as_read])[job].position == 1
 
 
 def test_a_cap_holds_however_many_workers_claim_at_once(api_only, fake_worker):

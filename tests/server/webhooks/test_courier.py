@@ -5,7 +5,7 @@ import threading
 import pytest
 from standardwebhooks.webhooks import WebhookVerificationError
 
-from farm.server.jobs import checkpoints
+from farm.server.jobs import renewals
 from farm.spec.job import Progress
 from tests.support.harness import Receiver
 
@@ -70,10 +70,10 @@ def test_progress_is_throttled_and_never_follows_the_final_event(api_only, couri
         fake_worker.submit(webhook={"url": receiver.url, "events": ["job.progress", "job.succeeded"]})
         lease = fake_worker.claim()
         for step in range(1, 20):
-            fake_worker.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=step))], 60)
+            fake_worker.do(renewals.renew, [renewals.Renewal(lease, Progress(step=step))], 60)
             courier.dispatch()
         api_only.sql("UPDATE jobs SET announced_at = NULL RETURNING id")
-        fake_worker.do(checkpoints.renew, [checkpoints.Renewal(lease, Progress(step=20))], 60)
+        fake_worker.do(renewals.renew, [renewals.Renewal(lease, Progress(step=20))], 60)
         fake_worker.finish(lease)
         assert not courier.dispatch(), "the final event must wait for the one in flight"
         release.set()

@@ -2,8 +2,7 @@
 
 import secrets
 
-from farm.server.jobs import batches, checkpoints, records, transitions
-from farm.server.webhooks import outbox
+from farm.server.jobs import batches, checkpoints, outbox, records, transitions
 from farm.spec.job import Failure
 from tests.support.harness import Receiver
 

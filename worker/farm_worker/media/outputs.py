@@ -16,9 +16,9 @@ from farm.spec.job import FILE_TYPES, Media
 from farm.spec.plan import Plan, frame_rate
 from farm.spec.request import Format, JobRequest
 from farm.spec.resolve import DEFAULT_CRF
+from farm_worker.blame import DamagedPiece
 from farm_worker.media import frame_zips, pieces, sound, tensors, video
 from farm_worker.media.pictures import encode_picture
-from farm_worker.media.pieces import DamagedPiece
 from farm_worker.media.unreadable import if_damaged
 from farm_worker.protocol import Workspace
 

@@ -9,21 +9,12 @@ from zipfile import ZipFile
 import av
 from PIL import Image
 
-from farm.spec.errors import RenderFailed
 from farm_worker.media.video import frame_packets
 
 TS_PACKET_BYTES = 188
 TS_STARTS_PAYLOAD = 0x40
 TS_HAS_PADDING = 0x20
 TS_CLOCK_BYTES = 7
-
-
-class DamagedPiece(RenderFailed):
-    """A part's files don't hold what the plan says. Rendering that part again mends it."""
-
-    def __init__(self, part: int, cause: str) -> None:
-        super().__init__(f"Part {part} of the render {cause}. Retry the job.")
-        self.part = part
 
 
 def count_frames(piece: Path) -> int:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from farm.server.fleet import commands, workers
 from farm.server.fleet.commands import Answer, Order
 from farm.server.fleet.workers import Turn
-from farm.server.jobs import checkpoints
-from farm.server.jobs.checkpoints import Renewal
+from farm.server.jobs.renewals import Renewal, renew
 from farm.server.services import Services, repeat
 from farm.spec.admin import Worker
 from farm_worker.protocol import Stepped
@@ -95,7 +94,7 @@ class Heartbeat:
         with self._services.db.begin() as tx:
             if not answers:
                 tx.run("SET LOCAL synchronous_commit = off")  # a beat that a crash loses is soon made again
-            lost = checkpoints.renew(tx, renewals, lease_seconds) if renewals else []
+            lost = renew(tx, renewals, lease_seconds) if renewals else []
             for answer in answers:
                 commands.answer(tx, answer)
             if status:

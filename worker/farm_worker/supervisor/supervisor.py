@@ -17,8 +17,8 @@ from farm.server.bus import Consumer, model_queue
 from farm.server.fleet import workers
 from farm.server.fleet.workers import Turn
 from farm.server.jobs import transitions
+from farm.server.jobs.claim import Claim
 from farm.server.models import registry
-from farm.server.queue.claim import Claim
 from farm.server.services import Services
 from farm.spec.admin import Worker, WorkerState
 from farm.spec.errors import LeaseLost, Unavailable

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from farm.server.jobs.claim import Claim
 from farm.server.jobs.lease import Lease
-from farm.server.queue.claim import Claim
 from farm.server.queue.rank import Rank
 from farm.spec.job import Metrics, Progress
 from farm.spec.memory_mode import MemoryMode

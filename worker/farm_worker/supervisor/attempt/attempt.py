@@ -13,8 +13,8 @@ import structlog
 
 from farm.server.jobs import checkpoints, transitions
 from farm.server.jobs.artifacts import Artifact
+from farm.server.jobs.claim import Claim
 from farm.server.outbound.policy import Policy
-from farm.server.queue.claim import Claim
 from farm.server.services import Services
 from farm.spec.errors import FarmError, LeaseLost, Unavailable
 from farm.spec.job import Failure, Metrics, Setback
@@ -22,9 +22,9 @@ from farm.spec.plan import Plan, make_plan
 from farm.spec.request import JobRequest
 from farm.spec.resolve import resolve
 from farm_worker import blame
+from farm_worker.blame import DamagedPiece
 from farm_worker.media.inputs import InputReader
 from farm_worker.media.outputs import Encoder
-from farm_worker.media.pieces import DamagedPiece
 from farm_worker.protocol import (
     Ended,
     Ending,
@@ -248,10 +248,6 @@ class Attempt:
     def _judge(self, error: Exception) -> Ended:
         if not isinstance(error, FarmError | OSError):
             self._log.exception("attempt_failed")
-        if isinstance(error, resume.Rewound):
-            return Ended(self.attempt_id, "stopped", Failure(code=error.code, message=error.message))
-        if isinstance(error, DamagedPiece):  # spoiled on this worker, so another try may do better
-            return Ended(self.attempt_id, "errored", Failure(code=error.code, message=error.message))
         verdict = blame.judge(error, self._workspace.path)
         return Ended(self.attempt_id, verdict.how, verdict.cause)
 

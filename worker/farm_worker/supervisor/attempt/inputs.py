@@ -14,10 +14,10 @@ from farm.spec import limits
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.plan import Plan
 from farm.spec.request import JobRequest
+from farm_worker.blame import Rewound
 from farm_worker.media import scratch
 from farm_worker.media.inputs import InputReader
 from farm_worker.protocol import Workspace
-from farm_worker.supervisor.attempt.resume import Rewound
 from farm_worker.supervisor.attempt.transfers import Transfers
 
 URL_SECONDS = 300

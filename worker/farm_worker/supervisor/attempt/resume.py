@@ -10,19 +10,14 @@ import structlog
 from farm.server.jobs import checkpoints
 from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
 from farm.server.storage.ledger import StoredObject
-from farm.spec.errors import FarmError, NotFound
+from farm.spec.errors import NotFound
 from farm.spec.plan import Plan
+from farm_worker.blame import Rewound
 from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Workspace
 from farm_worker.supervisor.attempt.transfers import Transfers
 
 log = structlog.get_logger()
-
-
-class Rewound(FarmError):
-    """Stored work was dropped too late for this attempt to render it. The next one does, at no cost to the job."""
-
-    code = "rewound"
 
 
 def restore(transfers: Transfers, earlier: Sequence[Artifact], plan: Plan, workspace: Workspace) -> int:

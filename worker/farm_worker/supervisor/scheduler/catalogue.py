@@ -37,7 +37,7 @@ class Catalogue:
         self._fresh_until = time.monotonic() + FRESH_SECONDS
         if (stamps, other_gpus) == self._seen:
             return
-        self.configs = {config.name: config for config in registry.entries(tx)}
+        self.configs = {config.name: config for config in registry.configs(tx)}
         reasons = {name: self._reason_to_decline(config, other_gpus) for name, config in self.configs.items()}
         self.declined = {name: reason for name, reason in reasons.items() if reason}
         self._seen = (stamps, other_gpus)

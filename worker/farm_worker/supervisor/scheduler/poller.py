@@ -11,8 +11,9 @@ from typing import Protocol
 from farm.server.db import Tx
 from farm.server.fleet import workers
 from farm.server.fleet.workers import Rivals
-from farm.server.queue import claim, lanes, timings
-from farm.server.queue.claim import Claim, Claimant
+from farm.server.jobs import claim
+from farm.server.jobs.claim import Claim, Claimant
+from farm.server.queue import lanes, timings
 from farm.server.queue.lanes import Lane
 from farm.server.services import Services
 from farm_worker.supervisor.engine_client import EngineClient

@@ -60,13 +60,13 @@ def take(tx: Tx, worker: Claimant, lane: Lane, joining: str | None = None, most:
         return []
     return [
         Claim(
-            lease=Lease(job["id"], job["attempt"]),
-            model=job["model"],
-            request=job["request"],
-            shape=job["shape"],
-            memory_mode=MemoryMode(job["thrift"]),
-            rank=Rank(job["account_id"], job["priority"], lane.ceiling),
-            seq=job["seq"],
+            lease=Lease(job.id, job.attempt),
+            model=job.model,
+            request=job.request,
+            shape=job.shape,
+            memory_mode=MemoryMode(job.thrift),
+            rank=Rank(job.account_id, job.priority, lane.ceiling),
+            seq=job.seq,
         )
         for job in transitions.start(tx, job_ids, worker.id, worker.lease_seconds)
     ]

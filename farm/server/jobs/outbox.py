@@ -6,9 +6,10 @@ from urllib.parse import urlsplit
 
 from sqlalchemy import ColumnElement, case, delete, func, insert, literal, or_, select, tuple_, update
 
-from farm.server.db import ByIndex, Row, Tx
+from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import JSONB, batch_webhooks, deliveries
-from farm.server.webhooks import snapshots
+from farm.server.jobs import snapshots
+from farm.server.jobs.job_row import JobRow
 from farm.spec.errors import NotFound
 from farm.spec.job import BatchSummary, Delivery, DeliveryTry
 from farm.spec.request import FinalEvent
@@ -31,16 +32,16 @@ DELETE FROM deliveries WHERE id = ANY(ARRAY(
     ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED))""")
 
 
-def enqueue(tx: Tx, job: Row, event: str) -> None:
+def enqueue(tx: Tx, job: JobRow, event: str) -> None:
     """Record a job's event, if its webhook asks for it. Call this with the job's row locked, after the change."""
-    webhook = job["request"]["webhook"]
+    webhook = job.request["webhook"]
     if webhook is None:
         return
     if "job.progress" in webhook["events"] and event in ("job.progress", *FINAL_EVENTS):
-        _drop_progress(tx, job["id"])
+        _drop_progress(tx, job.id)
     if event in webhook["events"]:
-        snapshot = snapshots.take(tx, job["account_id"], job["id"])
-        _add(tx, job["account_id"], webhook["url"], type=event, subject=job["id"], job_id=job["id"], record=snapshot)
+        snapshot = snapshots.take(tx, job.account_id, job.id)
+        _add(tx, job.account_id, webhook["url"], type=event, subject=job.id, job_id=job.id, record=snapshot)
 
 
 def enqueue_batch_finished(tx: Tx, account_id: int, url: str, summary: BatchSummary) -> None:

@@ -1,4 +1,7 @@
-"""Probe the demo model and write the card that ships with it. Run this after changing the model or its farm.json."""
+"""Probe the demo model and write the card that ships with it.
+
+Run this after changing the model or its farm.json.
+"""
 
 import torch
 
@@ -9,7 +12,13 @@ from farm_worker.engine.model_cache import ModelCache
 from farm_worker.protocol import Configure
 from farm_worker.runners.sources.fetch import fetch
 
-entry = ModelConfig(name=presets.DEMO, version=1, source=presets.DEMO_SOURCE, options=Options(), card=None)
+entry = ModelConfig(
+    name=presets.DEMO,
+    version=1,
+    source=presets.DEMO_SOURCE,
+    options=Options(),
+    card=None,
+)
 config = Configure(device="cpu", gpu=0, compile="off", max_batch=16, journal_seconds=5)
 loaded = ModelCache(config, torch.device("cpu"), print).load(entry, fetch(entry, None, print))
 presets.DEMO_CARD.write_text(loaded.card.model_dump_json(indent=2) + "\n")

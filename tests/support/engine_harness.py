@@ -4,6 +4,7 @@ import hashlib
 import itertools
 
 import numpy as np
+import structlog
 import torch
 from safetensors.torch import save_file
 
@@ -17,12 +18,26 @@ from farm.spec.resolve import resolve
 from farm_worker.calls.job_thread import Finished
 from farm_worker.engine.engine import Engine
 from farm_worker.media.outputs import Encoder
-from farm_worker.protocol import Configure, Journalled, LoraFile, Note, Rendered, Start, Stepped, Stop, Workspace
+from farm_worker.protocol import (
+    Configure,
+    Journalled,
+    LoraFile,
+    Note,
+    Rendered,
+    Start,
+    Stepped,
+    Stop,
+    Workspace,
+)
 from farm_worker.runners.sources.fetch import fetch
 from farm_worker.speed.regions import configure_compiler
 from tests.support import clips
 
 configure_compiler(lambda compiling: None)
+if not structlog.is_configured():
+    # Its own way prints every frame's tensors, which takes seconds.
+    renderer = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+    structlog.configure(processors=[renderer])
 
 
 def lora(path, scale=1.0, **more):
@@ -37,8 +52,18 @@ class EngineHarness:
         self.takes = []
         self.scratch = scratch
         self._attempt_numbers = itertools.count()
-        config = Configure(device=device, gpu=0, compile=compile, max_batch=16, journal_seconds=1e-9)
-        self.engine = Engine(config, torch.device("cuda:0" if device == "cuda" else "cpu"), self.reports.append)
+        config = Configure(
+            device=device,
+            gpu=0,
+            compile=compile,
+            max_batch=16,
+            journal_seconds=1e-9,
+        )
+        self.engine = Engine(
+            config,
+            torch.device("cuda:0" if device == "cuda" else "cpu"),
+            self.reports.append,
+        )
         self.card = self.load("model", source, **options)
 
     @property
@@ -51,10 +76,24 @@ class EngineHarness:
 
     def load(self, name, source, version=1, **options):
         card = presets.demo_card() if source == presets.DEMO_SOURCE and not options else None
-        entry = ModelConfig(name=name, version=version, source=str(source), options=Options(**options), card=card)
+        entry = ModelConfig(
+            name=name,
+            version=version,
+            source=str(source),
+            options=Options(**options),
+            card=card,
+        )
         return self.engine.models.load(entry, fetch(entry, None, self.reports.append)).card
 
-    def start(self, journal=(), opening=None, inputs=None, loras=(), memory_mode=MemoryMode.NONE, **fields):
+    def start(
+        self,
+        journal=(),
+        opening=None,
+        inputs=None,
+        loras=(),
+        memory_mode=MemoryMode.NONE,
+        **fields,
+    ):
         """Start a job, whose `priority` is its precedence.
 
         `journal` is chunk files to resume from. `inputs` are arrays, or dicts of tensors.
@@ -69,7 +108,15 @@ class EngineHarness:
         attempt_id = str(next(self._attempt_numbers))
         workspace = Workspace(self.scratch / attempt_id)
         _fill(workspace, journal, inputs)
-        start = Start(attempt_id, request, memory_mode, workspace, 0, request.priority, tuple(loras))
+        start = Start(
+            attempt_id,
+            request,
+            memory_mode,
+            workspace,
+            0,
+            request.priority,
+            tuple(loras),
+        )
         self.engine.obey(start)
         self.takes.append(Take(self, start, card))
         return self.takes[-1]

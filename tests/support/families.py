@@ -27,7 +27,10 @@ FAMILIES = {
     "sd1.5": Family(tiny.stable_diffusion, PICTURE),
     "sdxl": Family(tiny.sdxl, PICTURE),
     "sdxl-img2img": Family(
-        tiny.sdxl, {"params": {"strength": 0.99}}, {"image": PHOTO}, "StableDiffusionXLImg2ImgPipeline"
+        tiny.sdxl,
+        {"params": {"strength": 0.99}},
+        {"image": PHOTO},
+        "StableDiffusionXLImg2ImgPipeline",
     ),
     "sdxl-inpaint": Family(
         tiny.sdxl,

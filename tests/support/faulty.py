@@ -1,4 +1,7 @@
-"""The demo model with a solver and a decoder that go wrong on demand. The number of steps picks the fault."""
+"""The demo model with a solver and a decoder that go wrong on demand.
+
+The number of steps picks the fault.
+"""
 
 import json
 import os

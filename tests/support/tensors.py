@@ -16,5 +16,8 @@ def _flash_on_a_cpu(query, key, value, scale, *head_scales):
     for tensor, head_scale in zip(heads, head_scales, strict=False):
         if head_scale is not None:
             tensor *= head_scale[:, None, :, None]
-    wide = functional.scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in heads), scale=scale)
+    wide = functional.scaled_dot_product_attention(
+        *(tensor.transpose(1, 2) for tensor in heads),
+        scale=scale,
+    )
     return wide.transpose(1, 2).bfloat16().contiguous()

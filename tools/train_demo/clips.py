@@ -4,7 +4,9 @@ import random
 
 import torch
 
-SIZE, FRAMES, SPEED = 128, 17, 4
+SIZE = 128
+FRAMES = 17
+SPEED = 4
 BACKGROUND = 0.1
 COLOURS = {
     "red": (0.92, 0.15, 0.15),
@@ -17,7 +19,22 @@ COLOURS = {
 SHAPES = ["circle", "square", "triangle"]
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 VERBS = ["moving", "moves", "sliding", "slides", "going", "drifting", "flying"]
-FILLERS = ["a", "the", "video", "of", "slowly", "smoothly", "on", "dark", "background", "to", "is", "and", ",", "."]
+FILLERS = [
+    "a",
+    "the",
+    "video",
+    "of",
+    "slowly",
+    "smoothly",
+    "on",
+    "dark",
+    "background",
+    "to",
+    "is",
+    "and",
+    ",",
+    ".",
+]
 VOCABULARY = ["<pad>", "</s>", "<unk>", *COLOURS, *SHAPES, *DIRECTIONS, *VERBS, *FILLERS]
 CHOICES = (len(COLOURS), len(SHAPES), len(DIRECTIONS))
 
@@ -50,7 +67,11 @@ class Painter:
         x = (self.axis.view(1, 1, 1, -1) - centre[0] + SIZE / 2) % SIZE - SIZE / 2
         y = (self.axis.view(1, 1, -1, 1) - centre[1] + SIZE / 2) % SIZE - SIZE / 2
         change = (self.time / (FRAMES // 2)).clamp(max=1)
-        distance = torch.lerp(outline(opening[:, 1], x, y, radius), outline(labels[:, 1], x, y, radius), change)
+        distance = torch.lerp(
+            outline(opening[:, 1], x, y, radius),
+            outline(labels[:, 1], x, y, radius),
+            change,
+        )
         before, after = (self.colours[row[:, 0]].view(count, 3, 1, 1, 1) for row in (opening, labels))
         colour = before + (after - before) * change.unsqueeze(1)
         cover = (0.5 - distance / 1.5).clamp(0, 1).unsqueeze(1)
@@ -67,10 +88,19 @@ def outline(shape, x, y, radius):
 
 
 def caption(colour, shape, direction):
-    """Words for a clip. Some are empty, for guidance; some omit a fact or hold words that the model lacks."""
+    """Words for a clip.
+
+    Some are empty, for guidance; some omit a fact or hold words that the model lacks.
+    """
     if random.random() < 0.1:
         return ""
-    words = ["a", list(COLOURS)[colour], SHAPES[shape], random.choice(VERBS), list(DIRECTIONS)[direction]]
+    words = [
+        "a",
+        list(COLOURS)[colour],
+        SHAPES[shape],
+        random.choice(VERBS),
+        list(DIRECTIONS)[direction],
+    ]
     words = [word for word in words if random.random() > 0.04]
     for _ in range(random.choice([0, 0, 1, 2, 4, 8])):
         words.insert(random.randint(0, len(words)), random.choice([*FILLERS, *["unknown"] * 6]))

@@ -8,7 +8,10 @@ import torch
 
 
 class Muon:
-    """Orthogonalised momentum. Matrices of one shape are treated as a batch, to launch few kernels."""
+    """Orthogonalised momentum.
+
+    Matrices of one shape are treated as a batch, to launch few kernels.
+    """
 
     def __init__(self, matrices, rate):
         self.rate = rate
@@ -67,11 +70,19 @@ def fit(model, loss, seconds, peak_rate):
         trained = [weight for weight in model.parameters() if weight.grad is not None]
         muon = Muon(filter(hidden, trained), rate)
         rest = [weight for weight in trained if not hidden(weight)]
-        adam = torch.optim.AdamW(rest, rate, (0.9, 0.99), weight_decay=0, fused=True, capturable=on_gpu)
+        adam = torch.optim.AdamW(
+            rest,
+            rate,
+            (0.9, 0.99),
+            weight_decay=0,
+            fused=True,
+            capturable=on_gpu,
+        )
         for _ in range(3):
             value = step()
     if on_gpu:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
             value = step()
     started = time.monotonic()
     for index in itertools.count():
@@ -85,5 +96,8 @@ def fit(model, loss, seconds, peak_rate):
             value = step()
         reading = value.item()  # waiting for the device keeps the clock honest
         if index % 500 == 0:
-            print(f"{type(model).__name__}, step {index}, {spent:.0%} of the time: loss {reading:.4f}", flush=True)
+            print(
+                f"{type(model).__name__}, step {index}, {spent:.0%} of the time: loss {reading:.4f}",
+                flush=True,
+            )
     model.eval().requires_grad_(False).zero_grad()

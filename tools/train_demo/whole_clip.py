@@ -9,7 +9,10 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, patchi
 
 
 def skip_chunking(vae):
-    """Called without a cache, the stock resamplers leave time alone. Add that part back, for good."""
+    """Called without a cache, the stock resamplers leave time alone.
+
+    Add that part back, for good.
+    """
     for module in vae.modules():
         if isinstance(module, WanResample) and module.mode == "downsample3d":
             module.register_forward_hook(halve_time)

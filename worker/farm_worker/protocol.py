@@ -1,4 +1,7 @@
-"""The messages between the supervisor and its engine. Anything large goes through the attempt's folder."""
+"""The messages between the supervisor and its engine.
+
+Anything large goes through the attempt's folder.
+"""
 
 import hashlib
 import json
@@ -18,7 +21,10 @@ from farm_worker.sharing import Sharing
 
 @dataclass(frozen=True)
 class Workspace:
-    """The folder of one attempt. Whoever reads a chunk or a window deletes it, which is how the writer sees lag."""
+    """The folder of one attempt.
+
+    Whoever reads a chunk or a window deletes it, which is how the writer sees lag.
+    """
 
     path: Path
 
@@ -179,8 +185,14 @@ class Loaded:
 
     @property
     def model_fingerprint(self) -> str:
-        """The weights, and every setting that shapes a render. Work stored under another fingerprint is useless."""
-        options = self.entry.options.model_dump(exclude={"about", "download_gb", "compile"}, exclude_defaults=True)
+        """The weights, and every setting that shapes a render.
+
+        Work stored under another fingerprint is useless.
+        """
+        options = self.entry.options.model_dump(
+            exclude={"about", "download_gb", "compile"},
+            exclude_defaults=True,
+        )
         shape = self.card.model_dump(include={"motion", "size_multiple"})
         settings = hashlib.sha256(json.dumps([options, shape], sort_keys=True).encode()).hexdigest()
         return f"{self.card.revision}-{settings[:16]}"
@@ -271,7 +283,16 @@ class Left:
     attempt_id: str
 
 
-Ending = Literal["rendered", "stopped", "failed", "errored", "out_of_memory", "unfit", "postponed", "crashed"]
+Ending = Literal[
+    "rendered",
+    "stopped",
+    "failed",
+    "errored",
+    "out_of_memory",
+    "unfit",
+    "postponed",
+    "crashed",
+]
 
 
 @dataclass(frozen=True)
@@ -287,7 +308,10 @@ Report = Hello | Loaded | LoadFailed | SelfTested | Holding | Downloading | Prof
 
 
 class Sender:
-    """One end of the pipe, for many threads. If the other process has died, its reader learns that."""
+    """One end of the pipe, for many threads.
+
+    If the other process has died, its reader learns that.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

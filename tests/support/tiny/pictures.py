@@ -1,119 +1,191 @@
 """Pipelines that make pictures."""
 
-import diffusers as d
-import transformers as t
+import diffusers
+import transformers
 
 from tests.support.tiny.parts import CHAT, CLIP, LAYERS, image_vae, language_model, t5, tokenizer
 
 
 def _unet(**more):
-    return d.UNet2DConditionModel(
-        sample_size=16, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=2,
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"), up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+    return diffusers.UNet2DConditionModel(
+        sample_size=16,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        norm_num_groups=2,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         **more,
-    )  # fmt: skip
+    )
 
 
-def stable_diffusion(filtered=False):
-    """With an ancestral sampler, which draws noise at every step. `filtered` adds a checker that blocks everything."""
+def stable_diffusion(*, filtered=False):
+    """With an ancestral sampler, which draws noise at every step.
+
+    `filtered` adds a checker that blocks everything.
+    """
     from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
     guard = {"safety_checker": None, "feature_extractor": None}
     if filtered:
         vision = {**LAYERS, "image_size": 8, "patch_size": 4}
-        checker = StableDiffusionSafetyChecker(t.CLIPConfig(text_config=CLIP.to_dict(), vision_config=vision))
+        checker = StableDiffusionSafetyChecker(
+            transformers.CLIPConfig(text_config=CLIP.to_dict(), vision_config=vision),
+        )
         checker.concept_embeds_weights.data.fill_(-2)
-        guard = {"safety_checker": checker, "feature_extractor": t.CLIPImageProcessor(size=8, crop_size=8)}
-    return d.StableDiffusionPipeline(
+        guard = {
+            "safety_checker": checker,
+            "feature_extractor": transformers.CLIPImageProcessor(size=8, crop_size=8),
+        }
+    return diffusers.StableDiffusionPipeline(
         tokenizer=tokenizer(model_max_length=16),
-        text_encoder=t.CLIPTextModel(CLIP),
-        scheduler=d.EulerAncestralDiscreteScheduler(steps_offset=1),
+        text_encoder=transformers.CLIPTextModel(CLIP),
+        scheduler=diffusers.EulerAncestralDiscreteScheduler(steps_offset=1),
         vae=image_vae(4),
         unet=_unet(cross_attention_dim=16),
         requires_safety_checker=False,
         **guard,
-    )  # fmt: skip
+    )
 
 
 def sdxl():
-    return d.StableDiffusionXLPipeline(
-        tokenizer=tokenizer(model_max_length=16), text_encoder=t.CLIPTextModel(CLIP),
-        tokenizer_2=tokenizer(model_max_length=16), text_encoder_2=t.CLIPTextModelWithProjection(CLIP),
-        scheduler=d.EulerDiscreteScheduler(steps_offset=1), vae=image_vae(4),
+    return diffusers.StableDiffusionXLPipeline(
+        tokenizer=tokenizer(model_max_length=16),
+        text_encoder=transformers.CLIPTextModel(CLIP),
+        tokenizer_2=tokenizer(model_max_length=16),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(CLIP),
+        scheduler=diffusers.EulerDiscreteScheduler(steps_offset=1),
+        vae=image_vae(4),
         unet=_unet(
-            cross_attention_dim=32, addition_embed_type="text_time", addition_time_embed_dim=8,
-            projection_class_embeddings_input_dim=64, use_linear_projection=True,
+            cross_attention_dim=32,
+            addition_embed_type="text_time",
+            addition_time_embed_dim=8,
+            projection_class_embeddings_input_dim=64,
+            use_linear_projection=True,
         ),
-    )  # fmt: skip
+    )
 
 
 def sd3():
-    return d.StableDiffusion3Pipeline(
-        tokenizer=tokenizer(model_max_length=16), text_encoder=t.CLIPTextModelWithProjection(CLIP),
-        tokenizer_2=tokenizer(model_max_length=16), text_encoder_2=t.CLIPTextModelWithProjection(CLIP),
-        tokenizer_3=tokenizer(), text_encoder_3=t5(32),
-        scheduler=d.FlowMatchEulerDiscreteScheduler(), vae=image_vae(4, shift_factor=0.1),
-        transformer=d.SD3Transformer2DModel(
-            sample_size=16, in_channels=4, out_channels=4, num_layers=2, attention_head_dim=8, num_attention_heads=2,
-            joint_attention_dim=32, caption_projection_dim=16, pooled_projection_dim=32,
+    return diffusers.StableDiffusion3Pipeline(
+        tokenizer=tokenizer(model_max_length=16),
+        text_encoder=transformers.CLIPTextModelWithProjection(CLIP),
+        tokenizer_2=tokenizer(model_max_length=16),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(CLIP),
+        tokenizer_3=tokenizer(),
+        text_encoder_3=t5(32),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=image_vae(4, shift_factor=0.1),
+        transformer=diffusers.SD3Transformer2DModel(
+            sample_size=16,
+            in_channels=4,
+            out_channels=4,
+            num_layers=2,
+            attention_head_dim=8,
+            num_attention_heads=2,
+            joint_attention_dim=32,
+            caption_projection_dim=16,
+            pooled_projection_dim=32,
         ),
-    )  # fmt: skip
+    )
 
 
 def flux():
-    return d.FluxPipeline(
-        tokenizer=tokenizer(model_max_length=16), text_encoder=t.CLIPTextModel(CLIP),
-        tokenizer_2=tokenizer(model_max_length=128), text_encoder_2=t5(),
-        scheduler=d.FlowMatchEulerDiscreteScheduler(), vae=image_vae(1, shift_factor=0.1),
-        transformer=d.FluxTransformer2DModel(
-            in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
-            joint_attention_dim=16, pooled_projection_dim=16, axes_dims_rope=[4, 4, 8],
+    return diffusers.FluxPipeline(
+        tokenizer=tokenizer(model_max_length=16),
+        text_encoder=transformers.CLIPTextModel(CLIP),
+        tokenizer_2=tokenizer(model_max_length=128),
+        text_encoder_2=t5(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=image_vae(1, shift_factor=0.1),
+        transformer=diffusers.FluxTransformer2DModel(
+            in_channels=4,
+            num_layers=1,
+            num_single_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=16,
+            pooled_projection_dim=16,
+            axes_dims_rope=[4, 4, 8],
         ),
-    )  # fmt: skip
+    )
 
 
-def flux2(kind=d.Flux2KleinPipeline):
+def flux2(kind=diffusers.Flux2KleinPipeline):
     """Its pipeline reads the text encoder's layers 9, 18 and 27."""
     return kind(
-        tokenizer=tokenizer(chat_template=CHAT), text_encoder=language_model(t.Qwen3ForCausalLM, 27),
-        scheduler=d.FlowMatchEulerDiscreteScheduler(), vae=image_vae(1, d.AutoencoderKLFlux2), is_distilled=True,
-        transformer=d.Flux2Transformer2DModel(
-            in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
-            joint_attention_dim=48, axes_dims_rope=(4, 4, 4, 4), guidance_embeds=False,
+        tokenizer=tokenizer(chat_template=CHAT),
+        text_encoder=language_model(transformers.Qwen3ForCausalLM, 27),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=image_vae(1, diffusers.AutoencoderKLFlux2),
+        is_distilled=True,
+        transformer=diffusers.Flux2Transformer2DModel(
+            in_channels=4,
+            num_layers=1,
+            num_single_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=48,
+            axes_dims_rope=(4, 4, 4, 4),
+            guidance_embeds=False,
         ),
-    )  # fmt: skip
+    )
 
 
 def flux2_kv():
     """Its denoiser's first call fills a cache of the reference picture's keys and values, which the rest read."""
-    return flux2(d.Flux2KleinKVPipeline)
+    return flux2(diffusers.Flux2KleinKVPipeline)
 
 
 def qwen_image():
     rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
-    text = t.Qwen2_5_VLConfig(
+    text = transformers.Qwen2_5_VLConfig(
         text_config={**LAYERS, "vocab_size": 40, "num_key_value_heads": 1, "rope_parameters": rope},
-        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16},
+        vision_config={
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 16,
+        },
     )
-    return d.QwenImagePipeline(
-        tokenizer=tokenizer(), text_encoder=t.Qwen2_5_VLForConditionalGeneration(text),
-        scheduler=d.FlowMatchEulerDiscreteScheduler(),
-        vae=d.AutoencoderKLQwenImage(
-            base_dim=4, z_dim=4, dim_mult=[1, 1, 1], num_res_blocks=1, temperal_downsample=[False, True],
-            latents_mean=[0.0] * 4, latents_std=[1.0] * 4,
+    return diffusers.QwenImagePipeline(
+        tokenizer=tokenizer(),
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(text),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=diffusers.AutoencoderKLQwenImage(
+            base_dim=4,
+            z_dim=4,
+            dim_mult=[1, 1, 1],
+            num_res_blocks=1,
+            temperal_downsample=[False, True],
+            latents_mean=[0.0] * 4,
+            latents_std=[1.0] * 4,
         ),
-        transformer=d.QwenImageTransformer2DModel(
-            in_channels=16, out_channels=4, num_layers=1, attention_head_dim=16, num_attention_heads=2,
-            joint_attention_dim=16, axes_dims_rope=(8, 4, 4),
+        transformer=diffusers.QwenImageTransformer2DModel(
+            in_channels=16,
+            out_channels=4,
+            num_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=16,
+            axes_dims_rope=(8, 4, 4),
         ),
-    )  # fmt: skip
+    )
 
 
 def z_image():
-    return d.ZImagePipeline(
-        tokenizer=tokenizer(chat_template=CHAT), text_encoder=language_model(t.Qwen3Model),
-        scheduler=d.FlowMatchEulerDiscreteScheduler(), vae=image_vae(16, shift_factor=0.1),
-        transformer=d.ZImageTransformer2DModel(
-            dim=32, n_layers=1, n_refiner_layers=1, n_heads=2, n_kv_heads=2, cap_feat_dim=16, axes_dims=[8, 4, 4],
+    return diffusers.ZImagePipeline(
+        tokenizer=tokenizer(chat_template=CHAT),
+        text_encoder=language_model(transformers.Qwen3Model),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=image_vae(16, shift_factor=0.1),
+        transformer=diffusers.ZImageTransformer2DModel(
+            dim=32,
+            n_layers=1,
+            n_refiner_layers=1,
+            n_heads=2,
+            n_kv_heads=2,
+            cap_feat_dim=16,
+            axes_dims=[8, 4, 4],
         ),
-    )  # fmt: skip
+    )

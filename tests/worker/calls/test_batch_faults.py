@@ -8,7 +8,7 @@ from farm_worker.calls import batch_sizer
 
 JOB = {"prompt": "a red circle moving left", "num_inference_steps": 4}
 
-pytestmark = pytest.mark.usefixtures("every_call_is_short")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("every_call_is_short")]
 
 
 def largest_batch(harness, jobs=4):

@@ -16,7 +16,10 @@ def distance(one, other):
     return np.abs(one.astype(int) - other).max()
 
 
-def test_calls_of_equal_shape_but_other_position_ids_are_not_stacked(harness_of, every_call_is_short):
+def test_calls_of_equal_shape_but_other_position_ids_are_not_stacked(
+    harness_of,
+    every_call_is_short,
+):
     harness, folder = harness_of(tiny.flux)
     jobs = [
         {"prompt": "red", "width": w, "height": h, "num_inference_steps": 4, "seed": 0} for w, h in [(32, 16), (16, 32)]
@@ -30,7 +33,14 @@ def test_calls_of_equal_shape_but_other_position_ids_are_not_stacked(harness_of,
 def test_jobs_that_draw_from_the_global_generator_keep_their_own_noise(harness_of):
     harness, _ = harness_of(tiny.skyreels)
     params = {"base_num_frames": 9, "overlap_history": 5, "addnoise_condition": 200}
-    job = {"prompt": "red", "width": 16, "height": 16, "num_frames": 17, "num_inference_steps": 2, "params": params}
+    job = {
+        "prompt": "red",
+        "width": 16,
+        "height": 16,
+        "num_frames": 17,
+        "num_inference_steps": 2,
+        "params": params,
+    }
     alone = harness.render(**job, quality="exact")
     for take in [harness.start(**job, quality="exact") for _ in range(2)]:
         assert distance(take.frames(), alone) == 0
@@ -53,7 +63,11 @@ def test_a_call_knows_its_step_and_gives_the_same_result_after_pickling(demo, mo
     assert places == [(Position(run=1, step=step, steps=3), ordinal) for step in range(3) for ordinal in range(2)]
 
 
-def test_a_job_decodes_while_the_others_next_call_is_in_flight(demo, monkeypatch, every_call_is_short):
+def test_a_job_decodes_while_the_others_next_call_is_in_flight(
+    demo,
+    monkeypatch,
+    every_call_is_short,
+):
     launch = demo.model.executor.launch
     states_around_calls = []
 

@@ -12,7 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_demo_draws_every_combination_of_its_words(demo):
-    wanted = list(product(clips.COLOURS, ["circle", "square", "triangle"], ["left", "right", "up", "down"]))
+    wanted = list(
+        product(clips.COLOURS, ["circle", "square", "triangle"], ["left", "right", "up", "down"]),
+    )
     takes = [demo.start(prompt="a {} {} moving {}".format(*words), seed=seed) for seed, words in enumerate(wanted)]
     for take, (colour, shape, way) in zip(takes, wanted, strict=True):
         frames = take.frames()

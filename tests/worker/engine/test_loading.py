@@ -17,7 +17,13 @@ JOB = {"prompt": "a red circle moving left", "quality": "exact", "num_inference_
 
 
 def load_command(folder, **options):
-    entry = ModelConfig(name="copy", version=1, source=str(folder), options=Options(**options), card=None)
+    entry = ModelConfig(
+        name="copy",
+        version=1,
+        source=str(folder),
+        options=Options(**options),
+        card=None,
+    )
     return Load(entry, fetch(entry, None, print))
 
 
@@ -44,7 +50,11 @@ def test_files_that_go_missing_after_the_fetch_may_mend_and_then_render(demo, tm
 
 @pytest.mark.parametrize(
     "options",
-    [{"pipeline": "WanPipelin"}, {"defaults": {"nonsense": 1}}, {"scheduler": {"name": "NoScheduler"}}],
+    [
+        {"pipeline": "WanPipelin"},
+        {"defaults": {"nonsense": 1}},
+        {"scheduler": {"name": "NoScheduler"}},
+    ],
 )
 def test_wrong_options_never_mend(demo, options):
     assert answer_to(demo, load_command(presets.DEMO_FOLDER, **options)).lasting is True

@@ -23,7 +23,11 @@ def fault_of(harness, model="model"):
 @pytest.mark.slow
 def test_it_finds_what_would_fail_every_job(tmp_path, monkeypatch):
     harness = EngineHarness(faulty.saved(tmp_path / "model"), tmp_path / "work")
-    causes = {faulty.BUG: "a bug in the solver", faulty.NAN: "non-finite", faulty.NEVER_FITS: "memory"}
+    causes = {
+        faulty.BUG: "a bug in the solver",
+        faulty.NAN: "non-finite",
+        faulty.NEVER_FITS: "memory",
+    }
     for fault, cause in causes.items():
         monkeypatch.setenv("EVERY_JOB_FAULT", str(fault))
         assert cause in fault_of(harness)
@@ -57,5 +61,9 @@ def test_it_renders_with_a_model_that_needs_a_picture_and_compiles_nothing(harne
 def test_without_the_model_it_tests_the_arithmetic(demo, monkeypatch):
     assert fault_of(demo, "absent") is None
     product = torch.Tensor.__matmul__
-    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: product(a, b) + a.is_floating_point())
+    monkeypatch.setattr(
+        torch.Tensor,
+        "__matmul__",
+        lambda a, b: product(a, b) + a.is_floating_point(),
+    )
     assert "multiplied" in fault_of(demo, "absent")

@@ -37,7 +37,10 @@ def test_promoting_a_job_that_has_left_changes_nothing(demo):
 
 
 @pytest.mark.slow
-def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_nothing(harness_of, tmp_path):
+def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_nothing(
+    harness_of,
+    tmp_path,
+):
     harness, folder = harness_of(tiny.wan)
     video = harness.start(**VIDEO, quality="exact")
     harness.run_until(lambda: video.task.computed == 2)
@@ -49,7 +52,9 @@ def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_noth
 
     for command in (Unload("other"), Sleep()):
         harness.engine.obey(command)
-    assert [report for report in harness.reports if isinstance(report, Holding)][-1].models == {"model": "host"}
+    assert [report for report in harness.reports if isinstance(report, Holding)][-1].models == {
+        "model": "host",
+    }
     assert np.array_equal(video.frames(), clips.plain(folder, **VIDEO))
     assert video.task.computed == 6
 

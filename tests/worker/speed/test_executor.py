@@ -39,7 +39,9 @@ def runs_compiled(harness, side):
 
 
 def test_a_size_that_fails_to_compile_costs_other_sizes_nothing_and_is_tried_again(
-    harness_of, failing_tokens, monkeypatch
+    harness_of,
+    failing_tokens,
+    monkeypatch,
 ):
     harness, _ = harness_of(tiny.flux, compile="on")
     failing_tokens.add(tokens_of(harness, 16))

@@ -33,7 +33,11 @@ RULES_THAT_FIRE = {
 @pytest.fixture(autouse=True)
 def nothing_compiled(monkeypatch):
     """Torch would hand this file's graphs to other tests, and theirs to these."""
-    monkeypatch.setattr(backend, "compile_fx", lambda module, *args, **kwargs: module)  # Inductor would take minutes
+    monkeypatch.setattr(
+        backend,
+        "compile_fx",
+        lambda module, *args, **kwargs: module,
+    )  # Inductor would take minutes
     torch.compiler.reset()
     yield
     torch.compiler.reset()
@@ -53,19 +57,31 @@ def fired(monkeypatch):
 
         return apply
 
-    monkeypatch.setattr(rewrites, "RULES", {target: counting(rule) for target, rule in rewrites.RULES.items()})
+    monkeypatch.setattr(
+        rewrites,
+        "RULES",
+        {target: counting(rule) for target, rule in rewrites.RULES.items()},
+    )
     return counts
 
 
 @pytest.mark.parametrize("name", RULES_THAT_FIRE)
-def test_a_family_is_rewritten_and_renders_near_its_exact_result(harness_of, monkeypatch, fired, name):
+def test_a_family_is_rewritten_and_renders_near_its_exact_result(
+    harness_of,
+    monkeypatch,
+    fired,
+    name,
+):
     family = FAMILIES[name]
     harness, _ = harness_of(family.build, compile="on")
     runner = harness.model.runner
     stand_in = Decoder.stand_in
 
     def halved_unless_exact(self, recipe):
-        return stand_in(self, replace(recipe, half_vae=recipe.compiled and runner.traits.can_halve_vae))
+        return stand_in(
+            self,
+            replace(recipe, half_vae=recipe.compiled and runner.traits.can_halve_vae),
+        )
 
     monkeypatch.setattr(Decoder, "stand_in", halved_unless_exact)
     job = {"prompt": "a red circle", "num_inference_steps": 2, **family.request}

@@ -16,7 +16,10 @@ def test_the_step_cache_keeps_to_its_budget_and_computes_both_ends(steps, share)
     computed = computed_steps(steps, share)
     assert computed <= set(range(steps))
     assert {0, min(1, steps - 1), steps - 1} <= computed
-    assert len(computed) == min(steps, max(3, round(share * steps)) if share else max(10, round(0.45 * steps)))
+    assert len(computed) == min(
+        steps,
+        max(3, round(share * steps)) if share else max(10, round(0.45 * steps)),
+    )
 
 
 @pytest.mark.slow

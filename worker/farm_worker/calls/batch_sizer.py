@@ -9,9 +9,15 @@ from typing import NamedTuple
 CALL_SECONDS = 0.25
 """A stacked call may take about this long."""
 COMPILED_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-"""In a compiled model, each batch size costs kernel plans and a CUDA graph. Jobs left over lead the next call."""
+"""In a compiled model, each batch size costs kernel plans and a CUDA graph.
+
+Jobs left over lead the next call.
+"""
 WORTH_COMPILING = 4
-"""Stacking compiles a model again. A call so long that fewer fit, such as FLUX's at 1024x1024, fills the GPU."""
+"""Stacking compiles a model again.
+
+A call so long that fewer fit, such as FLUX's at 1024x1024, fills the GPU.
+"""
 TRIALS = 16
 LEAST_GAIN = 1.03
 """Stacking stops if it has gained less than this after that many trials."""
@@ -31,7 +37,10 @@ class Workload(NamedTuple):
 @dataclass
 class _Timings:
     seconds_per_job: dict[int, float] = field(default_factory=dict)
-    """The best seen, by batch size. A slower call is usually one that compiled or was interrupted."""
+    """The best seen, by batch size.
+
+    A slower call is usually one that compiled or was interrupted.
+    """
     calls: int = 0
     trials: int = 0
 
@@ -63,7 +72,10 @@ class BatchSizer:
 
     def observe(self, workload: Workload, jobs: int, seconds: float) -> None:
         timings = self._timings[workload.size]
-        timings.seconds_per_job[jobs] = min(timings.seconds_per_job.get(jobs, seconds), seconds / jobs)
+        timings.seconds_per_job[jobs] = min(
+            timings.seconds_per_job.get(jobs, seconds),
+            seconds / jobs,
+        )
         timings.calls += 1
         if timings.calls % RETRIAL_CALLS == 0:
             timings.trials = 0

@@ -24,7 +24,10 @@ class Denoiser:
 
 @dataclass(frozen=True)
 class Position:
-    """Where a render is in its steps. One that makes long video by itself runs through them several times."""
+    """Where a render is in its steps.
+
+    One that makes long video by itself runs through them several times.
+    """
 
     run: int = 0
     step: int = 0
@@ -39,7 +42,10 @@ class Call:
     autocast: torch.dtype | None
     position: Position
     ordinal: int
-    """How many calls of this size came before it in its step. With guidance, the second call has 1."""
+    """How many calls of this size came before it in its step.
+
+    With guidance, the second call has 1.
+    """
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the cached properties out of a pickle."""
@@ -90,7 +96,10 @@ class Call:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it holds only tensors and plain values. The call could change anything else, such as a cache."""
+        """Whether it holds only tensors and plain values.
+
+        The call could change anything else, such as a cache.
+        """
         return all(isinstance(leaf, (torch.Tensor, *PLAIN)) for leaf in self.leaves)
 
     @property

@@ -12,7 +12,10 @@ from farm_worker.sharing import Sharing
 
 
 class RecipeKey(Protocol):
-    """What the loop needs of a `speed.recipe.Recipe`. Jobs whose recipes are equal take turns together."""
+    """What the loop needs of a `speed.recipe.Recipe`.
+
+    Jobs whose recipes are equal take turns together.
+    """
 
     @property
     def sharing(self) -> Sharing: ...
@@ -42,7 +45,10 @@ class Executor(Protocol[RecipeT]):
         """Put the model into the form that a recipe asks for. This is called before every turn."""
 
     def launch(self, call: Call, *, replayable: bool) -> Launched:
-        """Start a call by the prepared recipe. A `replayable` one is short enough to gain from a CUDA graph."""
+        """Start a call by the prepared recipe.
+
+        A `replayable` one is short enough to gain from a CUDA graph.
+        """
 
 
 class StockExecutor:

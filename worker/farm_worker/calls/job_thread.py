@@ -18,7 +18,10 @@ _this_thread = threading.local()
 
 
 class Stopped(BaseException):
-    """Raised in a job's thread to end it. It is not an Exception, so that no pipeline catches it."""
+    """Raised in a job's thread to end it.
+
+    It is not an Exception, so that no pipeline catches it.
+    """
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class JobThread:
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
         self._random_states = [generator.get_state() for generator in self._generators]
-        # Not from a pool: a thread that has done wide work keeps an OpenMP team, which slows every other team.
+        # Not from a pool: a thread that has done wide work keeps an OpenMP team, which slows every
+        # other team.
         threading.Thread(target=self._run, args=(body,), name="job", daemon=True).start()
 
     def resume(self, answer: Answer) -> Any:
@@ -133,6 +137,9 @@ def on_loop_thread(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def pause(until: Callable[[], bool] = lambda: True) -> None:
-    """End this job's turn. Its next one is heavy work of its own, which can run beside the others' next call."""
+    """End this job's turn.
+
+    Its next one is heavy work of its own, which can run beside the others' next call.
+    """
     if job := current():
         job.suspend(Pause(until))

@@ -26,7 +26,10 @@ SAMPLES = 256
 SAMPLE_STRIDE = 2_147_483_647
 """A prime, so that the samples don't all fall in one column."""
 TOLERANCE = 2e-2
-"""Relative L2 between sampled inputs. Another GPU's rounding gives about 2e-3, and another seed 1.4."""
+"""Relative L2 between sampled inputs.
+
+Another GPU's rounding gives about 2e-3, and another seed 1.4.
+"""
 BUFFER_BYTES = 2**27
 """Entries wait on the device, so that recording never makes the host wait for it."""
 
@@ -55,7 +58,12 @@ class _OnDevice(NamedTuple):
 
     def to_host(self) -> JournalEntry:
         leaves = [None if leaf is None else leaf.cpu() for leaf in self.leaves]
-        return JournalEntry(self.signature, _on_host(self.samples), leaves, pytree.treespec_dumps(self.structure))
+        return JournalEntry(
+            self.signature,
+            _on_host(self.samples),
+            leaves,
+            pytree.treespec_dumps(self.structure),
+        )
 
 
 Sink = Callable[[int, list[JournalEntry]], bool]
@@ -82,7 +90,10 @@ class Journal:
         self.open()
 
     def replay(self, call: Call) -> Answer | None:
-        """The recorded answer, if this is the call that was recorded. After one miss, the rest is useless."""
+        """The recorded answer, if this is the call that was recorded.
+
+        After one miss, the rest is useless.
+        """
         entry = next(self._earlier, None)
         if entry is None or not _matches(entry, call):
             self._earlier = iter(())
@@ -108,7 +119,10 @@ class Journal:
             self.flush()
 
     def flush(self) -> None:
-        """Pass the buffer to the sink. If that lags, recording ends for this window; what is stored stays good."""
+        """Pass the buffer to the sink.
+
+        If that lags, recording ends for this window; what is stored stays good.
+        """
         entries = [entry.to_host() for entry in self._buffer]
         if self._sink and entries:
             taken = self._sink(self._calls - len(entries), entries)
@@ -184,7 +198,13 @@ def read_chunks(chunks: Mapping[int, Path], header: str) -> Iterator[JournalEntr
         return
 
 
-def _read_entry(chunk: Any, number: int, signature: str, structure: str, strides: list[Any]) -> JournalEntry:
+def _read_entry(
+    chunk: Any,
+    number: int,
+    signature: str,
+    structure: str,
+    strides: list[Any],
+) -> JournalEntry:
     leaves: list[torch.Tensor | None] = []
     for place, stride in enumerate(strides):
         if stride is None:

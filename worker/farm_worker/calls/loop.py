@@ -1,4 +1,7 @@
-"""The engine's loop. A turn is one job's own work, or one denoiser call: replayed, or computed and recorded."""
+"""The engine's loop.
+
+A turn is one job's own work, or one denoiser call: replayed, or computed and recorded.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -46,7 +49,10 @@ class Loop(Generic[R]):
         self._in_flight: deque[_InFlight] = deque()
 
     def turn(self) -> bool:
-        """Take one turn, and return whether there was anything to do. A task that finishes leaves `tasks`."""
+        """Take one turn, and return whether there was anything to do.
+
+        A task that finishes leaves `tasks`.
+        """
         tasks = next_up(self.tasks)
         if not tasks:
             return False
@@ -56,12 +62,16 @@ class Loop(Generic[R]):
             self.interrupt(tasks[0], error)
             return True
 
+        for task in tasks:
+            if task.begun and isinstance(task.state, Answer):
+                self._resume(task)
+                return True
         calling = {task: task.state for task in tasks if isinstance(task.state, Call)}
-        working = sorted((task for task in tasks if task.has_own_work), key=lambda task: task.arrival)
-        answered = [task for task in tasks if task not in calling and not task.has_own_work]
-        if answered:
-            self._resume(answered[0])
-        elif calling:
+        working = sorted(
+            (task for task in tasks if task.has_own_work),
+            key=lambda task: task.arrival,
+        )
+        if calling:
             self._answer(calling, working[:OWN_WORK_PER_CALL])
         else:
             self._resume(working[0])
@@ -122,7 +132,10 @@ class Loop(Generic[R]):
         return dict(batch[: self.sizer.round_down(len(batch))])
 
     def _compute_one_by_one(self, batch: dict[Task[R], Call], *, out_of_memory: bool) -> None:
-        """Find out why a stacked call failed. If one of its calls fails alone too, the fault was that job's."""
+        """Find out why a stacked call failed.
+
+        If one of its calls fails alone too, the fault was that job's.
+        """
         for task, call in batch.items():
             self._answer({task: call}, working=[])
         if any(isinstance(task.state, Answer) and task.state.error for task in batch):
@@ -130,7 +143,9 @@ class Loop(Generic[R]):
         if out_of_memory:
             leader, call = next(iter(batch.items()))
             self.sizer.set_ceiling(leader.workload_of(call), len(batch) // 2)
-            self._note(f"{len(batch)} stacked jobs ran out of memory. Fewer are stacked for {CEILING_SECONDS} s.")
+            self._note(
+                f"{len(batch)} stacked jobs ran out of memory. Fewer are stacked for {CEILING_SECONDS} s.",
+            )
             return
         for task in batch:
             task.failed_in_batch = True
@@ -143,7 +158,10 @@ class Loop(Generic[R]):
         short = self.sizer.is_short(workload)
 
         stopwatch = Stopwatch(self._device)
-        launched = self._executor.launch(stacking.stack(calls), replayable=short and not leader.alone)
+        launched = self._executor.launch(
+            stacking.stack(calls),
+            replayable=short and not leader.alone,
+        )
         if short:
             self._resume_all(working)
         outputs = stacking.split(launched.output(), calls)

@@ -35,7 +35,14 @@ def install(name: str, module: torch.nn.Module, device: torch.device) -> None:
             return run_directly(*args, **kwargs)
         steps = _steps.get() or Steps()
         ordinal = steps.count_call((name, _first_shape([*args, *kwargs.values()])))
-        call = Call(denoiser, args, kwargs, job_thread.autocast_mode(device.type), steps.position, ordinal)
+        call = Call(
+            denoiser,
+            args,
+            kwargs,
+            job_thread.autocast_mode(device.type),
+            steps.position,
+            ordinal,
+        )
         return (_ask.get() or _ask_the_loop)(call)
 
     vars(module)["_call_impl"] = intercept
@@ -53,7 +60,10 @@ def following(steps: Steps) -> Iterator[None]:
 
 @contextmanager
 def intercepted_by(interceptor: Interceptor) -> Iterator[None]:
-    """Send this thread's calls to an interceptor first. The one that was entered last is asked first."""
+    """Send this thread's calls to an interceptor first.
+
+    The one that was entered last is asked first.
+    """
     further = _ask.get() or _ask_the_loop
     token = _ask.set(lambda call: interceptor(call, further))
     try:

@@ -1,4 +1,7 @@
-"""Runs several jobs' denoiser calls as one. Nothing is ever padded, since padding changes results."""
+"""Runs several jobs' denoiser calls as one.
+
+Nothing is ever padded, since padding changes results.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +51,9 @@ def split(output: Any, calls: Sequence[Call]) -> list[Any]:
         elif isinstance(leaf, PLAIN):
             columns.append([leaf] * len(calls))
         else:
-            raise TypeError("The output holds something, such as a cache, that can't be split by rows.")
+            raise TypeError(
+                "The output holds something, such as a cache, that can't be split by rows.",
+            )
     return [pytree.tree_unflatten(share, structure) for share in zip(*columns, strict=True)]
 
 

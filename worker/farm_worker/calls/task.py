@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from farm_worker.calls.batch_sizer import Workload
@@ -40,7 +41,7 @@ class Task(Generic[R]):
     def rank(self) -> tuple[int, int]:
         return self.precedence, -self.arrival
 
-    @property
+    @cached_property
     def alone(self) -> bool:
         return self.recipe.sharing is Sharing.ALONE
 

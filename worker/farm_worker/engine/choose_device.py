@@ -1,4 +1,7 @@
-"""Chooses the engine's device. This must run before diffusers is imported, since that may start CUDA."""
+"""Chooses the engine's device.
+
+This must run before diffusers is imported, since that may start CUDA.
+"""
 
 import os
 
@@ -12,7 +15,9 @@ def choose_device(config: Configure) -> tuple[torch.device, Hello]:
     count = 0 if config.device == "cpu" else torch.cuda.device_count()
     if count == 0:
         if config.device == "cuda":
-            raise SetupError("FARM_DEVICE is cuda, but torch sees no GPU. Check the driver, and that torch has CUDA.")
+            raise SetupError(
+                "FARM_DEVICE is cuda, but torch sees no GPU. Check the driver, and that torch has CUDA.",
+            )
         return torch.device("cpu"), Hello("cpu", 0)
     # The current device is a property of each thread, so the process is shown only one.
     index = config.gpu % count

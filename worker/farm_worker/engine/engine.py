@@ -18,7 +18,17 @@ from farm_worker.engine import self_test
 from farm_worker.engine.model_cache import ModelCache
 from farm_worker.engine.profiler import Profiler
 from farm_worker.engine.render.job import RenderJob
-from farm_worker.protocol import Command, Configure, Ended, Left, LoadFailed, Note, Profiled, Pulse, Report
+from farm_worker.protocol import (
+    Command,
+    Configure,
+    Ended,
+    Left,
+    LoadFailed,
+    Note,
+    Profiled,
+    Pulse,
+    Report,
+)
 from farm_worker.speed.recipe import Recipe
 
 PULSE_SECONDS = 0.25
@@ -28,7 +38,12 @@ log = structlog.get_logger()
 
 
 class Engine:
-    def __init__(self, config: Configure, device: torch.device, send: Callable[[Report], None]) -> None:
+    def __init__(
+        self,
+        config: Configure,
+        device: torch.device,
+        send: Callable[[Report], None],
+    ) -> None:
         self._config = config
         self._device = device
         self._send = send
@@ -88,7 +103,7 @@ class Engine:
                 del self.jobs[attempt_id]
                 ended = job.close(shared=bool(self.jobs))
                 if ended.how == "out_of_memory":
-                    free_memory()
+                    torch.cuda.empty_cache()
                 self._send(Left(attempt_id))
         if not self.jobs:
             self.models.bring_back_displaced()
@@ -119,7 +134,13 @@ class Engine:
         if not self.jobs and self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         try:
-            self.jobs[start.attempt_id] = RenderJob(start, model, self._config, self.writer, self._send)
+            self.jobs[start.attempt_id] = RenderJob(
+                start,
+                model,
+                self._config,
+                self.writer,
+                self._send,
+            )
         except Exception as error:
             raise_if_fatal(error, self._device)
             log.exception("start_failed", attempt=start.attempt_id)
@@ -134,7 +155,9 @@ class Engine:
         entry = load.entry
         if not self.models.holds(entry):
             self._stop_jobs_of(entry.name)
-        self._send(Pulse(compiling=True))  # like compiling, a load may take long while other jobs wait
+        self._send(
+            Pulse(compiling=True),
+        )  # like compiling, a load may take long while other jobs wait
         try:
             report: Report = self.models.load(entry, load.snapshot)
         except Exception as error:  # a model can be wrong in any way
@@ -163,7 +186,11 @@ class Engine:
         try:
             if would_disturb or name not in self.models.loaded:
                 return find_arithmetic_fault(self._device)
-            return self_test.find_fault(self.models.bring(name), self._pulse, beside_jobs=bool(self.jobs))
+            return self_test.find_fault(
+                self.models.bring(name),
+                self._pulse,
+                beside_jobs=bool(self.jobs),
+            )
         except Exception as error:  # noqa: BLE001 - the boundary of the engine's own job
             raise_if_fatal(error, self._device)
             return blame.describe(error)

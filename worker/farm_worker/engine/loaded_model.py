@@ -40,14 +40,23 @@ class LoadedModel:
         # On a CPU the compiler costs more than a small job takes.
         worth_compiling = device.type == "cuda" and runner.options.compile
         compile = config.compile == "on" or (config.compile == "auto" and worth_compiling)
-        self.recipes = RecipeBook(runner.denoisers, runner.traits, runner.options, device, note, compile=compile)
+        self.recipes = RecipeBook(
+            runner.denoisers,
+            runner.traits,
+            runner.options,
+            device,
+            note,
+            compile=compile,
+        )
 
         if entry.card and entry.card.revision == runner.card.revision:
             abilities = entry.card.abilities
         else:
             abilities = probe(runner, device)
         weights_mb = runner.traits.weights_bytes // 2**20
-        self.card = runner.card.model_copy(update={"abilities": abilities, "weights_mb": weights_mb})
+        self.card = runner.card.model_copy(
+            update={"abilities": abilities, "weights_mb": weights_mb},
+        )
 
         stacks = abilities.stacks and runner.traits.offload == "none"
         sizer = BatchSizer(config.max_batch if stacks else 1, compiled=compile)

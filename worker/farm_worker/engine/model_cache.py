@@ -20,7 +20,12 @@ HOST_SPARE_BYTES = 2 * 2**30
 
 
 class ModelCache:
-    def __init__(self, config: Configure, device: torch.device, send: Callable[[Report], None]) -> None:
+    def __init__(
+        self,
+        config: Configure,
+        device: torch.device,
+        send: Callable[[Report], None],
+    ) -> None:
         self._config = config
         self._device = device
         self._send = send
@@ -33,14 +38,23 @@ class ModelCache:
         return entry.name in self.loaded and self.loaded[entry.name].version == entry.version
 
     def load(self, entry: ModelConfig, snapshot: Snapshot) -> Loaded:
-        """Put a model on the device. It is read from its files unless that version is held already."""
+        """Put a model on the device.
+
+        It is read from its files unless that version is held already.
+        """
         started = time.monotonic()
         if not self.holds(entry):
             self.drop(entry.name)
             self._make_host_room(snapshot.size)
             runner = load_runner(entry, snapshot, self._device, self._note)
             self._make_room(runner.traits.weights_bytes, entry.name)
-            self.loaded[entry.name] = LoadedModel(runner, entry, self._config, self._device, self._note)
+            self.loaded[entry.name] = LoadedModel(
+                runner,
+                entry,
+                self._config,
+                self._device,
+                self._note,
+            )
         card = self.bring(entry.name).card
         self.report_holding()
         return Loaded(entry, card, round(time.monotonic() - started, 3), card.weights_mb)
@@ -84,7 +98,12 @@ class ModelCache:
 
     def report_holding(self) -> None:
         used_mb = used_bytes(self._device) // 2**20
-        self._send(Holding({name: "device" if m.on_device else "host" for name, m in self.loaded.items()}, used_mb))
+        self._send(
+            Holding(
+                {name: "device" if m.on_device else "host" for name, m in self.loaded.items()},
+                used_mb,
+            ),
+        )
 
     def _note(self, text: str) -> None:
         self._send(Note(text))

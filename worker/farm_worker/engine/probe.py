@@ -23,10 +23,16 @@ from farm_worker.runners.runner import UNPROVEN, Runner, Sample
 from farm_worker.sharing import Sharing
 from farm_worker.speed.recipe import STOCK, Recipe
 
-SAMPLES = (Sample("a red circle moving left", steps=3, seed=0), Sample("a blue square moving up", steps=2, seed=1))
+SAMPLES = (
+    Sample("a red circle moving left", steps=3, seed=0),
+    Sample("a blue square moving up", steps=2, seed=1),
+)
 STACKED = Recipe(sharing=Sharing.STACKS_CALLS)
 STACKED_TOLERANCE = 0.05
-"""Relative L2 on the frames. Half-precision rounding stays well under it; a mixed-up row is far beyond."""
+"""Relative L2 on the frames.
+
+Half-precision rounding stays well under it; a mixed-up row is far beyond.
+"""
 log = structlog.get_logger()
 
 
@@ -50,7 +56,11 @@ def probe(runner: Runner, device: torch.device) -> Abilities:
         if not (abilities.resumes and runner.takes_optional_picture):
             return abilities
         # Given a picture, some denoisers keep a cache of it from call to call.
-        pictured = _probe_with([replace(sample, with_optional_picture=True) for sample in SAMPLES], runner, device)
+        pictured = _probe_with(
+            [replace(sample, with_optional_picture=True) for sample in SAMPLES],
+            runner,
+            device,
+        )
     inconclusive = not pictured.interleaves
     return abilities.model_copy(update={"resumes": pictured.resumes or inconclusive})
 

@@ -1,4 +1,7 @@
-"""The engine's own render, which tells a broken worker from a run of bad jobs. No user's input reaches it."""
+"""The engine's own render, which tells a broken worker from a run of bad jobs.
+
+No user's input reaches it.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -43,14 +46,19 @@ def find_fault(model: LoadedModel, pulse: Callable[[], None], *, beside_jobs: bo
 
 
 def _render(model: LoadedModel, pulse: Callable[[], None]) -> Task[Recipe]:
-    """Run on the compiled code that there is, but compile nothing. A job that is alone captures no CUDA graph."""
+    """Run on the compiled code that there is, but compile nothing.
+
+    A job that is alone captures no CUDA graph.
+    """
     recipe = replace(model.recipes.resolve("lossless", model.card.abilities), sharing=Sharing.ALONE)
 
     def render() -> None:
         with model.rendering(recipe):
             values = render_sample(model.runner, SAMPLE, recipe)
         if not values.isfinite().all():
-            raise FloatingPointError("The worker's own sample came out with non-finite values (NaN).")
+            raise FloatingPointError(
+                "The worker's own sample came out with non-finite values (NaN).",
+            )
 
     task = Task(JobThread(render, model.device), Journal(model.device), recipe)
     loop: Loop[Recipe] = Loop(model.device, BatchSizer(1), model.executor)

@@ -41,7 +41,10 @@ class WindowRequest:
     """The size to render, which is the request's rounded up."""
     seed: int
     inputs: Mapping[str, Path]
-    """The inputs that apply to this window. Each is a `.safetensors` or a `.npy` file, as `Workspace` describes."""
+    """The inputs that apply to this window.
+
+    Each is a `.safetensors` or a `.npy` file, as `Workspace` describes.
+    """
     history: Pixels | None
     """The frames that it goes on from, if any."""
 
@@ -119,7 +122,10 @@ class Runner(ABC):
         return
 
     def apply_loras(self, recipe: Recipe, on_change: Callable[[torch.Tensor], None]) -> None:
-        """Put in a recipe's LoRAs, or none of them. Tell `on_change` of each weight that is changed in place."""
+        """Put in a recipe's LoRAs, or none of them.
+
+        Tell `on_change` of each weight that is changed in place.
+        """
         raise InvalidRequest("loras: This model takes none. Leave them out.")
 
     def remove_loras(self) -> None:

@@ -19,7 +19,11 @@ EMBEDDED_TOKENS = 32_768
 
 
 def read_tensors(
-    name: str, path: Path, device: torch.device, dtype: torch.dtype | None, most_values: int | None = None
+    name: str,
+    path: Path,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    most_values: int | None = None,
 ) -> Any:
     """The tensor of that name, or the only one. NAME.0 and NAME.1 make a list, and NAME.0.1 is in a list of lists.
 
@@ -54,7 +58,9 @@ def _find_keys(name: str, keys: Collection[str]) -> Any:
     if found := gather(name):
         return found
     if len(keys) != 1:
-        raise InvalidRequest(f"inputs.{name}: The file has several tensors, and none is named {name} or {name}.0.")
+        raise InvalidRequest(
+            f"inputs.{name}: The file has several tensors, and none is named {name} or {name}.0.",
+        )
     return next(iter(keys))
 
 
@@ -68,7 +74,9 @@ def _map(keys: Any, read: Any) -> Any:
 
 def _check_size(name: str, shapes: list[list[int]], most_values: int | None) -> None:
     if most_values and sum(map(math.prod, shapes)) > most_values:
-        raise InvalidRequest(f"inputs.{name}: It is over this model's limit of {most_values} values. Give less.")
+        raise InvalidRequest(
+            f"inputs.{name}: It is over this model's limit of {most_values} values. Give less.",
+        )
     if "embeds" in name:
         rows = sum(shape[0] if len(shape) == 3 else 1 for shape in shapes)
         if sum(math.prod(shape[:-1]) for shape in shapes) > EMBEDDED_TOKENS:
@@ -78,10 +86,17 @@ def _check_size(name: str, shapes: list[list[int]], most_values: int | None) -> 
     else:
         return
     if rows > ROWS:
-        raise InvalidRequest(f"inputs.{name}: It has {rows} rows, and the limit is {ROWS}. A job renders the first.")
+        raise InvalidRequest(
+            f"inputs.{name}: It has {rows} rows, and the limit is {ROWS}. A job renders the first.",
+        )
 
 
-def _finite(name: str, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
+def _finite(
+    name: str,
+    tensor: torch.Tensor,
+    device: torch.device,
+    dtype: torch.dtype | None,
+) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor.to(device)
     tensor = tensor.to(device, dtype)

@@ -30,13 +30,22 @@ class Fp8Attention:
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    """Attention with no mask. Its tensors are rows by tokens by heads by channels, and of one dtype."""
+    """Attention with no mask.
+
+    Its tensors are rows by tokens by heads by channels, and of one dtype.
+    """
 
     runs_on: Callable[[torch.device], bool]
     suits: Callable[[Tensor, Tensor], bool]
-    """Whether it takes such a query and key, and is faster on them. They have shapes and dtypes but no values."""
+    """Whether it takes such a query and key, and is faster on them.
+
+    They have shapes and dtypes but no values.
+    """
     attend: Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-    """Takes the query, key, value and softmax scale. It is traced, so a library's kernel needs a `custom_op`."""
+    """Takes the query, key, value and softmax scale.
+
+    It is traced, so a library's kernel needs a `custom_op`.
+    """
     remedy: str
     """What to do if it fails its check."""
     in_fp8: Fp8Attention | None = None
@@ -58,7 +67,9 @@ KERNELS = {
 def find_kernel_fault(name: str, device: torch.device) -> str | None:
     """Why one of `KERNELS` can't be used on a GPU that it is made for, if it can't."""
     heads = _random_heads(tokens=512, channels=128).to(device, torch.bfloat16)
-    wanted = torch.nn.functional.scaled_dot_product_attention(*heads.transpose(2, 3).float()).transpose(1, 2)
+    wanted = torch.nn.functional.scaled_dot_product_attention(
+        *heads.transpose(2, 3).float(),
+    ).transpose(1, 2)
     query, key, value = heads
     try:
         found = KERNELS[name].attend(query, key, value, None)

@@ -15,12 +15,16 @@ from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.rewrites import rewrite
 
 ROW_IN_REGISTERS = 16384
-# Kernels that are chosen by timing them round differently from one worker to the next, on the same GPU.
+# Kernels that are chosen by timing them round differently from one worker to the next, on the same
+# GPU.
 INDUCTOR = {"deterministic": True}
 
 
 def find_cache_keys() -> None:
-    """Hash torch's and Triton's own files for Inductor's cache. That can go on while a model loads."""
+    """Hash torch's and Triton's own files for Inductor's cache.
+
+    That can go on while a model loads.
+    """
     torch_key()
     CacheBase.get_system()
 
@@ -34,7 +38,10 @@ register_lowering(torch.ops.farm.stored.default)(_store)
 
 
 class WholeRows(InductorChoices):
-    """Keeps a norm's row in registers. Inductor would read one of over 1,024 channels once for each pass."""
+    """Keeps a norm's row in registers.
+
+    Inductor would read one of over 1,024 channels once for each pass.
+    """
 
     @staticmethod
     def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:

@@ -59,7 +59,11 @@ class Decoder:
 
         def in_half(values: Tensor) -> Any:
             halved = pytree.tree_map_only(Tensor, self._halve, ((values, *args), kwargs))
-            return self._decode_whole_or_tiled(self._get_half_vae(compiled=compiled), recipe, *halved)
+            return self._decode_whole_or_tiled(
+                self._get_half_vae(compiled=compiled),
+                recipe,
+                *halved,
+            )
 
         try:
             output = in_half(latents)
@@ -68,13 +72,17 @@ class Decoder:
             output = in_full()  # if this raises too, the fault was the job's
             how = "uncompiled" if compiled else "in the model's own precision"
             cause = blame.describe(error)
-            fallback.failed(layout, f"Some latents are decoded {how}, since the quicker way failed. {cause}")
+            fallback.failed(
+                layout,
+                f"Some latents are decoded {how}, since the quicker way failed. {cause}",
+            )
             return output
         fallback.worked(layout)
         if _is_finite(output):
             return pytree.tree_map_only(Tensor, lambda leaf: leaf.to(latents.dtype), output)
         del output
-        # The job's own latents may be what is too large. Only noise of the engine's own speaks for other jobs.
+        # The job's own latents may be what is too large. Only noise of the engine's own speaks for
+        # other jobs.
         if latents.isfinite().all() and not _is_finite(in_half(_noise_like(latents))):
             self._half_overflows = True
             self.release()
@@ -91,7 +99,10 @@ class Decoder:
             half_vae = copy.deepcopy(self._vae)
             for weight in chain(half_vae.parameters(), half_vae.buffers()):
                 if weight.is_floating_point():
-                    weight.data = weight.data.to(self._half_dtype, memory_format=_layout_for(weight))
+                    weight.data = weight.data.to(
+                        self._half_dtype,
+                        memory_format=_layout_for(weight),
+                    )
             wan.spare_copies(half_vae)
             if hasattr(half_vae, "decoder"):
                 self._half_regions = Regions(blocks_of(half_vae.decoder))
@@ -99,18 +110,32 @@ class Decoder:
         self._half_regions.use(COMPILED if compiled else STOCK)
         return self._half_vae
 
-    def _decode_whole_or_tiled(self, vae: Any, recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Tiles after running out of memory save the job another attempt. The next decode starts whole again."""
+    def _decode_whole_or_tiled(
+        self,
+        vae: Any,
+        recipe: Recipe,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Tiles after running out of memory save the job another attempt.
+
+        The next decode starts whole again.
+        """
         tiled = recipe.tiled_decode or getattr(self._vae, "use_tiling", False)
         try:
-            return _private_copy(vae, tiled=tiled, sliced=recipe.sliced_decode).decode(*args, **kwargs)
+            return _private_copy(vae, tiled=tiled, sliced=recipe.sliced_decode).decode(
+                *args,
+                **kwargs,
+            )
         except torch.OutOfMemoryError:
             if tiled or not recipe.tiles_if_needed or not hasattr(vae, "use_tiling"):
                 raise
         output = _private_copy(vae, tiled=True, sliced=recipe.sliced_decode).decode(*args, **kwargs)
         if not self._noted_tiling:
             self._noted_tiling = True
-            self._note(f"Latents of {list(args[0].shape)} were decoded in tiles, since they didn't fit whole.")
+            self._note(
+                f"Latents of {list(args[0].shape)} were decoded in tiles, since they didn't fit whole.",
+            )
         return output
 
 

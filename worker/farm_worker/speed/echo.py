@@ -18,10 +18,18 @@ class _Heard(NamedTuple):
 class Echo:
     def __init__(self) -> None:
         self.listening = False
-        """Whether to look at the next attention. It is set only for a long call, since looking waits for the GPU."""
+        """Whether to look at the next attention.
+
+        It is set only for a long call, since looking waits for the GPU.
+        """
         self._heard: _Heard | None = None
 
-    def __call__(self, attend: Callable[[], Tensor], inputs: Sequence[Tensor], scale: float | None) -> Tensor:
+    def __call__(
+        self,
+        attend: Callable[[], Tensor],
+        inputs: Sequence[Tensor],
+        scale: float | None,
+    ) -> Tensor:
         if not self.listening:
             return attend()
         sums = [tensor.reshape(-1).view(torch.int32).sum(dtype=torch.int32) for tensor in inputs]

@@ -35,7 +35,12 @@ class _Filter(NamedTuple):
 
 
 class LocalExecutor:
-    def __init__(self, denoisers: Mapping[str, Any], loras: LoraHost, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        denoisers: Mapping[str, Any],
+        loras: LoraHost,
+        note: Callable[[str], None],
+    ) -> None:
         self._denoisers = list(denoisers.values())
         self._loras = loras
         self._note = note
@@ -80,7 +85,10 @@ class LocalExecutor:
             self._compiling.worked(layout)
             return launched
         launched = self._launch_uncompiled(call)  # if this raises too, the fault was the job's
-        self._compiling.failed(layout, f"Some calls ran uncompiled, since compiling failed. {cause}")
+        self._compiling.failed(
+            layout,
+            f"Some calls ran uncompiled, since compiling failed. {cause}",
+        )
         return launched
 
     def missing_bytes(self, recipe: Recipe) -> int:

@@ -48,7 +48,15 @@ def attend_in_fp8(query: Tensor, key: Tensor, value: Tensor, scale: float, chann
     query, query_scale = _quantize_by_head(ops.hadamard_rotate.default(query))
     key, key_scale = _quantize_by_head(key - _sampled_mean(key))
     value, value_scale = _quantize_by_head(value - mean_value)
-    output: Tensor = ops.flash.default(query, key, value, scale / channels, query_scale, key_scale, value_scale)
+    output: Tensor = ops.flash.default(
+        query,
+        key,
+        value,
+        scale / channels,
+        query_scale,
+        key_scale,
+        value_scale,
+    )
     return output + mean_value
 
 
@@ -72,7 +80,10 @@ def flash(
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
 ) -> Tensor:
-    """The library's kernel, as an operator that compiled code can call. FP8 inputs bring a scale for each head."""
+    """The library's kernel, as an operator that compiled code can call.
+
+    FP8 inputs bring a scale for each head.
+    """
     library = import_module("fa3_fwd_interface")
     scales = {"q_descale": query_scale, "k_descale": key_scale, "v_descale": value_scale}
 

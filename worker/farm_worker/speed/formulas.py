@@ -18,7 +18,10 @@ def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
 
 
 def _inverse_deviation(mean: Tensor, square: Tensor, eps: float) -> Tensor:
-    """One over the standard deviation, from two sums. The compiler's own way divides at every element."""
+    """One over the standard deviation, from two sums.
+
+    The compiler's own way divides at every element.
+    """
     return ((square - mean * mean).clamp_min(0) + eps).rsqrt()
 
 
@@ -29,8 +32,18 @@ def layer_norm(inputs: Tensor, weight: Tensor | None, bias: Tensor | None, eps: 
     return _scaled((wide - mean) * _inverse_deviation(mean, square, eps), weight, bias)
 
 
-def group_norm(pictures: Tensor, groups: int, channels: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Reads and writes channels-last, as the convolutions on either side do. Each line is summed first."""
+def group_norm(
+    pictures: Tensor,
+    groups: int,
+    channels: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+) -> Tensor:
+    """Reads and writes channels-last, as the convolutions on either side do.
+
+    Each line is summed first.
+    """
     wide = pictures.permute(0, 2, 3, 1).float()
     mean, square = (part.mean(2).unflatten(2, (groups, -1)).mean((1, 3)) for part in (wide, wide * wide))
     gain = _inverse_deviation(mean, square, eps).repeat_interleave(channels // groups, 1) * weight
@@ -44,7 +57,12 @@ def gelu(inputs: Tensor) -> Tensor:
     return wide * (wide * (1 + 0.044715 * wide * wide) * math.sqrt(8 / math.pi)).sigmoid()
 
 
-def linear_by_parts(parts: list[Tensor], widths: list[int], weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_by_parts(
+    parts: list[Tensor],
+    widths: list[int],
+    weight: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
     """A linear layer on a concatenation, which then needn't be made."""
     columns = [weight[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
     products = [functional.linear(part, own).float() for part, own in zip(parts, columns, strict=True)]
@@ -52,7 +70,10 @@ def linear_by_parts(parts: list[Tensor], widths: list[int], weight: Tensor, bias
 
 
 def rotate_pairs(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of neighbouring bfloat16 channels. A pair is read as one word, so that no access is strided."""
+    """Rotary embedding of neighbouring bfloat16 channels.
+
+    A pair is read as one word, so that no access is strided.
+    """
     words = heads.contiguous().view(torch.int32)
     even = (words << 16).view(torch.float32)
     odd = (words & -65536).view(torch.float32)

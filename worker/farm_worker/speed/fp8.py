@@ -93,7 +93,12 @@ def linear_fp8(inputs: Tensor, weight: Tensor) -> Tensor:
     """FP8 inputs times the FP8 copy of a weight."""
     copy = _copy_of(weight)
     product = torch._scaled_mm(
-        inputs.flatten(0, -2), copy.matrix, copy.one, copy.scale, out_dtype=torch.bfloat16, use_fast_accum=True
+        inputs.flatten(0, -2),
+        copy.matrix,
+        copy.one,
+        copy.scale,
+        out_dtype=torch.bfloat16,
+        use_fast_accum=True,
     )
     return product.view(*inputs.shape[:-1], -1)
 

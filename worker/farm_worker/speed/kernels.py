@@ -9,7 +9,10 @@ from torch.library import custom_op
 
 @custom_op("farm::linear_gelu", mutates_args=(), device_types="cuda")
 def linear_gelu(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A linear layer and GELU's tanh form, which cuBLAS applies as it writes. That saves a pass over the output."""
+    """A linear layer and GELU's tanh form, which cuBLAS applies as it writes.
+
+    That saves a pass over the output.
+    """
     product = torch._addmm_activation(bias, inputs.flatten(0, -2), weight.T, use_gelu=True)
     return product.view(*inputs.shape[:-1], -1)
 
@@ -32,7 +35,10 @@ def _(values: Tensor) -> Tensor:
 
 @custom_op("farm::hadamard_rotate", mutates_args=())
 def hadamard_rotate(heads: Tensor) -> Tensor:
-    """Mixes each head's channels, so that no outlier stays in one. Dot products grow by the number of channels."""
+    """Mixes each head's channels, so that no outlier stays in one.
+
+    Dot products grow by the number of channels.
+    """
     return heads @ _hadamard_matrix(heads.shape[-1], heads.device)
 
 

@@ -57,7 +57,10 @@ class Recipe:
 
     @cached_property
     def without_loras(self) -> Self:
-        """The key for timings and CUDA graphs. Both stay good when a LoRA changes weights in place."""
+        """The key for timings and CUDA graphs.
+
+        Both stay good when a LoRA changes weights in place.
+        """
         return replace(self, loras=())
 
     @cached_property
@@ -72,7 +75,10 @@ class Recipe:
 
     @property
     def for_journal(self) -> list[tuple[str, float, str | None]]:
-        """What must be equal for a journal to be replayed. The speed-ups needn't be: another GPU may take over."""
+        """What must be equal for a journal to be replayed.
+
+        The speed-ups needn't be: another GPU may take over.
+        """
         return [(file.sha256, file.scale, file.expert) for file in self.loras]
 
 

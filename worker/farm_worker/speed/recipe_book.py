@@ -37,7 +37,10 @@ class Traits:
 
 @lru_cache(256)
 def _interned(recipe: Recipe) -> Recipe:
-    """One object for equal recipes. The loop compares them at every turn, which is quickest by identity."""
+    """One object for equal recipes.
+
+    The loop compares them at every turn, which is quickest by identity.
+    """
     return recipe
 
 
@@ -62,7 +65,9 @@ class RecipeBook:
         self._steady = traits.offload == "none" and device.type == "cuda"
         """The weights stay on a GPU, and in one place, from one call to the next."""
         self._note_offloading()
-        self._lossless = self._choose_lossless(compile=compile and traits.offload in ("none", "model"))
+        self._lossless = self._choose_lossless(
+            compile=compile and traits.offload in ("none", "model"),
+        )
         self._with_fp8: Recipe | None = None
 
     def resolve(
@@ -98,7 +103,9 @@ class RecipeBook:
         if self._traits.offload == "none" or self._options.offload:
             return
         if self._traits.offload == "model":
-            self._note("The weights don't fit the GPU together, so each part moves there only while it runs.")
+            self._note(
+                "The weights don't fit the GPU together, so each part moves there only while it runs.",
+            )
         else:
             self._note("The weights don't fit the GPU together, so they stream in layer by layer.")
 
@@ -113,7 +120,8 @@ class RecipeBook:
             merged_loras=compiled,
             compiled=compiled,
             channels_last=compiled and self._steady,
-            # A LoRA can't be merged into quantized weights, and a graph would not see its layers come and go.
+            # A LoRA can't be merged into quantized weights, and a graph would not see its layers
+            # come and go.
             cuda_graphs=compiled and self._steady and not self._traits.quantized,
             attention_kernel=self._choose_attention_kernel() if compiled and not backend else None,
             attention_backend=backend,
@@ -142,7 +150,10 @@ class RecipeBook:
         return None
 
     def _choose_fp8(self) -> Recipe:
-        """The lossless recipe with as much FP8 as can be had. It is chosen at the first job that asks."""
+        """The lossless recipe with as much FP8 as can be had.
+
+        It is chosen at the first job that asks.
+        """
         if self._with_fp8 is None:
             linear = self._can_use_fp8()
             in_attention = linear and self._options.fp8_attention and bool(self._lossless.attention_kernel)
@@ -157,6 +168,8 @@ class RecipeBook:
         # The copies are kept beside the weights, which other recipes need.
         needed = self._traits.weights_bytes + fp8.bytes_of_copies(self._denoisers.values())
         if needed + FP8_HEADROOM_BYTES >= capacity_bytes(self._device):
-            self._note("`fast` runs without FP8: there is no room for a second copy of the weights.")
+            self._note(
+                "`fast` runs without FP8: there is no room for a second copy of the weights.",
+            )
             return False
         return True

@@ -41,7 +41,8 @@ def blocks_of(model: Module) -> Iterator[Module]:
 def _outermost(module: Module, declared: list[str]) -> Iterator[Module]:
     for child in module.children():
         kind = type(child).__name__
-        # A UNet's wrapper around one block changes the layout twice, which costs nothing if it is compiled too.
+        # A UNet's wrapper around one block changes the layout twice, which costs nothing if it is
+        # compiled too.
         shallow = kind == "Transformer2DModel" and len(child.get_submodule("transformer_blocks")._modules) == 1
         if kind in declared or shallow or COMMON_BLOCKS.fullmatch(kind):
             yield child
@@ -55,7 +56,10 @@ class Regions:
         self._compiled: dict[Recipe, list[Any]] = {}
 
     def use(self, recipe: Recipe) -> None:
-        """Switch the blocks to a recipe's code. Compiling itself waits for the first call, which brings the shapes."""
+        """Switch the blocks to a recipe's code.
+
+        Compiling itself waits for the first call, which brings the shapes.
+        """
         if not recipe.compiled:
             for block in self._blocks:
                 block._compiled_call_impl = None
@@ -77,7 +81,10 @@ def _compile(block: Module, recipe: Recipe) -> Any:
     return partial(_by_position, compiled) if getattr(block, "channel_first", False) else compiled
 
 
-def _by_position(norm: Callable[[torch.Tensor], torch.Tensor], pictures: torch.Tensor) -> torch.Tensor:
+def _by_position(
+    norm: Callable[[torch.Tensor], torch.Tensor],
+    pictures: torch.Tensor,
+) -> torch.Tensor:
     """Run a norm over channels on a list of positions, so that one graph serves every length and layout."""
     channels_last = pictures.movedim(1, -1)
     single_position = [1] * (pictures.ndim - 2)

@@ -16,7 +16,16 @@ from torch.nn import functional
 from farm_worker.speed import attention, formulas, fp8
 from farm_worker.speed.recipe import Recipe
 
-SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+SDPA_ARGUMENTS = (
+    "query",
+    "key",
+    "value",
+    "attn_mask",
+    "dropout_p",
+    "is_causal",
+    "scale",
+    "enable_gqa",
+)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FP8_FROM_CHANNELS = 1024
 """Below this, on an H100, the stock kernel is as fast."""
@@ -37,7 +46,10 @@ def rewrite(module: GraphModule, recipe: Recipe) -> None:
                 node.replace_all_uses_with(replacement.to(_example(node).dtype).node)
     for node in graph.nodes:
         node.meta.pop("in_fp8", None)
-        node.meta.setdefault("example_value", None)  # without the key, the graph isn't cached on disk
+        node.meta.setdefault(
+            "example_value",
+            None,
+        )  # without the key, the graph isn't cached on disk
     module.recompile()
 
 
@@ -77,7 +89,10 @@ def _attention(node: Node, recipe: Recipe) -> Any:
     channels = int(query.shape[-1])
     query, key, value = (_traced(head).transpose(1, 2) for head in heads)
     if recipe.fp8_attention and kernel.in_fp8 and kernel.in_fp8.suits(*examples):
-        return kernel.in_fp8.attend(query, key, value, scale or channels**-0.5, channels).transpose(1, 2)
+        return kernel.in_fp8.attend(query, key, value, scale or channels**-0.5, channels).transpose(
+            1,
+            2,
+        )
     return kernel.attend(query, key, value, scale).transpose(1, 2)
 
 
@@ -148,18 +163,34 @@ def _gelu(node: Node, recipe: Recipe) -> Any:
 
 
 def _layer_norm(node: Node, recipe: Recipe) -> Any:
-    inputs, shape, weight, bias, eps = _arguments(node, "input", "normalized_shape", "weight", "bias", "eps")
+    inputs, shape, weight, bias, eps = _arguments(
+        node,
+        "input",
+        "normalized_shape",
+        "weight",
+        "bias",
+        "eps",
+    )
     if len(shape) != 1:
         return None
     return formulas.layer_norm(*map(_traced, (inputs, weight, bias, eps or DEFAULT_EPS)))
 
 
 def _group_norm(node: Node, recipe: Recipe) -> Any:
-    inputs, groups, weight, bias, eps = _arguments(node, "input", "num_groups", "weight", "bias", "eps")
+    inputs, groups, weight, bias, eps = _arguments(
+        node,
+        "input",
+        "num_groups",
+        "weight",
+        "bias",
+        "eps",
+    )
     if _example(inputs).ndim != 4 or weight is None or bias is None:
         return None
     channels = int(_example(inputs).shape[1])
-    return formulas.group_norm(*map(_traced, (inputs, groups, channels, weight, bias, eps or DEFAULT_EPS)))
+    return formulas.group_norm(
+        *map(_traced, (inputs, groups, channels, weight, bias, eps or DEFAULT_EPS)),
+    )
 
 
 def _rotary(node: Node, recipe: Recipe) -> Any:

@@ -48,7 +48,10 @@ class StepCache:
             self._run = position.run
             self._latest.clear()
         latest = self._latest[call.size, call.ordinal]
-        skipped = position.step < position.steps and position.step not in computed_steps(position.steps, self._share)
+        skipped = position.step < position.steps and position.step not in computed_steps(
+            position.steps,
+            self._share,
+        )
         if skipped and len(latest) == 2:
             self._on_hit()
             return _extrapolate(latest[0], latest[1], position.step)

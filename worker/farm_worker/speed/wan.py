@@ -10,7 +10,10 @@ from farm_worker.calls.call import Call
 
 
 def without_repeats(call: Call) -> Call:
-    """Give a row one timestep where Wan 2.2 gives all its tokens the same. That spares a pass over the tokens."""
+    """Give a row one timestep where Wan 2.2 gives all its tokens the same.
+
+    That spares a pass over the tokens.
+    """
     steps = call.kwargs.get("timestep")
     if call.denoiser.class_name != "WanTransformer3DModel" or steps is None or steps.ndim != 2:
         return call

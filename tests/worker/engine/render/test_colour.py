@@ -8,9 +8,9 @@ from farm_worker.engine.render import colour
 
 def scene(frames=17):
     ramp = torch.linspace(0.2, 0.7, 64)
-    return torch.stack([ramp.expand(64, 64), ramp.expand(64, 64).T, ramp.flip(0).expand(64, 64)]).repeat(
-        frames, 1, 1, 1
-    )
+    return torch.stack(
+        [ramp.expand(64, 64), ramp.expand(64, 64).T, ramp.flip(0).expand(64, 64)],
+    ).repeat(frames, 1, 1, 1)
 
 
 def chain(model, windows, *, steadied, opens=()):
@@ -39,7 +39,11 @@ def test_drift_is_held_without_a_step_at_the_seams():
     assert frames.diff(dim=0).abs().max() < 0.002
 
 
-@pytest.mark.parametrize(("dimming", "opens"), [(0.95, [3]), (0.5, [])], ids=["slight, by a new scene", "large"])
+@pytest.mark.parametrize(
+    ("dimming", "opens"),
+    [(0.95, [3]), (0.5, [])],
+    ids=["slight, by a new scene", "large"],
+)
 def test_a_change_that_is_meant_stays(dimming, opens):
     def dusk(last, index):
         return last * torch.linspace(1, dimming if index == 3 else 1, 17).view(-1, 1, 1, 1)

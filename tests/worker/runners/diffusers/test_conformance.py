@@ -13,7 +13,10 @@ from tests.support.families import FAMILIES, values_of
 
 pytestmark = pytest.mark.slow
 
-NEVER_STACKED = {"z-image": "it takes each row as an item of a list", "flux.2-kv-cache": "each job has its own cache"}
+NEVER_STACKED = {
+    "z-image": "it takes each row as an item of a list",
+    "flux.2-kv-cache": "each job has its own cache",
+}
 RESTARTING = {"flux.2-kv-cache"}
 
 
@@ -26,7 +29,9 @@ def plain(pipeline, inputs, seed, params=None, seconds=None, **call):
         return pipeline(**call, audio_end_in_s=seconds).audios[0].numpy() * 255
     result = pipeline(**call, output_type="pil")
     result = result.values if isinstance(pipeline, ModularPipeline) else result
-    return np.stack(result["images"] if "images" in result else (result.get("frames") or result["videos"])[0])
+    return np.stack(
+        result["images"] if "images" in result else (result.get("frames") or result["videos"])[0],
+    )
 
 
 def stock_pipeline(folder, sibling):

@@ -30,12 +30,20 @@ class Carry:
 
 
 def ending_on_last(frames: torch.Tensor, window: Window) -> torch.Tensor:
-    """Drop the spare frames of a length that was rounded up, evenly. Trimming the end would cut off `last_image`."""
+    """Drop the spare frames of a length that was rounded up, evenly.
+
+    Trimming the end would cut off `last_image`.
+    """
     kept = torch.linspace(len(frames) - 1, window.overlap, len(window.fresh)).round().int().flip(0).tolist()
     return frames[[*range(window.overlap), *kept]]
 
 
-def advance(frames: torch.Tensor, window: Window, carry: Carry | None, history: int) -> tuple[Pixels, Carry]:
+def advance(
+    frames: torch.Tensor,
+    window: Window,
+    carry: Carry | None,
+    history: int,
+) -> tuple[Pixels, Carry]:
     """The frames that a window adds, steadied, and what the next window needs."""
     frames = frames[: window.overlap + len(window.fresh)]
     if not window.overlap:

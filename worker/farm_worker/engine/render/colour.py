@@ -8,7 +8,10 @@ import torch
 
 QUANTILES = (0.02, 0.5, 0.98)
 DRIFT = 0.06
-"""Levels that move less than this in one window are drifting. A larger move is taken to be meant."""
+"""Levels that move less than this in one window are drifting.
+
+A larger move is taken to be meant.
+"""
 RIDGE = 1e-3
 """Keeps the gain near 1 in a channel that has no contrast to measure it by."""
 
@@ -20,7 +23,12 @@ def levels(frames: torch.Tensor) -> torch.Tensor:
     return values.quantile(values.new_tensor(QUANTILES), dim=1).T
 
 
-def _correct(frames: torch.Tensor, found: torch.Tensor, wanted: torch.Tensor, strength: torch.Tensor) -> None:
+def _correct(
+    frames: torch.Tensor,
+    found: torch.Tensor,
+    wanted: torch.Tensor,
+    strength: torch.Tensor,
+) -> None:
     """Apply the gain and offset, for each channel, that best take one set of levels to the other."""
     centred = found - found.mean(1, keepdim=True)
     change = wanted - found
@@ -30,7 +38,12 @@ def _correct(frames: torch.Tensor, found: torch.Tensor, wanted: torch.Tensor, st
     frames.add_(torch.outer(strength, offset)[..., None, None])
 
 
-def steady(frames: torch.Tensor, overlap: int, given: torch.Tensor | None, anchor: torch.Tensor | None) -> torch.Tensor:
+def steady(
+    frames: torch.Tensor,
+    overlap: int,
+    given: torch.Tensor | None,
+    anchor: torch.Tensor | None,
+) -> torch.Tensor:
     """Correct a window in place, and return the levels that the next one should keep to.
 
     `given` is the last frame before the window, which the model redrew as frame `overlap - 1`. Any difference
@@ -38,7 +51,12 @@ def steady(frames: torch.Tensor, overlap: int, given: torch.Tensor | None, ancho
     """
     fresh = frames[overlap:]
     if given is not None:
-        _correct(fresh, levels(frames[overlap - 1 : overlap]), levels(given), fresh.new_ones(len(fresh)))
+        _correct(
+            fresh,
+            levels(frames[overlap - 1 : overlap]),
+            levels(given),
+            fresh.new_ones(len(fresh)),
+        )
     ending = levels(fresh[-4:])
     if anchor is None or (ending - anchor).abs().max() > DRIFT:
         return ending

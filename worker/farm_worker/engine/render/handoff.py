@@ -27,7 +27,11 @@ JOURNAL_LAG_BYTES = 2**31
 
 class Handoff:
     def __init__(
-        self, attempt_id: str, workspace: Workspace, writer: ThreadPoolExecutor, send: Callable[[Report], None]
+        self,
+        attempt_id: str,
+        workspace: Workspace,
+        writer: ThreadPoolExecutor,
+        send: Callable[[Report], None],
     ) -> None:
         """`writer` has one thread, which keeps the messages in order."""
         self.failure: blame.Verdict | None = None
@@ -40,7 +44,10 @@ class Handoff:
         self._chunk_bytes: dict[Path, int] = {}
 
     def has_room(self, part: int) -> bool:
-        """Whether a window may be rendered. A job that gets far ahead of its uploads would fill the disk."""
+        """Whether a window may be rendered.
+
+        A job that gets far ahead of its uploads would fill the disk.
+        """
         return not self._is_pending(self._workspace.frames(part - WINDOWS_AHEAD))
 
     def chunk(self, part: int, header: str, first_call: int, entries: list[JournalEntry]) -> bool:
@@ -55,7 +62,11 @@ class Handoff:
         return True
 
     def window(
-        self, part: int, pixels: Pixels | None = None, carry: Carry | None = None, sound: Sound | None = None
+        self,
+        part: int,
+        pixels: Pixels | None = None,
+        carry: Carry | None = None,
+        sound: Sound | None = None,
     ) -> None:
         workspace = self._workspace
 

@@ -52,11 +52,19 @@ class RenderJob:
         self._model = model
         self._plan = make_plan(start.request, model.card)
         self._recipe = model.recipes.resolve(
-            start.request.quality, model.card.abilities, start.memory_mode, start.loras
+            start.request.quality,
+            model.card.abilities,
+            start.memory_mode,
+            start.loras,
         )
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
         journal = Journal(model.device, config.journal_seconds)
-        self.task = Task(JobThread(self._run, model.device), journal, self._recipe, start.precedence)
+        self.task = Task(
+            JobThread(self._run, model.device),
+            journal,
+            self._recipe,
+            start.precedence,
+        )
         self._reporter = Reporter(start, self._plan, self.task, model.loop, model.device, send)
         model.loop.tasks.append(self.task)
 
@@ -72,7 +80,10 @@ class RenderJob:
         self._model.loop.interrupt(self.task, Stopped())
 
     def close(self, *, shared: bool) -> Ended:
-        """Hand over the rest of its journal, and say how it ended. `shared`: other jobs are in the engine."""
+        """Hand over the rest of its journal, and say how it ended.
+
+        `shared`: other jobs are in the engine.
+        """
         assert isinstance(self.task.state, Finished)
         ended = self._judge(self.task.state.error, shared=shared)
         try:
@@ -94,7 +105,14 @@ class RenderJob:
             return Ended(attempt_id, "stopped")
         raise_if_fatal(error, self._model.device)
         verdict = blame.judge(error, self._workspace.path, checking_request=not self.task.workloads)
-        log.warning("render_ended", attempt=attempt_id, how=verdict.how, exc_info=error)
+        unexplained = verdict.how == "errored"
+        log.warning(
+            "render_ended",
+            attempt=attempt_id,
+            how=verdict.how,
+            cause=blame.describe(error),
+            exc_info=error if unexplained else None,
+        )
         _drop_tracebacks(error)
         return Ended(attempt_id, verdict.how, verdict.cause, shared=shared)
 
@@ -170,7 +188,10 @@ class RenderJob:
         ]
         header = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         chunks = self._workspace.replays() if part == self._start.first_part else {}
-        self.task.journal.open(read_chunks(chunks, header), partial(self._handoff.chunk, part, header))
+        self.task.journal.open(
+            read_chunks(chunks, header),
+            partial(self._handoff.chunk, part, header),
+        )
 
     def _render(self, part: int, window: WindowRequest) -> Output:
         def render(steps: Steps) -> Output:
@@ -192,7 +213,13 @@ class RenderJob:
         wait_for_stream(self._model.device)
         return output
 
-    def _hand_over(self, part: int, window: WindowRequest, output: Output, carry: Carry | None) -> Carry | None:
+    def _hand_over(
+        self,
+        part: int,
+        window: WindowRequest,
+        output: Output,
+        carry: Carry | None,
+    ) -> Carry | None:
         card = self._model.card
         request = self._request
         if request.format == "latents":
@@ -203,10 +230,16 @@ class RenderJob:
             return None
 
         planned = window.window
-        frames = outputs.checked_frames(output, planned.overlap + len(planned.fresh), request.width, request.height)
+        frames = outputs.checked_frames(
+            output,
+            planned.overlap + len(planned.fresh),
+            request.width,
+            request.height,
+        )
         if "last_image" in window.inputs:
             frames = chain.ending_on_last(frames, planned)
-            # The user's picture sets the look that the window ends on, so it isn't held to the earlier one.
+            # The user's picture sets the look that the window ends on, so it isn't held to the
+            # earlier one.
             carry = Carry(carry.tail, anchor=None) if carry else None
         continuation = card.motion.continuation if card.motion else None
         if continuation and (planned.overlap or len(self._plan.windows) > 1):
@@ -215,13 +248,21 @@ class RenderJob:
             pixels = outputs.to_pixels(frames[: len(planned.fresh)])
             carry = None
         sound = outputs.soundtrack(output, planned, card.motion)
-        self._handoff.window(part, outputs.crop(pixels, request.width, request.height), carry, sound)
+        self._handoff.window(
+            part,
+            outputs.crop(pixels, request.width, request.height),
+            carry,
+            sound,
+        )
         return carry
 
 
 @contextmanager
 def _blaming_tensors(window: WindowRequest) -> Iterator[None]:
-    """Blame a model's error on the user's tensors, if there are any. Another attempt would fare no better."""
+    """Blame a model's error on the user's tensors, if there are any.
+
+    Another attempt would fare no better.
+    """
     try:
         yield
     except SHAPE_ERRORS as error:
@@ -229,7 +270,9 @@ def _blaming_tensors(window: WindowRequest) -> Iterator[None]:
         names = [f"inputs.{name}" for name, path in window.inputs.items() if path.suffix == ".safetensors"]
         if not names:
             raise
-        raise InvalidRequest(f"{', '.join(names)}: The model can't use it. {blame.describe(error)}") from None
+        raise InvalidRequest(
+            f"{', '.join(names)}: The model can't use it. {blame.describe(error)}",
+        ) from None
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

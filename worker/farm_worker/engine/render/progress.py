@@ -15,7 +15,10 @@ TIMED_STEPS = 9
 
 
 class ProgressTracker:
-    """A pass is one run through the steps. A window has several if the model makes long video by itself."""
+    """A pass is one run through the steps.
+
+    A window has several if the model makes long video by itself.
+    """
 
     def __init__(self, plan: Plan, first_part: int) -> None:
         self.stage_seconds: dict[str, float] = defaultdict(float)
@@ -69,7 +72,10 @@ class ProgressTracker:
     def progress(self) -> Progress:
         stage = self._stage or ("publishing" if self._part == self._plan.parts else "decoding")
         if not self._steps_per_pass:
-            return Progress(fraction=RENDERING_SHARE * self._passes_done / self._passes, stage=stage)
+            return Progress(
+                fraction=RENDERING_SHARE * self._passes_done / self._passes,
+                stage=stage,
+            )
         total_steps = self._steps_per_pass * self._passes
         step = self._steps_per_pass * self._passes_done + self._step_in_window
         passes_done = self._passes_done + STEPS_SHARE * self._step_in_window / self._steps_per_pass
@@ -87,7 +93,9 @@ class ProgressTracker:
         parts_left = self._plan.parts - self._part
         if len(self._step_seconds) < 2 or (parts_left > 1 and not parts_done):
             return None
-        each_step = statistics.mean(sorted(self._step_seconds)[:-1])  # less the slowest, which may have compiled
+        each_step = statistics.mean(
+            sorted(self._step_seconds)[:-1],
+        )  # less the slowest, which may have compiled
         if parts_done:
             around_steps = (sum(self.stage_seconds.values()) - self.stage_seconds["denoising"]) / parts_done
         else:

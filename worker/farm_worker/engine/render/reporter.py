@@ -72,7 +72,8 @@ class Reporter:
         self._tracker.advance(steps, replayed=self._task.replayed > self._replayed_calls)
         self._replayed_calls = self._task.replayed
         if self._tracker.has_denoised_window:
-            # A job that has the GPU to itself loses nothing by waiting for it, and its stages are timed truly.
+            # A job that has the GPU to itself loses nothing by waiting for it, and its stages are
+            # timed truly.
             if len(self._loop.tasks) == 1:
                 wait_for_stream(self._device)
             self.enter("decoding")
@@ -97,6 +98,14 @@ class Reporter:
             max_batch=task.max_batch,
             compiled=task.compiled,
         )
-        self._send(Stepped(self._attempt_id, self._tracker.progress(), metrics, batch_size, task.recipe.sharing))
+        self._send(
+            Stepped(
+                self._attempt_id,
+                self._tracker.progress(),
+                metrics,
+                batch_size,
+                task.recipe.sharing,
+            ),
+        )
         self._reported_at = time.monotonic()
         self._reported_batch_size = batch_size

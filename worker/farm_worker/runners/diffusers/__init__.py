@@ -2,7 +2,8 @@
 
 import logging
 
-# Warnings that no operator can act on. Most come as diffusers is imported, so they are filtered here, before that.
+# Warnings that no operator can act on. Most come as diffusers is imported, so they are filtered
+# here, before that.
 NOISE = {
     "torchao": "Failed to load",
     "torchao.kernel.intmm": "Detected no triton",

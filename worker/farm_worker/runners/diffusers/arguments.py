@@ -28,7 +28,13 @@ GRAY = (128, 128, 128)
 
 
 class CallBuilder:
-    def __init__(self, siblings: Siblings, card: Card, options: Options, device: torch.device) -> None:
+    def __init__(
+        self,
+        siblings: Siblings,
+        card: Card,
+        options: Options,
+        device: torch.device,
+    ) -> None:
         self._siblings = siblings
         self._card = card
         self._device = device
@@ -72,7 +78,12 @@ class CallBuilder:
         width, height = card.sizes[0] if card.sizes else (side, side)
         frames = call_frames(2, card.motion) if card.motion else 1
         arguments = self._defaults | {"prompt": sample.prompt, "num_inference_steps": sample.steps}
-        arguments |= {"width": width, "height": height, "num_frames": frames, "strength": SAMPLE_STRENGTH}
+        arguments |= {
+            "width": width,
+            "height": height,
+            "num_frames": frames,
+            "strength": SAMPLE_STRENGTH,
+        }
         if card.sound:
             arguments |= dict.fromkeys(LENGTH_ARGUMENTS, min(SAMPLE_SECONDS, card.sound.seconds))
         inputs = main.required_inputs | {"image"} if sample.with_optional_picture else main.required_inputs
@@ -86,10 +97,14 @@ class CallBuilder:
         continuing = window.history is not None
         sibling = self._siblings.continuing if continuing else self._siblings.taking(names)
         if sibling is None or not names <= sibling.inputs.keys():
-            raise InvalidRequest(f"inputs: {window.request.model} can't take {', '.join(sorted(names))} like this.")
+            raise InvalidRequest(
+                f"inputs: {window.request.model} can't take {', '.join(sorted(names))} like this.",
+            )
         unused = window.request.params.keys() - sibling.parameters.keys()
         if unused and not continuing:
-            raise InvalidRequest(f"params.{min(unused)}: It has no effect with these inputs. Leave it out.")
+            raise InvalidRequest(
+                f"params.{min(unused)}: It has no effect with these inputs. Leave it out.",
+            )
         return sibling
 
     def _read_input(self, name: str, path: Path, kind: InputKind, window: Window) -> Any:
@@ -101,7 +116,13 @@ class CallBuilder:
                 most_values = math.ceil(most_pixels * describe.latent_values_per_pixel(pipeline))
                 return read_tensors(name, path, self._device, None, most_values)
             # A refiner takes another job's latents as its picture.
-            return read_tensors(name, path, self._device, dtype, None if kind == "tensor" else 3 * most_pixels)
+            return read_tensors(
+                name,
+                path,
+                self._device,
+                dtype,
+                None if kind == "tensor" else 3 * most_pixels,
+            )
         values = np.load(path)
         if kind == "audio":
             samples = torch.from_numpy(values).to(self._device, dtype)
@@ -110,7 +131,10 @@ class CallBuilder:
         return pictures if kind == "video" or len(pictures) > 1 else pictures[0]
 
     def _conditioning(self, history: Pixels, window: Window) -> dict[str, Any]:
-        """The arguments that start a window from the frames before. Too short a history is held on its first frame."""
+        """The arguments that start a window from the frames before.
+
+        Too short a history is held on its first frame.
+        """
         pictures = [Image.fromarray(frame) for frame in history]
         pictures = [pictures[0]] * (window.overlap - len(pictures)) + pictures
         continuation = self._card.motion.continuation if self._card.motion else None

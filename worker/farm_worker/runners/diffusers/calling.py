@@ -54,24 +54,28 @@ def call(
     arguments = dict(arguments)
     private: Pipeline = copy.copy(pipeline)
     stateful = {name: part for name, part in vars(pipeline).items() if isinstance(part, STATEFUL)}
-    vars(private).update(copy.deepcopy(stateful), **stand_ins, maybe_free_model_hooks=lambda: None)
+    private.__dict__.update(copy.deepcopy(stateful), **stand_ins, maybe_free_model_hooks=lambda: None)
     if SHIFT in arguments and (setting := _shift_setting(pipeline)):
-        vars(private).update(scheduler=_shifted(private.scheduler, setting, arguments.pop(SHIFT)))
+        private.__dict__.update(scheduler=_shifted(private.scheduler, setting, arguments.pop(SHIFT)))
     progress_bar = partial(_open_bar, steps, getattr(private, "scheduler", None), blamed)
-    vars(private).update(progress_bar=progress_bar)
+    private.__dict__.update(progress_bar=progress_bar)
     if is_modular(pipeline):
         return _call_modular(private, arguments, progress_bar)
     result: Mapping[str, Any] = private(**arguments)
     return result
 
 
-def _call_modular(private: Pipeline, arguments: dict[str, Any], progress_bar: Callable[..., Any]) -> dict[str, Any]:
+def _call_modular(
+    private: Pipeline,
+    arguments: dict[str, Any],
+    progress_bar: Callable[..., Any],
+) -> dict[str, Any]:
     private._blocks = private.blocks  # the property makes a deep copy
     for block in _nested_blocks(private._blocks):
         block.progress_bar = progress_bar
     blocks_take_guidance = any(wanted.name == "guidance_scale" for wanted in private._blocks.inputs)
     if "guidance_scale" in arguments and not blocks_take_guidance:
-        vars(private)["guider"] = private.guider.new(guidance_scale=arguments.pop("guidance_scale"))
+        private.__dict__["guider"] = private.guider.new(guidance_scale=arguments.pop("guidance_scale"))
     return dict(private(**arguments).values)
 
 
@@ -82,7 +86,12 @@ def _nested_blocks(block: Any) -> Iterator[Any]:
 
 
 def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=annotation,
+    )
 
 
 def _modular_parameters(pipeline: Pipeline) -> Parameters:
@@ -131,7 +140,9 @@ def _open_bar(
     """Stands in for `progress_bar`, which a pipeline calls once its schedule is set."""
     if blamed and not _has_finite_schedule(scheduler):
         names = ", ".join(f"params.{name}" for name in blamed)
-        raise InvalidRequest(f"{names}: The noise schedule comes out non-finite (NaN). Give other values.")
+        raise InvalidRequest(
+            f"{names}: The noise schedule comes out non-finite (NaN). Give other values.",
+        )
     items = None if iterable is None else list(iterable)
     steps.begin((total or 0) if items is None else len(items))
     return StepBar(items, steps)

@@ -11,7 +11,10 @@ from farm_worker.speed import attention, fp8
 
 def report(check: str, detail: str, *, ok: bool | None, remedy: str | None = None) -> None:
     """`ok` is None for what is neither good nor bad."""
-    print(json.dumps({"check": check, "ok": ok, "detail": detail, "remedy": None if ok else remedy}), flush=True)
+    print(
+        json.dumps({"check": check, "ok": ok, "detail": detail, "remedy": None if ok else remedy}),
+        flush=True,
+    )
 
 
 def check_gpu(device: torch.device) -> None:
@@ -34,7 +37,11 @@ def check_attention(device: torch.device) -> None:
         fault = attention.find_kernel_fault(name, device)
         report("Attention", fault or f"{name} works.", ok=fault is None, remedy=kernel.remedy)
     if not kernels:
-        report("Attention", f"Torch's own. This GPU can't run {' or '.join(attention.KERNELS)}.", ok=True)
+        report(
+            "Attention",
+            f"Torch's own. This GPU can't run {' or '.join(attention.KERNELS)}.",
+            ok=True,
+        )
 
 
 def report_no_gpu() -> None:
@@ -43,7 +50,10 @@ def report_no_gpu() -> None:
         report("GPU", f"torch {torch.__version__} sees no GPU.", ok=False, remedy=remedy)
     else:
         report(
-            "GPU", "There is none, so workers render on the CPU.", ok=None, remedy="Large models need an NVIDIA GPU."
+            "GPU",
+            "There is none, so workers render on the CPU.",
+            ok=None,
+            remedy="Large models need an NVIDIA GPU.",
         )
 
 
@@ -56,7 +66,11 @@ def main() -> None:
         check_gpu(device)
     check_compiler()
     check_attention(devices[0])
-    report("FP8", "`fast` uses it on Ada, Hopper and later GPUs.", ok=fp8.runs_on(devices[0]) or None)
+    report(
+        "FP8",
+        "`fast` uses it on Ada, Hopper and later GPUs.",
+        ok=fp8.runs_on(devices[0]) or None,
+    )
 
 
 if __name__ == "__main__":

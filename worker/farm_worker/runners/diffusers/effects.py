@@ -1,4 +1,7 @@
-"""Which of a pipeline's arguments have no effect: always, or without another. Diffusers would only drop them."""
+"""Which of a pipeline's arguments have no effect: always, or without another.
+
+Diffusers would only drop them.
+"""
 
 import copy
 import inspect
@@ -17,7 +20,10 @@ GUIDED_ONLY = re.compile(r"negative_\w+|guidance_rescale|guidance_scale_2|cfg_\w
 class Guidance(NamedTuple):
     argument: str
     threshold: float
-    """Guidance is on above this. Most pipelines say 1, and Z-Image 0. It is infinite where it is never on."""
+    """Guidance is on above this.
+
+    Most pipelines say 1, and Z-Image 0. It is infinite where it is never on.
+    """
 
 
 TRUE_CFG = Guidance("true_cfg_scale", 1)

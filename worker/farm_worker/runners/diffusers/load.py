@@ -1,4 +1,7 @@
-"""Builds stock pipelines from files on this machine. Safetensors only, and no code from the model's own files."""
+"""Builds stock pipelines from files on this machine.
+
+Safetensors only, and no code from the model's own files.
+"""
 
 import inspect
 from contextlib import suppress
@@ -44,11 +47,15 @@ def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) ->
         pipeline = _read_modular(pipeline_class, snapshot, settings)
     elif snapshot.file:
         if quantization:
-            raise InvalidModel("quantization: It works on a model in diffusers' folder layout, not on a single file.")
+            raise InvalidModel(
+                "quantization: It works on a model in diffusers' folder layout, not on a single file.",
+            )
         pipeline = _read_single_file(pipeline_class, snapshot, settings)
     else:
         if quantization:
-            settings["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=quantization)
+            settings["quantization_config"] = diffusers.PipelineQuantizationConfig(
+                quant_mapping=quantization,
+            )
         pipeline = pipeline_class.from_pretrained(snapshot.parts, **settings)
     if options.scheduler:
         pipeline.scheduler = _replace_scheduler(pipeline.scheduler, options.scheduler)
@@ -64,7 +71,9 @@ def _dtypes(snapshot: Snapshot, options: Options, device: torch.device) -> dict[
 def _quantization_configs(snapshot: Snapshot, options: Options) -> dict[str, Any]:
     if unknown := options.quantization.keys() - snapshot.index.keys():
         name = min(unknown)
-        raise InvalidModel(f"quantization: The model has no part '{name}'. {suggest(name, snapshot.index)}")
+        raise InvalidModel(
+            f"quantization: The model has no part '{name}'. {suggest(name, snapshot.index)}",
+        )
     return {name: configured(choice, name) for name, choice in options.quantization.items()}
 
 
@@ -73,7 +82,9 @@ def _replace_scheduler(scheduler: Any, choice: Configured) -> Any:
     known = inspect.signature(scheduler_class).parameters.keys()
     if unknown := choice.config.keys() - known:
         name = min(unknown)
-        raise InvalidModel(f"scheduler: {choice.name} has no setting '{name}'. {suggest(name, known)}")
+        raise InvalidModel(
+            f"scheduler: {choice.name} has no setting '{name}'. {suggest(name, known)}",
+        )
     return scheduler_class.from_config(scheduler.config, **choice.config)
 
 
@@ -90,14 +101,23 @@ def _read_modular(pipeline_class: Any, snapshot: Snapshot, settings: dict[str, A
     return pipeline
 
 
-def _read_single_file(pipeline_class: Any, snapshot: Snapshot, settings: dict[str, Any]) -> Pipeline:
-    """A checkpoint holds a whole pipeline, or only a denoiser. Then the other components come with the configs."""
+def _read_single_file(
+    pipeline_class: Any,
+    snapshot: Snapshot,
+    settings: dict[str, Any],
+) -> Pipeline:
+    """A checkpoint holds a whole pipeline, or only a denoiser.
+
+    Then the other components come with the configs.
+    """
     file = str(snapshot.file)
     configs = {"config": str(snapshot.parts), "local_files_only": True}
     dtypes = settings["dtype"]
     name, *others = (name for name, part in snapshot.index.items() if DENOISER.search(name) and part[0])
     if others:
-        raise InvalidModel("The model has several denoisers, and nothing says which the file is. Add it as a folder.")
+        raise InvalidModel(
+            "The model has several denoisers, and nothing says which the file is. Add it as a folder.",
+        )
     if issubclass(pipeline_class, FromSingleFileMixin):
         with suppress(SingleFileComponentError):
             pipeline = pipeline_class.from_single_file(file, dtype=dtypes["default"], **configs)

@@ -1,4 +1,8 @@
-"""LoRAs. Diffusers reads each file once; its layers are then kept apart, and put in only while a job wants them."""
+"""LoRAs.
+
+Diffusers reads each file once; its layers are then kept apart, and put in only while a job wants
+them.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -53,9 +57,14 @@ class Adapters:
         self._undo.close()
 
     def apply(self, files: Sequence[LoraFile], on_change: OnChange, *, merge: bool) -> None:
-        """Put in all the files, or none. Merged into the denoisers' weights, a LoRA costs a call nothing."""
+        """Put in all the files, or none.
+
+        Merged into the denoisers' weights, a LoRA costs a call nothing.
+        """
         if len({(file.sha256, file.expert) for file in files}) < len(files):
-            raise InvalidRequest("loras: Two of them are the same file. Name it once, with the scales added up.")
+            raise InvalidRequest(
+                "loras: Two of them are the same file. Name it once, with the scales added up.",
+            )
         scaled = [(patch, file.scale) for file in files for patch in self._patches_of(file)]
         overwritten_bytes = sum(patch.layer.weight.nbytes for patch, _ in scaled)
         has_room = free_bytes(self._device) > HEADROOM_BYTES + overwritten_bytes
@@ -108,7 +117,9 @@ class Adapters:
     def _read(self, file: LoraFile) -> list[Patch]:
         tensor_names = safe_open(file.path, "pt").offset_keys()
         if any(name.endswith("dora_scale") for name in tensor_names):
-            raise InvalidRequest(f"loras: {file.name} is a DoRA, whose magnitudes diffusers would drop.")
+            raise InvalidRequest(
+                f"loras: {file.name} is a DoRA, whose magnitudes diffusers would drop.",
+            )
         # PEFT freezes the model, which would make compiled code compile again.
         weights = (weight for component in self._components.values() for weight in component.parameters())
         unfrozen = [weight for weight in weights if weight.requires_grad]
@@ -116,7 +127,9 @@ class Adapters:
             patches = self._load(file, tensor_names)
         except (ValueError, RuntimeError, KeyError, IndexError) as error:
             raise_if_device_error(error)
-            raise InvalidRequest(f"loras: {file.name} doesn't fit this model. {blame.describe(error)[:300]}") from None
+            raise InvalidRequest(
+                f"loras: {file.name} doesn't fit this model. {blame.describe(error)[:300]}",
+            ) from None
         finally:
             self._pipeline.unload_lora_weights()
             for weight in unfrozen:
@@ -130,20 +143,33 @@ class Adapters:
         return patches
 
     def _load(self, file: LoraFile, tensor_names: list[str]) -> list[Patch]:
-        """Have diffusers load a file. It gets the path, since the LoRA's alpha may be in the file's header."""
+        """Have diffusers load a file.
+
+        It gets the path, since the LoRA's alpha may be in the file's header.
+        """
         settings = {"adapter_name": ADAPTER_NAME, "use_safetensors": True}
         if file.expert == "low":
-            self._pipeline.load_lora_weights(str(file.path), load_into_transformer_2=True, **settings)
+            self._pipeline.load_lora_weights(
+                str(file.path),
+                load_into_transformer_2=True,
+                **settings,
+            )
             denoiser = self._components.get("transformer_2")
         else:
             self._pipeline.load_lora_weights(str(file.path), **settings)
             denoiser = self._components.get("transformer", self._components.get("unet"))
         if any(getattr(component, "_transformer_norm_layers", None) for component in self._components.values()):
             raise ValueError("It replaces some of the model's own weights.")
-        # A file that a denoiser saved by itself names no component, and the pipeline passes over it.
+        # A file that a denoiser saved by itself names no component, and the pipeline passes over
+        # it.
         roots = {name.partition(".")[0] for name in tensor_names}
         if not self._find_patches() and denoiser is not None and roots <= dict(denoiser.named_children()).keys():
-            denoiser.load_lora_adapter(str(file.path), prefix=None, _pipeline=self._pipeline, **settings)
+            denoiser.load_lora_adapter(
+                str(file.path),
+                prefix=None,
+                _pipeline=self._pipeline,
+                **settings,
+            )
         return self._find_patches()
 
     def _find_patches(self) -> list[Patch]:

@@ -10,12 +10,23 @@ from farm_worker.runners.diffusers.calling import Parameters
 from farm_worker.runners.runner import InvalidModel
 
 RATE_ARGUMENTS = ("frame_rate", "fps")
-LENGTH_ARGUMENTS = ("audio_end_in_s", "audio_length_in_s", "audio_duration_s", "audio_duration", "duration")
+LENGTH_ARGUMENTS = (
+    "audio_end_in_s",
+    "audio_length_in_s",
+    "audio_duration_s",
+    "audio_duration",
+    "duration",
+)
 FARM_OWNED = re.compile(
     r"output_type|return_dict|batch_size|num_\w+_per_prompt|callback\w*|initial_audio_sampling_rate|audio_start_in_s|"
-    + "|".join(RATE_ARGUMENTS + LENGTH_ARGUMENTS)
+    + "|".join(RATE_ARGUMENTS + LENGTH_ARGUMENTS),
 )
-TYPE_WORDS: dict[str, JsonType] = {"bool": "boolean", "int": "integer", "float": "number", "str": "string"}
+TYPE_WORDS: dict[str, JsonType] = {
+    "bool": "boolean",
+    "int": "integer",
+    "float": "number",
+    "str": "string",
+}
 CONTAINER_WORDS = {"list", "List", "tuple", "Tuple"}
 FILLER_WORDS = {"None", "NoneType", "Optional", "Union", "typing", "class"}
 
@@ -36,7 +47,9 @@ def settable_parameters(taken: Parameters, options: Options) -> dict[str, Parame
 
 def _json_types(parameter: inspect.Parameter) -> list[JsonType]:
     """The JSON types that an argument takes, or none if it wants tensors, pictures or code."""
-    annotation = str(type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation)
+    annotation = str(
+        type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation,
+    )
     words = set(re.findall(r"\w+", annotation)) - FILLER_WORDS
     is_field = parameter.name in FIELDS
     if words - TYPE_WORDS.keys() - CONTAINER_WORDS and not is_field:

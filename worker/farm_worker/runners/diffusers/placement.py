@@ -43,11 +43,16 @@ class Placement:
         if self.offload == "model":
             pipeline.enable_model_cpu_offload(device=device)
             return
-        # Both other kinds go layer by layer. Accelerate's way of doing that hides the weights from a LoRA.
+        # Both other kinds go layer by layer. Accelerate's way of doing that hides the weights from
+        # a LoRA.
         prefetch = self.offload == "group"
         for name in components.keys() - self._whole.keys():
             apply_group_offloading(
-                components[name], device, offload_type="leaf_level", use_stream=prefetch, record_stream=prefetch
+                components[name],
+                device,
+                offload_type="leaf_level",
+                use_stream=prefetch,
+                record_stream=prefetch,
             )
 
     def move_to_device(self) -> None:
@@ -66,7 +71,10 @@ class Placement:
 
     @contextmanager
     def saving_memory(self, recipe: Recipe) -> Iterator[None]:
-        """Tile or offload for one window. These change the shared model, so the job must be alone."""
+        """Tile or offload for one window.
+
+        These change the shared model, so the job must be alone.
+        """
         pipeline = self._pipeline
         vae = pipeline.components.get("vae")
         with ExitStack() as undo:
@@ -80,7 +88,9 @@ class Placement:
             elif self.offload == "model":
                 undo.callback(pipeline.maybe_free_model_hooks)
             if hasattr(vae, "clear_cache"):
-                undo.callback(vae.clear_cache)  # a decode that failed half way leaves its features there
+                undo.callback(
+                    vae.clear_cache,
+                )  # a decode that failed half way leaves its features there
             yield
 
     def _choose_offload(self, options: Options, sizes: list[int]) -> Offload:
@@ -114,7 +124,10 @@ def _tensors(module: Any) -> dict[str, torch.Tensor]:
 def _stored_bytes(module: Any) -> int:
     total = 0
     for tensor in _tensors(module).values():
-        if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is stored in the tensors that it wraps
+        if hasattr(
+            tensor,
+            "__tensor_flatten__",
+        ):  # a quantized weight is stored in the tensors that it wraps
             inner_names, _ = tensor.__tensor_flatten__()
             total += sum(getattr(tensor, name).nbytes for name in inner_names)
         else:

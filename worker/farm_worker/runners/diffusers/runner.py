@@ -32,7 +32,13 @@ class DiffusersRunner(Runner):
     library_versions = VERSIONS
     denoisers: dict[str, Any]
 
-    def __init__(self, snapshot: Snapshot, options: Options, device: torch.device, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        options: Options,
+        device: torch.device,
+        note: Callable[[str], None],
+    ) -> None:
         self.options = presets.effective_options(snapshot.index, snapshot.parts, options)
         self.pipeline = load.read_pipeline(snapshot, self.options, device)
         self.denoisers = load.denoisers(self.pipeline)
@@ -65,7 +71,13 @@ class DiffusersRunner(Runner):
         request = window.request
         pipeline, arguments = self._builder.for_window(window)
         arguments["generator"] = _seeded_generator(window.seed, request.generator_device)
-        result = calling.call(pipeline, arguments, steps, self._stand_ins(recipe), blamed=sorted(request.params))
+        result = calling.call(
+            pipeline,
+            arguments,
+            steps,
+            self._stand_ins(recipe),
+            blamed=sorted(request.params),
+        )
         if request.format == "latents":
             return results.latents_of(result)
         return results.output_of(result, self.card, self._sample_rate)
@@ -124,7 +136,9 @@ class DiffusersRunner(Runner):
         if self.options.block_cache is None:
             return None
         if not self._cacheable_denoisers():
-            raise InvalidModel("block_cache: Diffusers has none for this model. `fast` works without one.")
+            raise InvalidModel(
+                "block_cache: Diffusers has none for this model. `fast` works without one.",
+            )
         return load.configured(self.options.block_cache)
 
     def _make_decoder(self, note: Callable[[str], None]) -> Decoder | None:
@@ -144,7 +158,10 @@ class DiffusersRunner(Runner):
         """Only a VAE of pictures may be halved. In sound, rounding is heard as noise."""
         if self._decoder is None:
             return False
-        decodes_spectrograms = getattr(self.pipeline, "vocoder", None) and not hasattr(self.pipeline, "audio_vae")
+        decodes_spectrograms = getattr(self.pipeline, "vocoder", None) and not hasattr(
+            self.pipeline,
+            "audio_vae",
+        )
         return not decodes_spectrograms and any(weight.ndim > 3 for weight in self._vae.parameters())
 
     def _restore_vae_dtype(self, dtype: torch.dtype) -> None:

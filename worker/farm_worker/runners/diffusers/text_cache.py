@@ -1,4 +1,7 @@
-"""Remembers what text encoders returned. Most jobs share a negative prompt, and a scene's windows its prompt."""
+"""Remembers what text encoders returned.
+
+Most jobs share a negative prompt, and a scene's windows its prompt.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -46,7 +49,11 @@ class TextEncoderCache:
             if not all(isinstance(leaf, torch.Tensor) for leaf in tensors):
                 return output
             self._remember(key, _Encoded(output, sum(tensor.nbytes for tensor in tensors)))
-        return pytree.tree_map_only(torch.Tensor, torch.clone, output)  # pipelines change it in place
+        return pytree.tree_map_only(
+            torch.Tensor,
+            torch.clone,
+            output,
+        )  # pipelines change it in place
 
     def _remember(self, key: Hashable, encoded: _Encoded) -> None:
         self._known[key] = encoded

@@ -34,7 +34,7 @@ def steps_that_take(seconds, client):
     seconds_for(2)  # warms the worker
     two_steps = seconds_for(2)
     each_step = (seconds_for(10) - two_steps) / 8
-    return 2 + round((seconds - two_steps) / each_step)
+    return 2 + max(0, round((seconds - two_steps) / each_step))
 
 
 def start_farm_workers(bench, names):

@@ -8,7 +8,7 @@ import numpy as np
 from bench.speed.baseline import RenderSeconds
 from bench.speed.case import FP8_ALONE, LOSSLESS, Case, latents_off
 from bench.speed.comparison import latents_of
-from farm_worker.calls.batch_sizer import GROUPS
+from farm_worker.calls.batch_sizer import COMPILED_BATCH_SIZES
 
 TOY_SIZE = {"width": 64, "height": 64}
 QUEUE_LENGTH = 64
@@ -60,7 +60,7 @@ class Sd15Queue(Case):
     def warm_farm(self):
         """Each batch size is planned and captured once, as the baseline's one size is."""
         super().warm_farm()
-        for batch_size in GROUPS:
+        for batch_size in COMPILED_BATCH_SIZES:
             if batch_size <= self.largest_batch:
                 request = self.request(steps=batch_size // 2 + 4, model="model")
                 self.client.generate_batch([request] * batch_size)

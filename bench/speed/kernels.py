@@ -5,23 +5,22 @@
 
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench.models import WAN_TRANSFORMERS
-from farm_worker.speed import fp8, kernels
+from farm_worker.speed import flash_attention, fp8
+from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.regions import Regions, blocks_of, configure_compiler
-from farm_worker.speed.rewrites import Kernels
 from tests.support.distance import distance
 
 KERNEL_KINDS = {"FlashAttnFwd": "FlashAttention-3", "nvjet": "matrix products", "sdpa": "cuDNN's attention"}
 """By a part of the kernel's name."""
-CHOICES = {
-    "lossless": Kernels(flash=True),
-    "FP8": Kernels(flash=True, fp8_linear=True, fp8_attention=True),
-}
+LOSSLESS = Recipe(compiled=True, attention_kernel="FlashAttention-3")
+RECIPES = {"lossless": LOSSLESS, "FP8": replace(LOSSLESS, fp8_linear=True, fp8_attention=True)}
 HEAD_CHANNELS = 128
 
 
@@ -49,9 +48,9 @@ def report_attention_error(outliers):
     heads = [tensor.bfloat16() for tensor in (query, key, value)]
     heads_first = [tensor.float().transpose(1, 2) for tensor in heads]
     wanted = scaled_dot_product_attention(*heads_first, scale=scale).transpose(1, 2)
-    scaled = fp8.attention(*heads, scale, HEAD_CHANNELS)
-    cast_heads = [tensor.clamp(-kernels.FP8_MAX, kernels.FP8_MAX).to(kernels.FP8) for tensor in heads]
-    cast = kernels.flash(*cast_heads, scale)
+    scaled = flash_attention.attend_in_fp8(*heads, scale, HEAD_CHANNELS)
+    cast_heads = [tensor.clamp(-fp8.FP8_MAX, fp8.FP8_MAX).to(fp8.FP8) for tensor in heads]
+    cast = flash_attention.flash(*cast_heads, scale)
     print(f"{outliers}: {distance(scaled, wanted):.1%}; a bare cast {distance(cast, wanted):.1%}")
 
 
@@ -82,8 +81,8 @@ def report_call(name):
         model, arguments = few_blocks_of(name)
     wanted = model(*arguments)[0]
     regions = Regions(blocks_of(model))
-    for label, choice in CHOICES.items():
-        regions.use(choice)
+    for label, recipe in RECIPES.items():
+        regions.use(recipe)
         error = distance(model(*arguments)[0], wanted)
         times = time_by_kernel_kind(model, arguments)
         shares = ", ".join(f"{kind} {time / times.total():.0%}" for kind, time in times.most_common())

@@ -33,3 +33,9 @@ def spy(monkeypatch):
         return seen
 
     return watch
+
+
+@pytest.fixture
+def replays(spy):
+    """Gains a CUDA graph's identity each time that it is replayed."""
+    return spy(torch.cuda.CUDAGraph, "replay", id)

@@ -26,11 +26,6 @@ def plain():
     return gpu.load_plain(DEMO_FOLDER)
 
 
-@pytest.fixture
-def replays(spy):
-    return spy(torch.cuda.CUDAGraph, "replay", id)
-
-
 def test_a_graph_is_replayed_with_each_jobs_own_inputs(engine, plain, replays):
     gpu.latents(engine, **JOB)
     graphs = set(replays)
@@ -73,4 +68,13 @@ def test_graphs_are_captured_again_after_the_weights_have_moved(engine, plain, r
 
 def test_the_default_path_with_its_compiled_vae_gives_plain_diffusers_frames(engine, plain, replays):
     assert np.abs(engine.render(**JOB) - gpu.plain_frames(plain, **JOB)).mean() < 1
+    assert replays
+
+
+def test_the_self_test_passes_on_a_compiled_model_and_leaves_its_graphs_good(engine, plain, replays):
+    gpu.latents(engine, **JOB)
+    engine.engine.obey(protocol.SelfTest("model"))
+    assert engine.reports[-1] == protocol.SelfTested("model", fault=None)
+    replays.clear()
+    assert distance(gpu.latents(engine, **JOB), gpu.plain_latents(plain, **JOB)) < TOLERANCE
     assert replays

@@ -1,11 +1,13 @@
 """FlashAttention-3 and FP8 run where the quality allows them, and stay close to plain diffusers."""
 
+import json
 from functools import partial
 from importlib import import_module
 
 import pytest
 import torch
 
+from farm_worker.runners.diffusers import checkup
 from tests.support import gpu, tiny
 from tests.support.distance import distance
 
@@ -18,6 +20,7 @@ JOB = {
     "num_inference_steps": 3,
     "guidance_scale": 1.0,
 }
+GIB = 2**30
 FP8 = torch.float8_e4m3fn
 LOSSLESS_TOLERANCE = 0.01
 FP8_TOLERANCE = 0.06
@@ -80,3 +83,23 @@ def test_exact_uses_neither_even_after_a_fast_job(engine, wanted, flash_dtypes, 
     assert torch.equal(gpu.latents(engine, **JOB, quality="exact"), wanted)
     assert flash_dtypes == []
     assert fp8_products == []
+
+
+def test_another_model_is_parked_to_make_room_for_the_fp8_weights(folder, wanted, fp8_products, tmp_path):
+    with (
+        gpu.memory_limited_to(12 * GIB),
+        gpu.gpu_engine(folder, tmp_path, compile="auto", dtype="bfloat16") as engine,
+    ):
+        engine.load("other", folder)
+        ballast = torch.empty(9 * GIB, dtype=torch.uint8, device=gpu.DEVICE)
+        assert distance(gpu.latents(engine, **JOB, quality="fast", compute_share=1), wanted) < FP8_TOLERANCE
+        assert fp8_products
+        assert gpu.places(engine) == {"model": "device", "other": "host"}
+        del ballast
+
+
+def test_the_checkup_finds_the_gpu_and_its_kernels_fit(folder, capsys):
+    checkup.main()
+    findings = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert {finding["check"] for finding in findings if finding["ok"]} >= {"GPU 0", "Compiler", "Attention", "FP8"}
+    assert any("FlashAttention-3 works" in finding["detail"] for finding in findings)

@@ -109,3 +109,15 @@ def test_a_model_is_evicted_in_the_middle_of_a_job_which_then_ends_the_same(
         assert np.array_equal(take.frames(), wanted)
         assert gpu.places(engine) == {"model": "device", "other": "host"}
         assert np.array_equal(engine.render(**EXACT, model="other"), wanted)
+
+
+def test_other_models_make_way_for_a_job_that_ran_out_of_memory_and_then_come_back(folder, wanted, held, tmp_path):
+    with gpu.gpu_engine(folder, tmp_path) as engine:
+        engine.load("other", folder)
+        take = engine.start(**EXACT, memory_mode=MemoryMode.ALONE)
+        engine.run_until(lambda: take.task.computed == 3)
+        assert gpu.places(engine) == {"model": "device", "other": "host"}
+        assert held() < 1.5
+        assert np.array_equal(take.frames(), wanted)
+        assert gpu.places(engine) == {"model": "device", "other": "device"}
+        assert np.array_equal(engine.render(**EXACT, model="other"), wanted)

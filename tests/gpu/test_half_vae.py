@@ -45,3 +45,24 @@ def test_a_vae_that_overflows_in_half_precision_decodes_in_its_own(tmp_path, spy
         assert (torch.float16, torch.float16) in decodes
         assert decodes[-1] == (torch.float32, torch.float32)
         assert any("overflowed" in note for note in engine.notes())
+
+
+def test_a_decode_that_runs_out_of_memory_is_tiled_and_the_next_is_whole(tmp_path, spy):
+    folder = tiny.saved(tiny.stable_diffusion, tmp_path / "model")
+    plain = gpu.load_plain(folder)
+    whole = gpu.plain_frames(plain, **PICTURE)
+    plain.vae.enable_tiling()
+    tiled = gpu.plain_frames(plain, **PICTURE)
+    assert np.abs(whole - tiled).mean() > 1
+    is_short_of_memory = True
+
+    def take_too_much_if_whole(decoder, latents, *rest):
+        if is_short_of_memory and latents.shape[-1] > plain.vae.tile_latent_min_size:
+            torch.empty(2**44, device=gpu.DEVICE)
+
+    with gpu.gpu_engine(folder, tmp_path / "work") as engine:
+        spy(type(plain.vae.decoder), "forward", take_too_much_if_whole)
+        assert np.abs(engine.render(**PICTURE) - tiled).mean() < 0.5
+        assert any("in tiles" in note for note in engine.notes())
+        is_short_of_memory = False
+        assert np.abs(engine.render(**PICTURE) - whole).mean() < 0.5

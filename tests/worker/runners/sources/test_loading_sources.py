@@ -45,7 +45,7 @@ def test_a_hub_model_stays_on_its_commit_until_it_is_reloaded(hub, load, tmp_pat
     assert np.array_equal(engine.render(**JOB, quality="exact"), clips.plain(new, **JOB))
 
 
-def test_a_modular_model_takes_components_from_other_repositories_and_outlasts_the_hub(hub, tmp_path):
+def test_a_modular_model_takes_components_from_other_repositories_and_outlasts_the_hub(hub, load, tmp_path):
     folder = tiny.saved(tiny.modular_wan, tmp_path / "model")
     hub.push("owner/base", folder)
     index = json.loads((folder / "modular_model_index.json").read_text())
@@ -55,7 +55,7 @@ def test_a_modular_model_takes_components_from_other_repositories_and_outlasts_t
     (folder / "modular_model_index.json").write_text(json.dumps(index))
     commit = hub.push("owner/modular", folder)
     shutil.rmtree(folder)  # its index names it as the place of the other components
-    assert EngineHarness("owner/modular", tmp_path / "work").render(**JOB, num_frames=5).shape == (5, 32, 32, 3)
+    assert load("owner/modular").render(**JOB, num_frames=5).shape == (5, 32, 32, 3)
     assert hub.served.count(f"transformer/{WEIGHTS}") == 1
 
     hub.requests.clear()

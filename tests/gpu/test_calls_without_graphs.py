@@ -1,0 +1,37 @@
+"""A call that can't be captured as a CUDA graph runs without one, and calls of other sizes keep theirs."""
+
+import pytest
+import torch
+
+from farm.models.presets import DEMO_FOLDER
+from tests.support import gpu
+from tests.support.clips import DEMO_CALL
+from tests.support.distance import distance
+
+JOB = DEMO_CALL | {"prompt": "a red circle moving left", "seed": 1}
+SHORTER_JOB = JOB | {"num_frames": 9}
+
+
+def read_a_value_back(layer, inputs):
+    inputs[0].sum().item()
+
+
+def break_any_capture(layer, inputs):
+    if torch.cuda.is_current_stream_capturing():
+        inputs[0].sum().item()
+
+
+@pytest.mark.parametrize("obstacle", [read_a_value_back, break_any_capture])
+def test_a_call_that_cannot_be_captured_costs_only_its_own_graph(tmp_path, replays, obstacle):
+    plain = gpu.load_plain(DEMO_FOLDER)
+    wanted = gpu.plain_latents(plain, **JOB)
+    wanted_shorter = gpu.plain_latents(plain, **SHORTER_JOB)
+    with gpu.gpu_engine(DEMO_FOLDER, tmp_path, compile="on") as engine:
+        with engine.pipeline.transformer.proj_out.register_forward_pre_hook(obstacle):
+            assert distance(gpu.latents(engine, **JOB), wanted) < 0.005
+        assert replays == []
+        assert any("No CUDA graphs" in note for note in engine.notes())
+        assert torch.randn(1, device=gpu.DEVICE).isfinite().all()  # a capture takes over the GPU's generator
+
+        assert distance(gpu.latents(engine, **SHORTER_JOB), wanted_shorter) < 0.005
+        assert replays

@@ -142,6 +142,7 @@ def hub_in_use(home):
         for name, value in environment.items():
             patch.setenv(name, value)
         patch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", environment["HF_HUB_CACHE"])
+        patch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)  # as in an engine's process
         huggingface_hub.set_client_factory(hub.client)
         try:
             yield hub

@@ -111,7 +111,7 @@ def _download_process(request: HubRequest) -> Iterator[Connection]:
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "farm_worker.runners.sources.downloader", str(theirs.fileno())],
-            env=os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE},
+            env={"HF_HUB_DISABLE_TELEMETRY": "1", **os.environ, "HF_HUB_CACHE": constants.HF_HUB_CACHE},
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             start_new_session=True,

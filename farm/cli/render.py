@@ -99,6 +99,7 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--width", type=int)
 @click.option("--height", type=int)
 @click.option("--scene", "scenes", type=(str, float), multiple=True, metavar="PROMPT SECONDS", help="Repeat for each.")
+@click.option("--hold-colour", is_flag=True, default=None, help="Keep a long scene's colours from drifting.")
 @click.option("--image", type=click.Path(), callback=_source, help="Start from this picture: a file, URL or job id.")
 @click.option("--video", type=click.Path(), callback=_source, help="Go on from this video: a file, URL or job id.")
 @click.option(

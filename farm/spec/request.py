@@ -1,5 +1,6 @@
 """What a user asks for, and the checks that need no knowledge of the model."""
 
+import operator
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -90,6 +91,11 @@ class JobRequest(Input):
     quality: Quality = "lossless"
     compute_share: float | None = Field(
         None, ge=0.1, le=1, description="With `fast`: the share of denoiser calls to compute. The rest are predicted."
+    )
+    hold_colour: bool = Field(
+        default=False,
+        description="Ease a long scene back to its first window's levels.",
+        exclude_if=operator.not_,  # so that workers of the previous release can read a request without it
     )
     previews: int = Field(0, ge=0, le=limits.PREVIEWS, description="Pictures to show of the render in progress.")
     priority: int = Field(0, ge=-limits.PRIORITY, le=limits.PRIORITY)

@@ -35,9 +35,11 @@ class ModelKind:
 
 
 KINDS = {
-    "image": ModelKind("pictures", get_args(ImageFormat), ("num_frames", "seconds", "fps", "scenes")),
+    "image": ModelKind("pictures", get_args(ImageFormat), ("num_frames", "seconds", "fps", "scenes", "hold_colour")),
     "video": ModelKind("video", get_args(VideoFormat), ()),
-    "audio": ModelKind("sound", ("wav",), ("width", "height", "num_frames", "fps", "scenes", "previews")),
+    "audio": ModelKind(
+        "sound", ("wav",), ("width", "height", "num_frames", "fps", "scenes", "previews", "hold_colour")
+    ),
 }
 
 

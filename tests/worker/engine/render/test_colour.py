@@ -1,15 +1,19 @@
 """Colour holds steady across chained windows, unless a change is meant."""
 
+import numpy as np
 import pytest
 import torch
 
+from farm.spec.errors import InvalidRequest
 from farm_worker.engine.render import colour
+from farm_worker.runners.runner import Output
+from tests.support import tiny
 
 
-def scene(frames=17):
-    ramp = torch.linspace(0.2, 0.7, 64)
+def scene(frames=17, side=64):
+    ramp = torch.linspace(0.2, 0.7, side)
     return torch.stack(
-        [ramp.expand(64, 64), ramp.expand(64, 64).T, ramp.flip(0).expand(64, 64)],
+        [ramp.expand(side, side), ramp.expand(side, side).T, ramp.flip(0).expand(side, side)],
     ).repeat(frames, 1, 1, 1)
 
 
@@ -51,3 +55,26 @@ def test_a_change_that_is_meant_stays(dimming, opens):
     ending = chain(dusk, 8, steadied=True, opens=opens)[-1][-1]
     tolerance = 0.025 + 0.1 * (1 - dimming)
     assert (ending - scene()[0] * dimming).abs().max() < tolerance
+
+
+def test_a_slow_change_of_light_stays_unless_the_colour_is_held(demo, monkeypatch):
+    def dusk(window, recipe, steps):
+        opening = scene(1, side=128)
+        if window.history is not None:
+            opening = torch.from_numpy(window.history[-1:]).permute(0, 3, 1, 2) / 255
+        return Output(frames=opening * torch.linspace(1, 0.96, 17).view(-1, 1, 1, 1))
+
+    monkeypatch.setattr(demo.model.runner, "render", dusk)
+
+    def light_left(**fields):
+        frames = demo.render(prompt="red", num_frames=1 + 6 * 16, **fields)
+        return np.mean(frames[-1]) / np.mean(frames[0])
+
+    assert light_left() == pytest.approx(0.96**6, abs=0.01)
+    assert light_left(hold_colour=True) == pytest.approx(0.96, abs=0.01)
+
+
+def test_a_model_of_pictures_has_no_colour_to_hold(harness_of):
+    harness, _ = harness_of(tiny.flux)
+    with pytest.raises(InvalidRequest, match="no use for it"):
+        harness.start(prompt="red", hold_colour=True)

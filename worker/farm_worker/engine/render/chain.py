@@ -43,8 +43,13 @@ def advance(
     window: Window,
     carry: Carry | None,
     history: int,
+    *,
+    hold_colour: bool,
 ) -> tuple[Pixels, Carry]:
-    """The frames that a window adds, steadied, and what the next window needs."""
+    """The frames that a window adds, and what the next window needs.
+
+    The seam's measured error is always removed. `hold_colour` also eases the window back to its scene's levels.
+    """
     frames = frames[: window.overlap + len(window.fresh)]
     if not window.overlap:
         carry = None
@@ -52,7 +57,7 @@ def advance(
     anchor = None
     if carry:
         given = torch.from_numpy(carry.tail[-1:]).to(frames.device).permute(0, 3, 1, 2) / 255
-        if carry.anchor is not None and not window.opens_scene:
+        if hold_colour and carry.anchor is not None and not window.opens_scene:
             anchor = carry.anchor.to(frames.device)
     anchor = colour.steady(frames, window.overlap, given, anchor)
     pixels = to_pixels(frames[window.overlap :])

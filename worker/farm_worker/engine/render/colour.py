@@ -47,7 +47,7 @@ def steady(
     """Correct a window in place, and return the levels that the next one should keep to.
 
     `given` is the last frame before the window, which the model redrew as frame `overlap - 1`. Any difference
-    between the two is error. `anchor` is None where a scene opens, which leaves it free to change its look.
+    between the two is error. Without an `anchor`, the window is free to change its look.
     """
     fresh = frames[overlap:]
     if given is not None:

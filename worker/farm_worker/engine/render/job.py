@@ -236,14 +236,19 @@ class RenderJob:
             request.width,
             request.height,
         )
+        hold_colour = request.hold_colour
         if "last_image" in window.inputs:
             frames = chain.ending_on_last(frames, planned)
-            # The user's picture sets the look that the window ends on, so it isn't held to the
-            # earlier one.
-            carry = Carry(carry.tail, anchor=None) if carry else None
+            hold_colour = False  # the user's picture sets the look that the window ends on
         continuation = card.motion.continuation if card.motion else None
         if continuation and (planned.overlap or len(self._plan.windows) > 1):
-            pixels, carry = chain.advance(frames, planned, carry, continuation.history)
+            pixels, carry = chain.advance(
+                frames,
+                planned,
+                carry,
+                continuation.history,
+                hold_colour=hold_colour,
+            )
         else:
             pixels = outputs.to_pixels(frames[: len(planned.fresh)])
             carry = None

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -45,19 +45,29 @@ def call(
     arguments: Mapping[str, Any],
     steps: Steps,
     stand_ins: Mapping[str, Any],
-    blamed: Sequence[str] = (),
+    before_steps: Callable[[Any], None] = lambda scheduler: None,
 ) -> Mapping[str, Any]:
     """Call a copy that has its own solver state, and that can't reset the model under other jobs as it ends.
 
-    `blamed` names the arguments that a user set. If there are any, a schedule that isn't finite is refused.
+    `before_steps` is given the scheduler, once the prompt is encoded and the schedule is set.
     """
     arguments = dict(arguments)
     private: Pipeline = copy.copy(pipeline)
     stateful = {name: part for name, part in vars(pipeline).items() if isinstance(part, STATEFUL)}
-    private.__dict__.update(copy.deepcopy(stateful), **stand_ins, maybe_free_model_hooks=lambda: None)
+    private.__dict__.update(
+        copy.deepcopy(stateful),
+        **stand_ins,
+        maybe_free_model_hooks=lambda: None,
+    )
     if SHIFT in arguments and (setting := _shift_setting(pipeline)):
-        private.__dict__.update(scheduler=_shifted(private.scheduler, setting, arguments.pop(SHIFT)))
-    progress_bar = partial(_open_bar, steps, getattr(private, "scheduler", None), blamed)
+        private.__dict__.update(
+            scheduler=_shifted(private.scheduler, setting, arguments.pop(SHIFT)),
+        )
+    progress_bar = partial(
+        _open_bar,
+        steps,
+        partial(before_steps, getattr(private, "scheduler", None)),
+    )
     private.__dict__.update(progress_bar=progress_bar)
     if is_modular(pipeline):
         return _call_modular(private, arguments, progress_bar)
@@ -75,7 +85,9 @@ def _call_modular(
         block.progress_bar = progress_bar
     blocks_take_guidance = any(wanted.name == "guidance_scale" for wanted in private._blocks.inputs)
     if "guidance_scale" in arguments and not blocks_take_guidance:
-        private.__dict__["guider"] = private.guider.new(guidance_scale=arguments.pop("guidance_scale"))
+        private.__dict__["guider"] = private.guider.new(
+            guidance_scale=arguments.pop("guidance_scale"),
+        )
     return dict(private(**arguments).values)
 
 
@@ -132,23 +144,18 @@ def _shifted(scheduler: Any, setting: str, shift: float) -> Any:
 
 def _open_bar(
     steps: Steps,
-    scheduler: Any,
-    blamed: Sequence[str],
+    before_steps: Callable[[], None],
     iterable: Iterable[Any] | None = None,
     total: int | None = None,
 ) -> "StepBar":
     """Stands in for `progress_bar`, which a pipeline calls once its schedule is set."""
-    if blamed and not _has_finite_schedule(scheduler):
-        names = ", ".join(f"params.{name}" for name in blamed)
-        raise InvalidRequest(
-            f"{names}: The noise schedule comes out non-finite (NaN). Give other values.",
-        )
+    before_steps()
     items = None if iterable is None else list(iterable)
     steps.begin((total or 0) if items is None else len(items))
     return StepBar(items, steps)
 
 
-def _has_finite_schedule(scheduler: Any) -> bool:
+def has_finite_schedule(scheduler: Any) -> bool:
     schedules = [getattr(scheduler, name, None) for name in ("timesteps", "sigmas")]
     return all(values.isfinite().all() for values in schedules if isinstance(values, torch.Tensor))
 

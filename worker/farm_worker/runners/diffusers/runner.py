@@ -11,11 +11,15 @@ import transformers
 
 from farm.models import presets
 from farm.spec.card import Options
+from farm.spec.errors import InvalidRequest
+from farm.spec.request import JobRequest
+from farm.spec.resolve import FIELDS
 from farm_worker.calls.job_thread import on_loop_thread
 from farm_worker.calls.steps import Steps
 from farm_worker.protocol import Snapshot
 from farm_worker.runners.diffusers import calling, describe, load, results, siblings
 from farm_worker.runners.diffusers.arguments import CallBuilder
+from farm_worker.runners.diffusers.long_prompts import PromptReader, PromptReading, texts_among
 from farm_worker.runners.diffusers.lora import Adapters
 from farm_worker.runners.diffusers.placement import Placement
 from farm_worker.runners.diffusers.text_cache import TextEncoderCache
@@ -55,6 +59,7 @@ class DiffusersRunner(Runner):
                 vars(module)["_call_impl"] = partial(on_loop_thread, module._call_impl)
         self._placement = Placement(self.pipeline, self.options, device)
         self._text_cache = TextEncoderCache(modules)
+        self._prompt_reader = PromptReader(self.pipeline)
         self._adapters = Adapters(self.pipeline, device)
         self._vae = self.pipeline.components.get("vae")
         self._decoder = self._make_decoder(note)
@@ -71,13 +76,22 @@ class DiffusersRunner(Runner):
         request = window.request
         pipeline, arguments = self._builder.for_window(window)
         arguments["generator"] = _seeded_generator(window.seed, request.generator_device)
-        result = calling.call(
-            pipeline,
-            arguments,
-            steps,
-            self._stand_ins(recipe),
-            blamed=sorted(request.params),
-        )
+        sequence_length = self._setting("max_sequence_length", arguments)
+        with self._prompt_reader.reading(arguments, sequence_length) as reading:
+
+            def check_request(scheduler: Any) -> None:
+                self._check_texts(window, texts_among(arguments), reading)
+                _check_schedule(request, scheduler)
+
+            result = calling.call(
+                pipeline,
+                arguments,
+                steps,
+                self._stand_ins(recipe),
+                check_request,
+            )
+            if not steps.position.run:  # the pipeline has no progress bar
+                check_request(scheduler=None)
         if request.format == "latents":
             return results.latents_of(result)
         return results.output_of(result, self.card, self._sample_rate)
@@ -125,6 +139,34 @@ class DiffusersRunner(Runner):
         self._adapters.remove()
         self._text_cache.loras = ()
 
+    def _setting(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """An argument as it is given, or else the pipeline's default."""
+        parameter = self.siblings.main.parameters.get(name)
+        return arguments.get(name, parameter.default if parameter else None)
+
+    def _check_texts(
+        self,
+        window: WindowRequest,
+        texts: dict[str, str],
+        reading: PromptReading,
+    ) -> None:
+        """Refuse a user's text that the model would cut short.
+
+        The first window answers for every scene.
+        """
+        scenes = window.request.scenes or []
+        if window.window.fresh.start == 0 and "prompt" in texts:
+            for number, scene in enumerate(scenes):
+                reading.require_read_whole(
+                    f"scenes.{number}.prompt",
+                    scene.prompt,
+                    like=texts["prompt"],
+                )
+        for name, text in texts.items():
+            parameter = self.card.parameters.get(name)
+            if parameter and text != parameter.default:
+                reading.require_read_whole(name if name in FIELDS else f"params.{name}", text)
+
     def _stand_ins(self, recipe: Recipe) -> dict[str, Any]:
         """The components that a job's copy of the pipeline has in place of the pipeline's own."""
         return {"vae": self._decoder.stand_in(recipe)} if self._decoder else {}
@@ -168,6 +210,14 @@ class DiffusersRunner(Runner):
         """SDXL widens the shared VAE to decode, and leaves it so if that fails."""
         if self._vae.dtype != dtype:
             self._vae.to(dtype)
+
+
+def _check_schedule(request: JobRequest, scheduler: Any) -> None:
+    """Looking waits for the GPU, so a request with no `params` is spared it."""
+    if request.params and not calling.has_finite_schedule(scheduler):
+        names = ", ".join(f"params.{name}" for name in sorted(request.params))
+        cause = "The noise schedule comes out non-finite (NaN)."
+        raise InvalidRequest(f"{names}: {cause} Give other values.")
 
 
 def _seeded_generator(seed: int, device: str) -> torch.Generator:

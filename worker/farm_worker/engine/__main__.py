@@ -34,6 +34,8 @@ for number in (signal.SIGINT, signal.SIGTERM):
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 # Transformers would otherwise fetch kernels' code from the Hub while a model loads.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
+# Huggingface_hub would otherwise call the Hub once, even when it is told to use only local files.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 configure_logs("engine")
 config = connection.recv()
 threading.Thread(target=listen, daemon=True).start()

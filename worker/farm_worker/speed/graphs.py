@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,12 +94,21 @@ class Graphs:
             graph = self._capture(call)
         except RuntimeError as error:
             self._refuse(call, blame.describe(error))
-            # A capture that fails spoils its stream, and may leave its pool open.
-            self._stream = torch.cuda.Stream()
-            self._pool = torch.cuda.graph_pool_handle()
+            self._recover_from_failed_capture()
             return None
         self._capturing.worked(call.layout)
         return graph
+
+    def _recover_from_failed_capture(self) -> None:
+        """A capture that fails spoils its stream, and may leave the allocator and the generator capturing."""
+        with suppress(RuntimeError):  # torch has closed the pool itself
+            torch._C._cuda_endAllocateToPool(self._stream.device_index, self._pool)
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        # Only a capture that ends well lets go of the generator. Until then, every random draw on the GPU raises.
+        scratch = torch.zeros(1, device=self._stream.device)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream, capture_error_mode="thread_local"):
+            scratch.zero_()
 
     def _waits_for_gpu(self, call: Call) -> bool:
         """Run the call to see if it reads values back from the GPU, which can't be captured."""

@@ -5,5 +5,5 @@ namespace: farm
 resources: [api.yaml, keeper.yaml, worker.yaml, autoscaler.yaml]
 # Set these to where you pushed the Dockerfile's two targets.
 images:
-  - { name: farm-server, newName: farm-server, newTag: "0.1.0" }
-  - { name: farm-worker, newName: farm-worker, newTag: "0.1.0" }
+  - { name: farm-server, newName: farm-server, newTag: "0.2.0" }
+  - { name: farm-worker, newName: farm-worker, newTag: "0.2.0" }

@@ -26,7 +26,7 @@ from farm.server.bus.sender import Bus
 
 MOST_TASKS = 256
 """At once. Threads are made as they are needed, and it is admission that limits a worker's attempts."""
-CANT_REVOKE = "Postgres holds the farm's jobs, so revoking a task changes nothing. Use `farm cancel JOB`."
+CANT_REVOKE = "Postgres holds the farm's jobs, so revoking a task changes nothing. Use `farm jobs cancel JOB`."
 
 
 class Consumer:

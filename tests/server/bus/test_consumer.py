@@ -143,7 +143,7 @@ def test_listening_to_a_new_queue_ends_the_blocking_read_of_the_old_ones(invited
 
 def test_revoking_a_task_names_the_command_that_cancels_a_job(invited, bus):
     [reply] = bus.app.control.revoke("any", terminate=True, destination=[invited.hostname], reply=True, timeout=30)
-    assert "farm cancel" in reply[invited.hostname]["error"]
+    assert "farm jobs cancel" in reply[invited.hostname]["error"]
 
 
 def test_celerys_tools_are_told_no_password(shared_site, bus):

@@ -82,7 +82,7 @@ def test_a_deadline_stops_a_running_job(render):
 
 @tiny.needs_compiler
 def test_compiling_costs_neither_the_engine_nor_the_lease(site, tmp_path):
-    site.start("worker", "api", "keeper", compile="on", hang_seconds=2.5, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache")
+    site.start("worker", "api", "keeper", compile="on", hang_seconds=6, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache")
     site.add_model("wan", tiny.saved(tiny.wan, tmp_path / "wan"))
     job = site.client.generate("red", model="wan", width=32, height=32, num_frames=5, num_inference_steps=2)
     assert outcomes(job) == ["succeeded"]

@@ -164,9 +164,8 @@ def machine_for(site):
             while self.is_blocked(job) and source in self.successor:
                 source = self.successor[source]
             with suppress(Conflict, InvalidRequest):
-                new = fake_worker.do(retry.job, Intake(Policy(["127.0.0.1"]), None, None), fake_worker.caller, job)[0][
-                    "id"
-                ]
+                intake = Intake(Policy(["127.0.0.1"]), None, None)
+                new = fake_worker.do(retry.job, intake, fake_worker.caller, job)[0].id
                 assert self.status[job] in ("failed", "canceled")
                 self.successor[job] = new
                 return self.add(new, self.priority[job], source)

@@ -1,11 +1,21 @@
 """Engines in this process, for the worker's tests."""
 
+import gc
+
 import pytest
 
 from farm.models.presets import DEMO_SOURCE
 from farm_worker.calls import batch_sizer
 from tests.support import tiny
 from tests.support.engine_harness import EngineHarness
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """The engine collects garbage when a model moves. That need not walk what earlier tests left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -37,7 +37,9 @@ def test_a_job_that_always_crashes_the_engine_fails_and_its_batch_mates_succeed(
         {"model": "faulty", "prompt": f"a {colour} circle moving up", "num_inference_steps": 20} for colour in colours
     ]
     poison, *others = shaky.client.generate_batch([mates[0] | {"num_inference_steps": faulty.CRASH}, *mates])
-    assert (poison.status, poison.error.code, outcomes(poison)) == ("failed", "engine_crashed", ["crashed"] * 4)
+    assert poison.status == "failed"
+    assert poison.error.code == "engine_crashed"
+    assert outcomes(poison) == ["crashed"] * 4
     assert [outcomes(job) for job in others] == [["crashed", "succeeded"]] * 3
     assert [clips.meaning(clips.frames_of(job)) for job in others] == [(colour, "up") for colour in colours]
 
@@ -48,7 +50,8 @@ def test_a_hang_or_a_cuda_fault_restarts_the_engine(shaky, render, fault, cause)
     job = shaky.client.submit("red", model="faulty", num_inference_steps=fault)
     first = until(lambda: [attempt for attempt in shaky.client.get(job).attempts if attempt.outcome])[0]
     shaky.client.cancel(job)
-    assert (first.outcome, cause in first.cause) == ("crashed", True)
+    assert first.outcome == "crashed"
+    assert cause in first.cause
     assert render(2).status == "succeeded"
     assert shaky.engine("worker").pid != engine
 
@@ -63,21 +66,27 @@ def test_a_hang_or_a_cuda_fault_restarts_the_engine(shaky, render, fault, cause)
     ],
 )
 def test_a_jobs_own_fault_fails_it_with_the_cause_and_spares_the_engine(shaky, render, fault, code, words, attempts):
-    engine, job = shaky.engine("worker").pid, render(fault)
-    assert (job.error.code, words in job.error.message, outcomes(job), job.outputs) == (code, True, attempts, [])
+    engine = shaky.engine("worker").pid
+    job = render(fault)
+    assert job.error.code == code
+    assert words in job.error.message
+    assert outcomes(job) == attempts
+    assert job.outputs == []
     assert shaky.engine("worker").pid == engine
 
 
 def test_out_of_memory_in_decoding_retries_tiled_without_denoising_again_and_leaves_no_trace(render):
     for _ in range(2):
         job = render(faulty.NEEDS_TILING)
-        assert (outcomes(job), job.metrics.computed_calls) == (["out_of_memory", "succeeded"], 0)
+        assert outcomes(job) == ["out_of_memory", "succeeded"]
+        assert job.metrics.computed_calls == 0
         assert clips.meaning(clips.frames_of(job)) == ("red", "left")
 
 
 def test_a_deadline_stops_a_running_job(render):
     job = render(1000, deadline_seconds=1)
-    assert (job.error.code, outcomes(job)) == ("deadline_exceeded", ["failed"])
+    assert job.error.code == "deadline_exceeded"
+    assert outcomes(job) == ["failed"]
 
 
 @tiny.needs_compiler

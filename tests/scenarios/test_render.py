@@ -26,20 +26,30 @@ def test_a_prompt_becomes_a_clip_that_browsers_play_and_a_signed_webhook_says_so
     content = download.content
     output = job.outputs[0]
     assert clips.meaning(clips.decode(content)) == ("red", "left")
-    assert (output.sha256, output.bytes) == (hashlib.sha256(content).hexdigest(), len(content))
-    assert (output.width, output.height, output.num_frames, output.fps, output.seconds) == (128, 128, 17, 8, 2.125)
+    assert output.sha256 == hashlib.sha256(content).hexdigest()
+    assert output.bytes == len(content)
+    assert output.width == 128
+    assert output.height == 128
+    assert output.num_frames == 17
+    assert output.fps == 8
+    assert output.seconds == 2.125
     assert download.headers["Content-Disposition"] == "inline; filename*=UTF-8''shot%207_%C3%BC.mp4"
     assert content.index(b"moov") < content.index(b"mdat")
     with av.open(io.BytesIO(content)) as container:
         codec = container.streams.video[0].codec_context
-        assert (codec.name, codec.pix_fmt, codec.colorspace, codec.color_primaries) == ("h264", "yuv420p", 1, 1)
+        assert codec.name == "h264"
+        assert codec.pix_fmt == "yuv420p"
+        assert codec.colorspace == 1
+        assert codec.color_primaries == 1
     assert Image.open(io.BytesIO(httpx2.get(output.poster_url).content)).size == (128, 128)
     assert httpx2.get(output.url.partition("?")[0]).status_code == 403
     assert httpx2.get(farm.http.get(f"/v1/jobs/{job.id}/content").headers["Location"]).content == content
 
     until(lambda: receiver.posts)
     [event] = receiver.events(farm.client.request("GET", "/v1/webhooks/secret")["secret"])
-    assert (event["type"], event["data"]["id"], event["data"]["metadata"]) == ("job.succeeded", job.id, {"shot": 7})
+    assert event["type"] == "job.succeeded"
+    assert event["data"]["id"] == job.id
+    assert event["data"]["metadata"] == {"shot": 7}
     assert httpx2.get(event["data"]["outputs"][0]["url"]).content == content
 
 
@@ -76,7 +86,8 @@ def test_a_hub_model_at_exact_equals_plain_diffusers_alone_and_among_others(farm
     assert stacked.metrics.max_batch == 2
     assert np.abs(clips.frames_of(stacked).astype(int) - clips.plain(DDPM, 1, num_inference_steps=8)).max() <= 1
     refused = farm.http.post("/v1/jobs", json={"model": "ddpm", "prompt": "a cat"})
-    assert (refused.status_code, refused.json()["error"]["param"]) == (422, "prompt")
+    assert refused.status_code == 422
+    assert refused.json()["error"]["param"] == "prompt"
 
 
 def test_progress_is_reported_step_by_step_and_cancel_frees_the_engine(farm):
@@ -85,23 +96,28 @@ def test_progress_is_reported_step_by_step_and_cancel_frees_the_engine(farm):
     for now in farm.client.stream(job):
         steps.append(now.progress.step)
         if len(set(steps)) == 5 and not now.done:
-            assert (now.progress.total_steps, now.progress.eta_seconds > 1) == (1000, True)
+            assert now.progress.total_steps == 1000
+            assert now.progress.eta_seconds > 1
             assert farm.client.cancel(job).status == "canceled"
     assert steps == sorted(steps)
-    assert (now.status, now.attempts[0].outcome, now.outputs) == ("canceled", "canceled", [])
+    assert now.status == "canceled"
+    assert now.attempts[0].outcome == "canceled"
+    assert now.outputs == []
     assert farm.client.generate(PROMPT).metrics.max_batch == 1, "the cancelled job should have left the engine"
 
 
 def test_a_model_with_no_card_is_judged_by_the_worker_and_then_by_the_api(farm, tmp_path):
     farm.add_model("sd", tiny.saved(tiny.stable_diffusion, tmp_path / "sd"), defaults={"num_inference_steps": 2})
     early = farm.client.wait(farm.client.submit("red", model="sd", params={"etta": 1}))
-    assert (early.status, early.error.code) == ("failed", "invalid_request")
+    assert early.status == "failed"
+    assert early.error.code == "invalid_request"
     assert "Did you mean 'eta'?" in early.error.message
     assert farm.http.post("/v1/jobs", json={"model": "sd", "prompt": "red", "params": {"etta": 1}}).status_code == 422
     for kind, width in product(["jpeg", "webp"], [None, 37]):
         job = farm.client.generate("red", model="sd", format=kind, width=width)
         picture = Image.open(io.BytesIO(httpx2.get(job.outputs[0].url).content))
-        assert (picture.format.lower(), picture.size) == (kind, (width or 32, 32))
+        assert picture.format.lower() == kind
+        assert picture.size == (width or 32, 32)
         assert job.request["num_inference_steps"] == 2
 
 
@@ -109,7 +125,8 @@ def test_a_model_that_no_worker_can_load_fails_its_jobs_with_the_cause_until_it_
     tiny.stable_diffusion().save_pretrained(folder := tmp_path / "pickled", safe_serialization=False)
     farm.add_model("pickled", folder)
     job = farm.client.wait(farm.client.submit("red", model="pickled", num_inference_steps=1))
-    assert (job.error.code, job.attempts) == ("model_unavailable", [])
+    assert job.error.code == "model_unavailable"
+    assert job.attempts == []
     assert "safetensors" in job.error.message
     assert "pickled" in farm.client.request("GET", "/v1/workers")["data"][0]["unfit"]
     farm.add_model("pickled", tiny.saved(tiny.stable_diffusion, folder))
@@ -122,6 +139,8 @@ def test_colours_survive_encoding(farm, kind, codec):
     lossless, encoded = farm.client.generate_batch([request | {"format": "frames"}, request | {"format": kind}])
     with av.open(io.BytesIO(httpx2.get(encoded.outputs[0].url).content)) as container:
         stream = container.streams.video[0]
-        assert (stream.codec_context.name, stream.frames, str(stream.average_rate)) == (codec, 20, "30000/1001")
+        assert stream.codec_context.name == codec
+        assert stream.frames == 20
+        assert str(stream.average_rate) == "30000/1001"
     colours = [clips.shape_colour(clips.frames_of(job)) for job in (lossless, encoded)]
     assert np.abs(colours[0] - colours[1]).max() <= 3

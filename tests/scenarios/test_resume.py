@@ -82,5 +82,7 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(site, receiver):
     until(lambda: "attempt_ended" in site.log(sleeper) and len(site.sql("SELECT key FROM objects")) == 2)
 
     later = site.client.get(job)
-    assert (later.attempts, later.finished_at, later.progress) == (done.attempts, done.finished_at, done.progress)
+    assert later.attempts == done.attempts
+    assert later.finished_at == done.finished_at
+    assert later.progress == done.progress
     assert [event["type"] for event in receiver.events()] == ["job.succeeded"]

@@ -42,20 +42,24 @@ def test_an_urgent_job_of_another_model_overtakes_a_running_one_which_loses_noth
     urgent = farm.client.generate("red", model="steered", priority=5)
     slow = farm.client.wait(slow)
     assert urgent.finished_at < slow.finished_at
-    assert (len(slow.attempts), slow.outputs[0].sha256) == (1, undisturbed)
+    assert len(slow.attempts) == 1
+    assert slow.outputs[0].sha256 == undisturbed
     assert 0 < urgent.metrics.gpu_seconds < slow.metrics.gpu_seconds < (slow.finished_at - slow.started_at).seconds + 1
 
 
 def test_sleep_hands_a_job_back_and_wake_resumes_it_on_the_same_engine(farm, tell, undisturbed):
-    engine, job = farm.engine("worker").pid, farm.reaches(farm.client.submit(**EXACT), 0.2)
+    engine = farm.engine("worker").pid
+    job = farm.reaches(farm.client.submit(**EXACT), 0.2)
     assert tell("sleep")["status"] == "done"
     worker = farm.worker("worker")
-    assert (worker["state"], {held["place"] for held in worker["models"].values()}) == ("asleep", {"host"})
+    assert worker["state"] == "asleep"
+    assert {held["place"] for held in worker["models"].values()} == {"host"}
     assert "asleep" in until(lambda: farm.client.get(job).waiting)
     assert "Wake it first" in tell("preload", model="demo")["error"]
     tell("wake")
     job = farm.client.wait(job)
-    assert (job.metrics.replayed_calls >= 10, job.outputs[0].sha256) == (True, undisturbed)
+    assert job.metrics.replayed_calls >= 10
+    assert job.outputs[0].sha256 == undisturbed
     assert farm.engine("worker").pid == engine
 
 
@@ -65,7 +69,8 @@ def test_a_drained_worker_finishes_its_job_and_takes_no_more(farm, tell):
     assert [attempt.outcome for attempt in farm.client.get(running).attempts] == ["succeeded"]
     held = farm.client.submit(PROMPT, num_inference_steps=1)
     tell("preload", model="demo")
-    assert (farm.worker("worker")["state"], farm.client.get(held).status) == ("drained", "queued")
+    assert farm.worker("worker")["state"] == "drained"
+    assert farm.client.get(held).status == "queued"
     tell("wake")
     assert farm.client.wait(held).status == "succeeded"
 
@@ -96,19 +101,15 @@ def test_stages_and_a_batchs_webhook_go_through_the_whole_farm(farm, receiver):
     batch = farm.client.request("POST", "/v1/batches", json=body)
     until(lambda: receiver.posts)
     [event] = receiver.events(farm.client.request("GET", "/v1/webhooks/secret")["secret"])
-    assert (event["type"], event["data"]["id"], event["data"]["counts"]) == (
-        "batch.finished",
-        batch["id"],
-        {"succeeded": 1},
-    )
+    assert event["type"] == "batch.finished"
+    assert event["data"]["id"] == batch["id"]
+    assert event["data"]["counts"] == {"succeeded": 1}
     assert clips.meaning(clips.frames_of(farm.client.get(batch["jobs"][0]["id"]))) == ("red", "left")
 
 
 def test_a_slow_input_url_doesnt_hold_the_gpu_nor_outlast_a_cancel(farm):
-    picture, release = (
-        httpx2.get(farm.client.generate(PROMPT, num_inference_steps=1).outputs[0].poster_url),
-        threading.Event(),
-    )
+    picture = httpx2.get(farm.client.generate(PROMPT, num_inference_steps=1).outputs[0].poster_url)
+    release = threading.Event()
     with Receiver(lambda request: release.wait(60) and request.reply(200, picture.content)) as slow:
         stuck = farm.client.submit(PROMPT, inputs={"image": slow.url}, num_inference_steps=1, priority=1)
         dropped = farm.client.submit(PROMPT, inputs={"image": slow.url}, num_inference_steps=1, priority=1)

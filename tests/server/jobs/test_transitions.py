@@ -28,13 +28,19 @@ def machine_for(site):
     fake_worker = FakeWorker(site)
 
     class Jobs(RuleBasedStateMachine):
-        jobs, leases = Bundle("jobs"), Bundle("leases")
+        jobs = Bundle("jobs")
+        leases = Bundle("leases")
 
         def __init__(self):
             super().__init__()
             fake_worker.do(lambda tx: tx.run("DELETE FROM deliveries; DELETE FROM jobs"))
-            self.status, self.holder, self.priority, self.fraction, self.objects = {}, {}, {}, {}, 0
-            self.source, self.successor = {}, {}
+            self.status = {}
+            self.holder = {}
+            self.priority = {}
+            self.fraction = {}
+            self.objects = 0
+            self.source = {}
+            self.successor = {}
 
         def actual(self):
             return {row["id"]: row for row in site.sql("SELECT * FROM jobs")}
@@ -51,8 +57,10 @@ def machine_for(site):
             return job in self.source and self.status[self.source[job]] != "succeeded"
 
         def add(self, job, priority, source):
-            self.status[job], self.priority[job] = "queued", priority
-            self.source |= {job: source} if source else {}
+            self.status[job] = "queued"
+            self.priority[job] = priority
+            if source:
+                self.source[job] = source
             return job
 
         def fenced(self, change, lease, *args, **kwargs):
@@ -69,7 +77,8 @@ def machine_for(site):
 
         def artifact(self, lease, role, part=0):
             self.objects += 1
-            fake_worker.do(ledger.record, key := f"{lease.job_id}/{self.objects}", lease.job_id, lease.attempt)
+            key = f"{lease.job_id}/{self.objects}"
+            fake_worker.do(ledger.record, key, lease.job_id, lease.attempt)
             return Artifact(role, part, key, FACTS)
 
         @rule(target=jobs, priority=st.integers(-1, 1))
@@ -102,14 +111,16 @@ def machine_for(site):
             assert (lease and lease.job_id) == max(queued, key=self.priority.get, default=None)
             if lease is None:
                 return multiple()
-            self.status[lease.job_id], self.holder[lease.job_id] = "running", lease
+            self.status[lease.job_id] = "running"
+            self.holder[lease.job_id] = lease
             return lease
 
         @rule(lease=leases, fraction=st.floats(0, 0.99))
         def renew(self, lease, fraction):
             before = self.actual()
             lost = fake_worker.do(renewals.renew, [renewals.Renewal(lease, Progress(fraction=fraction))], 60)
-            assert lost == [lease] * (self.holder.get(lease.job_id) != lease)
+            is_live = self.holder.get(lease.job_id) == lease
+            assert lost == ([] if is_live else [lease])
             assert (self.actual() == before) == bool(lost)
 
         @rule(lease=leases, calls=st.integers(1, 5))
@@ -143,7 +154,8 @@ def machine_for(site):
                 "UPDATE jobs SET lease_until = '2000-01-01' WHERE id = %(id)s AND status = 'running' RETURNING id",
                 id=job,
             )
-            assert [row["id"] for row in fake_worker.do(transitions.expire_leases, 0)] == [job] * (job in self.holder)
+            expired = [row.id for row in fake_worker.do(transitions.expire_leases, 0)]
+            assert expired == ([job] if job in self.holder else [])
             if job in self.holder:
                 self.move(job, "queued")
 
@@ -183,7 +195,7 @@ def machine_for(site):
             assert {row["id"]: row["status"] for row in rows} == self.status
             for row in rows:
                 final = row["status"] in FINAL
-                assert row["events"] == [f"job.{row['status']}"] * final
+                assert row["events"] == ([f"job.{row['status']}"] if final else [])
                 assert row["roles"].count("output") == (row["status"] == "succeeded")
                 assert not (final and "journal" in row["roles"])
                 assert row["open"] == (row["status"] == "running")
@@ -209,14 +221,16 @@ def test_every_order_of_events_keeps_the_promises(site):
 
 
 def test_the_database_itself_refuses_to_reopen_a_job(api_only):
-    (fake_worker := FakeWorker(api_only)).submit()
+    fake_worker = FakeWorker(api_only)
+    fake_worker.submit()
     fake_worker.finish()
     with pytest.raises(psycopg.errors.RaiseException, match="final"):
         api_only.sql("UPDATE jobs SET status = 'queued', finished_at = NULL RETURNING id")
 
 
 def test_leases_get_a_period_to_renew_after_postgres_starts(api_only):
-    (fake_worker := FakeWorker(api_only)).submit()
+    fake_worker = FakeWorker(api_only)
+    fake_worker.submit()
     fake_worker.claim(lease_seconds=0)
     assert fake_worker.do(transitions.expire_leases, 86400) == []
     assert len(fake_worker.do(transitions.expire_leases, 0)) == 1

@@ -23,7 +23,8 @@ CAUSE = Failure(code="render_failed", message="It went wrong.")
 
 @pytest.fixture
 def fake_worker(api_only):
-    (fake_worker := FakeWorker(api_only)).do(lambda tx: tx.run("DELETE FROM timings; UPDATE models SET paused = false"))
+    fake_worker = FakeWorker(api_only)
+    fake_worker.do(lambda tx: tx.run("DELETE FROM timings; UPDATE models SET paused = false"))
     return fake_worker
 
 
@@ -45,7 +46,8 @@ def test_accounts_take_turns_and_positions_foretell_the_order(api_only, fake_wor
     fake_worker.finish()
     few = [clients[1].submit("red") for _ in range(2)]
     order = [few[0], many[1], few[1], many[2], many[3]]
-    assert [clients[job not in many].get(job).queue_position for job in order] == [1, 2, 3, 4, 5]
+    positions = [clients[0 if job in many else 1].get(job).queue_position for job in order]
+    assert positions == [1, 2, 3, 4, 5]
     assert [fake_worker.claim().job_id for _ in order] == [job.id for job in order]
 
 
@@ -64,7 +66,8 @@ def test_a_cap_holds_however_many_workers_claim_at_once(api_only, fake_worker):
     with ThreadPoolExecutor(8) as pool:
         taken = pool.map(lambda n: fake_worker.do(claim.take, claim.Claimant(f"w{n}", 0, 60), lane, None, 2), range(24))
         leases = [found.lease for some in taken for found in some]
-    assert (len(leases), fake_worker.claim()) == (3, None)
+    assert len(leases) == 3
+    assert fake_worker.claim() is None
     report(fake_worker)
     assert Client(api_only.url, capped.key).get(jobs[-1]).waiting == "This account may run 3 at once."
     fake_worker.finish(leases[0])
@@ -73,19 +76,24 @@ def test_a_cap_holds_however_many_workers_claim_at_once(api_only, fake_worker):
 
 def test_a_queued_job_can_be_reprioritised_up_to_the_ceiling(api_only, fake_worker):
     user = fake_worker.account(secrets.token_hex(4), max_priority=2)
-    client, (_, second) = Client(api_only.url, user.key), (user.submit(), user.submit())
+    client = Client(api_only.url, user.key)
+    user.submit()
+    second = user.submit()
     with pytest.raises(InvalidRequest, match="ceiling is 2"):
         client.request("PATCH", f"/v1/jobs/{second}", json={"priority": 3})
     with pytest.raises(NotFound):
         api_only.client.request("PATCH", f"/v1/jobs/{second}", json={"priority": 2})
     moved = client.request("PATCH", f"/v1/jobs/{second}", json={"priority": 2})
-    assert (moved["queue_position"], moved["request"]["priority"], fake_worker.claim().job_id) == (1, 2, second)
+    assert moved["queue_position"] == 1
+    assert moved["request"]["priority"] == 2
+    assert fake_worker.claim().job_id == second
     with pytest.raises(Conflict):
         client.request("PATCH", f"/v1/jobs/{second}", json={"priority": 0})
 
 
 def test_a_job_says_why_it_cant_start(api_only, fake_worker):
-    job, on_gpu = fake_worker.submit(), fake_worker.submit(generator_device="cuda", priority=1)
+    job = fake_worker.submit()
+    on_gpu = fake_worker.submit(generator_device="cuda", priority=1)
     assert api_only.client.get(job).waiting == demo(api_only)["waiting"] == "No worker is running."
     for fields, words in [({"declined": {"demo": "Not listed."}}, "Not listed."), ({"state": "asleep"}, "asleep")]:
         report(fake_worker, **fields)
@@ -93,7 +101,8 @@ def test_a_job_says_why_it_cant_start(api_only, fake_worker):
     report(fake_worker)
     assert [api_only.client.get(j).waiting for j in (job, on_gpu)] == [None, "It needs a GPU, and no worker has one."]
     assert api_only.client.request("POST", "/v1/models/demo/pause")["wanted_workers"] == 0
-    assert (api_only.client.get(job).waiting, fake_worker.claim()) == ("An admin has paused demo.", None)
+    assert api_only.client.get(job).waiting == "An admin has paused demo."
+    assert fake_worker.claim() is None
     api_only.client.request("POST", "/v1/models/demo/resume")
     assert fake_worker.claim().job_id == job
 
@@ -108,12 +117,14 @@ def test_jobs_fail_only_when_every_worker_that_takes_the_model_is_unfit(fake_wor
 
 def test_a_cpu_worker_leaves_large_models_to_a_fleets_gpus_unless_told_to_take_them(fake_worker):
     def declined(*only):
-        fake_worker.do((catalogue := Catalogue(only, ModelHealth(60))).refresh, 0)
+        catalogue = Catalogue(only, ModelHealth(60))
+        fake_worker.do(catalogue.refresh, 0)
         return catalogue.declined.keys() & {"demo", "sdxl"}
 
     assert declined() == set()
     report(fake_worker, gpu_mb=24_000, state="stopped")
-    assert (declined(), declined("sdxl")) == ({"sdxl"}, {"demo"})
+    assert declined() == {"sdxl"}
+    assert declined("sdxl") == {"demo"}
 
 
 def test_a_job_that_outgrows_a_small_gpu_goes_to_a_larger_one(api_only, fake_worker):
@@ -128,7 +139,8 @@ def test_a_job_that_outgrows_a_small_gpu_goes_to_a_larger_one(api_only, fake_wor
 
 def test_signals_and_etas_come_from_measured_times_and_exist_with_no_worker(api_only, fake_worker):
     batch = api_only.client.submit_batch([{"prompt": "red"}] * 13)
-    assert (batch.estimated_gpu_hours, batch.jobs[0].progress.eta_seconds) == (None, None)
+    assert batch.estimated_gpu_hours is None
+    assert batch.jobs[0].progress.eta_seconds is None
     assert demo(api_only).items() >= {"queued": 13, "workers": 0, "wanted_workers": 1, "measured": False}.items()
     for seconds in (900, 100, 100):  # the first one compiled
         fake_worker.finish(gpu_seconds=seconds)
@@ -140,31 +152,33 @@ def test_signals_and_etas_come_from_measured_times_and_exist_with_no_worker(api_
     report(fake_worker)
     assert [api_only.client.get(batch.jobs[i]).progress.eta_seconds for i in (3, 5)] == [100, 300]
     summary = api_only.client.request("GET", f"/v1/batches/{batch.id}/summary")
-    assert (summary["fraction"], summary["gpu_seconds"]) == (pytest.approx(3 / 13, 1e-3), 1100)
+    assert summary["fraction"] == pytest.approx(3 / 13, 1e-3)
+    assert summary["gpu_seconds"] == 1100
     assert summary["estimated_gpu_hours"] == pytest.approx(2100 / 3600)
 
 
 def test_usage_outlives_its_jobs_and_each_account_sees_its_own(api_only, fake_worker):
-    user = fake_worker.account(name := 'quote" back\\slash\n' + secrets.token_hex(4))
+    name = 'quote" back\\slash\n' + secrets.token_hex(4)
+    user = fake_worker.account(name)
     client = Client(api_only.url, user.key)
     for _ in range(2):
-        job, _ = user.submit(), fake_worker.finish(gpu_seconds=2.5)
+        job = user.submit()
+        fake_worker.finish(gpu_seconds=2.5)
         client.request("DELETE", f"/v1/jobs/{job}")
         fake_worker.do(usage.fold)
-    (
-        user.submit(),
-        fake_worker.finish(gpu_seconds=1),
-        fake_worker.submit(),
-        fake_worker.finish(gpu_seconds=7),
-        user.submit(),
-    )
+    user.submit()
+    fake_worker.finish(gpu_seconds=1)
+    fake_worker.submit()
+    fake_worker.finish(gpu_seconds=7)
+    user.submit()
     [own] = client.request("GET", "/v1/usage")["data"]
     assert own.items() >= {"account": name, "model": "demo", "gpu_seconds": 6, "succeeded": 3}.items()
     assert own in api_only.client.request("GET", "/v1/usage?since=0001-01-01")["data"]
     assert client.request("GET", "/v1/usage?until=2000-01-01")["data"] == []
     families = text_string_to_metric_families(api_only.http.get("/metrics").text)
     samples = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-    assert (samples["farm_gpu_seconds_total", name, "demo"], samples["farm_jobs_queued", "demo"]) == (6, 1)
+    assert samples["farm_gpu_seconds_total", name, "demo"] == 6
+    assert samples["farm_jobs_queued", "demo"] == 1
     assert httpx2.get(f"{api_only.url}/metrics").status_code == 401
     for route in ("GET /metrics", "POST /v1/models/demo/pause", "POST /v1/workers/w/sleep", "POST /v1/invites"):
         with pytest.raises(Forbidden):
@@ -179,7 +193,8 @@ def test_a_batch_announces_its_end_once_and_its_failures_are_retried_once(api_on
     fake_worker.do(transitions.fail, fake_worker.claim(), CAUSE)
     assert [fake_worker.do(batches.announce_finished) for _ in range(2)] == [1, 0]
     failed, finished = api_only.sql("SELECT type, record FROM deliveries ORDER BY created_at")
-    assert (failed["type"], finished["record"]["counts"]) == ("job.failed", {"succeeded": 1, "failed": 1})
+    assert failed["type"] == "job.failed"
+    assert finished["record"]["counts"] == {"succeeded": 1, "failed": 1}
     again = api_only.client.request("POST", f"/v1/batches/{batch['id']}/retry")
     assert [job["retry_of"] for job in again["jobs"]] == [batch["jobs"][1]["id"]]
     with pytest.raises(Conflict):
@@ -202,10 +217,8 @@ def test_a_command_names_a_live_worker_and_fails_if_that_goes_away(api_only, fak
     command = api_only.client.request("POST", "/v1/workers/w/drain")
     report(fake_worker, state="stopped")
     fake_worker.do(commands.tidy)
-    assert (command["status"], api_only.client.request("GET", f"/v1/commands/{command['id']}")["status"]) == (
-        "pending",
-        "failed",
-    )
+    assert command["status"] == "pending"
+    assert api_only.client.request("GET", f"/v1/commands/{command['id']}")["status"] == "failed"
 
 
 def test_an_ordinary_accounts_priority_orders_only_its_own_jobs(api_only, fake_worker):

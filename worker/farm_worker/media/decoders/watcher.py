@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from farm.spec.errors import FarmError, InvalidRequest
 
 MEMORY_CHECK_SECONDS = 0.01
 ORPHAN_GRACE_SECONDS = 5
+NICENESS = 10
+"""One account's heavy input must not take the CPU from the engine, which has other accounts' jobs."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ def watch(supervisor: Connection) -> None:
 
 def _decode(task: Callable[[], Any], limits: Limits, results: Connection, supervisor: Connection) -> None:
     supervisor.close()
+    os.nice(NICENESS)
     signal.alarm(math.ceil(limits.seconds) + ORPHAN_GRACE_SECONDS)  # in case the watcher is killed
     with suppress(OSError):  # if the machine runs out of memory, it should spare the engine
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -13,6 +13,7 @@ farm/server/jobs/retry_policy.py says how many tries each ending leaves a job.
 import errno
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,7 +86,10 @@ def _judge_own_error(error: FarmError) -> Verdict:
 def _outgrew_the_disk(error: OSError, workspace: Path) -> bool:
     if error.errno not in DISK_FULL or not workspace.is_dir():
         return False
-    used = sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file())
+    used = 0
+    for path in workspace.iterdir():
+        with suppress(FileNotFoundError):  # it has just been uploaded
+            used += path.stat().st_size
     return used > JOBS_SHARE_OF_DISK * shutil.disk_usage(workspace).total
 
 

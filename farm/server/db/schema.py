@@ -317,7 +317,7 @@ workers = Table(
     required("jobs", JSONB, default="'[]'"),
     required("profiling", Boolean, default="false"),
     optional("busy_seconds", Double),  # until it should be free
-    # Who has its GPU, if they would give it up to another account
+    # Who has its GPU
     optional("turn_account", BigInteger),
     optional("turn_tier", Integer),
     optional("turn_seconds", Double),

@@ -44,7 +44,7 @@ Gpus = Literal["none", "away", "live"]
 
 @dataclass(frozen=True)
 class Turn:
-    """Who has a worker's GPU, if they would give it up to another account."""
+    """Who has a worker's GPU."""
 
     account_id: int
     tier: int

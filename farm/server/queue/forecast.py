@@ -1,5 +1,6 @@
 """For queued jobs: the place in the queue, the time until they should be done, and what holds them up."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
@@ -53,7 +54,7 @@ class Outlook:
     ceiling: int
     reached_cap: int | None
     lowest_other_tier: int | None
-    """Of the other accounts' jobs that have a GPU and could give it up."""
+    """Of the other accounts' jobs that have a GPU."""
     turn_seconds: float | None
     backlogs: list[dict[str, Any]] | None
 
@@ -133,6 +134,7 @@ def _forecast(job: QueuedJob, outlook: Outlook, capacity: Capacity, backlogs: Se
     own_ahead = bisect_left(outlook.own_order, _order(job))  # it may have left the queue since it was read
     obstacle = capacity.obstacle(job.needs_mb)
     takes_turns = outlook.lowest_other_tier is not None and outlook.lowest_other_tier <= rank.tier
+    free_in = math.inf if capacity.free_in is None else capacity.free_in  # unknown in a long video's first window
     position = POSITION_LIMIT
     eta_seconds = None
     if own_ahead < POSITION_LIMIT:
@@ -142,10 +144,10 @@ def _forecast(job: QueuedJob, outlook: Outlook, capacity: Capacity, backlogs: Se
             queued_seconds = ahead.seconds / capacity.workers if position > capacity.workers else 0
             running_seconds = capacity.free_in or 0
             if takes_turns:  # a running job gets no more of its GPU than this account does
-                running_seconds = min(running_seconds, queued_seconds + job.seconds_left + turn_seconds / 2)
+                running_seconds = min(free_in, queued_seconds + job.seconds_left + turn_seconds / 2)
             eta_seconds = round(max(running_seconds + queued_seconds, job.due_in) + job.seconds_left, 1)
     waiting = obstacle or _own_obstacle(job, outlook)
-    if not waiting and own_ahead == 0 and (capacity.free_in or 0) > turn_seconds:
+    if not waiting and own_ahead == 0 and free_in > turn_seconds:
         waiting = _long_job_in_the_way(takes_turns, outlook)
     return Forecast(position, eta_seconds, waiting, loading=capacity.loading > 0)
 

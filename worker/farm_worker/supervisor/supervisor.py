@@ -297,6 +297,6 @@ class Supervisor:
 
     def _turn(self) -> Turn | None:
         work = self._admission.work()
-        if work is None or not (work.can_pause or work.can_resume):
+        if work is None:
             return None
         return Turn(work.ranks[0].account_id, work.tier, self._services.settings.turn_seconds)

@@ -37,7 +37,15 @@ NEIGHBOUR = replace(WARM, account_id=2, shape="b", seq=20)
 NO_RIVALS = Rivals(warm=0, idle=0, loading=0, free_in=None, queued=100, job_seconds=None)
 COSTS = {"warm": 0, "cold": 10}
 BATCH = Work(
-    "warm", "a", (WARM.rank,), room=15, seconds=0, seconds_left=None, fetching_seconds=0, can_pause=True, can_resume=True
+    "warm",
+    "a",
+    (WARM.rank,),
+    room=15,
+    seconds=0,
+    seconds_left=None,
+    fetching_seconds=0,
+    can_pause=True,
+    can_resume=True,
 )
 LONG_JOB = replace(BATCH, room=0, seconds=20, seconds_left=3600)
 
@@ -147,14 +155,23 @@ def test_the_gpu_doesnt_wait_for_one_accounts_inputs_while_another_has_work():
     fetching = replace(LONG_JOB, fetching_seconds=0.2, seconds=0.2, seconds_left=None)
     assert first(NEIGHBOUR, work=fetching) == Take(NEIGHBOUR, preempting=True)
     assert first(WARM, work=fetching) is None
+    assert first(replace(NEIGHBOUR, model="cold"), work=fetching) is None
+    assert first(work=fetching, paused=[Paused("paused", "warm", NEIGHBOUR.rank, seq=3)]) is None
+
+
+def test_a_batch_is_not_refilled_while_its_account_owes_a_paused_job():
+    paused = [Paused("paused", "warm", NEIGHBOUR.rank, seq=3)]
+    ending = replace(BATCH, seconds=20, seconds_left=1)
+    assert first(WARM, work=ending, paused=paused, shares=after({1: 1})) == Join(WARM, "a", 15)
+    assert first(WARM, work=ending, paused=paused, shares=after({1: 5})) is None
 
 
 def test_a_turn_lasts_until_the_switch_is_worth_its_cost():
     cold = replace(NEIGHBOUR, model="cold")
     must_leave = replace(LONG_JOB, can_pause=False)
     shares = after({1: 60})
-    assert first(cold, work=replace(LONG_JOB, seconds=99), shares=shares) is None
-    assert first(cold, work=replace(LONG_JOB, seconds=102), shares=shares) == Switch(cold)
+    assert first(cold, work=LONG_JOB, settled=99, shares=shares) is None
+    assert first(cold, work=replace(LONG_JOB, seconds=2), settled=101, shares=shares) == Switch(cold)
     assert first(NEIGHBOUR, work=replace(must_leave, seconds=29), shares=shares) is None
     assert first(NEIGHBOUR, work=replace(must_leave, seconds=31), shares=shares) == Take(NEIGHBOUR, preempting=True)
 
@@ -181,6 +198,12 @@ def test_a_paused_job_is_handed_back_when_it_would_do_better_in_the_queue():
     assert [hands_back(seconds, LONG_JOB) for seconds in (29, 31)] == [False, True]
     assert hands_back(1, LONG_JOB, others_idle=True)
     assert not hands_back(1, replace(LONG_JOB, seconds_left=1), others_idle=True)
+
+
+def test_a_job_that_was_slow_to_fetch_is_kept_unless_another_worker_is_idle():
+    ready = Paused("ready", "warm", WARM.rank, seq=3, has_begun=False)
+    assert not policy.hands_back(ready, 3600, LONG_JOB, FairShare(TURN), others_idle=False)
+    assert policy.hands_back(ready, 1, LONG_JOB, FairShare(TURN), others_idle=True)
 
 
 def test_an_account_that_crashed_the_engine_waits_until_the_others_have_had_that_time():

@@ -72,11 +72,7 @@ class Admission:
     def paused(self) -> dict[Paused, AttemptState]:
         wanting = self._wanting_gpu()
         front = foremost(wanting)
-        return {
-            Paused(state.id, state.model, state.rank, state.attempt.claim.seq): state
-            for state in wanting
-            if state not in front and not state.stopping
-        }
+        return {state.as_paused(): state for state in wanting if state not in front and not state.stopping}
 
     def busy_seconds(self) -> float | None:
         """Until all of its jobs have left the GPU, if that is known."""
@@ -235,6 +231,7 @@ class Admission:
             return
         assert state.start is not None
         state.phase = "in_engine"
+        state.had_gpu_at = time.monotonic()
         self._engine.start(replace(state.start, precedence=state.precedence))
         log.info("attempt_started", job=state.attempt.claim.lease.job_id, model=state.model)
 

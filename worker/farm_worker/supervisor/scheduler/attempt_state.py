@@ -10,6 +10,7 @@ from farm.server.queue.rank import Rank
 from farm_worker.protocol import Start
 from farm_worker.sharing import Sharing
 from farm_worker.supervisor.attempt.attempt import Attempt
+from farm_worker.supervisor.scheduler.policy import Paused
 
 Phase = Literal["fetching", "ready", "in_engine", "off_gpu"]
 FETCH_SECONDS = 3
@@ -77,6 +78,9 @@ class AttemptState:
     @property
     def seconds_left(self) -> float | None:
         return self.attempt.latest.progress.eta_seconds if self.attempt.latest else None
+
+    def as_paused(self) -> Paused:
+        return Paused(self.id, self.model, self.rank, self.attempt.claim.seq, has_begun=self.phase == "in_engine")
 
     def hand_back(self) -> None:
         if not (self.stopping or self.decoding):

@@ -75,6 +75,8 @@ class Paused:
     model: str
     rank: Rank
     seq: int
+    has_begun: bool = True
+    """It is in the engine. Otherwise it only has its inputs."""
     running: int = 0
     served_at: float = 0
 
@@ -179,20 +181,19 @@ def preempts(job: Lane | Paused, work: Work, here: Situation) -> bool:
         return not owes_them  # it passes its own account's job, in a batch that others share
     if account in work.accounts:
         return False
-    if work.fetching_seconds > FETCH_PATIENCE:
-        return True
-    if not owes_them and _is_much_shorter(job, work, here):
-        return True
+    if isinstance(job, Lane) and not here.costs[job.model]:
+        if work.fetching_seconds > FETCH_PATIENCE:
+            return True
+        if not owes_them and _is_much_shorter(job, work, here):
+            return True
     return _is_its_turn(job, work, here)
 
 
-def _is_much_shorter(job: Lane | Paused, work: Work, here: Situation) -> bool:
+def _is_much_shorter(lane: Lane, work: Work, here: Situation) -> bool:
     """A short job needn't wait for a turn to end, if the running ones lose nothing by pausing for it."""
-    if isinstance(job, Paused) or work.seconds_left is None:
+    if work.seconds_left is None or not work.can_pause:
         return False
-    if not work.can_pause or here.costs[job.model]:
-        return False
-    seconds = here.expected_seconds(job)
+    seconds = here.expected_seconds(lane)
     return seconds is not None and seconds < min(work.seconds_left, here.shares.turn_seconds) / 2
 
 
@@ -203,8 +204,9 @@ def _is_its_turn(job: Lane | Paused, work: Work, here: Situation) -> bool:
         return False
     if work.seconds_left is not None and work.seconds_left < ENDS_SOON:
         return False
-    cost = here.costs[job.model] + (PAUSE_COST if work.can_pause else HAND_BACK_COST)
-    if work.seconds < _dwell(cost):
+    if work.seconds < _dwell(PAUSE_COST if work.can_pause else HAND_BACK_COST):
+        return False
+    if here.settled_seconds < _dwell(here.costs[job.model]):
         return False
     if isinstance(job, Paused):
         return True
@@ -214,12 +216,14 @@ def _is_its_turn(job: Lane | Paused, work: Work, here: Situation) -> bool:
 
 def hands_back(job: Paused, paused_seconds: float, work: Work, shares: FairShare, *, others_idle: bool) -> bool:
     """Whether a paused job that can resume goes back to the queue, where any worker may take it."""
-    if paused_seconds > max(PAUSED_SECONDS, PAUSED_TURNS * shares.turn_seconds):
+    waits_long = work.seconds_left is not None and work.seconds_left > HAND_BACK_COST
+    if others_idle and waits_long:
         return True
+    if not job.has_begun:
+        return False  # its next attempt would lose its place again while it fetched
     if any(rank.outranks(job.rank) for rank in work.ranks):
         return paused_seconds > PAUSED_SECONDS
-    waits_long = work.seconds_left is not None and work.seconds_left > HAND_BACK_COST
-    return others_idle and waits_long
+    return paused_seconds > max(PAUSED_SECONDS, PAUSED_TURNS * shares.turn_seconds)
 
 
 def steps(lanes: Sequence[Lane], here: Situation) -> Iterator[Step]:
@@ -266,7 +270,7 @@ def _preempt(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Ste
 
 def _fill_batch(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Step]:
     """Add jobs in equal parts from each account, but leave idle workers their share."""
-    if here.costs[work.model]:
+    if here.costs[work.model] or any(_is_owed(job, work, here.shares) for job in here.paused):
         return
     peers = []
     for lane in lanes:
@@ -286,6 +290,12 @@ def _fill_batch(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[
             yield Join(lane, work.shape, math.ceil(min(work.room, share) / len(mates)))
         else:
             yield Leave(lane)
+
+
+def _is_owed(job: Paused, work: Work, shares: FairShare) -> bool:
+    if any(rank.outranks(job.rank) for rank in work.ranks):
+        return False
+    return any(shares.owes(account, job.rank.account_id) for account in work.accounts)
 
 
 def _is_peer(lane: Lane, work: Work) -> bool:

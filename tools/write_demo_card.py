@@ -12,13 +12,13 @@ from farm_worker.engine.model_cache import ModelCache
 from farm_worker.protocol import Configure
 from farm_worker.runners.sources.fetch import fetch
 
-entry = ModelConfig(
+config = ModelConfig(
     name=presets.DEMO,
     version=1,
     source=presets.DEMO_SOURCE,
     options=Options(),
     card=None,
 )
-config = Configure(device="cpu", gpu=0, compile="off", max_batch=16, journal_seconds=5)
-loaded = ModelCache(config, torch.device("cpu"), print).load(entry, fetch(entry, None, print))
+settings = Configure(device="cpu", gpu=0, compile="off", max_batch=16, journal_seconds=5)
+loaded = ModelCache(settings, torch.device("cpu"), print).load(config, fetch(config, None, print))
 presets.DEMO_CARD.write_text(loaded.card.model_dump_json(indent=2) + "\n")

@@ -38,7 +38,7 @@ def test_a_minute_in_three_scenes_is_watchable_while_it_renders(farm, receiver):
     webhook = {"url": receiver.url, "events": ["job.segment", "job.progress", "job.succeeded"]}
     updates = []
     early = None
-    for job in farm.client.stream(farm.client.submit(scenes=scenes, seed=2, webhook=webhook)):
+    for job in farm.client.stream(farm.client.submit(scenes=scenes, seed=2, hold_colour=True, webhook=webhook)):
         updates.append(job.progress)
         if job.stream_url and early is None:
             stream_url = job.stream_url

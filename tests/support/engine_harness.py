@@ -52,7 +52,7 @@ class EngineHarness:
         self.takes = []
         self.scratch = scratch
         self._attempt_numbers = itertools.count()
-        config = Configure(
+        settings = Configure(
             device=device,
             gpu=0,
             compile=compile,
@@ -60,7 +60,7 @@ class EngineHarness:
             journal_seconds=1e-9,
         )
         self.engine = Engine(
-            config,
+            settings,
             torch.device("cuda:0" if device == "cuda" else "cpu"),
             self.reports.append,
         )
@@ -76,14 +76,14 @@ class EngineHarness:
 
     def load(self, name, source, version=1, **options):
         card = presets.demo_card() if source == presets.DEMO_SOURCE and not options else None
-        entry = ModelConfig(
+        config = ModelConfig(
             name=name,
             version=version,
             source=str(source),
             options=Options(**options),
             card=card,
         )
-        return self.engine.models.load(entry, fetch(entry, None, self.reports.append)).card
+        return self.engine.models.load(config, fetch(config, None, self.reports.append)).card
 
     def start(
         self,

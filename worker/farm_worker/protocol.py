@@ -97,7 +97,7 @@ class Load:
     short, unless they have jobs. Another version of a model replaces it, so its jobs must have left.
     """
 
-    entry: ModelConfig
+    config: ModelConfig
     snapshot: Snapshot
 
 
@@ -178,7 +178,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Loaded:
-    entry: ModelConfig
+    config: ModelConfig
     card: Card
     seconds: float = 0
     memory_mb: int = 0
@@ -189,7 +189,7 @@ class Loaded:
 
         Work stored under another fingerprint is useless.
         """
-        options = self.entry.options.model_dump(
+        options = self.config.options.model_dump(
             exclude={"about", "download_gb", "compile"},
             exclude_defaults=True,
         )
@@ -200,7 +200,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class LoadFailed:
-    entry: ModelConfig
+    config: ModelConfig
     cause: str
     lasting: bool = False
     """Waiting can't mend it: the model itself is wrong."""

@@ -20,17 +20,17 @@ class Models(Value):
     data: list[Model]
 
 
-def _shown(tx: Tx, entries: list[ModelConfig]) -> list[Model]:
+def _shown(tx: Tx, configs: list[ModelConfig]) -> list[Model]:
     default = registry.default_name(tx, farm().settings.default_model)
     return [
         Model(
-            name=entry.name,
-            default=entry.name == default,
-            about=entry.options.about,
-            download_gb=entry.options.download_gb,
-            card=entry.card,
+            name=config.name,
+            default=config.name == default,
+            about=config.options.about,
+            download_gb=config.options.download_gb,
+            card=config.card,
         )
-        for entry in entries
+        for config in configs
     ]
 
 
@@ -52,9 +52,9 @@ def add_model(body: NewModel) -> Response:
 @admin_routes.post("/models/uploaded", responses={201: Model})
 def add_uploaded_model(body: UploadedModel) -> Response:
     """Add or replace a model, from pieces sent to /v1/weights (admin)"""
-    entry = registry.add_uploaded(farm().db, farm().bucket, body)
+    config = registry.add_uploaded(farm().db, farm().bucket, body)
     with farm().db.begin() as tx:
-        return reply(_shown(tx, [entry])[0], 201)
+        return reply(_shown(tx, [config])[0], 201)
 
 
 @admin_routes.post("/models/<name>/reload", responses={200: Model})

@@ -17,14 +17,14 @@ JOB = {"prompt": "a red circle moving left", "quality": "exact", "num_inference_
 
 
 def load_command(folder, **options):
-    entry = ModelConfig(
+    config = ModelConfig(
         name="copy",
         version=1,
         source=str(folder),
         options=Options(**options),
         card=None,
     )
-    return Load(entry, fetch(entry, None, print))
+    return Load(config, fetch(config, None, print))
 
 
 def answer_to(harness, command):

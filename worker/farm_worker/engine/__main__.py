@@ -37,12 +37,12 @@ os.environ.setdefault("USE_HUB_KERNELS", "NO")
 # Huggingface_hub would otherwise call the Hub once, even when it is told to use only local files.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 configure_logs("engine")
-config = connection.recv()
+settings = connection.recv()
 threading.Thread(target=listen, daemon=True).start()
 try:
     from farm_worker.engine.choose_device import choose_device
 
-    device, hello = choose_device(config)
+    device, hello = choose_device(settings)
     from farm_worker.engine.engine import Engine
     from farm_worker.speed.regions import configure_compiler
 
@@ -53,7 +53,7 @@ try:
 
         threading.Thread(target=find_cache_keys, daemon=True).start()
     send(hello)
-    Engine(config, device, send).serve(commands)
+    Engine(settings, device, send).serve(commands)
 except BaseException:  # noqa: BLE001 - jobs' threads would keep the process from exiting
     structlog.get_logger().exception("engine_failed")
     os._exit(1)

@@ -11,16 +11,16 @@ from farm.spec.errors import SetupError
 from farm_worker.protocol import Configure, Hello
 
 
-def choose_device(config: Configure) -> tuple[torch.device, Hello]:
-    count = 0 if config.device == "cpu" else torch.cuda.device_count()
+def choose_device(settings: Configure) -> tuple[torch.device, Hello]:
+    count = 0 if settings.device == "cpu" else torch.cuda.device_count()
     if count == 0:
-        if config.device == "cuda":
+        if settings.device == "cuda":
             raise SetupError(
                 "FARM_DEVICE is cuda, but torch sees no GPU. Check the driver, and that torch has CUDA.",
             )
         return torch.device("cpu"), Hello("cpu", 0)
     # The current device is a property of each thread, so the process is shown only one.
-    index = config.gpu % count
+    index = settings.gpu % count
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
     gpu = torch.cuda.get_device_properties(0)

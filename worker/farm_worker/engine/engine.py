@@ -40,14 +40,14 @@ log = structlog.get_logger()
 class Engine:
     def __init__(
         self,
-        config: Configure,
+        settings: Configure,
         device: torch.device,
         send: Callable[[Report], None],
     ) -> None:
-        self._config = config
+        self._settings = settings
         self._device = device
         self._send = send
-        self.models = ModelCache(config, device, send)
+        self.models = ModelCache(settings, device, send)
         self.jobs: dict[str, RenderJob] = {}
         self.writer = ThreadPoolExecutor(1, "writer")
         self._profiler: Profiler | None = None
@@ -137,7 +137,7 @@ class Engine:
             self.jobs[start.attempt_id] = RenderJob(
                 start,
                 model,
-                self._config,
+                self._settings,
                 self.writer,
                 self._send,
             )
@@ -152,21 +152,21 @@ class Engine:
         self._send(Left(ended.attempt_id))
 
     def _load(self, load: protocol.Load) -> None:
-        entry = load.entry
-        if not self.models.holds(entry):
-            self._stop_jobs_of(entry.name)
+        config = load.config
+        if not self.models.holds(config):
+            self._stop_jobs_of(config.name)
         self._send(
             Pulse(compiling=True),
         )  # like compiling, a load may take long while other jobs wait
         try:
-            report: Report = self.models.load(entry, load.snapshot)
+            report: Report = self.models.load(config, load.snapshot)
         except Exception as error:  # a model can be wrong in any way
             raise_if_fatal(error, self._device)
-            log.exception("load_failed", model=entry.name)
-            report = LoadFailed(entry, blame.describe(error), blame.is_lasting(error))
+            log.exception("load_failed", model=config.name)
+            report = LoadFailed(config, blame.describe(error), blame.is_lasting(error))
         if isinstance(report, LoadFailed):
             free_memory()  # only now has the error let go of what was loaded
-            self._unload(entry.name)
+            self._unload(config.name)
         self._send(report)
         self._send(Pulse())
 

@@ -23,13 +23,13 @@ class LoadedModel:
     def __init__(
         self,
         runner: Runner,
-        entry: ModelConfig,
-        config: Configure,
+        config: ModelConfig,
+        settings: Configure,
         device: torch.device,
         note: Callable[[str], None],
     ) -> None:
         self.runner = runner
-        self.version = entry.version
+        self.version = config.version
         self.device = device
         for name, denoiser in runner.denoisers.items():
             seam.install(name, denoiser, device)
@@ -39,7 +39,7 @@ class LoadedModel:
 
         # On a CPU the compiler costs more than a small job takes.
         worth_compiling = device.type == "cuda" and runner.options.compile
-        compile = config.compile == "on" or (config.compile == "auto" and worth_compiling)
+        compile = settings.compile == "on" or (settings.compile == "auto" and worth_compiling)
         self.recipes = RecipeBook(
             runner.denoisers,
             runner.traits,
@@ -49,8 +49,8 @@ class LoadedModel:
             compile=compile,
         )
 
-        if entry.card and entry.card.revision == runner.card.revision:
-            abilities = entry.card.abilities
+        if config.card and config.card.revision == runner.card.revision:
+            abilities = config.card.abilities
         else:
             abilities = probe(runner, device)
         weights_mb = runner.traits.weights_bytes // 2**20
@@ -59,7 +59,7 @@ class LoadedModel:
         )
 
         stacks = abilities.stacks and runner.traits.offload == "none"
-        sizer = BatchSizer(config.max_batch if stacks else 1, compiled=compile)
+        sizer = BatchSizer(settings.max_batch if stacks else 1, compiled=compile)
         self.loop: Loop[Recipe] = Loop(device, sizer, self.executor, note)
 
     def missing_bytes(self, recipe: Recipe) -> int:

@@ -22,11 +22,11 @@ HOST_SPARE_BYTES = 2 * 2**30
 class ModelCache:
     def __init__(
         self,
-        config: Configure,
+        settings: Configure,
         device: torch.device,
         send: Callable[[Report], None],
     ) -> None:
-        self._config = config
+        self._settings = settings
         self._device = device
         self._send = send
         self.loaded: dict[str, LoadedModel] = {}
@@ -34,30 +34,30 @@ class ModelCache:
         self._displaced: set[str] = set()
         """Those that were parked only because one job needed the whole device."""
 
-    def holds(self, entry: ModelConfig) -> bool:
-        return entry.name in self.loaded and self.loaded[entry.name].version == entry.version
+    def holds(self, config: ModelConfig) -> bool:
+        return config.name in self.loaded and self.loaded[config.name].version == config.version
 
-    def load(self, entry: ModelConfig, snapshot: Snapshot) -> Loaded:
+    def load(self, config: ModelConfig, snapshot: Snapshot) -> Loaded:
         """Put a model on the device.
 
         It is read from its files unless that version is held already.
         """
         started = time.monotonic()
-        if not self.holds(entry):
-            self.drop(entry.name)
+        if not self.holds(config):
+            self.drop(config.name)
             self._make_host_room(snapshot.size)
-            runner = load_runner(entry, snapshot, self._device, self._note)
-            self._make_room(runner.traits.weights_bytes, entry.name)
-            self.loaded[entry.name] = LoadedModel(
+            runner = load_runner(config, snapshot, self._device, self._note)
+            self._make_room(runner.traits.weights_bytes, config.name)
+            self.loaded[config.name] = LoadedModel(
                 runner,
-                entry,
-                self._config,
+                config,
+                self._settings,
                 self._device,
                 self._note,
             )
-        card = self.bring(entry.name).card
+        card = self.bring(config.name).card
         self.report_holding()
-        return Loaded(entry, card, round(time.monotonic() - started, 3), card.weights_mb)
+        return Loaded(config, card, round(time.monotonic() - started, 3), card.weights_mb)
 
     def bring(self, name: str, recipe: Recipe = STOCK) -> LoadedModel:
         """Have a model on the device, with room for a job of that recipe."""

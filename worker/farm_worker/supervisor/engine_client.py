@@ -59,11 +59,11 @@ class EngineClient:
     def __init__(
         self,
         services: Services,
-        config: Configure,
+        settings: Configure,
         deliver: Callable[[Report | Died | Fetched], None],
         health: ModelHealth,
     ) -> None:
-        self._config = config
+        self._settings = settings
         self._deliver = deliver
         self._health = health
         self._fetcher = ModelFetcher(services, deliver)
@@ -72,7 +72,7 @@ class EngineClient:
         """Also of models that have since been dropped, for their load times."""
         self._loads: dict[str, Load] = {}
         self._move_seconds: dict[str, float] = {}
-        self.process = EngineProcess(config, deliver)
+        self.process = EngineProcess(settings, deliver)
         self.hello: Hello | None = None
         self.is_up = False
         self.profiling = False
@@ -115,7 +115,7 @@ class EngineClient:
 
     def holds(self, config: ModelConfig) -> bool:
         loaded = self.held().get(config.name)
-        return loaded is not None and loaded.entry.version == config.version
+        return loaded is not None and loaded.config.version == config.version
 
     def is_fetching(self, config: ModelConfig) -> bool:
         return self._fetcher.is_fetching(config)
@@ -227,7 +227,7 @@ class EngineClient:
         self.places = {}
         self.memory_mb = 0
         if restart:
-            self.process = EngineProcess(self._config, self._deliver)
+            self.process = EngineProcess(self._settings, self._deliver)
 
     def _on_holding(self, holding: Holding) -> None:
         if any(self.places.get(name) == "host" for name, place in holding.models.items() if place == "device"):
@@ -238,23 +238,23 @@ class EngineClient:
         fetch_weights.keep_only({*self.places, *on_the_way, *self._fetcher.names()})
 
     def _on_loaded(self, loaded: Loaded) -> None:
-        name = loaded.entry.name
+        name = loaded.config.name
         seconds = self._load_seconds()
         if self.loading and self.loading.from_host:
             self._move_seconds[name] = seconds
         else:
             self._loaded[name] = replace(loaded, seconds=loaded.seconds or seconds)
-            if loaded.card != loaded.entry.card:
+            if loaded.card != loaded.config.card:
                 self.new_cards.append(loaded)
         self.loading = None
         self.download = None
         self.latest_model = name
         self.switched_at = time.monotonic()
-        self._health.loaded(loaded.entry)
+        self._health.loaded(loaded.config)
         log.info("loaded", model=name, seconds=round(seconds, 3), abilities=loaded.card.abilities.model_dump())
 
     def _on_load_failed(self, failure: LoadFailed) -> None:
-        config = failure.entry
+        config = failure.config
         log.warning("load_failed", model=config.name, cause=failure.cause, lasting=failure.lasting)
         self._fetcher.on_failure(config)
         self.download = None

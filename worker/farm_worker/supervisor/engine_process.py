@@ -22,7 +22,7 @@ class Died:
 
 
 class EngineProcess:
-    def __init__(self, config: Configure, deliver: Callable[[Report | Died], None]) -> None:
+    def __init__(self, settings: Configure, deliver: Callable[[Report | Died], None]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "farm_worker.engine", str(theirs.fileno())]
@@ -32,7 +32,7 @@ class EngineProcess:
         self.compiling = False
         self._heard_at = time.monotonic()
         self._killed_because: str | None = None
-        self.send(config)
+        self.send(settings)
         threading.Thread(target=self._listen, args=(deliver,), name="engine", daemon=True).start()
 
     def reset_silence(self) -> None:

@@ -34,7 +34,7 @@ class ModelFetcher:
         return [*self._under_way, *(config.name for config in self.ready())]
 
     def ready(self) -> list[ModelConfig]:
-        return [fetched.load.entry for fetched in self._fetched.values() if _is_fresh(fetched)]
+        return [fetched.load.config for fetched in self._fetched.values() if _is_fresh(fetched)]
 
     def under_way(self) -> list[str]:
         return list(self._under_way)
@@ -44,7 +44,7 @@ class ModelFetcher:
 
     def has(self, config: ModelConfig) -> bool:
         fetched = self._fetched.get(config.name)
-        return fetched is not None and _is_fresh(fetched) and _same(fetched.load.entry, config)
+        return fetched is not None and _is_fresh(fetched) and _same(fetched.load.config, config)
 
     def start(self, config: ModelConfig) -> None:
         if not (self.has(config) or self.is_fetching(config)):
@@ -55,7 +55,7 @@ class ModelFetcher:
         return self._fetched.pop(config.name).load
 
     def on_fetched(self, fetched: Fetched) -> None:
-        config = fetched.load.entry
+        config = fetched.load.config
         if self.is_fetching(config):
             del self._under_way[config.name]
             self._fetched[config.name] = fetched

@@ -204,7 +204,7 @@ class Supervisor:
             self._services.bus.job_queued(attempt.claim.model, attempt.claim.lease.job_id)
         if ended.how in ("unfit", "postponed"):
             self._machine.suspect()
-        self._self_tests.observe(attempt.model.entry, ended)
+        self._self_tests.observe(attempt.model.config, ended)
         if self._poller.has_room():  # a stage may have been waiting for it, or its account for a place under its cap
             self._poller.hurry()
 
@@ -212,7 +212,7 @@ class Supervisor:
         while self._engine.new_cards:
             loaded = self._engine.new_cards[0]
             with self._services.db.begin() as tx:
-                registry.publish_card(tx, loaded.entry, loaded.card)
+                registry.publish_card(tx, loaded.config, loaded.card)
             del self._engine.new_cards[0]
 
     def _load_if_idle(self) -> None:

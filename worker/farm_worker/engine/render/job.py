@@ -41,7 +41,7 @@ class RenderJob:
         self,
         start: Start,
         model: LoadedModel,
-        config: Configure,
+        settings: Configure,
         writer: ThreadPoolExecutor,
         send: Callable[[Report], None],
     ) -> None:
@@ -58,7 +58,7 @@ class RenderJob:
             start.loras,
         )
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
-        journal = Journal(model.device, config.journal_seconds)
+        journal = Journal(model.device, settings.journal_seconds)
         self.task = Task(
             JobThread(self._run, model.device),
             journal,

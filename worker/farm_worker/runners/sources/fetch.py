@@ -24,7 +24,7 @@ NOT_MOUNTED = "Its files are not on this worker. Mount them at the same path, or
 
 
 def fetch(
-    entry: ModelConfig,
+    config: ModelConfig,
     local: Path | None,
     send: Callable[[Downloading], object],
     is_abandoned: Callable[[], bool] = lambda: False,
@@ -33,8 +33,8 @@ def fetch(
 
     Whatever may mend is raised as Unavailable or SetupError. A download stops soon after `is_abandoned` says so.
     """
-    watcher = hub.Watcher(lambda done, total: send(Downloading(entry.name, done, total)), is_abandoned)
-    fetcher = _Fetcher(entry, watcher)
+    watcher = hub.Watcher(lambda done, total: send(Downloading(config.name, done, total)), is_abandoned)
+    fetcher = _Fetcher(config, watcher)
     try:
         path, revision = fetcher.get_upload(local) if local else fetcher.get_source()
         if path.is_dir():
@@ -45,10 +45,10 @@ def fetch(
 
 
 class _Fetcher:
-    def __init__(self, entry: ModelConfig, watcher: hub.Watcher) -> None:
-        self._entry = entry
+    def __init__(self, config: ModelConfig, watcher: hub.Watcher) -> None:
+        self._config = config
         self._watcher = watcher
-        self._pipeline = WholePipeline(entry.options.variant, entry.options.pipeline)
+        self._pipeline = WholePipeline(config.options.variant, config.options.pipeline)
 
     def get_upload(self, path: Path) -> tuple[Path, str]:
         """An upload is checked against its hashes, so what it lacks was never there."""
@@ -56,24 +56,24 @@ class _Fetcher:
             self._check_local(path)
         except SetupError as error:
             raise InvalidRequest(error.message.replace(layout.FINISH_COPYING, "Upload it again, whole.")) from error
-        return path, self._entry.source.removeprefix(UPLOADED)[: fingerprint.REVISION_LENGTH]
+        return path, self._config.source.removeprefix(UPLOADED)[: fingerprint.REVISION_LENGTH]
 
     def get_source(self) -> tuple[Path, str]:
         """The folder or the file, and its revision.
 
         A Hub model stays on the commit that its card names, so that every worker has the same weights.
         """
-        entry = self._entry
-        if entry.source == presets.DEMO_SOURCE or entry.source.startswith("/"):
-            path = presets.DEMO_FOLDER if entry.source == presets.DEMO_SOURCE else Path(entry.source)
+        config = self._config
+        if config.source == presets.DEMO_SOURCE or config.source.startswith("/"):
+            path = presets.DEMO_FOLDER if config.source == presets.DEMO_SOURCE else Path(config.source)
             self._check_local(path)
             return path, fingerprint.revision_of(path)
-        revision = entry.card.revision if entry.card else entry.options.revision
-        if entry.source.endswith(".safetensors") and entry.source.count("/") >= 2:
-            owner, repository, name = entry.source.split("/", 2)
+        revision = config.card.revision if config.card else config.options.revision
+        if config.source.endswith(".safetensors") and config.source.count("/") >= 2:
+            owner, repository, name = config.source.split("/", 2)
             folder = self._get_folder(f"{owner}/{repository}", OneFile(name), revision)
             return folder / name, folder.name
-        folder = self._get_folder(entry.source, self._pipeline, revision)
+        folder = self._get_folder(config.source, self._pipeline, revision)
         return folder, folder.name
 
     def complete_folder(self, folder: Path, revision: str) -> Snapshot:
@@ -92,11 +92,11 @@ class _Fetcher:
         """Get the configs, and the other components too if the file holds only a denoiser."""
         tensor_names = completeness.tensor_names(file)
         single_file.refuse_scaled_fp8(tensor_names)
-        config = self._entry.options.config or single_file.guess_config(file)
+        config_source = self._config.options.config or single_file.guess_config(file)
         variant = self._pipeline.variant
-        folder = self._get_folder(config, WholePipeline(variant, weights="none"))
+        folder = self._get_folder(config_source, WholePipeline(variant, weights="none"))
         if not single_file.holds_whole_pipeline(tensor_names, layout.read_index(folder, None)):
-            folder = self._get_folder(config, WholePipeline(variant, weights="all_but_denoiser"), folder.name)
+            folder = self._get_folder(config_source, WholePipeline(variant, weights="all_but_denoiser"), folder.name)
         return Snapshot(folder, layout.read_index(folder, None), revision, file.stat().st_size, file)
 
     def _get_folder(self, location: str, selection: Selection, revision: str | None = None) -> Path:
@@ -106,7 +106,7 @@ class _Fetcher:
                 raise SetupError(f"It needs {location}, which is not on this worker. Mount it at the same path.")
             selection.check(Path(location))
             return Path(location)
-        request = HubRequest(location, revision or "main", selection, was_loaded_before=self._entry.card is not None)
+        request = HubRequest(location, revision or "main", selection, was_loaded_before=self._config.card is not None)
         return hub.get(request, self._watcher)
 
     def _check_local(self, path: Path) -> None:

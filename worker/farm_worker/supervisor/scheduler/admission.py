@@ -215,7 +215,7 @@ class Admission:
         return state.can_pause and (brief or not state.can_resume)
 
     def _admit_attempt(self, state: AttemptState) -> None:
-        if not self._engine.holds(state.attempt.model.entry):
+        if not self._engine.holds(state.attempt.model.config):
             self._turn_away(state)
             return
         in_engine = self.in_phase("in_engine")

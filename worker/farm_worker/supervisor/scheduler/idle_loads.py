@@ -27,7 +27,7 @@ def update_models(engine: EngineClient, catalogue: Catalogue) -> None:
             engine.load(config, preempting=False)
             return
     for name, loaded in engine.held().items():
-        if catalogue.knows(name, loaded.entry.version):
+        if catalogue.knows(name, loaded.config.version):
             continue
         if not (catalogue.takes(name) and engine.places[name] == "device"):
             engine.unload(name)

@@ -191,7 +191,7 @@ class Poller:
 
     def _situation(self, tx: Tx, open_lanes: Sequence[Lane], work: Work | None) -> Situation:
         engine = self._engine
-        costs = {name: engine.cost(loaded.entry) for name, loaded in engine.held().items()}
+        costs = {name: engine.cost(loaded.config) for name, loaded in engine.held().items()}
         costs |= {lane.model: engine.cost(self._catalogue.configs[lane.model]) for lane in open_lanes}
         paused = [job for job in self._admission.paused() if job.model in costs]
         if work:

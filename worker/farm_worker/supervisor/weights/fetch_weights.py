@@ -27,14 +27,14 @@ _models: dict[str, ExitStack] = {}
 """This process's locks on the models that its engine may still read."""
 
 
-def fetch_model(services: Services, entry: ModelConfig) -> Path | None:
+def fetch_model(services: Services, config: ModelConfig) -> Path | None:
     """An uploaded model's folder, or its one file. It stays until `keep_only` leaves it out."""
-    if not entry.source.startswith(UPLOADED):
+    if not config.source.startswith(UPLOADED):
         return None
     held = ExitStack()
-    folder = held.enter_context(_borrow(services, entry.source.removeprefix(UPLOADED), carry_on))
-    _release(entry.name)
-    _models[entry.name] = held
+    folder = held.enter_context(_borrow(services, config.source.removeprefix(UPLOADED), carry_on))
+    _release(config.name)
+    _models[config.name] = held
     if any((folder / index).exists() for index in INDEXES):
         return folder
     return next(folder.rglob("*.safetensors"))

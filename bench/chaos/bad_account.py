@@ -26,7 +26,7 @@ LATENTS_SHAPE = (1, 8, 5, 8, 8)
 
 
 class BadAccount:
-    def __init__(self, testbed, stack):
+    def __init__(self, testbed, stack, *, long_videos):
         self._client = testbed.new_account("bad")
         self._submitted = {}
         self._refused = []
@@ -34,6 +34,8 @@ class BadAccount:
         silent_server = stack.enter_context(Receiver(lambda request: closing.wait()))
         stack.callback(closing.set)
         self._kinds = self._bad_requests(silent_server.url)
+        if long_videos:
+            self._kinds["an hour of video"] = {"seconds": limits.SECONDS}
 
     def _bad_requests(self, silent_url):
         upload = self._client.upload
@@ -42,7 +44,6 @@ class BadAccount:
         huge = encode_picture(Image.new("RGBA", (8000, 8000)), "png", compress_level=1)
         garbage = b"\x89PNG\r\n\x1a\n" + random.Random(0).randbytes(100_000)
         return {
-            "an hour of video": {"seconds": limits.SECONDS},
             "NaN latents": {"inputs": {"latents": upload(nans)}},
             "a URL that hangs": {"inputs": {"image": silent_url}},
             "flow_shift 0": {"params": {"flow_shift": 0}},

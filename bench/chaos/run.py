@@ -24,12 +24,12 @@ UNFINISHED_WORK = """
     UNION SELECT 1 FROM objects WHERE sweep_at <= now()"""
 
 
-def run(folder, schedule, *, with_bad_account):
+def run(folder, schedule, *, with_bad_account, long_videos):
     """Returns the run's `Report`."""
     with ExitStack() as stack:
         testbed = Testbed(folder, stack)
         good = GoodAccount(testbed)
-        bad = BadAccount(testbed, stack) if with_bad_account else None
+        bad = BadAccount(testbed, stack, long_videos=long_videos) if with_bad_account else None
         good.render_undisturbed(order for _, order in schedule.arrivals)
         faults = _play(testbed, schedule, good, bad)
         _wait_for_no_rows(testbed.site, UNFINISHED_WORK)

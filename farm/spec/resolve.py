@@ -46,7 +46,7 @@ KINDS = {
 def resolve(request: JobRequest, card: Card) -> JobRequest:
     """Check a request and fill in its defaults. Resolving a resolved request changes nothing."""
     _check_arguments(request, card)
-    check_params(request.params, card.limits)
+    check_params(request.params, card)
     check_inputs(request, card)
     _check_abilities(request, card)
     defaults = _defaults(request, card)

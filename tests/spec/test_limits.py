@@ -97,13 +97,20 @@ def test_an_input_may_stand_without_words():
         ("upsampling_width", limits.SIDE),
         ("audio_duration", limits.SECONDS),
         ("num_designs_per_prompt", limits.OUTPUTS),
-        ("max_sequence_length", limits.PROMPT_CHARACTERS),
+        ("max_sequence_length", limits.TOKENS),
     ],
 )
 def test_a_pipelines_own_argument_has_the_limit_of_what_it_counts(name, most):
     card = card_with(name)
     assert accept(card, params={name: most}).params == {name: most}
     assert refused_param(card, params={name: most + 1}) == f"params.{name}"
+
+
+def test_any_other_whole_number_is_bounded_unless_it_is_a_seed_or_the_default():
+    counts = {name: Parameter(types=["integer"], default=10_000) for name in ("repeats", "noise_seed")}
+    card = DEMO.model_copy(update={"parameters": DEMO.parameters | counts})
+    assert refused_param(card, params={"repeats": 8193}) == "params.repeats"
+    assert accept(card, params={"repeats": 10_000, "noise_seed": 2**40}).params["repeats"] == 10_000
 
 
 def test_a_pipelines_own_argument_has_the_models_limit():

@@ -1,11 +1,12 @@
 """The workers that a model's jobs can count on, and what to tell users when there are none."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from farm.server.fleet.workers import LIVE, TAKING
 
 _WILLING = "NOT w.declined ? m.name"
 _TAKES = f"{TAKING} AND {_WILLING} AND NOT w.unfit ? m.name"
+_OTHERS = f"{_TAKES} AND turn_account <> %(account)s"
 CAPACITY = f"""
 SELECT m.name AS model, m.paused, s.* FROM models m, LATERAL (
     SELECT count(*) AS live,
@@ -17,12 +18,14 @@ SELECT m.name AS model, m.paused, s.* FROM models m, LATERAL (
            count(*) FILTER (WHERE w.jobs <> '[]' AND w.model = m.name) AS busy,
            min(w.declined->>m.name) AS declined,
            min(w.unfit->>m.name) AS unfit,
-           min(w.notes->>-1) FILTER (WHERE state = 'failing' AND {_WILLING}) AS failing
+           min(w.notes->>-1) FILTER (WHERE state = 'failing' AND {_WILLING}) AS failing,
+           min(turn_tier) FILTER (WHERE {_OTHERS}) AS lowest_other_tier,
+           max(turn_seconds) AS turn_seconds
     FROM workers w WHERE {LIVE}) s"""
+"""`account` is the account that asks, or NULL."""
 
 
-@dataclass(frozen=True)
-class Capacity:
+class Capacity(NamedTuple):
     """The live workers, as one model's jobs see them."""
 
     model: str
@@ -40,6 +43,9 @@ class Capacity:
     """One worker's reason, as are `unfit` and `failing`."""
     unfit: str | None
     failing: str | None
+    lowest_other_tier: int | None
+    """Of the other accounts' jobs that have those workers' GPUs."""
+    turn_seconds: float | None
 
     def obstacle(self, needs_mb: int = 0) -> str | None:
         """Why the model's jobs can't start. A `needs_mb` of 1 stands for any GPU."""

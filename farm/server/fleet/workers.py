@@ -23,6 +23,11 @@ REPORT = _NEW_REPORT.on_conflict_do_update(
     index_elements=[workers.c.id],
     set_={column.name: column for column in _NEW_REPORT.excluded if column.name != "id"},
 )
+COUNT_TAKING = select(func.count()).select_from(w).where(text(LIVE), text(TAKING))
+_STARTED = w.c.device.is_not(None)
+_LARGEST_LIVE = select(func.max(w.c.gpu_memory_mb)).where(text(LIVE), _STARTED)
+_LAST_SEEN = select(w.c.gpu_memory_mb).where(_STARTED).order_by(w.c.alive_until.desc()).limit(1)
+LARGEST_GPU_MB = select(func.coalesce(_LARGEST_LIVE.scalar_subquery(), _LAST_SEEN.scalar_subquery(), 0))
 RIVALS = f"""
 SELECT * FROM (
     SELECT count(*) FILTER (WHERE NOT coming) AS warm,
@@ -115,7 +120,7 @@ def states(tx: Tx) -> dict[str, int]:
 
 def taking(tx: Tx) -> int:
     """How many workers are taking jobs."""
-    return tx.one(int, select(func.count()).select_from(w).where(text(LIVE), text(TAKING)))
+    return tx.one(int, COUNT_TAKING)
 
 
 def other_takers(tx: Tx, worker_id: str, model: str, *, idle: bool = False) -> bool:
@@ -131,10 +136,7 @@ def rivals(tx: Tx, worker_id: str, model: str, priority: int) -> Rivals:
 
 def largest_gpu_mb(tx: Tx) -> int:
     """Among the live workers; or, for a fleet that has scaled to nothing, that of the last one seen."""
-    has_started = w.c.device.is_not(None)
-    largest_live = select(func.max(w.c.gpu_memory_mb)).where(text(LIVE), has_started)
-    last_seen = select(w.c.gpu_memory_mb).where(has_started).order_by(w.c.alive_until.desc()).limit(1)
-    return tx.one(int, select(func.coalesce(largest_live.scalar_subquery(), last_seen.scalar_subquery(), 0)))
+    return tx.one(int, LARGEST_GPU_MB)
 
 
 def gpus(tx: Tx) -> Gpus:

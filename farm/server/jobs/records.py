@@ -23,7 +23,7 @@ SMALL_REQUEST_BYTES = 4096
 """As stored. A request can be megabytes, so a statement that reads many records leaves larger ones out."""
 VIDEO_MODELS = "ARRAY(SELECT name FROM models WHERE NOT removed AND coalesce(card->>'kind', 'video') = 'video')"
 
-MANY = f"""
+SELECT_RECORDS = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j.started_at, j.finished_at,
        CASE WHEN pg_column_size(j.request) <= {SMALL_REQUEST_BYTES} THEN j.request END AS request,
        j.expires_at, j.error, j.progress, j.metrics, j.account_id, j.seq, j.priority, j.needs_mb,
@@ -33,14 +33,17 @@ SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j
        CASE WHEN j.not_before = {NEVER} THEN (
            SELECT 'It waits for the output of ' || string_agg(source_id, ' and ') || '.'
            FROM waits WHERE job_id = j.id) END AS waiting,
-       (SELECT count(*) FROM artifacts WHERE job_id = j.id AND role = 'stream') AS segments,
-       (SELECT coalesce(json_agg(json_build_object('role', role, 'part', part, 'key', key, 'facts', facts)
-                                 ORDER BY part), '[]')
-        FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster', 'preview')) AS published,
-       (SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) AS attempts
+       CASE WHEN j.attempt = 0 AND j.retry_of IS NULL THEN 0 ELSE (
+           SELECT count(*) FROM artifacts WHERE job_id = j.id AND role = 'stream') END AS segments,
+       CASE WHEN j.attempt = 0 THEN '[]' ELSE (
+           SELECT coalesce(json_agg(json_build_object('role', role, 'part', part, 'key', key, 'facts', facts)
+                                    ORDER BY part), '[]')
+           FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster', 'preview')) END AS published,
+       CASE WHEN j.attempt = 0 THEN '[]' ELSE (
+           SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) END AS attempts
 FROM jobs j"""
 """`forecast` completes the records of queued jobs, and `with_request` those with large requests."""
-BY_ID = ByIndex(f"{MANY} WHERE j.id = ANY({planned_once('ids')})")
+BY_ID = ByIndex(f"{SELECT_RECORDS} WHERE j.id = ANY({planned_once('ids')})")
 
 
 PublishedFile = dict[str, Any]
@@ -180,7 +183,7 @@ def selected(tx: Tx, selection: Selection, limit: int, after_seq: int | None = N
     if after_seq is not None:
         conditions.append("j.seq > %(after_seq)s" if selection.oldest_first else "j.seq < %(after_seq)s")
     direction = "ASC" if selection.oldest_first else "DESC"
-    statement = f"{MANY} WHERE {' AND '.join(conditions)} ORDER BY j.seq {direction} LIMIT %(limit)s"
+    statement = f"{SELECT_RECORDS} WHERE {' AND '.join(conditions)} ORDER BY j.seq {direction} LIMIT %(limit)s"
     return _read(tx, ByIndex(statement), **vars(selection), limit=limit, after_seq=after_seq)
 
 
@@ -192,7 +195,7 @@ def page(tx: Tx, account_id: int, limit: int, after: str | None, **filters: Any)
 def next_up(tx: Tx, account_id: int, limit: int) -> list[JobRecord]:
     """Its queued jobs that will start first."""
     clauses = f"WHERE j.account_id = %(account)s AND {READY} ORDER BY -j.priority, j.seq LIMIT %(limit)s"
-    return _read(tx, ByIndex(f"{MANY} {clauses}"), account=account_id, limit=limit)
+    return _read(tx, ByIndex(f"{SELECT_RECORDS} {clauses}"), account=account_id, limit=limit)
 
 
 def stream_access(tx: Tx, job_id: str) -> StreamAccess | None:

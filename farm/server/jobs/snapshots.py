@@ -11,10 +11,11 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from farm.server.db import ByIndex, Row, Tx
 from farm.server.db.schema import delivery_parts
 from farm.server.jobs import records
-from farm.server.jobs.records import JobRecord
+from farm.server.jobs.records import RECORD_FIELDS, JobRecord
 
 RECORD = TypeAdapter(JobRecord)
-NEWER_FIELDS = {"account_id": 0, "seq": 0, "waiting": None}
+ABSENT = dict.fromkeys(RECORD_FIELDS) | {"account_id": 0, "seq": 0}
+"""What stands for a field that an earlier release's snapshot lacks. A new field that may be None needs nothing here."""
 
 STORE_PARTS = """
 WITH request AS (
@@ -50,7 +51,7 @@ def restore(tx: Tx, snapshot: Row) -> JobRecord:
     """The whole record. A snapshot that an earlier release stored shares no parts, and may lack newer fields."""
     if "shared" in snapshot:
         snapshot = _with_shared_parts(tx, snapshot)
-    return RECORD.validate_python(NEWER_FIELDS | snapshot)
+    return RECORD.validate_python(ABSENT | snapshot)
 
 
 def _with_shared_parts(tx: Tx, snapshot: Row) -> Row:

@@ -46,7 +46,7 @@ class ModelLoad:
 
 
 def queue(tx: Tx, target_seconds: float) -> Queue:
-    loads = sorted(tx.all(ModelLoad, LOADS), key=lambda load: load.model)
+    loads = sorted(tx.all(ModelLoad, LOADS, account=None), key=lambda load: load.model)
     models = [_demand(load, target_seconds) for load in loads]
     return Queue(
         queued=sum(demand.queued for demand in models),

@@ -5,14 +5,13 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from farm.server.db import ByIndex, Tx, planned_once
 from farm.server.db.schema import READY
 from farm.server.fleet.capacity import CAPACITY, Capacity
-from farm.server.fleet.workers import LIVE, TAKING
 from farm.server.queue.lanes import RUNNING, SERVED
-from farm.server.queue.rank import Rank
+from farm.server.queue.rank import Rank, tier_of
 from farm.server.queue.timings import MODEL_RATE
 
 POSITION_LIMIT = 1000
@@ -29,10 +28,10 @@ SELECT ARRAY(SELECT seq - priority * {PRIORITY_STEP} FROM jobs
        a.max_priority AS ceiling,
        CASE WHEN a.max_running > 0 AND a.max_running <= {RUNNING.format(account="a.id")}
             THEN a.max_running END AS reached_cap,
-       turns.*,
        (SELECT json_agg(b) FROM (
             SELECT account_id, priority, sum(queued) AS jobs,
-                   (SELECT max_priority FROM accounts WHERE id = t.account_id) AS ceiling,
+                   CASE WHEN priority > 0 THEN (SELECT max_priority FROM accounts WHERE id = t.account_id)
+                        ELSE 0 END AS ceiling,
                    coalesce({SERVED.format(account="t.account_id")}, 0) AS served_at,
                    coalesce(sum(work * rate) / nullif(sum(queued) FILTER (WHERE rate > 0), 0), 0) AS each_seconds
             FROM (SELECT account_id, priority, sum(queued) AS queued, sum(work) AS work,
@@ -40,9 +39,7 @@ SELECT ARRAY(SELECT seq - priority * {PRIORITY_STEP} FROM jobs
                   FROM tallies y WHERE priority >= least(%(priority)s::int, 0)
                   GROUP BY account_id, priority, model HAVING sum(queued) > 0) t
             GROUP BY 1, 2) b) AS backlogs
-FROM accounts a, (SELECT min(turn_tier) AS lowest_other_tier, max(turn_seconds) AS turn_seconds FROM workers w
-                  WHERE {LIVE} AND {TAKING} AND turn_account <> %(account)s) turns
-WHERE a.id = %(account)s""")
+FROM accounts a WHERE a.id = %(account)s""")
 
 
 @dataclass(frozen=True)
@@ -53,30 +50,26 @@ class Outlook:
     capacities: list[dict[str, Any]]
     ceiling: int
     reached_cap: int | None
-    lowest_other_tier: int | None
-    """Of the other accounts' jobs that have a GPU."""
-    turn_seconds: float | None
     backlogs: list[dict[str, Any]] | None
 
 
-@dataclass(frozen=True)
-class Backlog:
+class Backlog(NamedTuple):
     """One account's queued jobs of one priority."""
 
     account_id: int
     priority: int
     ceiling: int
+    """Its account's `max_priority`, where that matters."""
     jobs: int
     served_at: float
     each_seconds: float
 
     @property
-    def rank(self) -> Rank:
-        return Rank(self.account_id, self.priority, self.ceiling)
+    def tier(self) -> int:
+        return tier_of(self.priority, self.ceiling)
 
 
-@dataclass(frozen=True)
-class QueuedJob:
+class QueuedJob(NamedTuple):
     """What a forecast needs to know of a job that waits for no other job."""
 
     id: str
@@ -92,16 +85,14 @@ class QueuedJob:
     last_setback: str | None
 
 
-@dataclass(frozen=True)
-class Forecast:
+class Forecast(NamedTuple):
     position: int
     eta_seconds: float | None
     waiting: str | None
     loading: bool
 
 
-@dataclass(frozen=True)
-class Ahead:
+class Ahead(NamedTuple):
     """The queued work that goes before a job ends."""
 
     jobs: int
@@ -130,10 +121,10 @@ def _order(job: QueuedJob) -> int:
 
 def _forecast(job: QueuedJob, outlook: Outlook, capacity: Capacity, backlogs: Sequence[Backlog]) -> Forecast:
     rank = Rank(job.account_id, job.priority, outlook.ceiling)
-    turn_seconds = outlook.turn_seconds or USUAL_TURN_SECONDS
+    turn_seconds = capacity.turn_seconds or USUAL_TURN_SECONDS
     own_ahead = bisect_left(outlook.own_order, _order(job))  # it may have left the queue since it was read
     obstacle = capacity.obstacle(job.needs_mb)
-    takes_turns = outlook.lowest_other_tier is not None and outlook.lowest_other_tier <= rank.tier
+    takes_turns = capacity.lowest_other_tier is not None and capacity.lowest_other_tier <= rank.tier
     free_in = math.inf if capacity.free_in is None else capacity.free_in  # unknown in a long video's first window
     position = POSITION_LIMIT
     eta_seconds = None
@@ -148,7 +139,7 @@ def _forecast(job: QueuedJob, outlook: Outlook, capacity: Capacity, backlogs: Se
             eta_seconds = round(max(running_seconds + queued_seconds, job.due_in) + job.seconds_left, 1)
     waiting = obstacle or _own_obstacle(job, outlook)
     if not waiting and own_ahead == 0 and free_in > turn_seconds:
-        waiting = _long_job_in_the_way(takes_turns, outlook)
+        waiting = _long_job_in_the_way(capacity, takes_turns=takes_turns)
     return Forecast(position, eta_seconds, waiting, loading=capacity.loading > 0)
 
 
@@ -160,11 +151,11 @@ def _own_obstacle(job: QueuedJob, outlook: Outlook) -> str | None:
     return None
 
 
-def _long_job_in_the_way(takes_turns: bool, outlook: Outlook) -> str | None:
+def _long_job_in_the_way(capacity: Capacity, *, takes_turns: bool) -> str | None:
     """Behind its own account's job, it is only waiting its turn."""
     if takes_turns:
         return "Every worker is busy. Another account's job gives way at the end of its turn."
-    if outlook.lowest_other_tier is not None:
+    if capacity.lowest_other_tier is not None:
         return "Every worker is busy with jobs of higher priority."
     return None
 
@@ -175,10 +166,13 @@ def work_ahead(backlogs: Sequence[Backlog], rank: Rank, own_ahead: int, own_seco
     Higher tiers go first. In its own tier accounts alternate job by job, starting with the one served
     longest ago, except that none gets more than half a turn of time ahead of another.
     """
-    higher = [backlog for backlog in backlogs if backlog.rank.tier > rank.tier]
+    tier = rank.tier
+    higher = []
     peers = defaultdict(list)
     for backlog in sorted(backlogs, key=lambda backlog: (backlog.served_at, backlog.account_id, -backlog.priority)):
-        if backlog.rank.tier == rank.tier:
+        if backlog.tier > tier:
+            higher.append(backlog)
+        elif backlog.tier == tier:
             peers[backlog.account_id].append(backlog)
     rounds = max(0, own_ahead - sum(backlog.jobs for backlog in higher if backlog.account_id == rank.account_id))
     own_share = _first(peers.get(rank.account_id, []), rounds).seconds + own_seconds

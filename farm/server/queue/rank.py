@@ -6,6 +6,11 @@ ORDINARY_CEILING = 10
 """An account's `max_priority` as it is made. An admin who raises it grants the right to pass other accounts."""
 
 
+def tier_of(priority: int, ceiling: int) -> int:
+    """A job's priority as other accounts feel it. Any account may put a job behind theirs."""
+    return priority if ceiling > ORDINARY_CEILING else min(priority, 0)
+
+
 @dataclass(frozen=True)
 class Rank:
     account_id: int
@@ -15,10 +20,7 @@ class Rank:
 
     @property
     def tier(self) -> int:
-        """Its priority as other accounts feel it. Any account may put a job behind theirs."""
-        if self.ceiling > ORDINARY_CEILING:
-            return self.priority
-        return min(self.priority, 0)
+        return tier_of(self.priority, self.ceiling)
 
     def outranks(self, other: "Rank") -> bool:
         if self.account_id == other.account_id:

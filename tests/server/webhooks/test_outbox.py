@@ -51,7 +51,7 @@ def test_an_event_shows_the_request_and_the_attempts_as_they_then_were(api_only,
 def test_a_delivery_that_holds_its_whole_job_is_still_sent(api_only, courier, fake_worker, receiver):
     job_id = fake_worker.submit(webhook={"url": receiver.url})
     job = api_only.client.request("POST", f"/v1/jobs/{job_id}/cancel")
-    whole = f"SELECT to_json(r) FROM ({records.MANY}) r"
+    whole = f"SELECT to_json(r) FROM ({records.SELECT_RECORDS}) r"
     api_only.sql(f"UPDATE deliveries SET record = ({whole}) RETURNING id")
     courier.send_until(lambda: receiver.posts)
     assert receiver.events()[0]["data"]["request"] == job["request"]

@@ -59,14 +59,6 @@ def test_noise_levels_that_make_a_non_finite_schedule(harness_of):
     assert message.startswith("params.sigmas")
 
 
-def test_a_count_that_would_be_unbounded_work(harness_of):
-    harness, _ = harness_of(tiny.wan)
-    message = refusal(
-        harness.start(**JOB, width=32, height=32, params={"max_sequence_length": 5000}),
-    )
-    assert message.startswith("params.max_sequence_length")
-
-
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [

@@ -27,7 +27,6 @@ from farm_worker.engine.render.handoff import Handoff
 from farm_worker.engine.render.previews import Previewer
 from farm_worker.engine.render.reporter import Reporter
 from farm_worker.protocol import Configure, Ended, Report, Start
-from farm_worker.runners.bounds import check_counts
 from farm_worker.runners.runner import Output, WindowRequest
 from farm_worker.speed.step_cache import StepCache
 
@@ -121,7 +120,6 @@ class RenderJob:
     def _run(self) -> None:
         if self._request.generator_device == "cuda" and self._model.device.type != "cuda":
             raise InvalidRequest("generator_device: This worker has no GPU. Use cpu.")
-        check_counts(self._request, self._model.card)
         self._reporter.begin()
         first_part = self._start.first_part
         carry = None

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psycopg
 import sqlalchemy
@@ -78,7 +78,7 @@ class Tx:
         return changed
 
     def all(self, row_type: type[Item], statement: Statement, /, **values: Any) -> list[Item]:
-        return list(map(_row_reader(row_type), self._rows(statement, values)))
+        return list(map(_row_reader(cast(type, row_type)), self._rows(statement, values)))
 
     def first(self, row_type: type[Item], statement: Statement, /, **values: Any) -> Item | None:
         rows = self.all(row_type, statement, **values)

@@ -57,6 +57,8 @@ def test_eight_prompts_are_stacked_and_an_exact_job_among_them_equals_plain_diff
     wanted = list(zip([*clips.COLOURS, "red", "blue"], ["left", "right", "up", "down"] * 2, strict=True))
     exact = {"prompt": PROMPT, "seed": 5, "quality": "exact", "format": "frames"}
     requests = [{"prompt": f"a {colour} square moving {way}", "seed": i} for i, (colour, way) in enumerate(wanted)]
+    # A fresh load forgets whether stacking paid for other tests' jobs.
+    farm.client.unload(farm.worker("worker")["id"], "demo")
     among, *others = farm.client.generate_batch([exact, *requests])
     assert [clips.meaning(clips.frames_of(job)) for job in others] == wanted
     assert min(job.metrics.max_batch for job in others) >= 4
@@ -72,9 +74,13 @@ def test_a_hub_model_at_exact_equals_plain_diffusers_alone_and_among_others(farm
     for index in range(2):
         assert np.array_equal(clips.frames_of(alone, index), clips.plain(DDPM, 3 + index, num_inference_steps=4))
 
+    stacked, _ = farm.client.generate_batch([{"model": "ddpm", "num_inference_steps": 12, "seed": 1}] * 2)
+    assert stacked.metrics.max_batch == 2
+    assert np.abs(clips.frames_of(stacked).astype(int) - clips.plain(DDPM, 1, num_inference_steps=12)).max() <= 1
+
     endless = farm.client.submit_batch([{"model": "ddpm", "num_inference_steps": 1000}] * 2).jobs
     try:
-        until(lambda: (metrics := farm.client.get(endless[1]).metrics) and metrics.max_batch == 2)
+        until(lambda: farm.client.get(endless[0]).progress.step)
         among = farm.client.generate(**exact, priority=1)
         assert among.outputs[0].sha256 == alone.outputs[0].sha256
         assert not any(farm.client.get(job).done for job in endless)
@@ -82,9 +88,6 @@ def test_a_hub_model_at_exact_equals_plain_diffusers_alone_and_among_others(farm
         for job in endless:
             farm.client.cancel(job)
 
-    stacked, _ = farm.client.generate_batch([{"model": "ddpm", "num_inference_steps": 8, "seed": 1}] * 2)
-    assert stacked.metrics.max_batch == 2
-    assert np.abs(clips.frames_of(stacked).astype(int) - clips.plain(DDPM, 1, num_inference_steps=8)).max() <= 1
     refused = farm.http.post("/v1/jobs", json={"model": "ddpm", "prompt": "a cat"})
     assert refused.status_code == 422
     assert refused.json()["error"]["param"] == "prompt"

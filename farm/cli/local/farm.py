@@ -34,7 +34,7 @@ def local_farm(folder: Folder, port: int | None, workers: int, say: Say) -> Iter
         if port and not is_free(port):
             remedy = f"Stop what is using it, or choose another: farm up --port {port + 1}"
             raise SetupError(f"Port {port} is in use. {remedy}")
-        identity = load(folder)
+        identity = load(folder, port)
         port = port or free_port(identity.ports.values())
         url = f"http://127.0.0.1:{port}"
         given = {name: os.environ[name] for name in FARM_WIDE if os.environ.get(name)}

@@ -75,19 +75,20 @@ def read(folder: Folder) -> Identity:
     return identity
 
 
-def load(folder: Folder) -> Identity:
+def load(folder: Folder, api_port: int | None = None) -> Identity:
     """The identity with which to start the folder's servers. It is saved for the next start."""
-    identity = with_free_ports(read(folder))
+    identity = with_free_ports(read(folder), api_port)
     identity.save(folder)
     return identity
 
 
-def with_free_ports(identity: Identity) -> Identity:
-    """Give a new port to each server that has none, or whose port another program has taken."""
-    ports = {name: port for name, port in identity.ports.items() if is_free(port)}
+def with_free_ports(identity: Identity, api_port: int | None = None) -> Identity:
+    """Give a new port to each server that has none, or whose port the API or another program has taken."""
+    reserved = [api_port] if api_port else []
+    ports = {name: port for name, port in identity.ports.items() if port not in reserved and is_free(port)}
     for name in SERVERS:
         if name not in ports:
-            ports[name] = free_port(ports.values())
+            ports[name] = free_port([*reserved, *ports.values()])
     return identity.model_copy(update={"ports": ports})
 
 

@@ -6,6 +6,7 @@ import torch
 
 from farm.spec.errors import InvalidRequest
 from farm_worker.engine.render import colour
+from farm_worker.engine.render.chain import Carry
 from farm_worker.runners.runner import Output
 from tests.support import tiny
 
@@ -78,3 +79,15 @@ def test_a_model_of_pictures_has_no_colour_to_hold(harness_of):
     harness, _ = harness_of(tiny.flux)
     with pytest.raises(InvalidRequest, match="no use for it"):
         harness.start(prompt="red", hold_colour=True)
+
+
+def test_a_stored_carry_says_whether_colours_are_held_and_an_earlier_releases_holds_them(tmp_path):
+    path = tmp_path / "carry.npz"
+    tail = np.zeros((1, 8, 8, 3), np.uint8)
+    anchor = torch.zeros(2, 3)
+    for holds_colour in (False, True):
+        Carry(tail, anchor, holds_colour).save(path)
+        assert Carry.load(path).holds_colour is holds_colour
+
+    np.savez(path, tail=tail, anchor=anchor.numpy())
+    assert Carry.load(path).holds_colour is True

@@ -19,14 +19,17 @@ class Carry:
     """The last frames so far, uncropped and never through a lossy codec."""
     anchor: torch.Tensor | None = None
     """The colour levels that the next window should keep to."""
+    holds_colour: bool = False
+    """Whether the render began with its colours held. It ends as it began."""
 
     def save(self, path: Path) -> None:
-        np.savez(path, tail=self.tail, anchor=np.asarray(self.anchor))
+        np.savez(path, tail=self.tail, anchor=np.asarray(self.anchor), holds_colour=self.holds_colour)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path) as saved:
-            return cls(saved["tail"], torch.from_numpy(saved["anchor"]))
+            holds_colour = saved.get("holds_colour", True)  # earlier releases always held them, and stored no flag
+            return cls(saved["tail"], torch.from_numpy(saved["anchor"]), bool(holds_colour))
 
 
 def ending_on_last(frames: torch.Tensor, window: Window) -> torch.Tensor:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -234,10 +235,10 @@ class RenderJob:
             request.width,
             request.height,
         )
-        hold_colour = request.hold_colour
-        if "last_image" in window.inputs:
+        holds_colour = request.hold_colour or (carry is not None and carry.holds_colour)
+        ends_on_picture = "last_image" in window.inputs
+        if ends_on_picture:
             frames = chain.ending_on_last(frames, planned)
-            hold_colour = False  # the user's picture sets the look that the window ends on
         continuation = card.motion.continuation if card.motion else None
         if continuation and (planned.overlap or len(self._plan.windows) > 1):
             pixels, carry = chain.advance(
@@ -245,8 +246,9 @@ class RenderJob:
                 planned,
                 carry,
                 continuation.history,
-                hold_colour=hold_colour,
+                hold_colour=holds_colour and not ends_on_picture,  # the user's picture sets the look that it ends on
             )
+            carry = replace(carry, holds_colour=holds_colour)
         else:
             pixels = outputs.to_pixels(frames[: len(planned.fresh)])
             carry = None

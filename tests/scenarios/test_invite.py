@@ -53,7 +53,7 @@ def invite_id(namespaces, site, tmp_path):
         options = {"env": no_settings | {"FARM_JOURNAL_SECONDS": "0.1"}, "pass_fds": [theirs.fileno()]}
         site.launch(Program("worker", command, options=options))
         ours.settimeout(60)
-        _, descriptors, _, _ = socket.recv_fds(ours, 1, len(ports))
+        _message, descriptors, _flags, _address = socket.recv_fds(ours, bufsize=1, maxfds=len(ports))
     with ExitStack() as relays:
         for url, descriptor in zip(urls, descriptors, strict=True):
             relays.enter_context(Relay(url, listener=socket.socket(fileno=descriptor)))

@@ -232,6 +232,8 @@ def test_a_quantized_denoiser_is_diffusers_own_and_takes_a_lora(harness_of, tmp_
 def test_a_prompt_is_encoded_once(demo):
     encodings = []
     demo.pipeline.text_encoder.encoder.register_forward_hook(lambda *_: encodings.append(1))
-    first, again, _ = (demo.render(prompt=words, num_inference_steps=1) for words in ("red", "red", "blue"))
+    first = demo.render(prompt="red", num_inference_steps=1)
+    again = demo.render(prompt="red", num_inference_steps=1)
+    demo.render(prompt="blue", num_inference_steps=1)
     assert np.array_equal(first, again)
     assert len(encodings) == 3  # two prompts, and the empty one for guidance

@@ -137,7 +137,9 @@ def test_partial_files_are_removed_unless_a_download_may_be_writing_them(hub, fo
     fetched(MODEL)
     blobs = hub_cache.repository_folder("owner/other") / "blobs"
     blobs.mkdir(parents=True)
-    left, locked, fresh = (blobs / f"{etag}.1234abcd.incomplete" for etag in ("left", "locked", "fresh"))
+    left = blobs / "left.1234abcd.incomplete"
+    locked = blobs / "locked.1234abcd.incomplete"
+    fresh = blobs / "fresh.1234abcd.incomplete"
     for file in (left, locked, fresh):
         file.touch()
     for file in (left, locked):

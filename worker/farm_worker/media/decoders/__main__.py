@@ -23,7 +23,7 @@ def preload() -> None:
 def serve(supervisor: socket.socket) -> None:
     """Run until the supervisor is gone."""
     while True:
-        _, descriptors, _, _ = socket.recv_fds(supervisor, bufsize=1, maxfds=1)
+        _message, descriptors, _flags, _address = socket.recv_fds(supervisor, bufsize=1, maxfds=1)
         if not descriptors:
             return
         with Connection(descriptors[0]) as task_connection:

@@ -12,6 +12,7 @@ Count = Annotated[int, Field(ge=1, le=bounds.FRAMES)]
 JsonType = Literal["boolean", "integer", "number", "string", "array"]
 InputKind = Literal["image", "mask", "video", "audio", "tensor"]
 Offload = Literal["none", "model", "group", "sequential"]
+Source = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(storable)]
 
 
 class Continuation(Input):
@@ -38,16 +39,34 @@ class Configured(Input):
     config: FreeForm = {}
 
 
+class BoundLora(Input):
+    """A LoRA that is part of a model, and so of every job."""
+
+    source: Source = Field(description="owner/name/file.safetensors on the Hub, or the file's absolute path.")
+    revision: Label | None = None
+    expert: Literal["high", "low"] | None = Field(None, description="Which denoiser, if the model has two.")
+    scale: float = Field(1, ge=-10, le=10)
+
+
+class Memory(Input):
+    """The size of a model's weights once they are loaded on a GPU worker. It is known before the download."""
+
+    weights_gb: float = Field(ge=0)
+    largest_part_gb: float = Field(ge=0)
+
+
 class Options(Input):
     """Each has a default from the pipeline's family, or from the pipeline itself."""
 
     about: Prompt | None = None
     download_gb: float | None = Field(None, ge=0)
+    memory: Memory | None = None
     revision: Label | None = None
     variant: Name | None = None
     pipeline: Name | None = Field(None, description="The class to load, in place of the one that the index names.")
     config: Label | None = Field(None, description="For a single file: the Hub id or folder with its parts' configs.")
     scheduler: Configured | None = None
+    loras: list[BoundLora] = Field([], max_length=bounds.LORAS)
     dtype: Dtype | None = None
     component_dtypes: dict[Name, Dtype] = {}
     quantization: dict[Name, Configured] = Field({}, description="A quantization config for each part named.")
@@ -128,6 +147,8 @@ class Card(Value):
     sound: Sound | None = None
     loras: Literal["none", "single", "experts"] = "none"
     """`experts`: it has two denoisers, so each file of a LoRA must say which one it is for."""
+    schedulers: list[str] = []
+    """Those that a request may choose in place of the model's own."""
     outputs_latents: bool = False
     limits: Limits = Limits()
     weights_mb: int = 0
@@ -135,7 +156,7 @@ class Card(Value):
 
 class NewModel(Input):
     name: Name
-    source: Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(storable)]
+    source: Source
     options: Options = Options()
 
 
@@ -144,6 +165,7 @@ class Model(Value):
     default: bool
     about: str | None
     download_gb: float | None
+    memory: Memory | None = None
     card: Card | None
 
     @computed_field  # type: ignore[prop-decorator]

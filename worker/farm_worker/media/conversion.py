@@ -85,6 +85,18 @@ class Conversion:
         self.source.unlink()
         return main
 
+    def measure(self) -> Size | None:
+        """The upright size of a picture or a video. None for latents that don't show their shape."""
+        if self._holds_tensors():
+            return None
+        with self._reading():
+            if self._kind != "video":
+                return pictures.open_picture(self.source).size
+            first = next(footage.beginning(self.source, 1, 1, None), None)
+            if first is None:
+                raise EOFError("It has no frames.")
+            return first.size
+
     def _holds_tensors(self) -> bool:
         if self._kind == "tensor":
             return True

@@ -7,9 +7,10 @@ from pathlib import Path
 from farm.spec.card import Card
 from farm.spec.plan import Plan
 from farm.spec.request import JobRequest
+from farm.spec.sizes import Size
 from farm.spec.values import refused
 from farm_worker.media.conversion import Conversion, MainPicture, kind_of
-from farm_worker.media.decoders.pool import DECODERS
+from farm_worker.media.decoders.pool import DECODERS, Result
 from farm_worker.media.decoders.watcher import DecoderFailed
 from farm_worker.protocol import Workspace
 
@@ -46,8 +47,14 @@ class InputReader:
 
     def take(self, name: str, path: Path) -> None:
         """Put an input in the workspace, in the form that the engine reads. The file is used up."""
-        conversion = self._conversion(name, path, self._main)
+        self._main = self._in_decoder(name, self._conversion(name, path, self._main).run)
+
+    def measure(self, name: str, path: Path) -> Size | None:
+        """The upright size of a picture or a video. None for latents that don't show their shape."""
+        return self._in_decoder(name, self._conversion(name, path, None).measure)
+
+    def _in_decoder(self, name: str, task: Callable[[], Result]) -> Result:
         try:
-            self._main = DECODERS.run(conversion.run, self._account, self._check)
+            return DECODERS.run(task, self._account, self._check)
         except DecoderFailed as error:
-            raise refused(conversion.param, error.message) from None
+            raise refused(f"inputs.{name}", error.message) from None

@@ -1,6 +1,7 @@
 """Brings a job's inputs to its workspace. What a URL gives is kept in the bucket, so every attempt has the same."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from farm.spec import limits
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.plan import Plan
 from farm.spec.request import JobRequest
+from farm.spec.sizes import Size
 from farm_worker.blame import Rewound
 from farm_worker.media import scratch
 from farm_worker.media.inputs import InputReader
@@ -34,18 +36,28 @@ class InputFetcher:
 
     def fetch_all(self, earlier: Sequence[Artifact], plan: Plan, first_part: int) -> None:
         """Fetch and decode the inputs that the parts from `first_part` on need."""
-        held = [artifact for artifact in earlier if artifact.role == "input"]
-        stored = self.downloads.look_up(held)
-        copies = {artifact.facts["name"]: stored[artifact.key] for artifact in held}
+        copies = self._copies(earlier)
         begins_an_output = first_part <= plan.parts - len(plan.windows)
         for name in self.reader.names:
             if begins_an_output or name != plan.opening:
                 self._fetch(name, copies.get(name))
-                self._decode(name)
+                with self._forgetting_if_refused(name):
+                    self.reader.take(name, self._path(name))
 
-    @property
-    def _path(self) -> Path:
-        return self.workspace.path / "input"
+    def measure(self, name: str, earlier: Sequence[Artifact]) -> Size | None:
+        """Fetch a picture or a video, and return its upright size. The file stays for `fetch_all`."""
+        self._fetch(name, self._copies(earlier).get(name))
+        with self._forgetting_if_refused(name):
+            return self.reader.measure(name, self._path(name))
+
+    def _copies(self, earlier: Sequence[Artifact]) -> dict[str, StoredObject]:
+        """The job's own copy of each input that it has one of."""
+        held = [artifact for artifact in earlier if artifact.role == "input"]
+        stored = self.downloads.look_up(held)
+        return {artifact.facts["name"]: stored[artifact.key] for artifact in held}
+
+    def _path(self, name: str) -> Path:
+        return self.workspace.path / f"source-{name}"
 
     def _is_url(self, name: str) -> bool:
         return self.request.inputs[name].startswith("http")
@@ -54,6 +66,8 @@ class InputFetcher:
         return list(self.request.inputs).index(name)
 
     def _fetch(self, name: str, copy: StoredObject | None) -> None:
+        if self._path(name).exists():  # it was fetched to be measured
+            return
         if copy and self._download_copy(name, copy):
             return
         if not self._is_url(name):
@@ -67,7 +81,7 @@ class InputFetcher:
         if copy.bytes:
             scratch.require_room(self.workspace.path, copy.bytes, f"inputs.{name}")
         try:
-            self.downloads.download(copy, self._path)
+            self.downloads.download(copy, self._path(name))
         except NotFound:
             return False
         return True
@@ -79,7 +93,7 @@ class InputFetcher:
             http.download(
                 self.policy,
                 url,
-                self._path,
+                self._path(name),
                 limits.FILE_BYTES,
                 URL_SECONDS,
                 self.downloads.check,
@@ -91,7 +105,7 @@ class InputFetcher:
     def _keep(self, name: str, lost_copy: StoredObject | None) -> None:
         """Store what a URL gave. If it gave something else before, the job starts again, so as not to join the two."""
         position = self._position(name)
-        fetched = self.uploads.upload(self._path, "input", 0, {"name": name}, position=position)
+        fetched = self.uploads.upload(self._path(name), "input", 0, {"name": name}, position=position)
         changed = False
         if lost_copy:
             new_copy = self.uploads.look_up([fetched])[fetched.key]
@@ -100,9 +114,11 @@ class InputFetcher:
         if changed:
             raise Rewound(f"The bucket lost inputs.{name} and its URL has changed, so the job starts again.")
 
-    def _decode(self, name: str) -> None:
+    @contextmanager
+    def _forgetting_if_refused(self, name: str) -> Iterator[None]:
+        """Let a retry fetch the URL again, by when it may give a good file."""
         try:
-            self.reader.take(name, self._path)
+            yield
         except InvalidRequest:
             if self._is_url(name):
                 self.uploads.write(checkpoints.forget_input, self._position(name))

@@ -96,8 +96,11 @@ def scene_ends(request: JobRequest, motion: Motion) -> list[int]:
 
 
 def opening_input(request: JobRequest, motion: Motion | None) -> str | None:
-    """The input that the video goes on from. Only a model that continues from its own frames has one."""
-    if not (motion and motion.continuation):
+    """The input that the video goes on from. Only a model that continues from its own frames has one.
+
+    A video that comes with a mask is repainted instead.
+    """
+    if not (motion and motion.continuation) or "mask" in request.inputs:
         return None
     return next((name for name in ("video", "image") if name in request.inputs), None)
 
@@ -134,7 +137,7 @@ def _chain(request: JobRequest, motion: Motion) -> list[Window]:
     for prompt, end in zip(prompts, scene_ends(request, motion), strict=True):
         scene_start = start
         while start < end:
-            overlap = history if start or "video" in request.inputs else 0
+            overlap = history if start or opening_input(request, motion) == "video" else 0
             frames = call_frames(overlap + end - start, motion)
             stop = min(end, start + frames - overlap)
             window = Window(

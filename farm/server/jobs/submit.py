@@ -23,6 +23,7 @@ from farm.server.outbound.policy import Policy, Refused
 from farm.server.queue import queue_counts
 from farm.server.queue.lanes import NEVER
 from farm.server.queue.timings import work_of
+from farm.spec import sizes
 from farm.spec.card import Card
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.model_config import ModelConfig
@@ -138,6 +139,8 @@ def _complete(tx: Tx, binder: Binder, request: JobRequest, config: ModelConfig) 
     seed = secrets.randbits(32) if request.seed is None else request.seed
     bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}))
     resolved = resolve(bound.request, config.card) if config.card else bound.request
+    if config.card and sizes.shaping_input(bound.request, config.card):
+        resolved = sizes.without_size(resolved)
     lora_files = [
         Artifact("lora", 0, lora.key, lora.facts, position)
         for position, lora in enumerate(loras.bind(tx, resolved, config.card))

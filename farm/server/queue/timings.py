@@ -8,6 +8,7 @@ from farm.server.db import Tx
 from farm.server.db.schema import models, timings
 from farm.spec.card import Card
 from farm.spec.request import JobRequest
+from farm.spec.sizes import usual_size
 
 SAMPLES = 9
 KEPT = timedelta(days=7)
@@ -35,7 +36,8 @@ def work_of(request: JobRequest, card: Card | None) -> float:
     """In megapixels, times frames, times steps."""
     fps = card.motion.fps if card and card.motion else USUAL_FPS
     frames = request.num_frames or (request.duration or 0) * fps or 1
-    megapixels = (request.width or USUAL_SIDE) * (request.height or USUAL_SIDE) / 1e6
+    usual_width, usual_height = (card and usual_size(card)) or (USUAL_SIDE, USUAL_SIDE)
+    megapixels = (request.width or usual_width) * (request.height or usual_height) / 1e6
     steps = (request.num_inference_steps or USUAL_STEPS) + OTHER_STEPS
     return megapixels * frames * request.n * steps
 

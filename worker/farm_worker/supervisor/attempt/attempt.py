@@ -16,6 +16,7 @@ from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.claim import Claim
 from farm.server.outbound.policy import Policy
 from farm.server.services import Services
+from farm.spec import sizes
 from farm.spec.errors import FarmError, LeaseLost, Unavailable
 from farm.spec.job import Failure, Metrics, Setback
 from farm.spec.plan import Plan, make_plan
@@ -132,10 +133,10 @@ class Attempt:
         self.stop()
 
     def _work(self) -> Ended:
-        request = resolve(JobRequest.read(self.claim.request), self.model.card)
+        self._workspace.path.mkdir(parents=True)
+        request = self._resolve()
         plan = make_plan(request, self.model.card)
         encoder = Encoder(request, plan, self._workspace, check=self._storing.check)
-        self._workspace.path.mkdir(parents=True)
 
         earlier = self._preparing.write(checkpoints.begin, request, self.model.model_fingerprint)
         with self._timing("fetching"):
@@ -144,7 +145,7 @@ class Attempt:
         if first_part < plan.parts:
             with ExitStack() as lora_locks:
                 with self._timing("fetching"):
-                    self._fetch_inputs(request, plan, earlier, first_part)
+                    self._input_fetcher(request, plan).fetch_all(earlier, plan, first_part)
                     loras = self._fetch_loras(request, lora_locks)
                 if request.previews:
                     self._start_previews()
@@ -154,7 +155,20 @@ class Attempt:
             self._publish(encoder, earlier, first_part)
         return ended
 
-    def _fetch_inputs(self, request: JobRequest, plan: Plan, earlier: list[Artifact], first_part: int) -> None:
+    def _resolve(self) -> JobRequest:
+        """Fill in the request's defaults. If it names no size, its picture is fetched for its shape."""
+        card = self.model.card
+        asked = JobRequest.read(self.claim.request)
+        request = resolve(asked, card)
+        name = sizes.shaping_input(asked, card)
+        if name is None:
+            return request
+        earlier = self._preparing.write(checkpoints.begin, asked, self.model.model_fingerprint)
+        with self._timing("fetching"):
+            picture = self._input_fetcher(request, make_plan(request, card)).measure(name, earlier)
+        return sizes.shaped_like(picture, request, card) if picture else request
+
+    def _input_fetcher(self, request: JobRequest, plan: Plan) -> InputFetcher:
         reader = InputReader(
             request,
             plan,
@@ -164,8 +178,7 @@ class Attempt:
             check=self._preparing.check,
         )
         policy = Policy(self._services.settings.outbound_allow)
-        fetcher = InputFetcher(request, reader, self._workspace, policy, self._preparing, self._storing)
-        fetcher.fetch_all(earlier, plan, first_part)
+        return InputFetcher(request, reader, self._workspace, policy, self._preparing, self._storing)
 
     def _fetch_loras(self, request: JobRequest, locks: ExitStack) -> tuple[LoraFile, ...]:
         """The files stay on the disk until `locks` closes."""

@@ -42,6 +42,14 @@ class Progress(Value):
     eta_seconds: float | None = None
 
 
+class Approximation(Value):
+    """What `fast` measured of its own errors on a job. Each is null where it wasn't used."""
+
+    cache_error: float | None = Field(None, description="How far the step cache's predictions were off: relative L2.")
+    attention_error: float | None = Field(None, description="How far sparse attention's heads were off: relative L2.")
+    attention_density: float | None = Field(None, description="The share of attention's blocks that was computed.")
+
+
 class Metrics(Value):
     stage_seconds: dict[str, float] = {}
     gpu_seconds: float = Field(0, description="Its share of the engine's time.")
@@ -51,6 +59,7 @@ class Metrics(Value):
     cached_calls: int = 0
     max_batch: int = 0
     compiled: bool = False
+    approximation: Approximation | None = None
 
 
 class Media(Value):

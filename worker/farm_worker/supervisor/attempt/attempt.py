@@ -145,7 +145,9 @@ class Attempt:
         if first_part < plan.parts:
             with ExitStack() as lora_locks:
                 with self._timing("fetching"):
-                    self._input_fetcher(request, plan).fetch_all(earlier, plan, first_part)
+                    begins_an_output = first_part <= plan.parts - len(plan.windows)
+                    names = [name for name in request.inputs if begins_an_output or name != plan.opening]
+                    self._input_fetcher(request, plan).fetch_all(earlier, names)
                     loras = self._fetch_loras(request, lora_locks)
                 if request.previews:
                     self._start_previews()

@@ -1,6 +1,6 @@
 """Brings a job's inputs to its workspace. What a URL gives is kept in the bucket, so every attempt has the same."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,6 @@ from farm.server.outbound.policy import Policy
 from farm.server.storage.ledger import StoredObject
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest, NotFound
-from farm.spec.plan import Plan
 from farm.spec.request import JobRequest
 from farm.spec.sizes import Size
 from farm_worker.blame import Rewound
@@ -34,12 +33,11 @@ class InputFetcher:
     downloads: Transfers
     uploads: Transfers
 
-    def fetch_all(self, earlier: Sequence[Artifact], plan: Plan, first_part: int) -> None:
-        """Fetch and decode the inputs that the parts from `first_part` on need."""
+    def fetch_all(self, earlier: Sequence[Artifact], names: Collection[str]) -> None:
+        """Fetch and decode these inputs."""
         copies = self._copies(earlier)
-        begins_an_output = first_part <= plan.parts - len(plan.windows)
         for name in self.reader.names:
-            if begins_an_output or name != plan.opening:
+            if name in names:
                 self._fetch(name, copies.get(name))
                 with self._forgetting_if_refused(name):
                     self.reader.take(name, self._path(name))

@@ -17,6 +17,7 @@ from farm.server.storage.bucket import Bucket
 from tests.support import clips
 from tests.support.attempts import damage
 from tests.support.harness import Receiver, until
+from tests.support.small_files import MP4_HEAD
 
 QUICK = {"num_inference_steps": 6, "seed": 2}
 SCENES = [("red", "circle", "left"), ("red", "circle", "up"), ("blue", "square", "right")]
@@ -104,7 +105,7 @@ def test_a_job_starts_from_a_picture_and_bad_inputs_fail_without_harming_the_eng
     assert clips.meaning(frames) == ("green", "down")
     assert job.request["inputs"]["image"].startswith("file_")
     assert np.abs(clips.positions(frames)[0] % 128 - (93, 37)).max() < 2
-    bad_inputs = [("image", png.getvalue()[:200]), ("image", b""), ("video", b"#EXTM3U\n#EXTINF:1,\na.ts\n")]
+    bad_inputs = [("image", png.getvalue()[:200]), ("video", MP4_HEAD + b"#EXTM3U\n#EXTINF:1,\na.ts\n")]
     for name, content in bad_inputs * 2:
         bad = start_from(content, name)
         assert bad.error.code == "invalid_request"

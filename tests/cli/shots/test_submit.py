@@ -10,6 +10,7 @@ from farm.spec.job import Metrics
 from tests.support import clips
 from tests.support.command import run, said
 from tests.support.fake_worker import FACTS, FakeWorker
+from tests.support.small_files import PNG
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +118,7 @@ def test_when_one_job_is_gone_the_others_are_fetched_and_only_it_is_rendered_aga
 
 
 def test_a_replacement_is_kept_when_more_jobs_are_deleted_later(api_only, tmp_path):
-    (tmp_path / "start.png").write_bytes(b"picture")
+    (tmp_path / "start.png").write_bytes(PNG)
     shots = write(tmp_path / "shots.csv", "prompt,image", "red,start.png", "green,start.png", "blue,start.png")
     jobs = submitted_jobs(api_only, shots)
     for index in (1, 0, 1):

@@ -11,9 +11,10 @@ from farm.cli.completion import model_names
 from farm.cli.connect import connect, connected
 from farm.cli.follow import upload_meter
 from farm.cli.terminal import json_option, pairs, print_facts, print_json, print_list, report
+from farm.cli.verdicts import print_verdicts
 from farm.client import Client
 from farm.spec.card import Card, Options, Parameter
-from farm.spec.errors import NotFound, suggest
+from farm.spec.errors import suggest
 from farm.spec.weights import INDEXES
 
 CALL_DEFAULTS = {"width", "height", "num_frames", "num_inference_steps", "guidance_scale", "negative_prompt"}
@@ -101,16 +102,14 @@ def list_models(client: Client, as_json: bool) -> None:
 @json_option
 @connected
 def show(client: Client, name: str, as_json: bool) -> None:
-    """Show what a model accepts."""
-    known = {model.name: model for model in client.models()}
-    model = known.get(name)
-    if model is None:
-        raise NotFound(f"There is no model '{name}'. {suggest(name, known)}")
+    """Show what a model accepts, and which speed-ups are safe on it."""
+    model = client.model(name)
     if as_json:
         print_json(model)
         return
     facts = _card_facts(model.card) if model.card else {"Card": "None yet. The first worker to load it makes one."}
     print_facts({"Model": model.name, "About": model.about, **facts})
+    print_verdicts(model.verdicts)
 
 
 @models.command()

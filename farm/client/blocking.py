@@ -81,6 +81,7 @@ class Client:
     retry_batch = _blocking(AsyncClient.retry_batch)
 
     models = _blocking(AsyncClient.models)
+    model = _blocking(AsyncClient.model)
     add_model = _blocking(AsyncClient.add_model)
     upload_model = _blocking(AsyncClient.upload_model)
     reload_model = _blocking(AsyncClient.reload_model)

@@ -8,6 +8,7 @@ from farm.client.session import Location, Session, route
 from farm.spec.admin import Worker
 from farm.spec.errors import FarmError
 from farm.spec.fleet import Command, Invite, IssuedInvite, ModelDemand, Queue, Usage
+from farm.spec.verdicts import ModelDetails
 
 
 class FleetCalls(Session):
@@ -73,6 +74,10 @@ class FleetCalls(Session):
 
     async def revoke_invite(self, invite_id: str) -> None:
         await self.request("DELETE", route("/v1/invites/{}", invite_id))
+
+    async def model(self, name: str) -> ModelDetails:
+        """Get a model, with the verdicts on its speed-ups."""
+        return ModelDetails(**await self.request("GET", route("/v1/models/{}", name)))
 
     async def pause_model(self, name: str) -> ModelDemand:
         """Start no more of a model's jobs. They are still accepted."""

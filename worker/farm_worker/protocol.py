@@ -16,6 +16,7 @@ from farm.spec.job import Failure, Metrics, Progress
 from farm.spec.memory_mode import MemoryMode
 from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest
+from farm.spec.verdicts import Verdict
 from farm_worker.sharing import Sharing
 
 
@@ -77,6 +78,16 @@ class Configure:
 
 
 @dataclass(frozen=True)
+class LoraFile:
+    path: Path
+    sha256: str
+    name: str
+    scale: float
+    expert: Literal["high", "low"] | None = None
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A model's files, all of them on this machine."""
 
@@ -87,6 +98,10 @@ class Snapshot:
     size: int
     file: Path | None = None
     """For a model that is a single file."""
+    low_noise_file: Path | None = None
+    """Its second expert's, where `file` is the first's."""
+    loras: tuple[LoraFile, ...] = ()
+    """Those that its options make part of it."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +114,8 @@ class Load:
 
     config: ModelConfig
     snapshot: Snapshot
+    verdicts: tuple[Verdict, ...] = ()
+    """Those that the farm has stored for this model, from any worker and any kind of GPU."""
 
 
 @dataclass(frozen=True)
@@ -118,16 +135,6 @@ class Profile:
     """Start the torch profiler; or, given a path, stop it, write a gzipped trace there and answer `Profiled`."""
 
     path: Path | None = None
-
-
-@dataclass(frozen=True)
-class LoraFile:
-    path: Path
-    sha256: str
-    name: str
-    scale: float
-    expert: Literal["high", "low"] | None = None
-    pinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +181,8 @@ Command = Load | Unload | Sleep | Profile | Start | Stop | Promote | SelfTest
 class Hello:
     device: str
     gpu_memory_mb: int
+    notes: tuple[str, ...] = ()
+    """What this machine lacks, for the operator."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +220,14 @@ class SelfTested:
     model: str
     fault: str | None
     """What went wrong, if anything did."""
+
+
+@dataclass(frozen=True)
+class Verified:
+    """The engine compared a recipe with the stock path. The supervisor stores the verdict for the fleet."""
+
+    model: str
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -304,7 +321,8 @@ class Ended:
 
 
 JobReport = Stepped | Journalled | Rendered | Previewed | Ended
-Report = Hello | Loaded | LoadFailed | SelfTested | Holding | Downloading | Profiled | Note | Pulse | Left | JobReport
+ModelReport = Loaded | LoadFailed | SelfTested | Verified | Holding | Downloading
+Report = Hello | Profiled | Note | Pulse | Left | ModelReport | JobReport
 
 
 class Sender:

@@ -2,7 +2,7 @@
 
 from flask import Blueprint
 
-from farm_api.dashboard import create, filters, layout, pages, sign_in
+from farm_api.dashboard import create, filters, layout, models, pages, sign_in
 
 
 def blueprint() -> Blueprint:
@@ -11,6 +11,6 @@ def blueprint() -> Blueprint:
     dashboard.register_error_handler(Exception, layout.on_error)
     for template_filter in filters.FILTERS:
         dashboard.add_app_template_filter(template_filter)
-    for routes in (sign_in.routes, create.routes, pages.routes):
+    for routes in (sign_in.routes, create.routes, pages.routes, models.routes):
         dashboard.register_blueprint(routes)
     return dashboard

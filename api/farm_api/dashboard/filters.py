@@ -7,6 +7,7 @@ from typing import Any
 
 from farm.server.queue.forecast import POSITION_LIMIT
 from farm.spec.job import Job, Output
+from farm.spec.verdicts import percent
 
 CAPTION_CHARACTERS = 300
 CAPTION_SCENES = 100
@@ -85,4 +86,4 @@ def medium(output: Output) -> str:
     return family if family in ("image", "audio") or output.content_type == "video/mp4" else "file"
 
 
-FILTERS: list[Callable[..., str]] = [duration, ago, plain, caption, status_line, queue_place, medium]
+FILTERS: list[Callable[..., str]] = [duration, ago, plain, caption, status_line, queue_place, medium, percent]

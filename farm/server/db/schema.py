@@ -128,6 +128,18 @@ models = Table(
     required("paused", Boolean, default="false"),
 )
 
+# What a worker found when it compared a model's speed-ups with the stock path. The trigger `forget_verdicts` deletes
+# a model's rows when its version or its card's revision changes.
+verdicts = Table(
+    "verdicts",
+    metadata,
+    primary("model", Text, ForeignKey("models.name")),
+    primary("key", Text),
+    required("revision", Text),
+    required("verdict", JSON),
+    required("stored_at", TIME, default="clock_timestamp()"),
+)
+
 loras = Table(
     "loras",
     metadata,
@@ -199,6 +211,7 @@ jobs = Table(
     Index("jobs_by_status", "account_id", "status", "seq"),
     Index("jobs_by_model", "account_id", "model", "seq"),
     partial_index("jobs_by_batch", "batch_id", "seq", where="batch_id IS NOT NULL"),
+    partial_index("jobs_finished", "account_id", "status", "finished_at", where="finished_at IS NOT NULL"),
     partial_index("jobs_retries", "retry_of", "seq", where="retry_of IS NOT NULL"),
     # For the keeper
     partial_index("jobs_open_by_batch", "batch_id", where="batch_id IS NOT NULL AND finished_at IS NULL"),
@@ -398,6 +411,7 @@ files = Table(
     required("key", Text, ForeignKey("objects.key"), unique=True),
     required("bytes", BigInteger),
     optional("expires_at", TIME),
+    optional("format", Text),  # told from its first bytes; null if an earlier release stored it
     partial_index("files_expiry", "expires_at", where="expires_at IS NOT NULL"),
 )
 

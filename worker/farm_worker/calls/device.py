@@ -5,7 +5,36 @@ import gc
 import psutil
 import torch
 
+from farm.host import ram
 from farm_worker import blame
+
+AMPERE = (8, 0)
+AMD_WITHOUT_BFLOAT16 = ("gfx8", "gfx900", "gfx906", "gfx10")
+"""Vega, RDNA 2 and what came before them."""
+
+
+def nvidia_capability(device: torch.device) -> tuple[int, int]:
+    """An NVIDIA GPU's compute capability, and (0, 0) for any other device.
+
+    Torch's builds for AMD answer as CUDA, with numbers of their own: an MI300's (9, 4) would pass for Hopper.
+    """
+    if device.type != "cuda" or torch.version.hip:
+        return 0, 0
+    return torch.cuda.get_device_capability(device)
+
+
+def half_dtype(device: torch.device) -> torch.dtype:
+    """The 16-bit type that a GPU computes in: bfloat16 if it can, and otherwise float16.
+
+    Before Ampere, torch has no efficient attention in bfloat16, and falls back on a tokens by tokens matrix.
+    """
+    if device.type != "cuda":
+        return torch.bfloat16
+    if torch.version.hip:
+        is_old = torch.cuda.get_device_properties(device).gcnArchName.startswith(AMD_WITHOUT_BFLOAT16)
+    else:
+        is_old = nvidia_capability(device) < AMPERE
+    return torch.float16 if is_old else torch.bfloat16
 
 
 def synchronize(device: torch.device) -> None:
@@ -22,7 +51,7 @@ def wait_for_stream(device: torch.device) -> None:
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate, counting what its allocator holds idle, within any cap."""
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
+        return ram.available_bytes()
     free, total = torch.cuda.mem_get_info(device)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)

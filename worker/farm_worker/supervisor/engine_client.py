@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import psutil
 import structlog
 
+from farm.host import ram
 from farm.server.services import Services
 from farm.spec.admin import Download, HeldModel
 from farm.spec.errors import SetupError
@@ -26,7 +26,9 @@ from farm_worker.protocol import (
     Report,
     Start,
     Unload,
+    Verified,
 )
+from farm_worker.supervisor import shared_verdicts
 from farm_worker.supervisor.engine_process import Died, EngineProcess
 from farm_worker.supervisor.health.models import ModelHealth
 from farm_worker.supervisor.model_fetcher import Fetched, ModelFetcher
@@ -63,6 +65,7 @@ class EngineClient:
         deliver: Callable[[Report | Died | Fetched], None],
         health: ModelHealth,
     ) -> None:
+        self._db = services.db
         self._settings = settings
         self._deliver = deliver
         self._health = health
@@ -170,7 +173,7 @@ class EngineClient:
         config = self.loading.config
         if not self.loading.from_host:
             self._loads[config.name] = self._fetcher.take(config)
-        self.send(self._loads[config.name])
+        self.send(replace(self._loads[config.name], verdicts=shared_verdicts.fetch(self._db, config)))
         self.loading = replace(self.loading, sent_at=time.monotonic())
 
     def set_slow_load_aside(self) -> None:
@@ -205,6 +208,8 @@ class EngineClient:
                 self._on_loaded(report)
             case LoadFailed():
                 self._on_load_failed(report)
+            case Verified(model, verdict):
+                shared_verdicts.publish(self._db, self._loads[model].config, verdict)
             case Note(text):
                 others = [note for note in self.notes if note != text]
                 self.notes = [*others, text][-MOST_NOTES:]
@@ -277,7 +282,7 @@ class EngineClient:
 
     def _too_big(self, config: ModelConfig) -> str | None:
         """Weights that don't fit the GPU are offloaded, so only the two memories together are a limit."""
-        room_mb = USABLE_MEMORY * (self.gpu_mb + psutil.virtual_memory().total / 2**20)
+        room_mb = USABLE_MEMORY * (self.gpu_mb + ram.total_bytes() / 2**20)
         if config.card is None or config.card.weights_mb <= room_mb:
             return None
         return f"Its weights take {config.card.weights_mb:,} MB, and this worker has room for {room_mb:,.0f} MB in all."

@@ -18,6 +18,7 @@ from farm.cli.local.identity import free_port
 from farm.server.jobs import batches
 from tests.support.command import run, said
 from tests.support.harness import Receiver, until
+from tests.support.small_files import PNG
 
 
 @contextmanager
@@ -78,7 +79,7 @@ def test_a_prompt_stays_text_in_a_table(api_only):
 
 def test_the_options_of_render_become_the_request(api_only, tmp_path):
     picture = tmp_path / "a=b.png"
-    picture.write_bytes(b"picture")
+    picture.write_bytes(PNG)
     options = ["--input", f"image={picture}", "--quality", "fast", "--compute-share", 0.5, "--previews", 2]
     request = said(api_only, "render", "red", *options, "--metadata", "take=2", "--no-wait")["request"]
     assert request["inputs"]["image"].startswith("file_")

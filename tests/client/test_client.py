@@ -15,6 +15,7 @@ from farm.client import client as calls
 from tests.support import clips
 from tests.support.fake_worker import FakeWorker
 from tests.support.harness import Receiver, until
+from tests.support.small_files import PNG
 
 PROMPT = "a red circle moving left"
 
@@ -63,7 +64,7 @@ def test_a_call_that_would_act_twice_is_not_repeated(api_only, connect):
 def test_a_local_file_is_uploaded_once_and_text_is_never_taken_for_a_path(api_only, connect, tmp_path):
     client = connect(api_only.url, api_only.key)
     picture = tmp_path / "cat.png"
-    picture.write_bytes(b"picture")
+    picture.write_bytes(PNG)
     request = {"prompt": PROMPT, "inputs": {"image": picture}}
     first, second = client.submit_batch([request, request]).jobs
     assert first.request["inputs"] == second.request["inputs"]

@@ -120,7 +120,9 @@ def test_pages_run_only_the_farms_own_files(api_only):
 
 
 def test_an_upload_is_never_served_as_a_page(api_only):
-    made = api_only.http.post("/v1/files", files={"file": ("a.html", b"<script>1</script>", "text/html")}).json()
+    made = api_only.http.post(
+        "/v1/files", files={"file": ("a.html", b"GIF89a\0<script>1</script>", "text/html")}
+    ).json()
     (stored,) = api_only.sql("SELECT key FROM files WHERE id = %(id)s", id=made["id"])
     assert (
         httpx2.get(FakeWorker(api_only).bucket.link(stored["key"], 60, "a"))

@@ -51,10 +51,11 @@ def by_cookie() -> keys.Caller:
 
 def admit(identify: Callable[[], keys.Caller]) -> None:
     """Let the caller in, within the account's limits. A request that stays open calls `identify` again."""
-    g.caller = identify()
+    found = identify()
+    g.caller = found
     g.identify = identify
-    rate_limit.spend(caller())
-    slots.admit(caller().account_id)
+    rate_limit.spend(found)
+    slots.admit(found.account_id)
 
 
 def _authenticate() -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import cast
 from urllib.parse import urlsplit
 
 from flask import Response, current_app, g, request
 from pydantic_core import to_json
+from werkzeug.sansio.utils import get_current_url
 
 from farm.server.accounts.keys import Caller
 from farm.server.jobs import artifacts
@@ -34,8 +36,14 @@ def caller() -> Caller:
     return cast(Caller, g.caller)
 
 
+@lru_cache(64)
+def _url_root(scheme: str, host: str, root_path: str) -> str:
+    """`request.url_root`, without decoding the same host for every request."""
+    return get_current_url(scheme, host, root_path)
+
+
 def public_url() -> str:
-    return (farm().settings.public_url or request.url_root).rstrip("/")
+    return (farm().settings.public_url or _url_root(request.scheme, request.host, request.root_path)).rstrip("/")
 
 
 def root() -> str:
@@ -44,7 +52,7 @@ def root() -> str:
 
 
 def reply(value: object, status: int = 200) -> Response:
-    return Response(to_json(value), status, content_type="application/json")
+    return Response(to_json(value), status, content_type="application/json", direct_passthrough=True)
 
 
 def read_published(job_id: str, role: artifacts.Role, index: int) -> tuple[int, Iterable[bytes]]:

@@ -7,6 +7,7 @@ from gunicorn.workers.ggevent import GeventWorker
 
 from farm_api import connections
 from farm_api.pacing import pace
+from farm_api.reply_socket import ReplySocket
 
 SILENCE_SECONDS = 120
 """How long a client may send none of its body, or take none of its reply."""
@@ -24,7 +25,8 @@ class Worker(GeventWorker):  # type: ignore[misc]
         pace()  # a client that sends requests without waiting for the replies never makes us wait
         sock.settimeout(SILENCE_SECONDS)
         try:
-            super().handle_request(listener_name, req, sock, addr)
+            with ReplySocket(sock) as reply_socket:
+                super().handle_request(listener_name, req, reply_socket, addr)
         except TimeoutError:
             raise StopIteration from None  # gunicorn's way to close a connection quietly
         connections.anonymous.add(sock)

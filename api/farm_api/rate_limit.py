@@ -1,7 +1,7 @@
 """How often an account may call. Each process counts for itself, since Redis may be away."""
 
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from farm.server.accounts.keys import Caller
 from farm.spec.errors import OverLimit
@@ -9,8 +9,7 @@ from farm.spec.errors import OverLimit
 BURST_SECONDS = 2
 
 
-@dataclass(frozen=True)
-class TokenBucket:
+class TokenBucket(NamedTuple):
     tokens: float
     counted_at: float
 

@@ -1,7 +1,7 @@
 """What one account may occupy of an API process at once, so that there is always room for the others."""
 
 import socket
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,7 +98,7 @@ class ProcessSlots:
         return allowances[limit]
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterator[bytes]:
-        slots = RequestSlots(self, environ["gunicorn.socket"])
+        slots = RequestSlots(self, environ["gunicorn.socket"].connection)
         environ[ENVIRON_KEY] = slots
         body: Iterable[bytes] = ()
         try:
@@ -121,7 +121,7 @@ class RequestSlots:
         self._process = process
         self._connection = connection
         self._account_id: int | None = None
-        self._taken: Counter[Limit] = Counter()
+        self._taken: defaultdict[Limit, int] = defaultdict(int)
         self._hung_up: Event | None = None
         self._listener: gevent.Greenlet | None = None
 

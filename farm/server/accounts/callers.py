@@ -1,6 +1,8 @@
 """A short-lived cache of keys. No change takes effect later than the reply that confirms it."""
 
 import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from farm.server.accounts import keys
 from farm.server.accounts.keys import Caller
@@ -9,25 +11,45 @@ from farm.server.db import Database
 CACHE_SECONDS = 0.25
 
 
+@dataclass(frozen=True)
+class _Period:
+    ends: float
+    known: dict[str, Caller] = field(default_factory=dict)
+    lookups: dict[str, Future[Caller | None]] = field(default_factory=dict)
+    """Those under way. When a period begins, a busy key's requests share one."""
+
+
 class Callers:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._known: dict[str, Caller] = {}
-        self._expires = 0.0
+        self._period = _Period(ends=0.0)
 
     def find(self, secret: str) -> Caller | None:
         now = time.monotonic()
-        if now >= self._expires:
-            self._known = {}
-            self._expires = now + CACHE_SECONDS
-        known = self._known  # a slow lookup must not write into a later period's
-        if secret not in known:
+        if now >= self._period.ends:
+            self._period = _Period(ends=now + CACHE_SECONDS)
+        period = self._period  # a slow lookup must not write into a later one
+        if secret in period.known:
+            return period.known[secret]
+        if secret in period.lookups:
+            return period.lookups[secret].result()
+        return self._look_up(secret, period)
+
+    def _look_up(self, secret: str, period: _Period) -> Caller | None:
+        lookup: Future[Caller | None] = Future()
+        period.lookups[secret] = lookup
+        try:
             with self._db.read() as tx:
                 caller = keys.authenticate(tx, secret)
-            if caller is None:
-                return None
-            known[secret] = caller
-        return known[secret]
+        except BaseException as error:  # whatever it is, those who share the lookup must not wait for ever
+            lookup.set_exception(error)
+            raise
+        finally:
+            period.lookups.pop(secret, None)
+        if caller:
+            period.known[secret] = caller
+        lookup.set_result(caller)
+        return caller
 
 
 def wait_out_caches() -> None:

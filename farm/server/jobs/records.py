@@ -6,6 +6,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import select
@@ -80,6 +81,7 @@ class JobRecord:
 
 
 RECORD_FIELDS = tuple(JobRecord.__annotations__)
+_record_values = itemgetter(*RECORD_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ def _record(row: Row, outlook: Forecast | None) -> JobRecord:
         row |= {"queue_position": outlook.position, "waiting": outlook.waiting, "loading": outlook.loading}
         if outlook.eta_seconds is not None:
             row["progress"] |= {"eta_seconds": outlook.eta_seconds}
-    return JobRecord(*(row[name] for name in RECORD_FIELDS))
+    return JobRecord(*_record_values(row))
 
 
 def _no_such_job() -> NotFound:

@@ -1,11 +1,12 @@
 """What is known of a model: the options that an admin gives, and the card that a worker publishes."""
 
-from typing import Annotated, Any, Literal
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, computed_field
+from pydantic import AfterValidator, Field, computed_field, model_validator
 
 from farm.spec import limits as bounds
-from farm.spec.values import FreeForm, Input, Label, Name, Prompt, Value, storable
+from farm.spec.values import FreeForm, Input, Label, Name, Prompt, Value, refusal, storable
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 Count = Annotated[int, Field(ge=1, le=bounds.FRAMES)]
@@ -13,6 +14,17 @@ JsonType = Literal["boolean", "integer", "number", "string", "array"]
 InputKind = Literal["image", "mask", "video", "audio", "tensor"]
 Offload = Literal["none", "model", "group", "sequential"]
 Source = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(storable)]
+
+
+def _falling(values: list[float]) -> list[float]:
+    if any(later >= earlier for earlier, later in pairwise(values)):
+        raise ValueError("Give one for each step, from the noisiest down.")
+    return values
+
+
+Schedule = Annotated[
+    list[Annotated[float, Field(gt=0, le=1e6)]], Field(min_length=1, max_length=bounds.STEPS), AfterValidator(_falling)
+]
 
 
 class Continuation(Input):
@@ -65,7 +77,11 @@ class Options(Input):
     variant: Name | None = None
     pipeline: Name | None = Field(None, description="The class to load, in place of the one that the index names.")
     config: Label | None = Field(None, description="For a single file: the Hub id or folder with its parts' configs.")
+    low_noise: Label | None = Field(None, description="For a single file of a high-noise expert: the other's file.")
+    left_out: list[Name] = Field([], description="Optional components that are neither downloaded nor loaded.")
     scheduler: Configured | None = None
+    timesteps: Schedule | None = Field(None, description="Those of every job, one a step. No shift is applied.")
+    sigmas: Schedule | None = Field(None, description="The noise levels of every job, likewise.")
     loras: list[BoundLora] = Field([], max_length=bounds.LORAS)
     dtype: Dtype | None = None
     component_dtypes: dict[Name, Dtype] = {}
@@ -76,7 +92,8 @@ class Options(Input):
     attention: Label | None = Field(None, description="A diffusers attention backend. By default, the fastest.")
     block_cache: Configured | None = Field(None, description="A diffusers cache config, for `fast` jobs.")
     fp8: bool = Field(True, description="Whether `fast` jobs compute in FP8, where the GPU can.")
-    fp8_attention: bool = Field(True, description="Whether that includes attention over many tokens, on Hopper.")
+    fp8_attention: bool = Field(True, description="Whether that includes attention over many tokens.")
+    sparse_attention: bool = Field(True, description="Whether `fast` jobs may use sparse attention, on large videos.")
     compile: bool = True
     limits: Limits = Limits()
     defaults: FreeForm = {}
@@ -88,6 +105,12 @@ class Options(Input):
     min_frames: Count | None = None
     window: Count | None = None
     continuation: Continuation | None = None
+
+    @model_validator(mode="after")
+    def _one_schedule(self) -> Self:
+        if self.timesteps and self.sigmas and len(self.timesteps) != len(self.sigmas):
+            raise refusal("sigmas", "Give as many as there are timesteps.")
+        return self
 
 
 class Parameter(Value):

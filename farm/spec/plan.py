@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from farm.spec.card import Card, Motion
-from farm.spec.request import JobRequest
+from farm.spec.request import JobRequest, output_seed
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,10 @@ class Plan:
 
     def seed_of(self, part: int) -> int:
         output, index = divmod(part, len(self.windows))
+        seed = output_seed(self.seed, output)
         if index == 0:
-            return self.seed + output
-        return int.from_bytes(hashlib.sha256(f"{self.seed + output}/{index}".encode()).digest()[:7])
+            return seed
+        return int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:7])
 
     def picks(self, window: Window) -> list[int]:
         """For each played frame, which of the window's fresh frames it shows."""

@@ -50,6 +50,11 @@ def too_long(frames: int, fps: float) -> str | None:
     )
 
 
+def output_seed(seed: int, output: int) -> int:
+    """The seed of a job's output. After the largest seed comes 0."""
+    return (seed + output) % (limits.SEED + 1)
+
+
 class Scene(Input):
     prompt: Prompt
     seconds: Seconds
@@ -79,8 +84,12 @@ class JobRequest(Input):
     fps: float | None = Field(None, ge=1, le=limits.FPS)
     num_inference_steps: int | None = Field(None, ge=1, le=limits.STEPS)
     guidance_scale: float | None = Field(None, ge=0, le=100)
+    scheduler: Name | None = Field(None, description="One of those on the model's card. By default, the model's own.")
     seed: int | None = Field(None, ge=0, le=limits.SEED)
     n: int = Field(1, ge=1, le=limits.OUTPUTS, description="Output i uses seed + i.")
+    gpus: int | None = Field(
+        None, ge=1, le=limits.GPUS, description="The most GPUs that may work on it at once. By default, any idle ones."
+    )
     generator_device: Literal["cpu", "cuda"] = "cpu"
     format: Format | None = None
     crf: int | None = Field(None, ge=1, le=51, description="H.264 quality; lower is better.")

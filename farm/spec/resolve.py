@@ -13,7 +13,7 @@ from farm.spec.plan import call_frames, frame_counts, opening_input, scene_ends
 from farm.spec.request import ImageFormat, JobRequest, VideoFormat, too_long
 from farm.spec.values import refused
 
-SAMPLING = ("negative_prompt", "num_inference_steps", "guidance_scale")
+SAMPLING = ("negative_prompt", "num_inference_steps", "guidance_scale", "scheduler")
 FIELDS = ("prompt", "width", "height", "num_frames", *SAMPLING)
 """The pipeline arguments that have a request field of their own. All others go in `params`."""
 DEFAULT_CRF = 18
@@ -108,6 +108,8 @@ def _check_arguments(request: JobRequest, card: Card) -> None:
 def _check_abilities(request: JobRequest, card: Card) -> None:
     if request.n > (card.limits.outputs or limits.OUTPUTS):
         raise refused("n", f"The limit for {request.model} is {card.limits.outputs} outputs.")
+    if request.scheduler and request.scheduler not in card.schedulers:
+        raise refused("scheduler", f"{request.model} has no such one. Choose from: {', '.join(card.schedulers)}.")
     if request.loras and card.loras == "none":
         raise refused("loras", f"{request.model} takes no LoRAs.")
     if request.previews and not card.abilities.resumes:
@@ -243,6 +245,6 @@ def _needs_one_window(request: JobRequest, motion: Motion) -> str | None:
 
 def _first_window_frames(request: JobRequest, motion: Motion) -> int:
     """The new frames that the first window can hold."""
-    if motion.continuation and "video" in request.inputs:
+    if motion.continuation and opening_input(request, motion) == "video":
         return motion.window - motion.continuation.history
     return motion.window

@@ -31,8 +31,8 @@ def request_of(api_only, reply):
 
 def test_json_a_form_and_the_openai_package_make_the_same_job(api_only, client):
     fields = {"model": "Wan-AI/Wan2.2-T2V-A14B-Diffusers", "prompt": "123", "size": "832x480", "seconds": "4"}
-    extra = {"num_frames": 33, "fps": 16, "seed": 2**62 + 1, "guidance_scale_2": 2.5, "enable_teacache": True}
-    extra |= {"safety_identifier": "u", "num_outputs_per_prompt": 2, "enable_upscaling": False}
+    extra = {"num_frames": 33, "fps": 16, "seed": 2**64 - 1, "guidance_scale_2": 2.5, "enable_teacache": True}
+    extra |= {"safety_identifier": "u", "num_outputs_per_prompt": 2, "enable_upscaling": False, "scheduler": "euler"}
     extra |= {"extra_params": {"sigmas": [1, 0.5], "mode": "soft"}, "webhook": {"url": "http://127.0.0.1:9/"}}
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in (fields | extra).items()}
     replies = [
@@ -44,7 +44,7 @@ def test_json_a_form_and_the_openai_package_make_the_same_job(api_only, client):
     first, *others = (request_of(api_only, reply) for reply in replies)
     assert others == [first] * 3
     wanted = {"model": "wan2.2-a14b", "prompt": "123", "width": 832, "height": 480, "num_frames": 33, "n": 2}
-    wanted |= {"seed": 2**62 + 1, "quality": "fast", "metadata": {"user": "u"}}
+    wanted |= {"seed": 2**64 - 1, "scheduler": "euler", "quality": "fast", "metadata": {"user": "u"}}
     assert first.items() >= wanted.items()
     assert first["params"] == {"sigmas": [1, 0.5], "mode": "soft", "guidance_scale_2": 2.5}
 

@@ -128,6 +128,8 @@ class CallBuilder:
             samples = torch.from_numpy(values).to(self._device, dtype)
             return samples[None] if name.endswith("waveforms") else samples
         pictures = [Image.fromarray(frame).convert("L" if kind == "mask" else "RGB") for frame in values]
+        if kind == "mask" and self._card.motion and len(pictures) == 1:
+            return pictures * window.frames
         return pictures if kind == "video" or len(pictures) > 1 else pictures[0]
 
     def _conditioning(self, history: Pixels, window: Window) -> dict[str, Any]:

@@ -13,15 +13,13 @@ from tqdm import tqdm
 
 from farm.spec.errors import InvalidRequest
 from farm_worker.calls.steps import Steps
+from farm_worker.runners.diffusers import schedulers
 from farm_worker.runners.diffusers.load import Pipeline
+from farm_worker.runners.diffusers.schedulers import SHIFT, Scheduler
 
 Parameters = dict[str, inspect.Parameter]
-SHIFT = "flow_shift"
-"""Other servers take this with each request, although it is the scheduler's."""
-SHIFT_SETTINGS = ("flow_shift", "shift")
-LEAST_SHIFT = 0.001
-MOST_SHIFT = 1000
-"""Beyond these, the noise levels run together, and a solver divides by their differences."""
+SCHEDULER = "scheduler"
+STEPS = "num_inference_steps"
 STATEFUL = (diffusers.SchedulerMixin, BaseGuidance)
 
 
@@ -35,8 +33,17 @@ def parameters_taken(pipeline: Pipeline) -> Parameters:
         taken = _modular_parameters(pipeline)
     else:
         taken = dict(inspect.signature(pipeline.__call__).parameters)
-    if SHIFT not in taken and (setting := _shift_setting(pipeline)):
-        taken[SHIFT] = _keyword(SHIFT, float, pipeline.scheduler.config[setting])
+    scheduler = getattr(pipeline, "scheduler", None)
+    if scheduler is None:
+        return taken
+    if schedulers.has_schedule(scheduler):
+        if STEPS in taken:
+            taken[STEPS] = _keyword(STEPS, int, scheduler.num_inference_steps)
+        return {name: parameter for name, parameter in taken.items() if name not in ("timesteps", "sigmas")}
+    if SHIFT not in taken and (shift := schedulers.shift_of(scheduler)):
+        taken[SHIFT] = _keyword(SHIFT, float, shift)
+    if schedulers.choices(pipeline):
+        taken[SCHEDULER] = _keyword(SCHEDULER, str, None)
     return taken
 
 
@@ -54,20 +61,12 @@ def call(
     arguments = dict(arguments)
     private: Pipeline = copy.copy(pipeline)
     stateful = {name: part for name, part in vars(pipeline).items() if isinstance(part, STATEFUL)}
-    private.__dict__.update(
-        copy.deepcopy(stateful),
-        **stand_ins,
-        maybe_free_model_hooks=lambda: None,
-    )
-    if SHIFT in arguments and (setting := _shift_setting(pipeline)):
-        private.__dict__.update(
-            scheduler=_shifted(private.scheduler, setting, arguments.pop(SHIFT)),
-        )
-    progress_bar = partial(
-        _open_bar,
-        steps,
-        partial(before_steps, getattr(private, "scheduler", None)),
-    )
+    private.__dict__.update(copy.deepcopy(stateful), **stand_ins, maybe_free_model_hooks=lambda: None)
+    scheduler = getattr(private, "scheduler", None)
+    if scheduler is not None:
+        scheduler = _scheduler_for(private, arguments)
+        private.__dict__.update(scheduler=scheduler)
+    progress_bar = partial(_open_bar, steps, partial(before_steps, scheduler))
     private.__dict__.update(progress_bar=progress_bar)
     if is_modular(pipeline):
         return _call_modular(private, arguments, progress_bar)
@@ -75,19 +74,33 @@ def call(
     return result
 
 
-def _call_modular(
-    private: Pipeline,
-    arguments: dict[str, Any],
-    progress_bar: Callable[..., Any],
-) -> dict[str, Any]:
+def _scheduler_for(private: Pipeline, arguments: dict[str, Any]) -> Scheduler:
+    """The scheduler of one call. This takes the arguments that are the scheduler's out of `arguments`."""
+    scheduler = private.scheduler
+    if schedulers.has_schedule(scheduler):
+        if STEPS in arguments:  # a sample asks for fewer
+            arguments[STEPS] = scheduler.num_inference_steps
+        schedulers.draw_noise_from(arguments["generator"], scheduler)
+        return scheduler
+    name = arguments.pop(SCHEDULER, None)
+    if name:
+        scheduler = schedulers.chosen(scheduler, schedulers.choices(private)[name])
+    if SHIFT in arguments and schedulers.shift_of(scheduler):
+        scheduler = schedulers.shifted(scheduler, arguments.pop(SHIFT))
+    if name:
+        if arguments.get("eta") and not schedulers.takes_eta(scheduler):
+            raise InvalidRequest(f"params.eta: It has no effect with {name}. Leave it out.")
+        schedulers.draw_noise_from(arguments["generator"], scheduler)
+    return scheduler
+
+
+def _call_modular(private: Pipeline, arguments: dict[str, Any], progress_bar: Callable[..., Any]) -> dict[str, Any]:
     private._blocks = private.blocks  # the property makes a deep copy
     for block in _nested_blocks(private._blocks):
         block.progress_bar = progress_bar
     blocks_take_guidance = any(wanted.name == "guidance_scale" for wanted in private._blocks.inputs)
     if "guidance_scale" in arguments and not blocks_take_guidance:
-        private.__dict__["guider"] = private.guider.new(
-            guidance_scale=arguments.pop("guidance_scale"),
-        )
+        private.__dict__["guider"] = private.guider.new(guidance_scale=arguments.pop("guidance_scale"))
     return dict(private(**arguments).values)
 
 
@@ -98,12 +111,7 @@ def _nested_blocks(block: Any) -> Iterator[Any]:
 
 
 def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=default,
-        annotation=annotation,
-    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _modular_parameters(pipeline: Pipeline) -> Parameters:
@@ -122,24 +130,6 @@ def _modular_parameters(pipeline: Pipeline) -> Parameters:
     if guider and "guidance_scale" in guider.config and "guidance_scale" not in taken:
         taken["guidance_scale"] = _keyword("guidance_scale", float, guider.config.guidance_scale)
     return taken
-
-
-def _shift_setting(pipeline: Pipeline) -> str | None:
-    """The scheduler's name for its shift, if it has one that takes effect."""
-    scheduler = getattr(pipeline, "scheduler", None)
-    if scheduler is None:
-        return None
-    # Its config also keeps the settings of the scheduler that it replaced, which it ignores.
-    own = {name: scheduler.config.get(name) for name in inspect.signature(type(scheduler)).parameters}
-    if own.get("use_dynamic_shifting") or not own.get("use_flow_sigmas", True):
-        return None
-    return next((name for name in SHIFT_SETTINGS if name in own), None)
-
-
-def _shifted(scheduler: Any, setting: str, shift: float) -> Any:
-    if not LEAST_SHIFT <= shift <= MOST_SHIFT:
-        raise InvalidRequest(f"params.{SHIFT}: Give a value from {LEAST_SHIFT} to {MOST_SHIFT}.")
-    return scheduler.from_config(scheduler.config, **{setting: shift})
 
 
 def _open_bar(

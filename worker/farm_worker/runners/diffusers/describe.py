@@ -5,8 +5,8 @@ from collections.abc import Set
 from typing import Any, Literal
 
 from farm.spec.card import Card, InputKind, Motion, Options, Parameter, Sound
-from farm_worker.runners.diffusers import effects
-from farm_worker.runners.diffusers.calling import Parameters
+from farm_worker.runners.diffusers import effects, schedulers
+from farm_worker.runners.diffusers.calling import SCHEDULER, Parameters
 from farm_worker.runners.diffusers.load import Pipeline, denoiser_config, has_experts
 from farm_worker.runners.diffusers.parameters import (
     LENGTH_ARGUMENTS,
@@ -63,6 +63,7 @@ def describe(siblings: Siblings, options: Options, revision: str) -> Card:
         motion=motion,
         sound=sound,
         loras=_lora_support(pipeline),
+        schedulers=_scheduler_names(pipeline, parameters),
         outputs_latents="output_type" in main.parameters and "vae" in pipeline.components,
         limits=options.limits,
         abilities=UNPROVEN,
@@ -105,6 +106,15 @@ def _kind(motion: Motion | None, sound: Sound | None) -> Literal["image", "video
     return "audio" if sound else "image"
 
 
+def _scheduler_names(pipeline: Pipeline, parameters: dict[str, Parameter]) -> list[str]:
+    if SCHEDULER not in parameters:
+        return []
+    names = list(schedulers.choices(pipeline))
+    if parameters[SCHEDULER].default not in (None, *names):
+        raise InvalidModel(f"defaults.scheduler: Choose from: {', '.join(names)}.")
+    return names
+
+
 def _lora_support(pipeline: Pipeline) -> Literal["none", "single", "experts"]:
     if not hasattr(pipeline, "load_lora_weights"):
         return "none"
@@ -141,6 +151,8 @@ def _chained_input_sets(siblings: Siblings) -> list[dict[str, InputKind]]:
     """The chain itself fills a continuing pipeline's picture, video and mask."""
     continuing = {name: kind for name, kind in siblings.continuing.inputs.items() if name != "mask"}
     continuing |= {"image": "image", "video": "video"}
+    if "mask" in siblings.main.inputs:  # given a mask, it repaints a video
+        return [continuing, siblings.main.inputs]
     if siblings.main is siblings.continuing or not siblings.main.inputs:
         return [continuing]
     return [siblings.main.inputs, continuing]

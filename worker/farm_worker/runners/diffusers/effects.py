@@ -4,13 +4,13 @@ Diffusers would only drop them.
 """
 
 import copy
-import inspect
 import math
 import re
 from collections.abc import Set
 from itertools import takewhile
 from typing import NamedTuple
 
+from farm_worker.runners.diffusers import schedulers
 from farm_worker.runners.diffusers.load import denoiser_config, has_experts
 from farm_worker.runners.diffusers.siblings import Sibling, Siblings
 
@@ -39,9 +39,11 @@ def ignored(main: Sibling, names: Set[str]) -> list[str]:
         found.add("guidance_scale")
     if not has_experts(pipeline):
         found.add("guidance_scale_2")
-    step = getattr(getattr(pipeline, "scheduler", None), "step", None)
-    if step and "eta" not in inspect.signature(step).parameters:
+    scheduler = getattr(pipeline, "scheduler", None)
+    if scheduler is not None and not schedulers.takes_eta(scheduler):
         found.add("eta")
+    if scheduler is not None and schedulers.has_schedule(scheduler):
+        found.add("num_inference_steps")
     if not pipeline.config.get("requires_aesthetics_score"):
         found |= {"aesthetic_score", "negative_aesthetic_score"}
     guidance = _guidance(main)

@@ -17,6 +17,7 @@ from diffusers.loaders.single_file_utils import SingleFileComponentError
 from farm.spec.card import Configured, Options
 from farm.spec.errors import SetupError, suggest
 from farm_worker.protocol import Snapshot
+from farm_worker.runners.diffusers import schedulers
 from farm_worker.runners.runner import InvalidModel
 from farm_worker.runners.sources.layout import DENOISER
 
@@ -56,9 +57,11 @@ def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) ->
             settings["quantization_config"] = diffusers.PipelineQuantizationConfig(
                 quant_mapping=quantization,
             )
-        pipeline = pipeline_class.from_pretrained(snapshot.parts, **settings)
+        pipeline = pipeline_class.from_pretrained(snapshot.parts, **settings, **dict.fromkeys(options.left_out))
     if options.scheduler:
         pipeline.scheduler = _replace_scheduler(pipeline.scheduler, options.scheduler)
+    if options.timesteps or options.sigmas:
+        pipeline.scheduler = schedulers.with_schedule(pipeline.scheduler, options)
     return pipeline
 
 

@@ -48,7 +48,8 @@ class _Fetcher:
     def __init__(self, config: ModelConfig, watcher: hub.Watcher) -> None:
         self._config = config
         self._watcher = watcher
-        self._pipeline = WholePipeline(config.options.variant, config.options.pipeline)
+        options = config.options
+        self._pipeline = WholePipeline(options.variant, options.pipeline, left_out=tuple(options.left_out))
 
     def get_upload(self, path: Path) -> tuple[Path, str]:
         """An upload is checked against its hashes, so what it lacks was never there."""

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from farm.models.presets import FOLDER_OPTIONS
 from farm.spec.errors import SetupError
 from farm_worker.runners.sources import completeness, layout
-from farm_worker.runners.sources.layout import SAFETY_CHECKER, Component
+from farm_worker.runners.sources.layout import SAFETY_CHECKER, Component, Weights
 
 CONFIG = "config.json"
 MODEL_CARD = "README.md"
@@ -44,21 +44,21 @@ class OneComponent:
 
     def choose(self, paths: Collection[str], folder: Path) -> list[str]:
         subfolder = self.component.subfolder
-        return [str(PurePosixPath(subfolder, name)) for name in self._choose_names(layout.names_in(subfolder, paths))]
+        names = self._choose_names(layout.names_in(subfolder, paths), folder / subfolder)
+        return [str(PurePosixPath(subfolder, name)) for name in names]
 
     def check(self, folder: Path) -> None:
         own_folder = folder / self.component.subfolder
         completeness.check_component(own_folder, self.component, self.variant, needs_weights=self.needs_weights)
 
-    def _choose_names(self, names: list[str]) -> list[str]:
+    def _choose_names(self, names: list[str], own_folder: Path) -> list[str]:
         """No more than diffusers would download, so that a cache that it filled counts as whole."""
         candidates = layout.find_weights(names, self.variant)
         if not candidates or layout.WEIGHTLESS_CLASS.search(self.component.class_name):
             return [name for name in names if name.endswith(SMALL_FILES)]
         wanted = {CONFIG}
         if self.needs_weights:
-            for weights in candidates:
-                wanted.update(weights.files, weights.shard_indexes)
+            wanted.update(_weights_to_fetch(candidates, names, own_folder))
         return [name for name in names if name in wanted]
 
 
@@ -68,6 +68,8 @@ class WholePipeline:
     pipeline: str | None = None
     """The class to load, in place of the one that the index names."""
     weights: Literal["all", "all_but_denoiser", "none"] = "all"
+    left_out: tuple[str, ...] = ()
+    """Components that are not loaded."""
 
     def choose(self, paths: Collection[str], folder: Path) -> list[str]:
         index_name = layout.index_name(paths, self.pipeline)
@@ -78,7 +80,7 @@ class WholePipeline:
         index = layout.read_index(folder, self.pipeline)
         extras = [FOLDER_OPTIONS, MODEL_CARD] if is_combined(index.get("_class_name")) else [FOLDER_OPTIONS]
         chosen = {index_name, *(name for name in extras if name in paths)}
-        for component in layout.components(index):
+        for component in self._components(index):
             if component.subfolder and layout.names_in(component.subfolder, paths):
                 chosen.update(self.of(component).choose(paths, folder))
             elif component.location is None and CONFIG in paths:
@@ -89,7 +91,7 @@ class WholePipeline:
         """Pickles are refused last: in a folder that is still being copied, they may only have come first."""
         index = layout.read_index(folder, self.pipeline)
         refusal = None
-        for component in layout.components(index):
+        for component in self._components(index):
             if is_in_folder(component, folder) or self._must_have_folder(component, folder, index.get("_class_name")):
                 try:
                     self.of(component).check(folder)
@@ -99,8 +101,11 @@ class WholePipeline:
             raise refusal
 
     def of(self, component: Component) -> OneComponent:
-        left_out = self.weights == "none" or (self.weights == "all_but_denoiser" and component.is_denoiser)
-        return OneComponent(component, self.variant, needs_weights=not left_out)
+        is_weightless = self.weights == "none" or (self.weights == "all_but_denoiser" and component.is_denoiser)
+        return OneComponent(component, self.variant, needs_weights=not is_weightless)
+
+    def _components(self, index: dict[str, Any]) -> list[Component]:
+        return [component for component in layout.components(index) if component.name not in self.left_out]
 
     def _must_have_folder(self, component: Component, folder: Path, class_name: object) -> bool:
         if component.location is not None or is_combined(class_name):
@@ -110,6 +115,17 @@ class WholePipeline:
         if self.weights == "none" and component.name == SAFETY_CHECKER:
             return False
         return not (folder / CONFIG).is_file()  # in a flat layout, its files are beside the index
+
+
+def _weights_to_fetch(candidates: list[Weights], names: list[str], own_folder: Path) -> set[str]:
+    """A repository may hold the same weights cut up in two ways. Diffusers reads those that the shard index names."""
+    indexes = {name for weights in candidates for name in weights.shard_indexes if name in names}
+    own_index = next((name for name in sorted(indexes) if name.startswith("diffusion_pytorch_model")), None)
+    if own_index is None or len(candidates) == 1:
+        return indexes | {name for weights in candidates for name in weights.files}
+    if not (own_folder / own_index).is_file():
+        return {own_index}
+    return {own_index, *layout.read_json(own_folder / own_index)["weight_map"].values()}
 
 
 def is_in_folder(component: Component, folder: Path) -> bool:

@@ -3,10 +3,11 @@
 import json
 import re
 import tomllib
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from farm.spec.card import Card, NewModel, Options
+from farm.spec.card import Card, Memory, NewModel, Options
 
 HERE = Path(__file__).parent
 DEMO = "demo"
@@ -18,15 +19,24 @@ MERGED_BY_KEY = ("defaults", "component_dtypes", "needs", "limits")
 
 
 def presets() -> list[NewModel]:
-    table = tomllib.loads((HERE / "presets.toml").read_text())
+    """The presets as the registry stores them. That is without `memory`, whose correction must reload nothing."""
+    table = _table()
     table[DEMO]["about"] = _read(DEMO_FOLDER, FOLDER_OPTIONS)["about"]
     shared = table.pop("shared")
     models = []
     for name, options in table.items():
         source = options.pop("source")
         inherited = shared.get(options.pop("like", ""), {})
+        options.pop("memory", None)
         models.append(NewModel(name=name, source=source, options=_merged(inherited, options)))
     return models
+
+
+@cache
+def memory_of(name: str) -> Memory | None:
+    """The size of a preset's weights."""
+    figures = _table().get(name, {}).get("memory")
+    return Memory(**figures) if figures else None
 
 
 def demo_card() -> Card:
@@ -44,6 +54,10 @@ def effective_options(index: dict[str, Any], folder: Path | str, own: Options) -
         if re.match(family.pop("classes"), pipeline_class) and family.pop("when", {}).items() <= facts.items()
     ]
     return _merged(*families, _read(folder, FOLDER_OPTIONS), own.model_dump(exclude_unset=True))
+
+
+def _table() -> dict[str, Any]:
+    return tomllib.loads((HERE / "presets.toml").read_text())
 
 
 def _merged(*layers: dict[str, Any]) -> Options:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import bindparam, literal, select, tuple_, update
 from sqlalchemy.dialects.postgresql import insert
@@ -10,9 +11,10 @@ from farm.models import presets
 from farm.server.db import ByIndex, Database, Tx
 from farm.server.db.schema import JSONB, models
 from farm.server.fleet import workers
+from farm.server.models import stored_options
 from farm.server.storage import bundles
 from farm.server.storage.bucket import Bucket
-from farm.spec.card import Card, NewModel
+from farm.spec.card import Card, NewModel, Options
 from farm.spec.errors import Conflict, NotFound, suggest
 from farm.spec.model_config import UPLOADED, ModelConfig
 from farm.spec.values import refused
@@ -24,7 +26,8 @@ CAPABLE_GPU_MB = 22_000
 HUB_SOURCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(/(\w[^/]*/)*[^/]+\.safetensors)?")
 NEVER_LOADED = (".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
-SERVED = select(models).where(~models.c.removed)
+COLUMNS = models.c["name", "version", "source", "options", "card", "preset"]
+SERVED = select(*COLUMNS).where(~models.c.removed)
 NAMED = SERVED.where(models.c.name == bindparam("name"))
 KEEP = NAMED.with_for_update(read=True, key_share=True)
 STAMPS = select(models.c.name, models.c.version, models.c.card.is_not(None).label("has_card")).order_by(models.c.name)
@@ -43,15 +46,34 @@ class Stamp:
     has_card: bool
 
 
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    version: int
+    source: str
+    options: dict[str, Any]
+    card: dict[str, Any] | None
+    preset: bool
+
+    def config(self) -> ModelConfig:
+        options = stored_options.unpacked(self.options)
+        if self.preset and (memory := presets.memory_of(self.name)):
+            options = options | {"memory": memory}
+        card = Card.model_validate(self.card) if self.card else None
+        return ModelConfig(
+            name=self.name, version=self.version, source=self.source, options=Options(**options), card=card
+        )
+
+
 def get(tx: Tx, name: str) -> ModelConfig:
     """A model that a request names. A lock keeps it from being removed before this transaction's jobs can be seen."""
-    if config := tx.first(ModelConfig, KEEP, name=name):
-        return config
+    if row := tx.first(_Row, KEEP, name=name):
+        return row.config()
     raise refused("model", _unknown(tx, name))
 
 
 def configs(tx: Tx) -> list[ModelConfig]:
-    return tx.all(ModelConfig, SERVED.order_by(models.c.name))
+    return [row.config() for row in tx.all(_Row, SERVED.order_by(models.c.name))]
 
 
 def stamps(tx: Tx) -> list[Stamp]:
@@ -129,7 +151,7 @@ def remove(tx: Tx, name: str, configured_default: str | None) -> None:
 
 
 def _put(tx: Tx, model: NewModel, *, preset: bool, key: str | None) -> None:
-    options = model.options.model_dump(mode="json", exclude_unset=True)
+    options = stored_options.packed(model.options)
     statement = insert(models).values(name=model.name, source=model.source, options=options, preset=preset, key=key)
     new = statement.excluded
     differs = tuple_(models.c.source, models.c.options).is_distinct_from(tuple_(new.source, new.options))
@@ -147,8 +169,8 @@ def _put(tx: Tx, model: NewModel, *, preset: bool, key: str | None) -> None:
 
 
 def _lock(tx: Tx, name: str) -> ModelConfig:
-    if config := tx.first(ModelConfig, NAMED.with_for_update(), name=name):
-        return config
+    if row := tx.first(_Row, NAMED.with_for_update(), name=name):
+        return row.config()
     raise NotFound(_unknown(tx, name))
 
 

@@ -14,6 +14,7 @@ from farm.spec.job import Failure, Metrics
 from tests.support.fake_worker import FakeWorker
 from tests.support.harness import until
 from tests.support.samples import SampleWorker
+from tests.support.small_files import MP4_HEAD, PNG, data_url
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")
 
@@ -61,14 +62,14 @@ def test_a_form_that_was_cut_short_makes_no_job(api_only):
 
 
 def test_a_reference_starts_or_extends_the_video(api_only, client):
-    file_id = api_only.http.post("/v1/files", files={"file": b"picture"}).json()["id"]
+    file_id = api_only.http.post("/v1/files", files={"file": PNG}).json()["id"]
     made = client.videos.with_raw_response.create(prompt="red", extra_body={"input_reference": {"file_id": file_id}})
     assert request_of(api_only, made.http_response)["inputs"] == {"image": file_id}
     linked = {"prompt": "red", "video_reference": '{"video_url": "http://127.0.0.1:9/a.mp4"}'}
     assert request_of(api_only, api_only.http.post("/v1/videos", data=linked))["inputs"] == {
         "video": "http://127.0.0.1:9/a.mp4"
     }
-    upload = {"data": {"prompt": "red"}, "files": {"input_reference": ("a.mp4", b"clip", "video/mp4")}}
+    upload = {"data": {"prompt": "red"}, "files": {"input_reference": ("a.mp4", MP4_HEAD, "video/mp4")}}
     once, again = (api_only.http.post("/v1/videos", **upload, headers={"Idempotency-Key": "k"}) for _ in range(2))
     assert list(request_of(api_only, once)["inputs"]) == ["video"]
     assert once.json()["id"] == again.json()["id"]
@@ -113,7 +114,7 @@ def test_a_stray_or_refused_upload_makes_no_job_and_leaves_no_file(api_only):
         ("control_reference", {}, "control_reference"),
         ("input_reference", {"width": 8}, "width"),
     ]:
-        reply = api_only.http.post("/v1/videos", data={"prompt": "red"} | more, files={field: ("a.png", b"picture")})
+        reply = api_only.http.post("/v1/videos", data={"prompt": "red"} | more, files={field: ("a.png", PNG)})
         assert reply.json()["error"]["param"] == param
     assert api_only.sql("SELECT id FROM jobs") == []
     assert api_only.sql("SELECT id FROM files") == before
@@ -164,7 +165,7 @@ def test_a_list_whose_items_differ_in_a_form_is_refused_and_not_misread(client):
 
 def test_an_empty_prompt_needs_a_reference(api_only):
     assert api_only.http.post("/v1/videos", json={"prompt": ""}).status_code == 422
-    assert api_only.http.post("/v1/videos", json={"prompt": "", "input_reference": "data:,a"}).is_success
+    assert api_only.http.post("/v1/videos", json={"prompt": "", "input_reference": data_url(PNG)}).is_success
 
 
 def test_a_picture_larger_than_a_chunk_comes_whole(api_only, client):

@@ -95,5 +95,5 @@ def test_it_generates_and_edits_pictures(farm, client, tmp_path):
     assert len({edits[0].b64_json, *repainted}) == 3
 
     with pytest.raises(openai.UnprocessableEntityError, match=r"inputs\.image"):
-        client.images.edit(**asked, image=("in.png", b"not a picture"))
+        client.images.edit(**asked, image=("in.png", png(dark)[:50]))
     assert len(farm.sql("SELECT id FROM jobs WHERE model = 'painter' AND status = 'failed'")) == 1

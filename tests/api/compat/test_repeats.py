@@ -7,11 +7,12 @@ import openai
 import pytest
 
 from tests.support.fake_worker import FakeWorker
+from tests.support.small_files import PNG
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 AT_ONCE = {"Prefer": "wait=0"}
-PICTURE = ("picture.png", b"picture", "image/png")
+PICTURE = ("picture.png", PNG, "image/png")
 
 
 class LosesFirstReplies(httpx2.HTTPTransport):

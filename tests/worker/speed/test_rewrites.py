@@ -9,25 +9,11 @@ from torch.nn import functional
 
 from farm_worker.speed import attention, regions
 from farm_worker.speed.recipe import Recipe
-from farm_worker.speed.rewrites import rewrite
 from tests.support import tiny
+from tests.support.rewriting import rewritten
 from tests.support.tensors import relative_error
 
 FP8 = Recipe(fp8_linear=True)
-
-
-def rewritten(model, recipe, *args, **kwargs):
-    """Its output with the rewrites but no compiler behind them, and the code that they left."""
-    code = []
-
-    def backend(module, inputs):
-        rewrite(module, recipe)
-        code.append(module.code)
-        return module
-
-    with torch.no_grad():
-        output = torch.compile(model, backend=backend, fullgraph=True)(*args, **kwargs)[0]
-    return output, "".join(code)
 
 
 @pytest.mark.slow

@@ -16,13 +16,13 @@ pytestmark = pytest.mark.slow
 RULES_THAT_FIRE = {
     "sdxl": {"group_norm", "layer_norm"},
     "sd3": {"layer_norm", "gelu"},
-    "flux.1": {"layer_norm", "gelu", "linear"},
-    "flux.2": {"layer_norm", "linear"},
+    "flux.1": {"layer_norm", "gelu", "linear_by_parts"},
+    "flux.2": {"layer_norm", "linear_by_parts"},
     "qwen-image": {"layer_norm", "gelu"},
     "z-image": set(),
     "ltx": {"gelu"},
     "cogvideox": {"layer_norm", "gelu"},
-    "hunyuan-video": {"layer_norm", "gelu", "linear"},
+    "hunyuan-video": {"layer_norm", "gelu", "linear_by_parts"},
     "wan-vace": {"layer_norm", "gelu"},
     "skyreels-v2": {"layer_norm", "gelu"},
     "stable-audio": {"layer_norm"},
@@ -52,7 +52,7 @@ def fired(monkeypatch):
         def apply(node, recipe):
             replacement = rule(node, recipe)
             if replacement is not None:
-                counts[rule.__name__.removeprefix("_")] += 1
+                counts[rule.__name__] += 1
             return replacement
 
         return apply

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.library import custom_op
 
 from farm_worker.speed import fp8
-from farm_worker.speed.echo import first_attention
 
 FROM_KEYS = 2048
 FP8_FROM_KEYS = 8192
@@ -86,13 +85,8 @@ def flash(
     """
     library = import_module("fa3_fwd_interface")
     scales = {"q_descale": query_scale, "k_descale": key_scale, "v_descale": value_scale}
-
-    def run() -> Tensor:
-        output: Tensor = library.flash_attn_func(query, key, value, scale, **scales)
-        return output.contiguous()
-
-    inputs = [tensor for tensor in (query, key, value, *scales.values()) if tensor is not None]
-    return first_attention(run, inputs, scale)
+    output: Tensor = library.flash_attn_func(query, key, value, scale, **scales)
+    return output.contiguous()
 
 
 @flash.register_fake

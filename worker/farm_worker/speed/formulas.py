@@ -17,38 +17,35 @@ def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
     return values if bias is None else values + bias
 
 
-def _inverse_deviation(mean: Tensor, square: Tensor, eps: float) -> Tensor:
-    """One over the standard deviation, from two sums.
-
-    The compiler's own way divides at every element.
-    """
-    return ((square - mean * mean).clamp_min(0) + eps).rsqrt()
-
-
 def layer_norm(inputs: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """Two sums over a row that stays in registers. The compiler's own way divides at every element."""
     wide = inputs.float()
-    mean = wide.mean(-1, keepdim=True)
-    square = (wide * wide).mean(-1, keepdim=True)
-    return _scaled((wide - mean) * _inverse_deviation(mean, square, eps), weight, bias)
+    centred = wide - wide.mean(-1, keepdim=True)
+    variance = (centred * centred).mean(-1, keepdim=True)
+    return _scaled(centred * (variance + eps).rsqrt(), weight, bias)
 
 
-def group_norm(
-    pictures: Tensor,
-    groups: int,
-    channels: int,
-    weight: Tensor,
-    bias: Tensor,
-    eps: float,
-) -> Tensor:
-    """Reads and writes channels-last, as the convolutions on either side do.
-
-    Each line is summed first.
-    """
+def group_norm(pictures: Tensor, groups: int, channels: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Reads and writes channels-last, as the convolutions on either side do."""
     wide = pictures.permute(0, 2, 3, 1).float()
-    mean, square = (part.mean(2).unflatten(2, (groups, -1)).mean((1, 3)) for part in (wide, wide * wide))
-    gain = _inverse_deviation(mean, square, eps).repeat_interleave(channels // groups, 1) * weight
+    line_means, line_variances = (part.unflatten(2, (groups, -1)) for part in _moments_of_lines(wide))
+    mean = line_means.mean((1, 3))
+    offsets = line_means - mean[:, None, :, None]
+    variance = (line_variances + offsets * offsets).mean((1, 3))
+    gain = (variance + eps).rsqrt().repeat_interleave(channels // groups, 1) * weight
     shift = bias - mean.repeat_interleave(channels // groups, 1) * gain
     return torch.permute(wide * gain[:, None, None] + shift[:, None, None], (0, 3, 1, 2))
+
+
+def _moments_of_lines(pictures: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance of each channel along each line, in one pass.
+
+    Values are measured from the line's first, since the squares of a large mean would drown the variance.
+    """
+    offsets = pictures - pictures[:, :, :1]
+    mean_offset = offsets.mean(2)
+    variance = (offsets * offsets).mean(2) - mean_offset * mean_offset
+    return pictures[:, :, 0] + mean_offset, variance.clamp_min(0)
 
 
 def gelu(inputs: Tensor) -> Tensor:

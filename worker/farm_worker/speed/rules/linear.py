@@ -1,0 +1,98 @@
+"""The rules for linear layers, and for the activations that follow them."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.nn import functional
+
+from farm_worker.speed import formulas, fp8
+from farm_worker.speed.recipe import Recipe
+from farm_worker.speed.rules.in_place import is_changed
+from farm_worker.speed.rules.nodes import arguments, example, traced
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FP8_FROM_CHANNELS = 1024
+"""Below this, on an H100, the stock kernel is as fast."""
+QUANTIZED = "in_fp8"
+"""The key, in a node's `meta`, of its value in FP8."""
+
+
+def linear_in_fp8(node: Node, recipe: Recipe) -> Any:
+    if not _suits_fp8(node, recipe):
+        return None
+    inputs, weight, bias = arguments(node, "input", "weight", "bias")
+    return fp8.linear(*_quantized(inputs, recipe), traced(weight), traced(bias))
+
+
+def linear_by_parts(node: Node, recipe: Recipe) -> Any:
+    inputs, weight, bias = arguments(node, "input", "weight", "bias")
+    parts = _concatenated_parts(inputs)
+    if not parts or len(inputs.users) != 1:
+        return None
+    if any(example(part).dtype != example(weight).dtype for part in parts):
+        return None
+    widths = [int(example(part).shape[-1]) for part in parts]
+    return formulas.linear_by_parts([*map(traced, parts)], widths, traced(weight), traced(bias))
+
+
+def gelu(node: Node, recipe: Recipe) -> Any:
+    source, form = arguments(node, "input", "approximate")
+    if form != "tanh":
+        return None
+    if _takes_an_activation(source, recipe):
+        layer = arguments(source, "input", "weight", "bias")
+        return torch.ops.farm.linear_gelu.default(*map(traced, layer))
+    return formulas.gelu(traced(source))
+
+
+def _takes_an_activation(node: Node, recipe: Recipe) -> bool:
+    """Whether it is a linear layer to whose output cuBLAS can apply one."""
+    if node.target is not functional.linear or len(node.users) != 1 or _suits_fp8(node, recipe):
+        return False
+    layer = arguments(node, "input", "weight", "bias")
+    if None in layer or not example(node).is_cuda:
+        return False
+    return all(example(tensor).dtype in HALF_DTYPES for tensor in layer)
+
+
+def _suits_fp8(node: Node, recipe: Recipe) -> bool:
+    """Only layers that act on tokens do: one that acts on a row's single vector steers a whole block."""
+    inputs, weight = arguments(node, "input", "weight")
+    if not recipe.fp8_linear or weight.op != "placeholder" or example(inputs).ndim < 3:
+        return False
+    if example(node).dtype not in HALF_DTYPES:
+        return False
+    return all(side % 16 == 0 and side >= FP8_FROM_CHANNELS for side in example(weight).shape)
+
+
+def _quantized(node: Node, recipe: Recipe) -> tuple[Any, Any]:
+    """Quantize a value once for all the layers that read it, such as query, key and value."""
+    if is_changed(node):
+        return fp8.quantize(traced(node), _bound(node, recipe))
+    if QUANTIZED not in node.meta:
+        with node.graph.inserting_before(min(node.users)):
+            node.meta[QUANTIZED] = fp8.quantize(traced(node), _bound(node, recipe))
+    return node.meta[QUANTIZED]  # type: ignore[no-any-return]
+
+
+def _concatenated_parts(node: Node) -> list[Node]:
+    """The tensors that a node joins along their channels, if it does."""
+    parts, axis = arguments(node, "tensors", "dim")
+    if node.target is torch.cat and axis in (-1, example(node).ndim - 1):
+        return list(parts)
+    return []
+
+
+def _bound(node: Node, recipe: Recipe) -> Any:
+    """For each token, a size that none of its channels exceeds."""
+    if any(map(is_changed, [node, *node.all_input_nodes])):  # how it was made says nothing
+        return fp8.largest(traced(node))
+    if node.target in (functional.dropout, functional.gelu):  # neither makes a value larger
+        return _bound(arguments(node, "input")[0], recipe)
+    if node.target is functional.linear and _suits_fp8(node, recipe):
+        return fp8.bound_of_linear(*map(traced, arguments(node, "input", "weight", "bias")))
+    if parts := _concatenated_parts(node):
+        return reduce(torch.maximum, [_bound(part, recipe) for part in parts])
+    return fp8.largest(traced(node))

@@ -5,15 +5,23 @@ import torch
 from farm_worker.speed.rewrites import rewrite
 
 
-def rewritten(model, recipe, *args, dynamic=None, **kwargs):
-    """Its first output, and the code that the rewrites left."""
+def rewritten(model, recipe, *args, **kwargs):
+    """Its first output, and the code that makes it after the rewrites."""
     code = []
 
     def backend(module, inputs):
         rewrite(module, recipe)
-        code.append(module.code)
+        code.append(_live_code(module))
         return module
 
     with torch.no_grad():
-        output = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)(*args, **kwargs)[0]
+        output = torch.compile(model, backend=backend, fullgraph=True)(*args, **kwargs)[0]
     return output, "".join(code)
+
+
+def _live_code(module):
+    """The code without what was replaced, nor any replacement that went unused."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    graph.eliminate_dead_code()
+    return graph.python_code("self").src

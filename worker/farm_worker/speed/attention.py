@@ -24,8 +24,8 @@ BACKEND_TOLERANCE = 0.1
 @dataclass(frozen=True)
 class Fp8Attention:
     suits: Callable[[Tensor, Tensor], bool]
-    attend: Callable[[Tensor, Tensor, Tensor, float, int], Tensor]
-    """Takes the query, key, value, softmax scale and number of channels."""
+    attend: Callable[..., Tensor]
+    """Takes what the kernel's own `attend` takes, and `channels`. Its `scale` is never None."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,19 @@ class AttentionKernel:
 
     They have shapes and dtypes but no values.
     """
-    attend: Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-    """Takes the query, key, value and softmax scale.
+    attend: Callable[..., Tensor]
+    """Takes the query, key and value, and the softmax's `scale`.
 
     It is traced, so a library's kernel needs a `custom_op`.
     """
     remedy: str
     """What to do if it fails its check."""
     in_fp8: Fp8Attention | None = None
+    takes_key_counts: bool = False
+    """`attend` also takes `key_counts`: how many of each row's first keys to use, as int32.
+
+    Masks that only hide padding are turned into these.
+    """
 
 
 KERNELS = {
@@ -58,6 +63,7 @@ KERNELS = {
         attend=flash_attention.attend,
         remedy="Install a fa3-fwd that was built for this torch and CUDA.",
         in_fp8=Fp8Attention(flash_attention.suits_fp8, flash_attention.attend_in_fp8),
+        takes_key_counts=True,
     ),
 }
 """A model gets the first that runs on its GPU and passes its check."""

@@ -1,6 +1,7 @@
 """FlashAttention-3, for Hopper GPUs, in bfloat16 and in FP8."""
 
 from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,19 @@ FP8_FROM_KEYS = 8192
 FP8_CHANNELS = (64, 128, 256)
 MEAN_STRIDE = 61
 ops = torch.ops.farm
+
+
+class Fp8Heads(NamedTuple):
+    """Heads in FP8, each with a scale of rows by heads."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    query_scale: Tensor
+    key_scale: Tensor
+    value_scale: Tensor
+    mean_value: Tensor
+    """It was taken off the values, and must be added to the output."""
 
 
 def runs_on(device: torch.device) -> bool:
@@ -31,13 +45,27 @@ def suits_fp8(query: Tensor, key: Tensor) -> bool:
     return int(query.shape[-1]) in FP8_CHANNELS and bool(key.shape[1] >= FP8_FROM_KEYS)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    output: Tensor = ops.flash.default(query, key, value, scale)
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, key_counts: Tensor | None = None) -> Tensor:
+    output: Tensor = ops.flash.default(query, key, value, scale, key_counts=key_counts)
     return output
 
 
-def attend_in_fp8(query: Tensor, key: Tensor, value: Tensor, scale: float, channels: int) -> Tensor:
-    """Attention on values that are rotated and centred first.
+def attend_in_fp8(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    channels: int,
+    key_counts: Tensor | None = None,
+) -> Tensor:
+    heads = quantize_heads(query, key, value)
+    head_scales = (heads.query_scale, heads.key_scale, heads.value_scale)
+    output: Tensor = ops.flash.default(heads.query, heads.key, heads.value, scale / channels, *head_scales, key_counts)
+    return output + heads.mean_value
+
+
+def quantize_heads(query: Tensor, key: Tensor, value: Tensor) -> Fp8Heads:
+    """Rotate, centre and round the heads. Their scores grow by the number of channels.
 
     What all keys share leaves the softmax as it is, and what all values share can be added afterwards.
     Left in, the first would use up FP8's three bits, and the tensor cores' narrow sums would cut the second short.
@@ -47,16 +75,7 @@ def attend_in_fp8(query: Tensor, key: Tensor, value: Tensor, scale: float, chann
     query, query_scale = _quantize_by_head(ops.hadamard_rotate.default(query))
     key, key_scale = _quantize_by_head(key - _sampled_mean(key))
     value, value_scale = _quantize_by_head(value - mean_value)
-    output: Tensor = ops.flash.default(
-        query,
-        key,
-        value,
-        scale / channels,
-        query_scale,
-        key_scale,
-        value_scale,
-    )
-    return output + mean_value
+    return Fp8Heads(query, key, value, query_scale, key_scale, value_scale, mean_value)
 
 
 def _quantize_by_head(heads: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,6 +97,7 @@ def flash(
     query_scale: Tensor | None = None,
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
+    key_counts: Tensor | None = None,
 ) -> Tensor:
     """The library's kernel, as an operator that compiled code can call.
 
@@ -85,7 +105,12 @@ def flash(
     """
     library = import_module("fa3_fwd_interface")
     scales = {"q_descale": query_scale, "k_descale": key_scale, "v_descale": value_scale}
-    output: Tensor = library.flash_attn_func(query, key, value, scale, **scales)
+    if key_counts is None:
+        output: Tensor = library.flash_attn_func(query, key, value, scale, **scales)
+    else:  # this entry point reads each row's length on the GPU, so nothing waits for it
+        output = library.flash_attn_with_kvcache(
+            query, key, value, cache_seqlens=key_counts, softmax_scale=scale, num_splits=1, **scales
+        )
     return output.contiguous()
 
 

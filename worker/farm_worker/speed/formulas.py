@@ -4,6 +4,7 @@ They run on traced values.
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate, pairwise
 
@@ -64,6 +65,27 @@ def linear_by_parts(
     columns = [weight[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
     products = [functional.linear(part, own).float() for part, own in zip(parts, columns, strict=True)]
     return _scaled(reduce(torch.add, products), None, bias)
+
+
+def attend_to_visible(
+    attend: Callable[..., Tensor],
+    heads: list[Tensor],
+    query_masks: list[Tensor],
+    key_masks: list[Tensor],
+) -> Tensor:
+    """Attention that ignores padding, by a kernel that takes a count of keys in place of a mask.
+
+    The order of keys doesn't matter, so the visible ones move to the front. A query that sees
+    nothing gets zeros. The heads are rows by tokens by heads by channels, and the masks rows by tokens.
+    """
+    query, key, value = heads
+    visible = reduce(torch.logical_and, key_masks, torch.ones_like(key[:, :, 0, 0], dtype=torch.bool))
+    counts = visible.sum(1, dtype=torch.int32)
+    order = torch.argsort((~visible).to(torch.uint8), dim=1, stable=True)
+    key, value = (tokens.gather(1, order[:, :, None, None].expand_as(tokens)) for tokens in (key, value))
+    output = attend(query, key, value, key_counts=counts)
+    sees_keys = reduce(torch.logical_and, query_masks, counts[:, None] > 0)
+    return torch.where(sees_keys[:, :, None, None], output, 0)
 
 
 def rotate_pairs(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

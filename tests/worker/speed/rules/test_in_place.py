@@ -1,7 +1,5 @@
 """No rewrite reads a tensor that the model changed in place after using it."""
 
-import re
-
 import pytest
 import torch
 from torch.nn import functional
@@ -96,5 +94,5 @@ def test_a_nodes_own_argument_may_change_before_it_and_after():
 
     tokens = torch.randn(3, 8)
     found, code = rewritten(model, FORMULAS, tokens.clone())
-    assert re.search(r"layer_norm\(.*normal = None", code), "nothing reads the stock norm"
+    assert "layer_norm(" not in code
     assert relative_error(found, model(tokens)[0]) < 1e-6

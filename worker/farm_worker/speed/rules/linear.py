@@ -58,13 +58,18 @@ def _takes_an_activation(node: Node, recipe: Recipe) -> bool:
 
 
 def _suits_fp8(node: Node, recipe: Recipe) -> bool:
-    """Only layers that act on tokens do: one that acts on a row's single vector steers a whole block."""
-    inputs, weight = arguments(node, "input", "weight")
-    if not recipe.fp8_linear or weight.op != "placeholder" or example(inputs).ndim < 3:
+    """All of a weight's layers do, or none: the device may hold only its FP8 form."""
+    _, weight = arguments(node, "input", "weight")
+    if not recipe.fp8_linear or weight.op != "placeholder":
         return False
-    if example(node).dtype not in HALF_DTYPES:
+    if not all(_acts_on_tokens_in_half(user) for user in weight.users if user.target is functional.linear):
         return False
     return all(side % 16 == 0 and side >= FP8_FROM_CHANNELS for side in example(weight).shape)
+
+
+def _acts_on_tokens_in_half(layer: Node) -> bool:
+    """A layer that acts on a row's single vector steers a whole block, so it keeps its precision."""
+    return example(layer).ndim >= 3 and example(layer).dtype in HALF_DTYPES
 
 
 def _quantized(node: Node, recipe: Recipe) -> tuple[Any, Any]:

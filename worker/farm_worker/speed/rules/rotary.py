@@ -12,6 +12,43 @@ from farm_worker.speed.rules.nodes import arguments, example, expression, traced
 
 
 def rotary(node: Node, recipe: Recipe) -> Any:
+    out, heads = arguments(node, "self", "other")
+    if not isinstance(heads, Node) or example(heads).dtype != torch.bfloat16:
+        return None
+    if out.target is torch.empty_like:
+        return _assigned_by_halves(node, out, heads)
+    return _multiplied_as_complex(out, heads)
+
+
+def _multiplied_as_complex(out: Node, heads: Node) -> Any:
+    """Matches this, for whose complex numbers the compiler makes no kernels:
+
+    pairs = torch.view_as_complex(heads.float().reshape(*heads.shape[:-1], -1, 2))
+    torch.view_as_real(pairs * turns).flatten(3).type_as(heads)
+    """
+    match expression(out, depth=3):
+        case ("flatten", (torch.view_as_real, (operator.mul, Node() as pairs, Node() as turns)), 3 | -2):
+            if _are_pairs_of(pairs, heads) and _turn_each_pair(turns, pairs) and example(heads).ndim == 4:
+                parts = torch.view_as_real(traced(turns))
+                return formulas.rotate_pairs(traced(heads), parts[..., 0], parts[..., 1])
+    return None
+
+
+def _are_pairs_of(pairs: Node, heads: Node) -> bool:
+    match expression(pairs, depth=3):
+        case (torch.view_as_complex, ("reshape", ("float", source), *_)):
+            return source is heads and example(pairs).shape[:-1] == example(heads).shape[:-1]
+    return False
+
+
+def _turn_each_pair(turns: Node, pairs: Node) -> bool:
+    values = example(turns)
+    if not isinstance(values, torch.Tensor) or values.dtype != torch.complex64 or values.is_conj():
+        return False
+    return bool(torch.broadcast_shapes(values.shape, example(pairs).shape) == example(pairs).shape)
+
+
+def _assigned_by_halves(node: Node, out: Node, heads: Node) -> Any:
     """Matches a rotary embedding that is written like this:
 
     even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
@@ -20,8 +57,7 @@ def rotary(node: Node, recipe: Recipe) -> Any:
     out[..., 1::2] = even * sin + odd * cos
     out.type_as(heads)
     """
-    out, heads = arguments(node, "self", "other")
-    if out.target is not torch.empty_like or out.args != (heads,) or example(heads).dtype != torch.bfloat16:
+    if out.args != (heads,) or out.kwargs:
         return None
     *assignments, last_user = sorted(out.users)
     if last_user is not node or any(user.target is not operator.setitem for user in assignments):

@@ -3,6 +3,7 @@
 ./run python -m bench.speed sd15,sdxl,1.3b 5b flux 14b
 
 Cases that are joined by commas compile at the same time, so they must fit the card together. Each is then timed alone.
+Without --whole, work that only repeats is timed in part and scaled up: a long job's steps, and a baseline's queue.
 """
 
 import shutil
@@ -47,7 +48,8 @@ def main():
     parser = command_line.parser(__doc__)
     parser.add_argument("groups", nargs="+", help=", ".join(CASES))
     parser.add_argument("--toy", action="store_true", help="tiny models, to try the script out")
-    parser.add_argument("--models-folder", help="keeps the models, of up to 40 GB each, for other runs")
+    parser.add_argument("--whole", action="store_true", help="time every step and job, and the 5b's faults")
+    parser.add_argument("--models-folder", help="keeps the models, of up to 40 GB each, and their compiled code")
     options = parser.parse_args()
     print(f"torch {torch.__version__}", flush=True)
     failures = 0
@@ -57,7 +59,9 @@ def main():
         Servers(Path(scratch)) as servers,
     ):
         for group in options.groups:
-            cases = [CASES[name](servers, folder, name, toy=options.toy) for name in group.split(",")]
+            cases = [
+                CASES[name](servers, folder, name, toy=options.toy, whole=options.whole) for name in group.split(",")
+            ]
             failures += run_group(cases, keep_models=bool(options.models_folder))
     raise SystemExit(failures)
 

@@ -2,7 +2,9 @@
 
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import diffusers
@@ -10,11 +12,15 @@ import numpy as np
 import torch
 import transformers
 from diffusers import DiffusionPipeline
-from diffusers.utils.export_utils import encode_video
+from PIL import Image
 
-from bench.timing import seconds_of
+from farm.spec.resolve import DEFAULT_CRF
+from farm_worker.media import video
+from farm_worker.media.frame_zips import PNG_COMPRESSION
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WRITERS = 4
+RATE = Fraction(16)
 
 for library in (diffusers, transformers):
     library.utils.logging.disable_progress_bar()
@@ -24,6 +30,7 @@ for library in (diffusers, transformers):
 class RenderSeconds:
     pipeline: float
     writing: float
+    """From the end of the last pipeline call until all files are written."""
 
     @property
     def total(self):
@@ -78,16 +85,19 @@ class Baseline:
         torch.cuda.empty_cache()
 
     def render(self, jobs):
-        in_pipeline = 0
-        writing = 0
-        with tempfile.TemporaryDirectory() as scratch:
-            for job in jobs:
-                started = time.perf_counter()
-                [output] = self._call(job)
-                in_pipeline += time.perf_counter() - started
-                writing += seconds_of(self._write, output, Path(scratch))
+        """Other threads write each job's file, while the GPU goes on to the next job."""
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WRITERS) as writers:
+            started = time.perf_counter()
+            writes = []
+            for number, job in enumerate(jobs):
+                [output] = self._call(job, output_type="pt")
+                writes.append(writers.submit(self._write, _to_bytes(output), Path(scratch, str(number))))
+            rendered = time.perf_counter()
+            for write in writes:
+                write.result()
+            written = time.perf_counter()
         torch.cuda.empty_cache()
-        return RenderSeconds(in_pipeline, writing)
+        return RenderSeconds(rendered - started, written - rendered)
 
     def denoise(self, job):
         pipeline = self._pipeline
@@ -117,11 +127,17 @@ class Baseline:
         generator = torch.Generator().manual_seed(job["seed"])
         return self._pipeline(**arguments, **more, generator=generator)[0]
 
-    def _write(self, output, folder):
+    def _write(self, pixels, path):
+        """With the farm's own encoders and their settings."""
         if self._is_video:
-            encode_video(output, fps=16, output_path=str(folder / "out.mp4"))
+            video.encode_clip(path.with_suffix(".mp4"), pixels, RATE, video.h264(DEFAULT_CRF), check=lambda: None)
         else:
-            output.save(folder / "out.png", compress_level=3)
+            Image.fromarray(pixels).save(path.with_suffix(".png"), compress_level=PNG_COMPRESSION)
+
+
+def _to_bytes(output):
+    """A picture or frames, rounded on the GPU so that little is copied."""
+    return (output.float() * 255).round().byte().movedim(-3, -1).contiguous().cpu().numpy()
 
 
 _baseline = Baseline()

@@ -72,16 +72,21 @@ class Case(Comparison):
         timed = self.farm_render(request)
         self.report(title, timed.seconds, **baselines)
         self.say(f"    {timed.job.metrics.model_dump(exclude_defaults=True)}")
+        return timed
 
     def compare_calls(self, plain, tuned=None):
-        """Report the seconds of a call, with the solver's, and how far the latents end from plain diffusers'."""
+        """Report the seconds of a call, with the solver's, and how far the latents end from plain diffusers'.
+
+        Returns what each quality denoised.
+        """
+        denoised = {name: self.farm_denoise(self.request(), **quality) for name, quality in self.qualities.items()}
         calls = self.steps * self.calls_per_step
         self.say(f"a call, plain: {plain.seconds / calls:.4f} s")
         if tuned:
             self.say(f"a call, tuned: {tuned.seconds / calls:.4f} s")
-        for name, quality in self.qualities.items():
-            farm = self.farm_denoise(self.request(), **quality)
+        for name, farm in denoised.items():
             self.say(
                 f"a call, {name}: {farm.seconds / calls:.4f} s, {plain.seconds / farm.seconds:.3f}x plain; "
                 + latents_off(farm.latents, plain.latents)
             )
+        return denoised

@@ -36,9 +36,11 @@ def latents_of(job):
 
 
 class Comparison:
-    def __init__(self, servers, models_folder, name, *, toy):
+    def __init__(self, servers, models_folder, name, *, toy, whole):
         self.name = name
         self.toy = toy
+        self.whole = whole
+        self.compile_cache = models_folder / "compiled"
         self.dtype = models.dtype_of(name)
         self.folder = models_folder / name
         self.site = Site(servers)
@@ -68,7 +70,7 @@ class Comparison:
 
     def start_worker(self, preload="model"):
         self.worker = f"worker-{len(self.site.programs)}"
-        self.site.start(self.worker, wait=False, preload=preload)
+        self.site.start(self.worker, wait=False, preload=preload, TORCHINDUCTOR_CACHE_DIR=self.compile_cache)
 
     def close(self):
         if self.worker:

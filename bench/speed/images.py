@@ -12,6 +12,7 @@ from farm_worker.calls.batch_sizer import COMPILED_BATCH_SIZES
 
 TOY_SIZE = {"width": 64, "height": 64}
 QUEUE_LENGTH = 64
+SAMPLED_JOBS = 8
 MEAN_GAP_SECONDS = 0.045
 COLOURS = ["red", "green", "blue", "yellow", "purple", "white"]
 SHAPES = ["circle", "square", "triangle"]
@@ -53,8 +54,6 @@ class Sd15Queue(Case):
     steps = 25
     qualities = {"lossless": LOSSLESS}
     baseline_is_one_graph = True
-    tuned_jobs = 64
-    plain_jobs = 32
     largest_batch = 16
 
     def warm_farm(self):
@@ -67,10 +66,10 @@ class Sd15Queue(Case):
 
     def measure(self):
         requests = self._varied_requests()
-        tuned = self._baseline_for_whole_queue(requests[: self.tuned_jobs])
+        tuned = self._baseline_for_whole_queue(requests)
         self.baseline("untune")
         self.baseline("render", [self.request(steps=2)])
-        plain = self._baseline_for_whole_queue(requests[: self.plain_jobs])
+        plain = self._baseline_for_whole_queue(requests)
         plain_calls = self.baseline("denoise", self.request())
         self.end_baseline()
 
@@ -98,10 +97,11 @@ class Sd15Queue(Case):
             for number, words in enumerate(prompts)
         ]
 
-    def _baseline_for_whole_queue(self, first_requests):
-        seconds = self.baseline("render", first_requests[:2] if self.toy else first_requests)
-        factor = QUEUE_LENGTH / len(first_requests)
-        return RenderSeconds(seconds.pipeline * factor, seconds.writing * factor)
+    def _baseline_for_whole_queue(self, requests):
+        """Only the last file's writing isn't hidden behind a later job, so that isn't scaled up."""
+        timed = requests if self.whole else requests[:SAMPLED_JOBS]
+        seconds = self.baseline("render", timed)
+        return RenderSeconds(seconds.pipeline * len(requests) / len(timed), seconds.writing)
 
     def _compare_stacked_latents(self, others, plain_latents):
         requests = [*others[:3], self.request(), *others[3:5]]
@@ -112,6 +112,4 @@ class Sd15Queue(Case):
 class SdxlQueue(Sd15Queue):
     size = {"width": 1024, "height": 1024}
     baseline_is_one_graph = False
-    tuned_jobs = 8
-    plain_jobs = 8
     largest_batch = 8

@@ -2,11 +2,13 @@
 
 import statistics
 import time
+from typing import NamedTuple
 
 import numpy as np
 
 from bench import models
 from bench.speed import baseline, nvidia_smi
+from bench.speed.baseline import Denoised, RenderSeconds
 from bench.speed.case import FAST, FP8_ALONE, Case
 from bench.timing import job_seconds
 from farm.client.client import succeeded
@@ -25,27 +27,49 @@ class Wan(Case):
         return self.request(steps=1, guidance_scale=1, **more)
 
 
+class BaselineTimes(NamedTuple):
+    short: RenderSeconds
+    long: RenderSeconds
+    calls: Denoised
+
+
 class SmallWan(Wan):
+    long_steps = 50
+
     def measure(self):
-        long = self.request(steps=50, prompt="a blue square")
-        short = self.request(steps=4, prompt="a green triangle")
-        tuned_long = self.baseline("render", [long])
-        tuned_short = self.baseline("render", [short])
+        short = self.request(prompt="a green triangle")
+        long = self.request(steps=self.long_steps, prompt="a blue square")
+        tuned = self._time_baseline(short, long)
         self.baseline("untune")
-        self.baseline("render", [self.request(steps=1)])
-        plain_long = self.baseline("render", [long])
-        plain_short = self.baseline("render", [short])
-        plain_calls = self.baseline("denoise", self.request())
-        plain_step = self.baseline("denoise", self.request(steps=1))
+        self.baseline("render", [self.one_call()])
+        plain = self._time_baseline(short, long)
+        plain_call = self.baseline("denoise", self.one_call())
         self.end_baseline()
 
-        exact_step = self.farm_denoise(self.request(steps=1), quality="exact")
-        is_equal = np.array_equal(exact_step.latents, plain_step.latents)
+        exact_call = self.farm_denoise(self.one_call(), quality="exact")
+        is_equal = np.array_equal(exact_call.latents, plain_call.latents)
         self.say(f"`exact` gives plain's latents bit for bit: {is_equal}")
-        self.compare_job("50 steps, lossless", long, plain=plain_long, tuned=tuned_long)
-        self.compare_job("4 steps, lossless", short, plain=plain_short, tuned=tuned_short)
-        self.compare_calls(plain_calls)
-        self.compare_job("50 steps, fast", long | FAST, plain=plain_long, tuned=tuned_long)
+        lossless_calls = self.compare_calls(plain.calls, tuned.calls)["lossless"]
+        farm_short = self.compare_job(f"{self.steps} steps, lossless", short, plain=plain.short, tuned=tuned.short)
+        title = f"{self.long_steps} steps"
+        if self.whole:
+            self.compare_job(f"{title}, lossless", long, plain=plain.long, tuned=tuned.long)
+        else:
+            seconds = farm_short.seconds + self._further_seconds(lossless_calls)
+            self.report(f"{title}, lossless, scaled up", seconds, plain=plain.long, tuned=tuned.long)
+        fast = long | FAST | {"prompt": "a red square"}  # a prompt that the worker hasn't encoded yet
+        self.compare_job(f"{title}, fast", fast, plain=plain.long, tuned=tuned.long)
+
+    def _time_baseline(self, short_request, long_request):
+        short = self.baseline("render", [short_request])
+        calls = self.baseline("denoise", self.request())
+        if self.whole:
+            return BaselineTimes(short, self.baseline("render", [long_request]), calls)
+        return BaselineTimes(short, RenderSeconds(short.pipeline + self._further_seconds(calls), short.writing), calls)
+
+    def _further_seconds(self, denoised):
+        """What the long job's further steps would take, at the pace of a short one's."""
+        return denoised.seconds / self.steps * (self.long_steps - self.steps)
 
 
 class LargeWan(Wan):
@@ -77,7 +101,8 @@ class MiddleWan(Wan):
     def warm_farm(self):
         for quality in self.qualities.values():
             self.farm_denoise(self.request(steps=1), **quality)
-        self.farm_render(self.one_call(num_frames=9))  # compiles the VAE
+        if self.whole:
+            self.farm_render(self.one_call(num_frames=9))  # compiles the VAE
 
     def measure(self):
         tuned = self.baseline("denoise", self.request())
@@ -87,6 +112,8 @@ class MiddleWan(Wan):
         self.end_baseline()
 
         self.compare_calls(plain, tuned)
+        if not self.whole:
+            return
         self._long_video()
         cold_seconds = self._kill_and_restart()
         self._sleep_and_wake(cold_seconds)

@@ -11,6 +11,7 @@ from bench.interfaces.history import QUEUED_JOBS
 from bench.interfaces.interfaces import PROMPT, upload
 from bench.interfaces.sample_files import MIB
 from farm.spec.weights import PIECE_BYTES
+from tests.support.small_files import PNG
 
 FORM = {"model": "demo", "prompt": PROMPT}
 
@@ -53,7 +54,7 @@ def transfers(farm):
 
 
 def _submit_with_input(farm, mebibytes):
-    content = os.urandom(mebibytes * MIB)
+    content = PNG + os.urandom(mebibytes * MIB)
     path = farm.write("input.bin", content)
     data_url = f"data:;base64,{base64.b64encode(content).decode()}"
 

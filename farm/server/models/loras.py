@@ -18,7 +18,7 @@ from farm.spec.request import JobRequest
 from farm.spec.values import refused
 from farm.spec.weights import Expert, Lora, NewLora
 
-ADAPTER_NAMES = re.compile("lora|lokr|hada_", re.IGNORECASE)
+ADAPTER_NAMES = re.compile(r"lora|lokr|hada_|\.diff(_[bm])?$", re.IGNORECASE)
 LOCK_BY_NAME = select(loras).where(loras.c.name == bindparam("name")).with_for_update(read=True)
 
 

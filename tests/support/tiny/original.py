@@ -1,4 +1,4 @@
-"""Writes the tiny Stable Diffusion as one checkpoint, under the names that such files use."""
+"""Gives tiny models the names that their makers' checkpoints use."""
 
 import re
 
@@ -36,6 +36,30 @@ VAE = {
     r"resnets": "block",
     r"samplers.0": "sample",
 }
+WAN = {
+    r"condition_embedder.(time|text)_embedder.linear_(\d)": lambda found: (
+        f"{found[1]}_embedding.{2 * int(found[2]) - 2}"
+    ),
+    r"condition_embedder.time_proj": "time_projection.1",
+    r"condition_embedder.image_embedder.norm1": "img_emb.proj.0",
+    r"condition_embedder.image_embedder.ff.net.0.proj": "img_emb.proj.1",
+    r"condition_embedder.image_embedder.ff.net.2": "img_emb.proj.3",
+    r"condition_embedder.image_embedder.norm2": "img_emb.proj.4",
+    r"^scale_shift_table": "head.modulation",
+    r"scale_shift_table": "modulation",
+    r"^proj_out": "head.head",
+    r"proj_in": "before_proj",
+    r"proj_out": "after_proj",
+    r"attn1": "self_attn",
+    r"attn2": "cross_attn",
+    r"to_out.0": "o",
+    r"to_([qkv])": r"\1",
+    r"add_([kv])_proj": r"\1_img",
+    r"norm_added_k": "norm_k_img",
+    r"net.0.proj": "0",
+    r"net.2": "2",
+    r"norm2": "norm3",
+}
 PARTS = {
     "unet": ("model.diffusion_model", UNET),
     "vae": ("first_stage_model", VAE),
@@ -43,12 +67,20 @@ PARTS = {
 }
 
 
+def renamed(tensors, renames):
+    result = {}
+    for name, tensor in tensors.items():
+        for old, new in renames.items():
+            name = re.sub(old, new, name)
+        result[name] = tensor
+    return result
+
+
 def checkpoint(folder, path):
+    """Write the tiny Stable Diffusion as one file."""
     weights = {}
     for part, (prefix, renames) in PARTS.items():
-        for name, tensor in load_file(next((folder / part).glob("*.safetensors"))).items():
-            for old, new in renames.items():
-                name = re.sub(old, new, name)
-            weights[f"{prefix}.{name}"] = tensor
+        tensors = renamed(load_file(next((folder / part).glob("*.safetensors"))), renames)
+        weights |= {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
     save_file(weights, path)
     return path

@@ -9,8 +9,8 @@ from diffusers import DiffusionPipeline
 from safetensors.torch import load_file, save_file
 
 from farm.spec.errors import InvalidRequest
-from farm_worker.runners.diffusers import lora as adapters
 from farm_worker.runners.diffusers.load import modules
+from farm_worker.runners.diffusers.lora import adapters
 from tests.support import tiny
 from tests.support.engine_harness import lora
 
@@ -103,7 +103,7 @@ def test_one_for_another_model_fails_its_job_alone(harness_of, tmp_path, other):
     assert np.array_equal(bystander.frames(), plain(folder, [], **JOB))
 
 
-def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha_and_a_dora_is_refused(
+def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha(
     harness_of,
     tmp_path,
 ):
@@ -128,10 +128,6 @@ def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha_and_a_dora_is_refus
         harness.render(**JOB, loras=[lora(tmp_path / "own.safetensors")], quality="exact"),
         wanted,
     )
-
-    dora = tmp_path / "dora.safetensors"
-    save_file(layers | {"transformer.to_q.dora_scale": torch.ones(1)}, dora)
-    assert "is a DoRA" in harness.start(**JOB, loras=[lora(dora)]).finish().message
 
 
 def test_the_least_recently_used_is_read_again_but_a_pinned_one_never(

@@ -1,0 +1,102 @@
+"""Layers that add a LoRA's output to that of the model's own layer, and so leave its weight as it is."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from farm_worker.runners.diffusers.lora.changes import Change, linear_weight
+from farm_worker.runners.diffusers.lora.rounding import round_fairly
+from farm_worker.runners.diffusers.lora.targets import Target
+
+
+class Branch(nn.Module):
+    """Stands in for a layer, which may itself be a branch."""
+
+    def __init__(self, base_layer: Any, *, fair_rounding: bool) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.fair_rounding = fair_rounding
+
+    @property
+    def weight(self) -> Any:
+        """Models look at this for its dtype and its device."""
+        return self.base_layer.weight
+
+    @property
+    def bias(self) -> Any:
+        return self.base_layer.bias
+
+    def stock_layer(self) -> Any:
+        return self.base_layer.stock_layer() if isinstance(self.base_layer, Branch) else self.base_layer
+
+    def addition(self, inputs: Tensor) -> Tensor:
+        """The LoRA's output, in float32."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.base_layer(inputs)
+        if self.fair_rounding:
+            return round_fairly(outputs + self.addition(inputs), outputs.dtype)
+        return outputs + self.addition(inputs).to(outputs.dtype)
+
+
+class LowRankBranch(Branch):
+    """A plain LoRA. Without fair rounding, it computes what PEFT's layer does, bit for bit."""
+
+    up: Tensor
+    down: Tensor
+    strength: Tensor
+
+    def __init__(self, base_layer: Any, change: Change, dtype: torch.dtype, *, fair_rounding: bool) -> None:
+        super().__init__(base_layer, fair_rounding=fair_rounding)
+        up, down = change.update.factors
+        kernel_axes = len(change.shape) - 2
+        up = up[change.rows].reshape(len(change.rows), -1, *[1] * kernel_axes)
+        down = down.reshape(-1, *change.shape[1:])
+        self.register_buffer("up", up.to(dtype), persistent=False)
+        self.register_buffer("down", down.to(dtype), persistent=False)
+        self.register_buffer("strength", change.strength, persistent=False)
+
+    def addition(self, inputs: Tensor) -> Tensor:
+        up = self.up.to(inputs.dtype)
+        down = self.down.to(inputs.dtype)
+        if down.ndim == 2:
+            outputs = functional.linear(functional.linear(inputs, down), up)
+        else:
+            outputs = functional.conv2d(self.stock_layer()._conv_forward(inputs, down, None), up)
+        return outputs * self.strength.view(1)  # with an axis, it widens the product to float32
+
+
+class FullRankBranch(Branch):
+    """Any other kind of adapter, beside a quantized layer. Its matrix is made at each call, to save memory."""
+
+    def __init__(self, base_layer: Any, change: Change, *, fair_rounding: bool) -> None:
+        super().__init__(base_layer, fair_rounding=fair_rounding)
+        self.change = change
+
+    def addition(self, inputs: Tensor) -> Tensor:
+        is_dora = self.change.gain is not None
+        weight = linear_weight(self.stock_layer(), inputs.device) if is_dora else None
+        return functional.linear(inputs, self.change(weight).to(inputs.dtype)).float()
+
+
+def can_branch(target: Target, change: Change) -> bool:
+    """Whether a change to a layer that isn't quantized can be computed beside it. A subclass might ignore it."""
+    if target.name != "weight" or not change.update.is_plain_lora:
+        return False
+    return type(target.layer) is nn.Linear or (type(target.layer) is nn.Conv2d and target.layer.groups == 1)
+
+
+def make_branch(layer: Any, change: Change, dtype: torch.dtype, device: torch.device, *, fair_rounding: bool) -> Branch:
+    """A branch around the layer. Its own tensors go to `device`, and the layer's stay where they are."""
+    placeholder = nn.Identity()
+    branch: Branch
+    if change.update.is_plain_lora:
+        branch = LowRankBranch(placeholder, change, dtype, fair_rounding=fair_rounding)
+    else:
+        branch = FullRankBranch(placeholder, change, fair_rounding=fair_rounding)
+    branch.to(device)
+    branch.base_layer = layer
+    return branch

@@ -38,7 +38,11 @@ def _lines(job_id: str, token: str, *, ended: bool) -> Iterator[bytes]:
     with farm().db.read() as tx:
         longest = browse.longest_segment_seconds(tx, job_id)
     yield HEADER.format(target_seconds=math.ceil(longest or 1)).encode()
+    previous = None
     for segment in in_pages(read_page, PAGE_SEGMENTS):
+        if previous and not (previous.continuous and segment.continuous):
+            yield b"#EXT-X-DISCONTINUITY\n"
+        previous = segment
         yield f"#EXTINF:{segment.seconds:.6f},\nsegments/{segment.part}.ts?token={token}\n".encode()
     if ended:
         yield b"#EXT-X-ENDLIST\n"

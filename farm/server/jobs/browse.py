@@ -22,6 +22,8 @@ class Unfinished:
 class Segment:
     part: int
     seconds: float
+    continuous: bool
+    """Whether its packets' counters fit its neighbours'. Those that earlier releases stored begin afresh."""
 
 
 def unfinished(tx: Tx, account_id: int) -> Unfinished:
@@ -32,7 +34,9 @@ def unfinished(tx: Tx, account_id: int) -> Unfinished:
 
 def segments(tx: Tx, job_id: str, after: Segment | None, limit: int) -> list[Segment]:
     """A page of a job's stream, in order."""
-    statement = select(artifacts.c.part, artifacts.c.facts["seconds"].as_float().label("seconds"))
+    seconds = artifacts.c.facts["seconds"].as_float().label("seconds")
+    continuous = artifacts.c.facts.has_key("continuous").label("continuous")
+    statement = select(artifacts.c.part, seconds, continuous)
     statement = statement.where(artifacts.c.job_id == job_id, artifacts.c.role == "stream")
     if after:
         statement = statement.where(artifacts.c.part > after.part)

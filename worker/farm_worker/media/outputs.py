@@ -17,8 +17,9 @@ from farm.spec.plan import Plan, frame_rate
 from farm.spec.request import Format, JobRequest
 from farm.spec.resolve import DEFAULT_CRF
 from farm_worker.blame import DamagedPiece
-from farm_worker.media import frame_zips, pieces, sound, tensors, video
+from farm_worker.media import frame_zips, pieces, segments, sound, tensors, video
 from farm_worker.media.pictures import encode_picture
+from farm_worker.media.sound import Excerpt
 from farm_worker.media.unreadable import if_damaged
 from farm_worker.protocol import Workspace
 
@@ -88,19 +89,29 @@ class Encoder:
         if raw_sound.exists():
             sound.fit_to_frames(raw_sound, played, self.rate)
         if self.format == "mp4" or self.is_streamed(part):
-            video.encode_clip(
-                self.segment(part),
-                frames,
-                self.rate,
-                video.h264(self.request.crf or DEFAULT_CRF),
-                check=self.check,
-                first_frame=played.start,
-                sound=raw_sound if raw_sound.exists() and self.is_streamed(part) else None,
-            )
+            codec = video.h264(self.request.crf or DEFAULT_CRF)
+            video.encode_clip(self.segment(part), frames, self.rate, codec, check=self.check)
+        if self.is_streamed(part):
+            self._fit_into_stream(part)
         if self.format == "mov":
             video.encode_clip(self.piece(part), frames, self.rate, video.PRORES_HQ, check=self.check)
         if self.format == "frames":
             frame_zips.write(self.piece(part), frames, played, self.check)
+
+    def _fit_into_stream(self, part: int) -> None:
+        """Give a window's segment its place in time, and its sound."""
+        played = self.plan.window(part).played
+        segment = self.segment(part)
+        clip = segment.rename(segment.with_stem("unplaced"))
+        segments.write(segment, clip, played, self.rate, self._sound_of(part))
+        clip.unlink()
+
+    def _sound_of(self, part: int) -> Excerpt | None:
+        if not self.workspace.sound(part).exists():
+            return None
+        samples, sample_rate = sound.read_sound(self.workspace.sound(part))
+        span = sound.span_of(self.plan.window(part).played, self.rate, sample_rate)
+        return Excerpt(samples, sample_rate, span.start)
 
     def verify(self, part: int) -> None:
         """Raise DamagedPiece unless a part's piece, and its sound if it has one, hold what the plan says."""
@@ -129,7 +140,7 @@ class Encoder:
         _require_count(part, "frames", pieces.count_frames(self.piece(part)), planned)
         if self.request.fps and self.workspace.sound(part).exists():
             samples, sample_rate = sound.read_sound(self.workspace.sound(part))
-            planned_samples = sound.samples_during(played, self.rate, sample_rate)
+            planned_samples = len(sound.span_of(played, self.rate, sample_rate))
             _require_count(part, "samples", samples.shape[1], planned_samples)
 
     def assemble(self, output: int) -> tuple[Path, Media, Path | None]:

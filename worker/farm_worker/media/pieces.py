@@ -9,11 +9,9 @@ from zipfile import ZipFile
 import av
 from PIL import Image
 
+from farm_worker.media.transport_stream import HAS_ADAPTATION, PACKET_BYTES, STARTS_PAYLOAD
 from farm_worker.media.video import frame_packets
 
-TS_PACKET_BYTES = 188
-TS_STARTS_PAYLOAD = 0x40
-TS_HAS_PADDING = 0x20
 TS_CLOCK_BYTES = 7
 
 
@@ -44,16 +42,17 @@ def _surely_ends_whole(segment: Path) -> bool:
     """Whether a transport stream's last frame is known to be whole, without decoding it.
 
     Its frames don't state their length, so half of one would count as a packet. But a frame's last
-    188 bytes are padded unless it happens to fill them, and those in its middle never are.
+    188 bytes are padded unless it happens to fill them, and those in its middle are not,
+    except in a segment's first frame.
     """
-    if segment.stat().st_size % TS_PACKET_BYTES:
+    if segment.stat().st_size % PACKET_BYTES:
         raise EOFError("It ends inside a packet.")
     with segment.open("rb") as file:
-        file.seek(-TS_PACKET_BYTES, os.SEEK_END)
+        file.seek(-PACKET_BYTES, os.SEEK_END)
         _, payload_flags, _, adaptation_flags, adaptation_bytes = file.read(5)
-    if not adaptation_flags & TS_HAS_PADDING:
+    if not adaptation_flags & HAS_ADAPTATION:
         return False
-    if not payload_flags & TS_STARTS_PAYLOAD:
+    if not payload_flags & STARTS_PAYLOAD:
         return True
     # In a frame's first packet the same field also holds a clock, so only a longer one is padding.
     return adaptation_bytes > TS_CLOCK_BYTES

@@ -1,6 +1,7 @@
 """Sound: a user's as an input, and a model's as a WAV or beside its frames."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -21,13 +22,23 @@ CONTAINERS = {
 }
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """A stretch of a video's sound."""
+
+    samples: Samples
+    rate: int
+    start: int
+    """The place of its first sample in the whole."""
+
+
 def decode(path: Path, rate: int, most_samples: int) -> Samples:
     """Read a user's sound, stopping at `most_samples`. Mono stays mono, and all else becomes stereo."""
     blocks = []
     length = 0
     with av.open(path, options=CONTAINERS, metadata_errors="replace") as container:
         stream = container.streams.audio[0]
-        resampler = av.AudioResampler("fltp", _layout(stream.channels), rate)
+        resampler = av.AudioResampler("fltp", layout_of(stream.channels), rate)
         for frame in chain(container.decode(stream), [None]):
             for resampled in resampler.resample(frame):
                 # Mixing surround sound down can add up to more than full scale.
@@ -38,7 +49,7 @@ def decode(path: Path, rate: int, most_samples: int) -> Samples:
     return np.concatenate(blocks, axis=1, dtype=np.float32)
 
 
-def _layout(channels: int) -> str:
+def layout_of(channels: int) -> str:
     return "mono" if channels == 1 else "stereo"
 
 
@@ -52,15 +63,15 @@ def _write_sound(path: Path, samples: NDArray[Any], rate: int) -> None:
     np.savez(path, samples=samples.clip(-1, 1).astype(np.float32), rate=rate)
 
 
-def samples_during(played: range, frame_rate: Fraction, rate: int) -> int:
-    """How many samples go with these frames, counted from the video's start so as not to drift."""
-    return round(played.stop / frame_rate * rate) - round(played.start / frame_rate * rate)
+def span_of(played: range, frame_rate: Fraction, rate: int) -> range:
+    """The samples that go with these frames, counted from the video's start so as not to drift."""
+    return range(round(played.start / frame_rate * rate), round(played.stop / frame_rate * rate))
 
 
 def fit_to_frames(path: Path, played: range, frame_rate: Fraction) -> None:
     """Make a window's sound last exactly as long as its frames play."""
     samples, rate = read_sound(path)
-    wanted = samples_during(played, frame_rate, rate)
+    wanted = len(span_of(played, frame_rate, rate))
     made = samples.shape[1]
     step = made / wanted if abs(made - wanted) > 1 else 1
     places = np.arange(wanted) * step
@@ -76,24 +87,28 @@ def fit_to_seconds(path: Path, seconds: float) -> None:
     _write_sound(path, np.pad(samples[:, :wanted], [(0, 0), (0, missing)]), rate)
 
 
+def frame_of(samples: Samples, rate: int, position: int) -> av.AudioFrame:
+    """The first two channels, for an encoder."""
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[:2]), "fltp", layout_of(len(samples)))
+    frame.sample_rate = rate
+    frame.time_base = Fraction(1, rate)
+    frame.pts = position
+    return frame
+
+
 class SoundTrack:
     """A container's audio stream, with the rate and the channels of the sound at `like`."""
 
-    def __init__(self, container: OutputContainer, codec: str, like: Path, start_seconds: Fraction | int = 0) -> None:
+    def __init__(self, container: OutputContainer, codec: str, like: Path) -> None:
         samples, self._rate = read_sound(like)
         self._container = container
-        self._layout = _layout(len(samples))
-        self._stream: Any = container.add_stream(codec, self._rate, layout=self._layout)
-        self._position = round(start_seconds * self._rate)
+        self._stream: Any = container.add_stream(codec, self._rate, layout=layout_of(len(samples)))
+        self._position = 0
 
     def add(self, path: Path) -> None:
         samples, _ = read_sound(path)
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[:2]), "fltp", self._layout)
-        frame.sample_rate = self._rate
-        frame.time_base = Fraction(1, self._rate)
-        frame.pts = self._position
+        self._container.mux(self._stream.encode(frame_of(samples, self._rate, self._position)))
         self._position += samples.shape[1]
-        self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
         self._container.mux(self._stream.encode())

@@ -19,8 +19,6 @@ from farm_worker.media.sound import SoundTrack
 
 BT709 = 1
 KEYFRAME_SECONDS = 2
-STREAM_LEAD_SECONDS = 1
-"""Room before the first frame for AAC's priming, or the muxer would shift the first segment alone."""
 LEAST_TICKS_A_SECOND = 10_000
 SOUND_CODECS = {".mp4": "aac", ".mov": "pcm_s16le"}
 
@@ -42,34 +40,19 @@ PRORES_HQ = Codec("prores_ks", "yuv422p10le", {"profile": "3", "vendor": "apl0"}
 
 
 def encode_clip(
-    path: Path,
-    frames: Sequence[NDArray[np.uint8]],
-    rate: Fraction,
-    codec: Codec,
-    *,
-    check: Callable[[], None],
-    first_frame: int = 0,
-    sound: Path | None = None,
+    path: Path, frames: Sequence[NDArray[np.uint8]], rate: Fraction, codec: Codec, *, check: Callable[[], None]
 ) -> None:
-    """Write frames as a clip. A .ts clip is an HLS segment, timed from `first_frame` of the whole video."""
-    options = {}
-    if path.suffix == ".ts":
-        options["mpegts_flags"] = "initial_discontinuity"
-        first_frame += round(STREAM_LEAD_SECONDS * rate)
-    with scratch.open_container(path, options=options) as container:
+    """Write frames as a clip with no sound."""
+    with scratch.open_container(path) as container:
         stream = _add_video_stream(container, codec, rate, frames[0])
-        track = SoundTrack(container, "aac", like=sound, start_seconds=first_frame / rate) if sound else None
         reformatter = VideoReformatter()
-        for index, pixels in enumerate(frames, first_frame):
+        for index, pixels in enumerate(frames):
             check()
             frame = _to_yuv(reformatter, pixels[: stream.height, : stream.width], codec)
             frame.pts = index
             frame.time_base = 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-        if track and sound:
-            track.add(sound)
-            track.close()
 
 
 def _add_video_stream(container: OutputContainer, codec: Codec, rate: Fraction, like: NDArray[np.uint8]) -> Any:
@@ -102,6 +85,17 @@ def frame_packets(clip: InputContainer) -> "Iterator[av.Packet[VideoStream]]":
     return (packet for packet in clip.demux(clip.streams.video[0]) if packet.size)
 
 
+def retimed(
+    packet: "av.Packet[VideoStream]", stream: VideoStream, number: int, rate: Fraction
+) -> "av.Packet[VideoStream]":
+    """Make a frame's packet that of frame `number` of another stream."""
+    packet.stream = stream
+    packet.time_base = 1 / rate
+    packet.pts = packet.dts = number
+    packet.duration = 1
+    return packet
+
+
 def join_clips(
     path: Path, clips: Sequence[Path], sounds: Sequence[Path], rate: Fraction, check: Callable[[], None]
 ) -> int:
@@ -121,11 +115,7 @@ def join_clips(
                         track = SoundTrack(container, SOUND_CODECS[path.suffix], like=sounds[0])
                 for packet in frame_packets(source):
                     check()
-                    packet.stream = stream
-                    packet.time_base = 1 / rate
-                    packet.pts = packet.dts = written
-                    packet.duration = 1
-                    container.mux(packet)
+                    container.mux(retimed(packet, stream, written, rate))
                     written += 1
             if track:
                 track.add(sounds[index])

@@ -36,7 +36,11 @@ def _upload_frames(transfers: Transfers, encoder: Encoder, part: int) -> list[Ar
         return [transfers.upload(encoder.piece(part), "piece", part, {})]
     frames = len(encoder.plan.window(part).played)
     most_frames = max(len(window.played) for window in encoder.plan.windows)
-    facts = {"seconds": float(frames / encoder.rate), "longest": float(most_frames / encoder.rate)}
+    facts = {
+        "seconds": float(frames / encoder.rate),
+        "longest": float(most_frames / encoder.rate),
+        "continuous": True,
+    }
     uploaded = [transfers.upload(encoder.segment(part), "stream", part, facts, "video/mp2t")]
     if encoder.piece(part) != encoder.segment(part):
         uploaded.append(transfers.upload(encoder.piece(part), "piece", part, {}))

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Literal
 
-import psutil
 import torch
 
+from farm.host import ram
 from farm.spec.model_config import ModelConfig
 from farm_worker.calls.device import capacity_bytes, free_bytes, free_memory, used_bytes
 from farm_worker.engine.loaded_model import LoadedModel
@@ -20,12 +21,7 @@ HOST_SPARE_BYTES = 2 * 2**30
 
 
 class ModelCache:
-    def __init__(
-        self,
-        settings: Configure,
-        device: torch.device,
-        send: Callable[[Report], None],
-    ) -> None:
+    def __init__(self, settings: Configure, device: torch.device, send: Callable[[Report], None]) -> None:
         self._settings = settings
         self._device = device
         self._send = send
@@ -48,13 +44,7 @@ class ModelCache:
             self._make_host_room(snapshot.size)
             runner = load_runner(config, snapshot, self._device, self._note)
             self._make_room(runner.traits.weights_bytes, config.name)
-            self.loaded[config.name] = LoadedModel(
-                runner,
-                config,
-                self._settings,
-                self._device,
-                self._note,
-            )
+            self.loaded[config.name] = LoadedModel(runner, config, self._settings, self._device, self._note)
         card = self.bring(config.name).card
         self.report_holding()
         return Loaded(config, card, round(time.monotonic() - started, 3), card.weights_mb)
@@ -98,12 +88,10 @@ class ModelCache:
 
     def report_holding(self) -> None:
         used_mb = used_bytes(self._device) // 2**20
-        self._send(
-            Holding(
-                {name: "device" if m.on_device else "host" for name, m in self.loaded.items()},
-                used_mb,
-            ),
-        )
+        places: dict[str, Literal["device", "host"]] = {
+            name: "device" if model.on_device else "host" for name, model in self.loaded.items()
+        }
+        self._send(Holding(places, used_mb))
 
     def _note(self, text: str) -> None:
         self._send(Note(text))
@@ -135,5 +123,5 @@ class ModelCache:
     def _make_host_room(self, size: int) -> None:
         without_jobs = [name for name, model in self.loaded.items() if not model.loop.tasks]
         for name in without_jobs:
-            if psutil.virtual_memory().available < size + HOST_SPARE_BYTES:
+            if ram.available_bytes() < size + HOST_SPARE_BYTES:
                 self.drop(name)

@@ -71,3 +71,28 @@ def test_attention_is_as_accurate_with_outliers_as_without(outliers):
     wanted = flash_attention.attend(*heads.bfloat16(), scale)
     found = flash_attention.attend_in_fp8(*heads.bfloat16(), scale, 128)
     assert relative_error(found - centre, wanted - centre) < 0.1
+
+
+def test_tokens_and_weights_in_any_layout_reach_the_product_as_cublas_takes_them(monkeypatch):
+    multiply = torch._scaled_mm
+
+    def as_cublas(tokens, matrix, *scales, **settings):
+        assert tokens.is_contiguous() and matrix.T.is_contiguous()
+        return multiply(tokens, matrix, *scales, **settings)
+
+    monkeypatch.setattr(torch, "_scaled_mm", as_cublas)
+    torch.manual_seed(0)
+    inputs = torch.randn(1, 64, 16).transpose(1, 2)
+    weight = torch.randn(64, 32).T
+    assert relative_error(linear_in_fp8(inputs, weight), inputs @ weight.T) < 0.06
+
+
+def test_a_stand_in_multiplies_as_its_weight_did_and_holds_none_of_its_values():
+    torch.manual_seed(0)
+    inputs = torch.randn(1, 8, 32)
+    weights = [torch.randn(16, 32).bfloat16() for _ in range(2)]
+    stand_ins = [fp8.stand_in(weight) for weight in weights]
+    assert stand_ins[0].data_ptr() == stand_ins[1].data_ptr()
+    for weight, stand_in in zip(weights, stand_ins, strict=True):
+        assert torch.equal(linear_in_fp8(inputs, stand_in), linear_in_fp8(inputs, weight))
+        assert stand_in.isnan().all()

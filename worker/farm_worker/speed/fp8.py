@@ -3,14 +3,17 @@
 The plain functions run on traced values, and the compiler fuses their scaling into the kernels on either side.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.library import custom_op
+from torch.linalg import vector_norm
 
+from farm_worker.calls.device import nvidia_capability
 from farm_worker.speed import kernels  # noqa: F401 - it registers `stored`
 
 FP8 = torch.float8_e4m3fn
@@ -18,11 +21,20 @@ FP8_MAX = 448.0
 TINY = 1e-12
 ROUNDING = 1.15
 """The most that a product can grow when both of its factors are rounded to FP8."""
+FROM_CHANNELS = 1024
+"""Below this, on an H100, the stock kernel is as fast."""
 ops = torch.ops.farm
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return nvidia_capability(device) >= (8, 9)
+
+
+def suits(weight: Tensor) -> bool:
+    """Whether a linear layer with this weight is quicker in FP8."""
+    if weight.ndim != 2 or weight.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    return all(side % 16 == 0 and side >= FROM_CHANNELS for side in weight.shape)
 
 
 def quantize(values: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,26 +69,71 @@ def linear(quantized: Tensor, scale: Tensor, weight: Tensor, bias: Tensor | None
     return product if bias is None else product + bias
 
 
-class _WeightCopy(NamedTuple):
+@dataclass(eq=False)
+class _WeightCopy:
     matrix: Tensor
     one: Tensor
     scale: Tensor
     longest_row: Tensor
+    filler: Tensor | None = None
+    """The memory behind its stand-in, if it has one."""
 
 
 _copies: WeakKeyDictionary[torch.UntypedStorage, dict[int, _WeightCopy]] = WeakKeyDictionary()
-"""Each is made at its first use, and goes when its weight leaves the device."""
+"""By a weight's storage and its offset there. Each is made at its first use, and goes with the storage."""
+_fillers: WeakValueDictionary[tuple[int, torch.dtype, torch.device], Tensor] = WeakValueDictionary()
+_watchers: list[set[_WeightCopy]] = []
 
 
 def _copy_of(weight: Tensor) -> _WeightCopy:
     copies = _copies.setdefault(weight.untyped_storage(), {})
-    address = weight.data_ptr()
-    if address not in copies:
-        wide = weight.float()
-        scale = wide.abs().max().clamp_min(TINY) / FP8_MAX
-        matrix = (wide / scale).to(FP8).T
-        copies[address] = _WeightCopy(matrix, torch.ones_like(scale), scale, wide.norm(dim=1).max())
-    return copies[address]
+    offset = int(weight.storage_offset())
+    if offset not in copies:
+        copies[offset] = _make_copy(weight)
+    return copies[offset]
+
+
+def _make_copy(weight: Tensor) -> _WeightCopy:
+    """It reads the weight few times, since a streamed one is quantized for every call."""
+    scale = vector_norm(weight, torch.inf).float().clamp_min(TINY) / FP8_MAX
+    longest_row = vector_norm(weight, dim=1, dtype=torch.float32).max()
+    wide = weight / scale.view(1, 1)  # a divisor with dimensions widens the quotient to its own dtype
+    matrix = wide.to(FP8, memory_format=torch.contiguous_format).T
+    return _WeightCopy(matrix, torch.ones_like(scale), scale, longest_row)
+
+
+@contextmanager
+def watching_reads() -> Iterator[Callable[[Tensor], bool]]:
+    """Gives a test of whether the whole of a weight was multiplied in FP8 while this was open."""
+    read: set[_WeightCopy] = set()
+
+    def was_read(weight: Tensor) -> bool:
+        if not read or type(weight) is not torch.nn.Parameter:
+            return False
+        copy = _copies.get(weight.untyped_storage(), {}).get(int(weight.storage_offset()))
+        return copy is not None and copy in read and copy.matrix.numel() == weight.numel()
+
+    _watchers.append(read)
+    try:
+        yield was_read
+    finally:
+        _watchers.pop()
+
+
+def stand_in(weight: Tensor) -> Tensor:
+    """A tensor that FP8 code takes for the weight, which can then be freed.
+
+    It has the weight's shape and dtype, so the same compiled code runs. Its values are NaN, in memory
+    that all stand-ins of its size share.
+    """
+    kind = (weight.numel(), weight.dtype, weight.device)
+    filler = _fillers.get(kind)
+    if filler is None:
+        filler = _fillers[kind] = weight.new_full([weight.numel()], torch.nan)
+    # DLPack gives the same memory a storage of its own, by which the copy is found.
+    tensor = torch.from_dlpack(filler).as_strided(weight.shape, weight.stride())
+    _copies[tensor.untyped_storage()] = {0: replace(_copy_of(weight), filler=filler)}
+    return tensor
 
 
 def forget_copy(weight: Tensor) -> None:
@@ -92,8 +149,10 @@ def bytes_of_copies(models: Iterable[torch.nn.Module]) -> int:
 def linear_fp8(inputs: Tensor, weight: Tensor) -> Tensor:
     """FP8 inputs times the FP8 copy of a weight."""
     copy = _copy_of(weight)
+    for read in _watchers:
+        read.add(copy)
     product = torch._scaled_mm(
-        inputs.flatten(0, -2),
+        inputs.contiguous().view(-1, inputs.shape[-1]),  # cuBLAS takes only row-major tokens
         copy.matrix,
         copy.one,
         copy.scale,

@@ -1,4 +1,4 @@
-"""Pictures and masks, as cameras and editors save them."""
+"""Pictures, as cameras and editors save them."""
 
 import shutil
 from functools import partial
@@ -15,8 +15,7 @@ from farm.spec.errors import InvalidRequest
 from farm_worker.media import pictures
 from farm_worker.media.decoders.pool import DecoderPool
 from farm_worker.media.decoders.watcher import Limits
-from farm_worker.protocol import Workspace
-from tests.support.media import UPRIGHT, WIDE, difference_from_upright, read, reader
+from tests.support.media import UPRIGHT, WIDE, difference_from_upright, read
 
 
 def save_deep_colour(path):
@@ -109,31 +108,3 @@ def test_colours_are_read_by_the_pictures_profile(source, mode):
     for profile, expected in [(srgb, [200, 90, 30]), (red_for_blue, [30, 90, 200])]:
         Image.new(mode, (64, 64), (200, 90, 30)).save(source, "png", icc_profile=profile)
         assert list(read("image", source)[0, 0, 0]) == expected
-
-
-RIGHT_HALF = UPRIGHT.point(lambda value: 255 if value > 128 else 0)
-PHOTO = Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 50)
-MASKS = {
-    "grey": RIGHT_HALF,
-    "one bit": RIGHT_HALF.convert("1"),
-    "opaque": RIGHT_HALF.convert("RGBA"),
-    "erased": Image.merge("RGBA", [PHOTO, PHOTO, PHOTO, ImageOps.invert(RIGHT_HALF)]),
-}
-
-
-@pytest.mark.parametrize("kind", MASKS)
-def test_a_mask_is_white_where_to_repaint(source, kind):
-    MASKS[kind].save(source, "png")
-    assert np.array_equal(read("mask", source)[0], RIGHT_HALF.convert("RGB"))
-
-
-def test_a_mask_takes_its_pictures_size_but_must_have_its_shape(tmp_path, source):
-    inputs = reader(tmp_path, ["mask", "image"], width=None, height=None)
-    assert inputs.names == ["image", "mask"]
-    for name, size in [("image", (80, 40)), ("mask", (40, 20))]:
-        RIGHT_HALF.resize(size).save(source, "png")
-        inputs.take(name, source)
-    assert np.load(Workspace(tmp_path).opening("mask")).shape == (1, 40, 80, 3)
-    RIGHT_HALF.save(source, "png")
-    with pytest.raises(InvalidRequest, match="another aspect ratio"):
-        inputs.take("mask", source)

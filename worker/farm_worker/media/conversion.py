@@ -3,36 +3,28 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
+from farm.server.storage import formats
 from farm.spec import limits
 from farm.spec.card import Card, InputKind
 from farm.spec.plan import Plan
 from farm.spec.request import JobRequest
+from farm.spec.sizes import Size
 from farm.spec.values import refused
-from farm_worker.media import footage, pictures, scratch, sound, tensors
-from farm_worker.media.pictures import Size
+from farm_worker.media import clips, footage, masks, pictures, scratch, sound, tensors
+from farm_worker.media.cut_short import is_cut_short
 from farm_worker.media.unreadable import if_damaged
 from farm_worker.protocol import Workspace
 
-PICTURE = "a PNG, JPEG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture"
-EXPECTED: dict[InputKind, str] = {
-    "image": PICTURE,
-    "mask": PICTURE,
-    "video": "an MP4, MOV, WebM, AVI, TS or GIF video, or a zip of frames",
-    "audio": "a WAV, FLAC, MP3, Ogg, AAC, AIFF, CAF or video file with sound",
-}
 ASPECT_TOLERANCE = 0.03
-
-
-def kind_of(name: str, card: Card) -> InputKind:
-    return card.input_kinds.get(name, "video" if name == "video" else "image")
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,12 @@ class Conversion:
 
     @property
     def _kind(self) -> InputKind:
-        return kind_of(self.name, self.card)
+        return formats.kind_of(self.name, self.card)
+
+    @cached_property
+    def _format(self) -> str:
+        with self.source.open("rb") as file:
+            return formats.format_of(file)
 
     @property
     def _fitted_size(self) -> Size | None:
@@ -77,6 +74,7 @@ class Conversion:
             tensors.require_whole(self.source, self.param)
             self.source.rename(self.workspace.tensors(self.name))
             return self.main
+        self._require_whole()
         if self._kind == "audio":
             self._write_sound()
             main = self.main
@@ -88,21 +86,22 @@ class Conversion:
     def measure(self) -> Size | None:
         """The upright size of a picture or a video. None for latents that don't show their shape."""
         if self._holds_tensors():
-            return None
+            return tensors.latent_size(self.source)
+        self._require_whole()
         with self._reading():
-            if self._kind != "video":
-                return pictures.open_picture(self.source).size
-            first = next(footage.beginning(self.source, 1, 1, None), None)
-            if first is None:
-                raise EOFError("It has no frames.")
-            return first.size
+            if self._kind == "video" or self._format in formats.VIDEOS:
+                return footage.size(self.source)
+            return self._still(shown_at=None).size
 
     def _holds_tensors(self) -> bool:
         if self._kind == "tensor":
             return True
-        # As a refiner does, an image-to-image pipeline may go on from latents in place of a picture.
-        may_refine = self.name == "image" and self.card.kind == "image" and self.card.outputs_latents
-        return may_refine and tensors.is_safetensors(self.source)
+        return self._format == "safetensors" and formats.takes(self.card, self.name, self._format)
+
+    def _require_whole(self) -> None:
+        with self._reading():
+            if is_cut_short(self.source):
+                raise refused(self.param, "It is cut short. Copy or download it again.")
 
     def _write_sound(self) -> None:
         if self.card.sound is None:
@@ -122,11 +121,9 @@ class Conversion:
         """Write one frame at a time, so that memory doesn't grow with the video's length."""
         with self._reading():
             expected, decoded = self._decode()
-            first = next(decoded, None)
-            if first is None:
-                raise EOFError("It has no frames.")
+            first = footage.first_of(decoded)
         main = self.main or self._as_main(first)
-        frames = self._fit_all(chain([first], decoded), main)
+        frames = self._fit_all(first, decoded, main)
         frame = next(frames)
         scratch.require_room(self.workspace.path, expected * frame.nbytes, self.param)
         with self.workspace.opening(self.name).open("wb") as file:
@@ -143,16 +140,26 @@ class Conversion:
     def _decode(self) -> tuple[int, Iterator[Image.Image]]:
         """How many pictures the job needs of this input, and those pictures."""
         motion = self.card.motion
-        if self._kind != "video" or motion is None:
-            try:
-                return 1, iter([pictures.open_picture(self.source, self._fitted_size)])
-            except UnidentifiedImageError:
-                if self._kind != "mask" or motion is None:  # a video's mask may move
-                    raise
+        if motion is None or not self._is_footage():
+            return 1, iter([self._still(self._fitted_size)])
         window = self.plan.windows[0]
         if self.name == self.plan.opening:
             return window.overlap, footage.ending(self.source, window.overlap, motion.fps, self._fitted_size)
         return window.frames, self._first_window(motion.fps)
+
+    def _is_footage(self) -> bool:
+        """Whether it is read as frames in time. A video's mask may move, or be one picture."""
+        if self._kind == "mask":
+            return self._format in formats.VIDEOS or clips.moves(self.source)
+        return self._kind == "video"
+
+    def _still(self, shown_at: Size | None) -> Image.Image:
+        """A video that is given as a picture is its last frame, or its first where it is to be ended on."""
+        if self._format not in formats.VIDEOS:
+            with self.source.open("rb") as file:
+                return pictures.open_picture(file, shown_at)
+        read = footage.beginning if self.name.endswith("last_image") else footage.ending
+        return footage.first_of(read(self.source, 1, clips.USUAL_RATE, shown_at))
 
     def _first_window(self, fps: float) -> Iterator[Image.Image]:
         window = self.plan.windows[0]
@@ -173,18 +180,28 @@ class Conversion:
             raise refused(self.param, f"It sets the size, and is over {most_pixels} pixels. Scale it down.")
         return MainPicture(self.name, picture.width / picture.height, self._fitted_size or picture.size)
 
-    def _fit_all(self, decoded: Iterator[Image.Image], main: MainPicture) -> Iterator[NDArray[np.uint8]]:
+    def _fit_all(
+        self, first: Image.Image, rest: Iterator[Image.Image], main: MainPicture
+    ) -> Iterator[NDArray[np.uint8]]:
         """Crop each picture to the output's shape, and pad it to the size that the model renders."""
         width, height = main.fitted_size
         padding = [_margins(height, self.plan.height), _margins(width, self.plan.width), (0, 0)]
         with self._reading():
-            for picture in decoded:
-                if self._kind == "mask":
+            marking = self._marking(first) if self._kind == "mask" else None
+            for picture in chain([first], rest):
+                if marking:
                     self._require_aspect(picture, main)
-                    fitted = pictures.as_mask(picture, main.fitted_size)
+                    fitted = masks.as_mask(picture, marking, main.fitted_size)
                 else:
                     fitted = pictures.as_colour(picture, main.fitted_size)
                 yield np.pad(np.asarray(fitted, np.uint8), padding, "edge")
+
+    def _marking(self, first: Image.Image) -> masks.Marking:
+        """A mask that moves and may be transparent is read a second time, so that no frames pile up."""
+        if first.has_transparency_data and self._is_footage():
+            _, frames = self._decode()
+            return masks.marking_of(frames)
+        return masks.marking_of([first])
 
     def _require_aspect(self, mask: Image.Image, main: MainPicture) -> None:
         if abs(mask.width / mask.height / main.aspect - 1) > ASPECT_TOLERANCE:
@@ -194,7 +211,7 @@ class Conversion:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         """Refuse the input if a library can't read it. Nothing is written in here."""
-        expected = EXPECTED[self._kind]
+        expected = formats.EXPECTED[self._kind]
         try:
             with if_damaged(lambda cause: refused(self.param, f"It is damaged, or not {expected} ({cause}).")):
                 yield

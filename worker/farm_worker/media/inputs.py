@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from farm.server.storage.formats import kind_of
 from farm.spec.card import Card
 from farm.spec.plan import Plan
 from farm.spec.request import JobRequest
 from farm.spec.sizes import Size
 from farm.spec.values import refused
-from farm_worker.media.conversion import Conversion, MainPicture, kind_of
+from farm_worker.media.conversion import Conversion, MainPicture
 from farm_worker.media.decoders.pool import DECODERS, Result
 from farm_worker.media.decoders.watcher import DecoderFailed
 from farm_worker.protocol import Workspace

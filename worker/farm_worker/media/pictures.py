@@ -1,9 +1,8 @@
-"""Reads pictures and masks as phones and editors save them, into the upright sRGB that a model expects."""
+"""Reads pictures as phones and editors save them, into the upright sRGB that a model expects."""
 
 import io
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, cast
 
 import numpy as np
@@ -11,33 +10,41 @@ import pi_heif  # type: ignore[import-untyped]
 from PIL import Image, ImageCms, ImageOps
 
 from farm.spec import limits
+from farm.spec.sizes import Size
+from farm_worker.media import colours
 
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 SRGB = ImageCms.createProfile("sRGB")
 PREMULTIPLIED = {"LA": "La", "RGBA": "RGBa"}
 HUGE_PIXELS = 2**24
 STRIP_PIXELS = 2**20
-Size = tuple[int, int]
 
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def open_picture(source: Path | IO[bytes], shown_at: Size | None = None) -> Image.Image:
-    """Decode a picture: upright and in 8 bits, with its transparency and its profile.
-
-    A JPEG is decoded no larger than is of use at the size `shown_at`.
-    """
-    with Image.open(source, formats=FORMATS) as opened:
-        if opened.width * opened.height > limits.INPUT_PIXELS:
-            raise Image.DecompressionBombError
+def open_picture(file: IO[bytes], shown_at: Size | None = None) -> Image.Image:
+    """Decode a picture, and `tidy` it. A JPEG is decoded no larger than is of use at the size `shown_at`."""
+    with Image.open(file, formats=FORMATS) as opened:
+        require_within_limit(opened.size)
+        tags = colours.tags_of_picture(opened, file)
         if shown_at:
             useful_side = 2 * max(shown_at)
             opened.draft(None, (useful_side, useful_side))
-        ImageOps.exif_transpose(opened, in_place=True)
-    profile = opened.info.get("icc_profile")
-    picture = _in_ordinary_mode(opened)
-    picture.info = {"icc_profile": profile}
-    return picture
+        return tidy(opened, tags)
+
+
+def require_within_limit(size: Size) -> None:
+    if size[0] * size[1] > limits.INPUT_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def tidy(picture: Image.Image, tags: colours.Tags) -> Image.Image:
+    """Make a picture upright and 8 bits deep. It keeps its transparency, and what names its colours."""
+    ImageOps.exif_transpose(picture, in_place=True)
+    profile = picture.info.get("icc_profile")
+    tidied = _in_ordinary_mode(picture)
+    tidied.info = {"icc_profile": profile, "colour_tags": tags}
+    return tidied
 
 
 def _in_ordinary_mode(picture: Image.Image) -> Image.Image:
@@ -79,7 +86,7 @@ def as_colour(picture: Image.Image, size: Size) -> Image.Image:
     else:
         fitted = ImageOps.fit(picture, size, Image.Resampling.LANCZOS)
     opaque = fitted.convert(fitted.mode.removesuffix("A"))
-    colour = _to_srgb(opaque, picture.info.get("icc_profile"))
+    colour = _to_srgb(opaque, picture.info.get("icc_profile"), picture.info.get("colour_tags", colours.UNTAGGED))
     if not fitted.has_transparency_data:
         return colour
     return Image.composite(colour, Image.new("RGB", size, "white"), fitted.getchannel("A"))
@@ -102,28 +109,16 @@ def _shrink_transparent(picture: Image.Image, size: Size) -> Image.Image:
     return fitted.convert(picture.mode)
 
 
-def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile:
+def _to_srgb(picture: Image.Image, profile: bytes | None, tags: colours.Tags) -> Image.Image:
+    """A profile counts before tags, but for HDR, which a profile can't describe."""
+    if profile and not tags.is_hdr:
         # As in browsers, a profile that is damaged or is for another mode counts for nothing.
         with suppress(ImageCms.PyCMSError):
             converted = ImageCms.profileToProfile(picture, io.BytesIO(profile), SRGB, outputMode="RGB")
             return cast(Image.Image, converted)
-    return picture.convert("RGB")
-
-
-def as_mask(picture: Image.Image, size: Size) -> Image.Image:
-    """Fit a mask to a size, white where to repaint. If a hole was erased in it, that is the place."""
-    grey = _erased_hole(picture) or picture.convert("L")
-    # A sharper filter would ring at the edges.
-    return ImageOps.fit(grey, size, Image.Resampling.BILINEAR).convert("RGB")
-
-
-def _erased_hole(picture: Image.Image) -> Image.Image | None:
-    if not picture.has_transparency_data:
-        return None
-    alpha = picture.getchannel("A")
-    least_opaque, _ = cast(tuple[int, int], alpha.getextrema())
-    return ImageOps.invert(alpha) if least_opaque < 128 else None
+    if tags.is_ordinary:
+        return picture.convert("RGB")
+    return colours.picture_to_srgb(picture, tags)
 
 
 def encode_picture(picture: Image.Image, file_format: str, **options: int) -> bytes:

@@ -6,7 +6,7 @@ from contextlib import closing
 from flask import request
 
 from farm.server.db import Tx
-from farm.server.jobs import batches
+from farm.server.jobs import batches, input_formats
 from farm.server.jobs.idempotency import Idempotency, Submitted
 from farm.server.jobs.inline_files import InlineFiles
 from farm.server.jobs.submit import NewJob, blaming
@@ -64,6 +64,7 @@ def submit(
                 batches.watch(tx, caller().account_id, batch_id, url)
             inline_files.add(tx, caller().account_id, context.intake.retention)
             jobs = context.intake.submit(tx, caller(), with_file_ids, batch_id)
+            input_formats.check(tx, jobs, in_batch=batch_id is not None)
             inline_files.tie_to(tx, [job.id for job in jobs])
             return jobs
 

@@ -10,8 +10,9 @@ from farm.server.jobs import artifacts, removal
 from farm.server.storage import ledger
 from farm.spec.errors import NotFound
 from tests.support.fake_worker import FakeWorker
+from tests.support.small_files import PNG, data_url
 
-BRINGING = {"prompt": "red", "inputs": {"image": "data:image/png;base64,cGljdHVyZQ=="}}
+BRINGING = {"prompt": "red", "inputs": {"image": data_url(PNG)}}
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_a_data_url_is_a_file_until_its_job_is_deleted(api_only, worker):
 
 
 def test_a_forms_file_goes_when_its_job_expires(api_only, worker):
-    form = {"data": {"prompt": "red"}, "files": {"input_reference": io.BytesIO(b"picture")}}
+    form = {"data": {"prompt": "red"}, "files": {"input_reference": io.BytesIO(PNG)}}
     job_id = api_only.http.post("/v1/videos", **form).raise_for_status().json()["id"]
     key = input_key(worker, job_id)
     worker.finish()
@@ -76,7 +77,7 @@ def test_a_retry_shares_what_the_job_brought(api_only, worker, order):
 
 
 def test_an_upload_outlives_the_jobs_that_name_it(api_only, worker):
-    file_id = api_only.http.post("/v1/files", files={"file": b"picture"}).json()["id"]
+    file_id = api_only.http.post("/v1/files", files={"file": PNG}).json()["id"]
     job = api_only.client.submit("red", inputs={"image": file_id})
     key = input_key(worker, job.id)
     delete(api_only, job.id)
@@ -110,6 +111,6 @@ def test_a_repeated_submission_stores_its_file_once(api_only):
 
 
 def test_a_long_percent_encoded_data_url_arrives_whole(api_only, worker):
-    content = random.Random(0).randbytes(100_000)
+    content = PNG + random.Random(0).randbytes(100_000)
     job = api_only.client.submit("red", inputs={"image": f"data:,{quote_from_bytes(content)}"})
     assert b"".join(worker.bucket.read(input_key(worker, job.id))[1]) == content

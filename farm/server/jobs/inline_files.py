@@ -12,7 +12,6 @@ from urllib.parse import unquote_to_bytes
 from farm.server.db import Database, Tx
 from farm.server.storage import files, ledger
 from farm.server.storage.bucket import Bucket
-from farm.server.storage.ledger import StoredObject
 from farm.spec.errors import Unavailable
 from farm.spec.request import JobRequest
 from farm.spec.values import new_id, refused
@@ -26,7 +25,7 @@ class InlineFiles:
     def __init__(self, db: Database, bucket: Bucket) -> None:
         self._db = db
         self._bucket = bucket
-        self._written: dict[str, StoredObject] = {}
+        self._written: dict[str, files.Written] = {}
         self._request_index: dict[str, int] = {}
 
     def extract(self, index: int, request: JobRequest) -> JobRequest:
@@ -56,7 +55,7 @@ class InlineFiles:
         """Have the keeper delete what no job took. If Postgres is away, that happens an hour later anyway."""
         if self._written:
             with suppress(Unavailable), self._db.begin() as tx:
-                ledger.offer_to_sweep(tx, (stored.key for stored in self._written.values()))
+                ledger.offer_to_sweep(tx, (file.key for file in self._written.values()))
 
 
 def _decode(name: str, url: str) -> IO[bytes]:

@@ -10,7 +10,7 @@ from sqlalchemy import func, select, update
 
 from farm.server.db import Database, Tx, as_json
 from farm.server.db.schema import files, job_files, jobs
-from farm.server.storage import ledger
+from farm.server.storage import formats, ledger
 from farm.server.storage.bucket import Bucket
 from farm.server.storage.ledger import StoredObject
 from farm.spec.admin import File
@@ -19,11 +19,20 @@ from farm.spec.values import new_id
 
 # These two are SQL because a batch may bring more files than a statement can have parameters.
 ADD_MANY = """
-INSERT INTO files (id, account_id, key, bytes, expires_at)
-SELECT id, %(account)s, key, bytes, now() + %(retention)s::interval
-FROM json_to_recordset(%(files)s) AS new (id text, key text, bytes bigint)
+INSERT INTO files (id, account_id, key, bytes, format, expires_at)
+SELECT id, %(account)s, key, bytes, format, now() + %(retention)s::interval
+FROM json_to_recordset(%(files)s) AS new (id text, key text, bytes bigint, format text)
 ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at RETURNING id, bytes, expires_at"""
 TIE_MANY = "INSERT INTO job_files (job_id, file_id) SELECT * FROM unnest(%(jobs)s::text[], %(files)s::text[])"
+
+
+@dataclass(frozen=True)
+class Written:
+    """Content that is in the bucket, and is no file yet."""
+
+    key: str
+    bytes: int | None
+    format: str
 
 
 @dataclass(frozen=True)
@@ -51,29 +60,25 @@ def store(
             return File(id=file_id, bytes=earlier.bytes, expires_at=earlier.expires_at)
     else:
         file_id = new_id("file")
-    stored = write(db, bucket, content)
+    written = write(db, bucket, content)
     with db.begin() as tx:
-        (file,) = add(tx, account_id, {file_id: stored}, retention)
+        (file,) = add(tx, account_id, {file_id: written}, retention)
     return file
 
 
-def write(db: Database, bucket: Bucket, content: IO[bytes]) -> StoredObject:
+def write(db: Database, bucket: Bucket, content: IO[bytes]) -> Written:
     """Put the content of a file in the bucket. It is swept unless `add` follows."""
+    file_format = formats.format_of(content)
     stored = StoredObject.of(bucket.key("files", new_id("file")), content)
     with db.begin() as tx:
         ledger.record_content(tx, stored)
     bucket.upload(stored.key, content)
-    return stored
+    return Written(stored.key, stored.bytes, file_format)
 
 
-def add(
-    tx: Tx,
-    account_id: int,
-    written: Mapping[str, StoredObject],
-    retention: timedelta | None,
-) -> list[File]:
+def add(tx: Tx, account_id: int, written: Mapping[str, Written], retention: timedelta | None) -> list[File]:
     """Make files of written objects, which are given by file id."""
-    new = [{"id": file_id, "key": stored.key, "bytes": stored.bytes} for file_id, stored in written.items()]
+    new = [{"id": file_id} | vars(file) for file_id, file in written.items()]
     return tx.all(File, ADD_MANY, account=account_id, retention=retention, files=as_json(new))
 
 

@@ -115,7 +115,7 @@ def flux_2(toy):
     tokens = 16 if toy else 4096
     heads = 8 if toy else 48
     model = diffusers.Flux2Transformer2DModel(
-        num_layers=1, num_single_layers=1 if toy else 3, num_attention_heads=heads
+        num_layers=1, num_single_layers=1 if toy else 2, num_attention_heads=heads
     )
     return model, {
         "hidden_states": _random(1, tokens, 128),
@@ -150,7 +150,7 @@ def krea_2(toy):
     """1024x1024. Its mask hides keys in the middle."""
     tokens = 16 if toy else 4096
     text_blocks = {"num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1}
-    model = diffusers.Krea2Transformer2DModel(num_layers=1 if toy else 5, **text_blocks)
+    model = diffusers.Krea2Transformer2DModel(num_layers=1 if toy else 4, **text_blocks)
     return model, {
         "hidden_states": _random(1, tokens, 64),
         "encoder_hidden_states": _random(1, 512, 12, 2560),

@@ -30,7 +30,7 @@ class Fp8Attention:
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    """Attention with no mask.
+    """Attention of every query to every key.
 
     Its tensors are rows by tokens by heads by channels, and of one dtype.
     """

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from farm_worker.calls.device import nvidia_capability
 from farm_worker.speed import fp8
 
 FROM_KEYS = 2048
@@ -31,7 +32,7 @@ class Fp8Heads(NamedTuple):
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return nvidia_capability(device)[0] == 9
 
 
 def suits(query: Tensor, key: Tensor) -> bool:

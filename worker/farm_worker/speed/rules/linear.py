@@ -13,8 +13,6 @@ from farm_worker.speed.rules.in_place import is_changed
 from farm_worker.speed.rules.nodes import arguments, example, traced
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-FP8_FROM_CHANNELS = 1024
-"""Below this, on an H100, the stock kernel is as fast."""
 QUANTIZED = "in_fp8"
 """The key, in a node's `meta`, of its value in FP8."""
 
@@ -60,11 +58,9 @@ def _takes_an_activation(node: Node, recipe: Recipe) -> bool:
 def _suits_fp8(node: Node, recipe: Recipe) -> bool:
     """All of a weight's layers do, or none: the device may hold only its FP8 form."""
     _, weight = arguments(node, "input", "weight")
-    if not recipe.fp8_linear or weight.op != "placeholder":
+    if not recipe.fp8_linear or weight.op != "placeholder" or not fp8.suits(example(weight)):
         return False
-    if not all(_acts_on_tokens_in_half(user) for user in weight.users if user.target is functional.linear):
-        return False
-    return all(side % 16 == 0 and side >= FP8_FROM_CHANNELS for side in example(weight).shape)
+    return all(_acts_on_tokens_in_half(user) for user in weight.users if user.target is functional.linear)
 
 
 def _acts_on_tokens_in_half(layer: Node) -> bool:

@@ -40,8 +40,8 @@ def padding_of(mask: Node) -> Padding | None:
     """The tokens that a mask leaves visible, or None if it may do more than hide padding."""
     if not _is_boolean(mask):
         return None
-    queries = []
-    keys = []
+    queries: list[Any] = []
+    keys: list[Any] = []
     for factor in _factors(mask):
         if not _is_constant(factor.node, HEADS):
             return None

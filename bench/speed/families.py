@@ -52,7 +52,7 @@ class Result:
 
 def recipes():
     kernel = next((name for name, kernel in attention.KERNELS.items() if kernel.runs_on(DEVICE)), None)
-    lossless = Recipe(compiled=True, attention_kernel=kernel)
+    lossless = Recipe(compiled=True, rewrites=True, attention_kernel=kernel)
     if not fp8.runs_on(DEVICE):
         return {"lossless": lossless}
     return {"lossless": lossless, "FP8": replace(lossless, fp8_linear=True, fp8_attention=True)}
@@ -86,7 +86,7 @@ def build(name, *, toy):
 
 def tune(model):
     """Every block that the farm would compile, which for some families is more than they declare."""
-    model._repeated_blocks = sorted({type(block).__name__ for block in blocks_of(model)})
+    model._repeated_blocks = sorted({type(block).__name__ for block in blocks_of(model).values()})
     model.compile_repeated_blocks(dynamic=False)
 
 

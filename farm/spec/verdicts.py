@@ -1,6 +1,7 @@
 """What a worker found when it compared a model's speed-ups with the stock path."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from pydantic import Field
 
@@ -10,9 +11,7 @@ from farm.spec.values import Value
 SPEED_UP_TITLES = {
     "compiled": "Compiled blocks",
     "rewrites": "Cheaper formulas",
-    "channels_last": "Channels-last layout",
     "attention_kernel": "Attention kernel",
-    "attention_backend": "Attention backend",
     "fp8_linear": "FP8 linear layers",
     "fp8_attention": "FP8 attention",
     "cuda_graphs": "CUDA graphs",
@@ -21,6 +20,7 @@ SPEED_UP_TITLES = {
     "merged_loras": "Merged LoRAs",
 }
 MOST_BLOCKS_NAMED = 4
+Phase = Literal["early", "late"]
 
 
 class Check(Value):
@@ -32,6 +32,7 @@ class Check(Value):
     kept: bool
     reason: str | None = Field(None, description="Why it was dropped.")
     blocks: list[str] = Field([], description="If it was kept: the blocks that alone run without it.")
+    raised: bool = Field(False, description="It raised an error, so it is tried again later, and by each worker.")
 
     @property
     def title(self) -> str:
@@ -60,6 +61,11 @@ class Verdict(Value):
     key: str = Field(description="A digest of all that the verdict depends on.")
     checks: list[Check]
     seconds: float = Field(description="How long verifying took.")
+    phases: list[Phase] = Field([], description="The steps at which it has been verified.")
+
+    @property
+    def raised(self) -> bool:
+        return any(check.raised for check in self.checks)
 
 
 class ModelDetails(Model):

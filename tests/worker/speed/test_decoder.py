@@ -7,10 +7,12 @@ from diffusers import AutoencoderKL
 from farm_worker.speed import wan
 from farm_worker.speed.decoder import Decoder
 from farm_worker.speed.recipe import Recipe
+from farm_worker.speed.verifying.verifier import Verifier
 from tests.support import tiny
+from tests.support.planted import overflowing_finitely
 from tests.support.tensors import relative_error
 
-HALF = Recipe(half_vae=True)
+HALF = Recipe(half_vae=True, verifies=True)
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +25,8 @@ def seeded_and_without_gradients():
 def decoding(vae, recipe):
     """A function that decodes by a recipe, and the notes that it leaves."""
     notes = []
-    stand_in = Decoder(vae, torch.float16, notes.append).stand_in(recipe)
+    verifier = Verifier("revision", torch.device("cpu"), lambda verdict: None, notes.append, lambda: None)
+    stand_in = Decoder(vae, torch.float16, notes.append).stand_in(recipe, verifier)
     return lambda latents: stand_in.decode(latents)[0], notes
 
 
@@ -55,7 +58,42 @@ def test_a_vae_that_overflows_on_any_latents_is_halved_no_more():
     for _ in range(2):
         assert torch.equal(decode(latents), vae.decode(latents)[0])
     [note] = notes
-    assert "overflowed" in note
+    assert "not finite" in note
+
+
+def test_a_vae_that_overflows_and_stays_finite_decodes_in_its_own_precision():
+    vae = overflowing_finitely().vae
+    latents = torch.randn(1, 4, 8, 8)
+    halved, _ = decoding(vae, Recipe(half_vae=True))
+    assert halved(latents).isfinite().all()
+    assert relative_error(halved(latents), vae.decode(latents)[0]) > 0.1
+
+    decode, notes = decoding(vae, HALF)
+    assert torch.equal(decode(latents), vae.decode(latents)[0])
+    [note] = notes
+    assert "% off" in note
+
+
+def test_ltx_2s_vae_is_halved_rightly_though_its_squares_pass_float16():
+    vae = tiny.ltx2().vae
+    latents = torch.randn(1, vae.config.latent_channels, 2, 4, 4)
+    first_layer = vae.decoder.conv_in
+    gain = 514 / first_layer(latents).abs().max()
+    for weight in first_layer.parameters():
+        weight *= gain
+    decode, notes = decoding(vae, HALF)
+    assert is_halved(decode, vae, latents)
+    assert notes == []
+
+
+@pytest.mark.parametrize(
+    ("options", "may_halve"),
+    [({}, True), ({"component_dtypes": {"vae": "float32"}}, False), ({"dtype": "float32"}, False)],
+)
+def test_a_precision_that_the_admin_chose_is_kept(harness_of, options, may_halve):
+    harness, _ = harness_of(tiny.wan, **options)
+    assert harness.pipeline.vae.dtype == torch.float32
+    assert harness.model.runner.traits.can_halve_vae == may_halve
 
 
 def test_latents_that_the_stock_vae_refuses_too_change_nothing():
@@ -76,6 +114,7 @@ def test_a_size_on_which_only_half_precision_fails_leaves_other_sizes_halved():
     vae = tiny.stable_diffusion().vae
     vae.decoder.register_forward_pre_hook(refuse_wide_halves)
     decode, notes = decoding(vae, HALF)
+    assert is_halved(decode, vae, torch.randn(1, 4, 8, 8))
     wide = torch.randn(1, 4, 8, 12)
     assert torch.equal(decode(wide), vae.decode(wide)[0])
     assert "no kernel for that" in notes[0]

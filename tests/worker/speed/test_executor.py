@@ -47,8 +47,7 @@ def test_a_size_that_fails_to_compile_costs_other_sizes_nothing_and_is_tried_aga
     failing_tokens.add(tokens_of(harness, 16))
     assert not runs_compiled(harness, 16)
     assert runs_compiled(harness, 32)
-    [note] = harness.notes()
-    assert "no kernel for that" in note
+    assert "no kernel for that" in harness.notes()[0]
 
     failing_tokens.clear()
     assert not runs_compiled(harness, 16)
@@ -58,12 +57,12 @@ def test_a_size_that_fails_to_compile_costs_other_sizes_nothing_and_is_tried_aga
 
 def test_many_failures_pause_compiling_but_not_the_code_that_works(harness_of, failing_tokens):
     harness, _ = harness_of(tiny.flux, compile="on")
-    assert runs_compiled(harness, 32)
-    for side in (8, 16, 24):
+    assert runs_compiled(harness, 68)
+    for side in (72, 76, 80):  # their verdict is that of the first
         failing_tokens.add(tokens_of(harness, side))
         assert not runs_compiled(harness, side)
-    assert not runs_compiled(harness, 40)
-    assert runs_compiled(harness, 32)
+    assert not runs_compiled(harness, 84)
+    assert runs_compiled(harness, 68)
 
 
 def test_a_call_that_fails_on_the_stock_path_too_changes_nothing(harness_of, failing_tokens):
@@ -85,4 +84,4 @@ def test_a_failing_compiler_means_an_eager_render_and_a_note(harness_of):
         take = harness.start(**JOB)
         assert np.array_equal(take.frames(), clips.plain(folder, **JOB))
     assert not take.metrics().compiled
-    assert "compiling failed" in harness.notes()[0]
+    assert "failed where the stock path works" in harness.notes()[0]

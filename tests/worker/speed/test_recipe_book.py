@@ -76,6 +76,7 @@ def test_a_job_that_is_offloaded_runs_the_stock_denoiser():
     recipe = book().resolve("lossless", ABLE, MemoryMode.OFFLOADED)
     assert recipe == Recipe(
         Sharing.ALONE,
+        fair_lora_rounding=True,
         journalled=True,
         whole_device=True,
         tiled_vae=True,

@@ -155,11 +155,10 @@ class Engine:
         config = load.config
         if not self.models.holds(config):
             self._stop_jobs_of(config.name)
-        self._send(
-            Pulse(compiling=True),
-        )  # like compiling, a load may take long while other jobs wait
+        self._send(Pulse(compiling=True))  # like compiling, a load may take long while other jobs wait
         try:
             report: Report = self.models.load(config, load.snapshot)
+            self.models.loaded[config.name].verifier.learn(load.verdicts)
         except Exception as error:  # a model can be wrong in any way
             raise_if_fatal(error, self._device)
             log.exception("load_failed", model=config.name)

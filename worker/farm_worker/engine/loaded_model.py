@@ -5,16 +5,18 @@ from contextlib import contextmanager
 
 import torch
 
+from farm.host import compiler
 from farm.spec.model_config import ModelConfig
 from farm_worker.calls import seam
 from farm_worker.calls.batch_sizer import BatchSizer
 from farm_worker.calls.loop import Loop
 from farm_worker.engine.probe import probe
-from farm_worker.protocol import Configure
+from farm_worker.protocol import Configure, Note, Pulse, Report, Verified
 from farm_worker.runners.runner import Runner
 from farm_worker.speed.executor import LocalExecutor
 from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.recipe_book import RecipeBook
+from farm_worker.speed.verifying.verifier import Verifier
 
 
 class LoadedModel:
@@ -26,19 +28,30 @@ class LoadedModel:
         config: ModelConfig,
         settings: Configure,
         device: torch.device,
-        note: Callable[[str], None],
+        send: Callable[[Report], None],
     ) -> None:
+        def note(text: str) -> None:
+            send(Note(text))
+
         self.runner = runner
         self.version = config.version
         self.device = device
         for name, denoiser in runner.denoisers.items():
             seam.install(name, denoiser, device)
-        self.executor = LocalExecutor(runner.denoisers, runner, note)
+        self.verifier = Verifier(
+            runner.card.revision,
+            device,
+            publish=lambda verdict: send(Verified(config.name, verdict)),
+            note=note,
+            pulse=lambda: send(Pulse()),
+        )
+        runner.verifier = self.verifier
+        self.executor = LocalExecutor(runner.denoisers, runner, self.verifier, note)
         self.on_device = False
         self.move_to_device()
 
         # On a CPU the compiler costs more than a small job takes.
-        worth_compiling = device.type == "cuda" and runner.options.compile
+        worth_compiling = device.type == "cuda" and runner.options.compile and not compiler.find_fault()
         compile = settings.compile == "on" or (settings.compile == "auto" and worth_compiling)
         self.recipes = RecipeBook(
             runner.denoisers,

@@ -44,7 +44,7 @@ class ModelCache:
             self._make_host_room(snapshot.size)
             runner = load_runner(config, snapshot, self._device, self._note)
             self._make_room(runner.traits.weights_bytes, config.name)
-            self.loaded[config.name] = LoadedModel(runner, config, self._settings, self._device, self._note)
+            self.loaded[config.name] = LoadedModel(runner, config, self._settings, self._device, self._send)
         card = self.bring(config.name).card
         self.report_holding()
         return Loaded(config, card, round(time.monotonic() - started, 3), card.weights_mb)

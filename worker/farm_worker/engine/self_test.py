@@ -50,7 +50,8 @@ def _render(model: LoadedModel, pulse: Callable[[], None]) -> Task[Recipe]:
 
     A job that is alone captures no CUDA graph.
     """
-    recipe = replace(model.recipes.resolve("lossless", model.card.abilities), sharing=Sharing.ALONE)
+    usual = model.recipes.resolve("lossless", model.card.abilities)
+    recipe = replace(usual, sharing=Sharing.ALONE, verifies=False)
 
     def render() -> None:
         with model.rendering(recipe):

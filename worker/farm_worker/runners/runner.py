@@ -18,6 +18,7 @@ from farm.spec.request import JobRequest
 from farm_worker.calls.steps import Steps
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.recipe_book import Traits
+from farm_worker.speed.verifying.verifier import Verifier
 
 Pixels = NDArray[np.uint8]
 """Frames by height by width by RGB."""
@@ -91,6 +92,8 @@ class Runner(ABC):
     library_versions: Sequence[str]
     """A journal that was recorded under other versions is not replayed."""
     takes_optional_picture = False
+    verifier: Verifier
+    """The engine sets this once the model is loaded, for the speed-ups that a runner applies itself."""
 
     @abstractmethod
     def render(self, window: WindowRequest, recipe: Recipe, steps: Steps) -> Output:

@@ -1,21 +1,29 @@
 """Runs calls on this process's device, with the denoisers in the form that a recipe asks for."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from farm.spec.verdicts import Phase
 from farm_worker import blame
 from farm_worker.calls.call import Call
 from farm_worker.calls.device import raise_if_device_error
 from farm_worker.calls.executor import Launched, StockExecutor
 from farm_worker.speed import fp8, wan
-from farm_worker.speed.echo import first_attention
 from farm_worker.speed.fallback import Fallback
-from farm_worker.speed.graphs import Graphs
+from farm_worker.speed.graphs import GRAPH_TOLERANCE, Graphs
 from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of
+from farm_worker.speed.verifying import ladder
+from farm_worker.speed.verifying.trials import Trial, Work
+from farm_worker.speed.verifying.verifier import Case, Verifier, are_plausible, size_class_of
+
+LATE_FROM = 2 / 3
+"""Of a render's steps. Activations differ between the first steps and the last, so both are verified."""
 
 
 class LoraHost(Protocol):
@@ -35,66 +43,49 @@ class _Filter(NamedTuple):
 
 
 class LocalExecutor:
+    """A call runs by its job's recipe, less whatever the verifier has dropped for such calls."""
+
     def __init__(
         self,
         denoisers: Mapping[str, Any],
         loras: LoraHost,
+        verifier: Verifier,
         note: Callable[[str], None],
     ) -> None:
-        self._denoisers = list(denoisers.values())
+        self._denoisers = denoisers
         self._loras = loras
+        self._verifier = verifier
         self._note = note
         self._stock = StockExecutor(denoisers)
-        self._regions = Regions(block for denoiser in self._denoisers for block in blocks_of(denoiser))
+        self._regions = {name: Regions(blocks_of(denoiser)) for name, denoiser in denoisers.items()}
         self._compiling = Fallback(note)
         self._recipe = STOCK
-        self._is_prepared = True
+        """The jobs' whose turn it is."""
+        self._form: Recipe | None = STOCK
+        """What the model is in just now. None after a change that failed part way."""
         self._attention_backend: str | None = None
         self._filters: list[_Filter] = []
         self._graphs: dict[Recipe, Graphs] = {}
         self._has_fp8_copies = False
 
     def prepare(self, recipe: Recipe) -> None:
-        if self._is_prepared and recipe == self._recipe:
-            return
-        self._is_prepared = False  # until every step below has worked
-        self._loras.remove_loras()
-        self._regions.use(recipe)
-        self._lay_out_filters(channels_last=recipe.channels_last)
-        self._use_attention_backend(recipe.attention_backend)
-        if recipe.loras:
-            self._loras.apply_loras(recipe, self._weight_changed)
-        if recipe.fp8_linear:
-            self._has_fp8_copies = True
-        self._recipe = recipe
-        self._is_prepared = True
+        if self._form is None or recipe != self._recipe:
+            self._take_form(recipe)
+            self._recipe = recipe
 
     def launch(self, call: Call, *, replayable: bool) -> Launched:
-        if not self._recipe.compiled:
-            return Launched.done(self._stock.run(call))
-        lean_call = wan.without_repeats(call)
-        layout = (self._recipe.for_compiler, lean_call.layout)
-        if not self._compiling.allows(layout):
-            return self._launch_uncompiled(call)
-        try:
-            launched = self._launch_compiled(lean_call, replayable=replayable)
-        except SPEED_ERRORS as error:
-            raise_if_device_error(error)
-            cause = blame.describe(error)
-        else:
-            self._compiling.worked(layout)
-            return launched
-        launched = self._launch_uncompiled(call)  # if this raises too, the fault was the job's
-        self._compiling.failed(
-            layout,
-            f"Some calls ran uncompiled, since compiling failed. {cause}",
-        )
-        return launched
+        recipe = self._recipe
+        if not (recipe.denoiser_speed_ups and call.tensors):
+            return Launched.done(self._run(recipe, call))
+        case = Case(call.denoiser.name, recipe, recipe.denoiser_speed_ups, size_class_of(call.tensors[0]))
+        if self._verifier.is_due(case, _phase_of(call)) and _can_verify(call, recipe):
+            self._verifier.verify(case, _phase_of(call), self._as_work(call))
+        return self._launch_or_fall_back(call, case, replayable=replayable)
 
     def missing_bytes(self, recipe: Recipe) -> int:
         """What a recipe needs on the device, beside the weights, that isn't there yet."""
         if recipe.fp8_linear and not self._has_fp8_copies:
-            return fp8.bytes_of_copies(self._denoisers)
+            return fp8.bytes_of_copies(self._denoisers.values())
         return 0
 
     def release(self) -> None:
@@ -102,35 +93,85 @@ class LocalExecutor:
         self._filters = []
         self._graphs = {}
         self._has_fp8_copies = False
-        first_attention.forget()
 
-    def _launch_compiled(self, call: Call, *, replayable: bool) -> Launched:
-        first_attention.listening = not replayable
-        if not (replayable and self._recipe.cuda_graphs):
-            return Launched.done(self._stock.run(call), compiled=True)
-        key = self._recipe.without_loras
+    def _launch_or_fall_back(self, call: Call, case: Case, *, replayable: bool) -> Launched:
+        """Code that was verified may still fail to compile for another layout."""
+        recipe = self._verifier.vetted(case)
+        layout = (recipe.for_compiler, call.layout)
+        if not self._compiling.allows(layout):
+            return Launched.done(self._run(recipe.without("compiled"), call))
+        try:
+            launched = self._launch(recipe, call, case, replayable=replayable)
+        except SPEED_ERRORS as error:
+            raise_if_device_error(error)
+            cause = blame.describe(error)
+        else:
+            self._compiling.worked(layout)
+            return launched
+        output = self._run(recipe.without("compiled"), call)  # if this raises too, the fault was the job's
+        self._compiling.failed(layout, f"Some calls ran uncompiled, since compiling failed. {cause}")
+        return Launched.done(output)
+
+    def _launch(self, recipe: Recipe, call: Call, case: Case, *, replayable: bool) -> Launched:
+        if not (replayable and recipe.cuda_graphs):
+            return Launched.done(self._run(recipe, call), compiled=recipe.compiled)
+        self._take_form(recipe)
+        key = recipe.without_loras
         if key not in self._graphs:
             self._graphs[key] = Graphs(self._stock.run, self._note)
-        return Launched(self._graphs[key].launch(call), compiled=True)
+        output = self._graphs[key].launch(_rewritten(call, recipe), partial(self._record_graph_check, case))
+        return Launched(output, compiled=recipe.compiled)
 
-    def _launch_uncompiled(self, call: Call) -> Launched:
-        self._regions.use(STOCK)
-        try:
-            return Launched.done(self._stock.run(call))
-        finally:
-            self._regions.use(self._recipe)
+    def _run(self, recipe: Recipe, call: Call) -> Any:
+        self._take_form(recipe)
+        return self._stock.run(_rewritten(call, recipe))
+
+    def _as_work(self, call: Call) -> Work:
+        def run(recipe: Recipe, arguments: Any) -> Any:
+            args, kwargs = arguments
+            return self._run(recipe, replace(call, args=args, kwargs=kwargs))
+
+        name = call.denoiser.name
+        dtypes = {weight.dtype for weight in self._denoisers[name].parameters()}
+        return Work(
+            run,
+            arguments=(call.args, call.kwargs),
+            in_single_precision=dtypes == {torch.float32} and call.autocast is None,
+            blocks={name: type(block).__name__ for name, block in self._regions[name].blocks.items()},
+        )
+
+    def _record_graph_check(self, case: Case, error: float) -> None:
+        self._verifier.record(case, [ladder.check_of("cuda_graphs", Trial(error, GRAPH_TOLERANCE))])
+
+    def _take_form(self, recipe: Recipe) -> None:
+        before = self._form
+        if recipe == before:
+            return
+        self._form = None  # until every step below has worked
+        loras_change = before is None or _lora_form(before) != _lora_form(recipe)
+        if loras_change:
+            self._loras.remove_loras()
+        for regions in self._regions.values():
+            regions.use(recipe)
+        self._lay_out_filters(channels_last=recipe.channels_last)
+        self._use_attention_backend(recipe.attention_backend)
+        if loras_change and recipe.loras:
+            self._loras.apply_loras(recipe, self._weight_changed)
+        if recipe.fp8_linear:
+            self._has_fp8_copies = True
+        self._form = recipe
 
     def _lay_out_filters(self, *, channels_last: bool) -> None:
         """Channels-last is the layout that tensor cores read."""
         if channels_last and not self._filters:
-            self._filters = [found for denoiser in self._denoisers for found in _filters_of(denoiser)]
+            self._filters = [found for denoiser in self._denoisers.values() for found in _filters_of(denoiser)]
         for found in self._filters:
             found.weight.data = found.channels_last if channels_last else found.as_loaded
 
     def _use_attention_backend(self, name: str | None) -> None:
         if name == self._attention_backend:
             return
-        for denoiser in self._denoisers:
+        for denoiser in self._denoisers.values():
             if name is None:
                 denoiser.reset_attention_backend()
             else:
@@ -141,6 +182,27 @@ class LocalExecutor:
         """Its FP8 copy is stale now, and so is any graph that reads one."""
         fp8.forget_copy(weight)
         self._graphs = {recipe: graphs for recipe, graphs in self._graphs.items() if not recipe.fp8_linear}
+
+
+def _phase_of(call: Call) -> Phase:
+    position = call.position
+    return "late" if position.step and position.step >= LATE_FROM * (position.steps - 1) else "early"
+
+
+def _can_verify(call: Call, recipe: Recipe) -> bool:
+    """Diffusers' block cache keeps state from call to call, which one call more would spoil."""
+    return not recipe.block_cache and are_plausible(call.tensors[0])
+
+
+def _rewritten(call: Call, recipe: Recipe) -> Call:
+    return wan.without_repeats(call) if recipe.rewrites else call
+
+
+def _lora_form(recipe: Recipe) -> Hashable:
+    """A merge writes to filters in whichever layout they have, so it is done again for the other."""
+    if not recipe.loras:
+        return None
+    return recipe.loras, recipe.merged_loras, recipe.fair_lora_rounding, recipe.channels_last
 
 
 def _filters_of(denoiser: torch.nn.Module) -> Iterator[_Filter]:

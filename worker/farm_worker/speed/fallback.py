@@ -26,9 +26,9 @@ class Fallback:
     def allows(self, layout: Hashable) -> bool:
         if layout in self._working:
             return True
-        if layout in self._failed_at and _is_recent(self._failed_at[layout]):
+        if layout in self._failed_at and is_recent(self._failed_at[layout]):
             return False
-        return self._failures_in_a_row < FAILURES_IN_A_ROW or not _is_recent(self._last_failed_at)
+        return self._failures_in_a_row < FAILURES_IN_A_ROW or not is_recent(self._last_failed_at)
 
     def worked(self, layout: Hashable) -> None:
         if layout in self._working:
@@ -41,7 +41,7 @@ class Fallback:
     def failed(self, layout: Hashable, explanation: str) -> None:
         """Only the first failure is noted for the operator."""
         self._working.discard(layout)
-        self._failed_at = {other: when for other, when in self._failed_at.items() if _is_recent(when)}
+        self._failed_at = {other: when for other, when in self._failed_at.items() if is_recent(when)}
         self._last_failed_at = time.monotonic()
         self._failed_at[layout] = self._last_failed_at
         self._failures_in_a_row += 1
@@ -50,5 +50,5 @@ class Fallback:
             self._note(explanation)
 
 
-def _is_recent(moment: float) -> bool:
+def is_recent(moment: float) -> bool:
     return time.monotonic() - moment < RETRY_SECONDS

@@ -12,17 +12,25 @@ from torch.utils import _pytree as pytree
 from farm_worker import blame
 from farm_worker.calls.call import Call
 from farm_worker.calls.device import synchronize
+from farm_worker.speed.constants import constants_of
 from farm_worker.speed.fallback import Fallback
+from farm_worker.speed.verifying.trials import HALF_TOLERANCE, distance, is_finite
 
 MOST_GRAPHS = 48
 MOST_SIGHTINGS = 100 * MOST_GRAPHS
+CHECK_EVERY = 1000
+"""A graph's first replay is compared with a plain run, and then one in so many."""
+GRAPH_TOLERANCE = HALF_TOLERANCE
 
 
-@dataclass(frozen=True)
+@dataclass
 class Graph:
     graph: torch.cuda.CUDAGraph
     inputs: list[torch.Tensor]
     output: Any
+    constants: list[torch.UntypedStorage]
+    """A graph knows only addresses. This keeps a table that it reads alive, even if the model's cache lets it go."""
+    replays_until_check: int = 0
 
 
 class Graphs:
@@ -39,15 +47,23 @@ class Graphs:
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
 
-    def launch(self, call: Call) -> Callable[[], Any]:
-        """Start a call, and return the way to get its output.
-
-        A replay has a stream of its own, so jobs can work beside it until its output is asked for.
-        """
+    def launch(self, call: Call, on_check: Callable[[float], None]) -> Callable[[], Any]:
+        """Start a call, and return the way to get its output. `on_check` is told how far off a checked replay was."""
         graph = self._find(call)
-        if graph is None:
-            output = self._run(call)
-            return lambda: output
+        if graph and graph.replays_until_check:
+            graph.replays_until_check -= 1
+            return self._replay(graph, call)
+        output = self._run(call)
+        if graph and is_finite(output):
+            error = distance(self._replay(graph, call)(), output)
+            graph.replays_until_check = CHECK_EVERY
+            if error > GRAPH_TOLERANCE:
+                del self._graphs[call.layout]
+            on_check(error)
+        return lambda: output
+
+    def _replay(self, graph: Graph, call: Call) -> Callable[[], Any]:
+        """A replay has a stream of its own, so jobs can work beside it until its output is asked for."""
         jobs_stream = torch.cuda.current_stream()
         replay_stream = self._stream
         torch._foreach_copy_(graph.inputs, call.tensors)
@@ -133,6 +149,7 @@ class Graphs:
         """This doesn't use `torch.cuda.graph`, which collects garbage and empties the allocator first."""
         leaves = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in call.leaves]
         static_call = call.with_leaves(leaves)
+        constants = constants_of(lambda: self._run(static_call))
         graph = torch.cuda.CUDAGraph()
         synchronize(call.tensors[0].device)
         with torch.cuda.stream(self._stream):
@@ -141,4 +158,4 @@ class Graphs:
                 output = self._run(static_call)
             finally:
                 graph.capture_end()
-        return Graph(graph, static_call.tensors, output)
+        return Graph(graph, static_call.tensors, output, constants)

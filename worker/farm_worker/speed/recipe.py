@@ -1,11 +1,19 @@
 """How a job is rendered: which speed-ups, which LoRAs, in how much memory, and how it shares the GPU."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from farm_worker.protocol import LoraFile
 from farm_worker.sharing import Sharing
+
+IN_BLOCKS = ("compiled", "rewrites", "attention_kernel", "fp8_linear", "fp8_attention")
+"""The speed-ups that a single block can do without. Each comes after those that it needs."""
+NEEDED_BY = {
+    "compiled": ("channels_last", "rewrites", "attention_kernel", "fp8_linear", "fp8_attention", "sparse_attention"),
+    "half_vae": ("compiled_vae",),
+}
 
 
 @dataclass(frozen=True)
@@ -20,9 +28,15 @@ class Recipe:
     loras: tuple[LoraFile, ...] = ()
     merged_loras: bool = False
     """They are added to the denoisers' weights, which leaves compiled code as it is."""
+    fair_lora_rounding: bool = False
+    """An unmerged LoRA is added to 16-bit outputs without bias. Diffusers rounds a faint one away."""
+    verifies: bool = False
+    """Its speed-ups are compared with the stock path, where no verdict on them is known."""
 
     # The denoisers.
     compiled: bool = False
+    rewrites: bool = False
+    """Compiled code uses other formulas for the same mathematics."""
     channels_last: bool = False
     cuda_graphs: bool = False
     attention_kernel: str | None = None
@@ -31,8 +45,12 @@ class Recipe:
     """One of diffusers' own, which the model's options chose."""
     fp8_linear: bool = False
     fp8_attention: bool = False
+    exemptions: frozenset[tuple[str, str]] = frozenset()
+    """Each names a speed-up, and a block that runs without it."""
 
     # Work that is skipped.
+    sparse_attention: bool = False
+    """Compiled attention over many tokens may leave blocks of them out. It checks itself as it runs."""
     step_cache: bool = False
     block_cache: bool = False
     """Diffusers' own, which the model's options chose."""
@@ -55,6 +73,34 @@ class Recipe:
     offloaded: bool = False
     """A model that is otherwise whole on the device moves there part by part."""
 
+    def without(self, *speed_ups: str) -> Self:
+        """Turn speed-ups off, by their fields' names, and with them whatever can't work alone."""
+        off = {*speed_ups, *(needing for speed_up in speed_ups for needing in NEEDED_BY.get(speed_up, ()))}
+        if "attention_kernel" in off and not self.sparse_attention:
+            off.add("fp8_attention")
+        if "merged_loras" in off and self.loras:
+            off.add("cuda_graphs")  # a graph would not see a LoRA's layers come and go
+        defaults: dict[str, Any] = {name: getattr(STOCK, name) for name in off}
+        exemptions = frozenset(exemption for exemption in self.exemptions if exemption[0] not in off)
+        return replace(self, **defaults, exemptions=exemptions)
+
+    def exempting(self, speed_up: str, blocks: Iterable[str]) -> Self:
+        return replace(self, exemptions=self.exemptions | {(speed_up, block) for block in blocks})
+
+    def for_block(self, name: str) -> Self:
+        exempt_from = [speed_up for speed_up, block in self.exemptions if block == name]
+        return self.without(*exempt_from) if exempt_from else self
+
+    @cached_property
+    def denoiser_speed_ups(self) -> tuple[str, ...]:
+        """Those that are verified on a denoiser's call. CUDA graphs are checked as they are replayed."""
+        merging = ["merged_loras"] if self.loras else []
+        return tuple(speed_up for speed_up in (*merging, *IN_BLOCKS) if getattr(self, speed_up))
+
+    @cached_property
+    def vae_speed_ups(self) -> tuple[str, ...]:
+        return tuple(speed_up for speed_up in ("half_vae", "compiled_vae") if getattr(self, speed_up))
+
     @cached_property
     def without_loras(self) -> Self:
         """The key for timings and CUDA graphs.
@@ -68,9 +114,23 @@ class Recipe:
         """The key for compiled code: only what the rewrites read."""
         return Recipe(
             compiled=self.compiled,
+            rewrites=self.rewrites,
             attention_kernel=self.attention_kernel,
             fp8_linear=self.fp8_linear,
             fp8_attention=self.fp8_attention,
+            sparse_attention=self.sparse_attention,
+        )
+
+    @cached_property
+    def for_decoder(self) -> "Recipe":
+        """Only what a decode reads."""
+        return Recipe(
+            verifies=self.verifies,
+            half_vae=self.half_vae,
+            compiled_vae=self.compiled_vae,
+            tiled_decode=self.tiled_decode,
+            sliced_decode=self.sliced_decode,
+            tiles_if_needed=self.tiles_if_needed,
         )
 
     @property

@@ -91,6 +91,8 @@ class RecipeBook:
             speed_ups,
             sharing=sharing_of(quality, memory_mode, abilities, changes_model=changes_model),
             loras=loras,
+            fair_lora_rounding=quality != "exact",
+            verifies=speed_ups is not STOCK,
             journalled=journalled,
             step_cache=journalled and quality == "fast",
             whole_device=memory_mode >= MemoryMode.ALONE,
@@ -103,22 +105,21 @@ class RecipeBook:
         if self._traits.offload == "none" or self._options.offload:
             return
         if self._traits.offload == "model":
-            self._note(
-                "The weights don't fit the GPU together, so each part moves there only while it runs.",
-            )
+            self._note("The weights don't fit the GPU together, so each part moves there only while it runs.")
         else:
             self._note("The weights don't fit the GPU together, so they stream in layer by layer.")
 
     def _choose_lossless(self, *, compile: bool) -> Recipe:
-        has_blocks = any(any(True for _ in blocks_of(denoiser)) for denoiser in self._denoisers.values())
+        has_blocks = any(map(blocks_of, self._denoisers.values()))
         if compile and not has_blocks:
             self._note("Running uncompiled: this model declares no repeated blocks.")
         compiled = compile and has_blocks
         backend = self._choose_attention_backend()
         half_vae = self._steady and self._traits.can_halve_vae
         return Recipe(
-            merged_loras=compiled,
+            merged_loras=(compiled or self._steady) and not self._traits.quantized,
             compiled=compiled,
+            rewrites=compiled,
             channels_last=compiled and self._steady,
             # A LoRA can't be merged into quantized weights, and a graph would not see its layers
             # come and go.

@@ -1,7 +1,7 @@
 """Regional compilation: each kind of block is compiled once, for any size, and every copy of it reuses that."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -29,46 +29,48 @@ def configure_compiler(on_compiling: Callable[[bool], None]) -> None:
     torch._dynamo.callback_handler.register_end_callback(lambda _: on_compiling(False))
 
 
-def blocks_of(model: Module) -> Iterator[Module]:
-    """The modules to compile: those of the classes that the model declares, and the common ones."""
+def blocks_of(model: Module) -> dict[str, Module]:
+    """The modules to compile, by name: those of the classes that the model declares, and the common ones."""
     declared = getattr(model, "_repeated_blocks", None)
     if not declared:
         unsplit = getattr(model, "_no_split_modules", None) or []
         declared = [name for name in unsplit if "Block" in name]
-    return _outermost(model, declared)
+    return dict(_outermost(model, declared, prefix=""))
 
 
-def _outermost(module: Module, declared: list[str]) -> Iterator[Module]:
-    for child in module.children():
+def _outermost(module: Module, declared: list[str], prefix: str) -> Iterator[tuple[str, Module]]:
+    for name, child in module.named_children():
         kind = type(child).__name__
         # A UNet's wrapper around one block changes the layout twice, which costs nothing if it is
         # compiled too.
         shallow = kind == "Transformer2DModel" and len(child.get_submodule("transformer_blocks")._modules) == 1
         if kind in declared or shallow or COMMON_BLOCKS.fullmatch(kind):
-            yield child
+            yield prefix + name, child
         else:
-            yield from _outermost(child, declared)
+            yield from _outermost(child, declared, prefix=f"{prefix}{name}.")
 
 
 class Regions:
-    def __init__(self, blocks: Iterable[Module]) -> None:
-        self._blocks = list(blocks)
-        self._compiled: dict[Recipe, list[Any]] = {}
+    """The blocks of one module."""
+
+    def __init__(self, blocks: Mapping[str, Module]) -> None:
+        self.blocks = blocks
+        self._compiled: dict[tuple[str, Recipe], Any] = {}
 
     def use(self, recipe: Recipe) -> None:
         """Switch the blocks to a recipe's code.
 
         Compiling itself waits for the first call, which brings the shapes.
         """
+        for name, block in self.blocks.items():
+            block._compiled_call_impl = self._code_of(name, recipe.for_block(name).for_compiler)
+
+    def _code_of(self, name: str, recipe: Recipe) -> Any:
         if not recipe.compiled:
-            for block in self._blocks:
-                block._compiled_call_impl = None
-            return
-        key = recipe.for_compiler
-        if key not in self._compiled:
-            self._compiled[key] = [_compile(block, key) for block in self._blocks]
-        for block, compiled in zip(self._blocks, self._compiled[key], strict=True):
-            block._compiled_call_impl = compiled
+            return None
+        if (name, recipe) not in self._compiled:
+            self._compiled[name, recipe] = _compile(self.blocks[name], recipe)
+        return self._compiled[name, recipe]
 
 
 def _compile(block: Module, recipe: Recipe) -> Any:

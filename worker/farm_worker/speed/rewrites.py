@@ -31,7 +31,7 @@ RULES: dict[Any, Rule] = {
 def rewrite(module: GraphModule, recipe: Recipe) -> None:
     """Apply the rules from the last node to the first, so that each sees its inputs as the model wrote them."""
     graph = module.graph
-    tables = [KERNEL_RULES, RULES]
+    tables = [KERNEL_RULES, RULES] if recipe.rewrites else [KERNEL_RULES]
     in_place.mark_changes(graph)
     for node in reversed(list(graph.nodes)):
         for table in tables:

@@ -14,7 +14,6 @@ from tests.support.families import FAMILIES, values_of
 pytestmark = pytest.mark.slow
 
 NEVER_STACKED = {
-    "z-image": "it takes each row as an item of a list",
     "flux.2-kv-cache": "each job has its own cache",
 }
 RESTARTING = {"flux.2-kv-cache"}

@@ -14,6 +14,7 @@ from farm.spec.card import Options
 from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest
 from farm.spec.resolve import FIELDS
+from farm_worker.calls.device import half_dtype
 from farm_worker.calls.job_thread import on_loop_thread
 from farm_worker.calls.steps import Steps
 from farm_worker.protocol import Snapshot
@@ -57,10 +58,11 @@ class DiffusersRunner(Runner):
         for name, module in modules.items():
             if name not in self.denoisers and name != "vae":
                 vars(module)["_call_impl"] = partial(on_loop_thread, module._call_impl)
+        self._adapters = Adapters(self.pipeline, device)
+        self._adapters.bind(snapshot.loras)
         self._placement = Placement(self.pipeline, self.options, device)
         self._text_cache = TextEncoderCache(modules)
         self._prompt_reader = PromptReader(self.pipeline)
-        self._adapters = Adapters(self.pipeline, device)
         self._vae = self.pipeline.components.get("vae")
         self._decoder = self._make_decoder(note)
         self.traits = Traits(
@@ -69,7 +71,7 @@ class DiffusersRunner(Runner):
             can_offload=self._placement.can_offload,
             quantized=any(load.is_quantized(denoiser) for denoiser in self.denoisers.values()),
             alters_denoisers=hasattr(self.pipeline, "set_pag_applied_layers"),
-            can_halve_vae=self._can_halve_vae(),
+            can_halve_vae=self._can_halve_vae(options, device),
         )
 
     def render(self, window: WindowRequest, recipe: Recipe, steps: Steps) -> Output:
@@ -132,7 +134,9 @@ class DiffusersRunner(Runner):
             self._decoder.release()
 
     def apply_loras(self, recipe: Recipe, on_change: Callable[[torch.Tensor], None]) -> None:
-        self._adapters.apply(recipe.loras, on_change, merge=recipe.merged_loras)
+        self._adapters.apply(
+            recipe.loras, on_change, merge=recipe.merged_loras, fair_rounding=recipe.fair_lora_rounding
+        )
         self._text_cache.loras = recipe.loras
 
     def remove_loras(self) -> None:
@@ -169,7 +173,7 @@ class DiffusersRunner(Runner):
 
     def _stand_ins(self, recipe: Recipe) -> dict[str, Any]:
         """The components that a job's copy of the pipeline has in place of the pipeline's own."""
-        return {"vae": self._decoder.stand_in(recipe)} if self._decoder else {}
+        return {"vae": self._decoder.stand_in(recipe, self.verifier)} if self._decoder else {}
 
     def _cacheable_denoisers(self) -> list[Any]:
         return [denoiser for denoiser in self.denoisers.values() if hasattr(denoiser, "enable_cache")]
@@ -191,19 +195,22 @@ class DiffusersRunner(Runner):
             raise InvalidModel("vae_tiling: This model's VAE can't do that.")
         if self.options.vae_slicing and not hasattr(vae, "use_slicing"):
             raise InvalidModel("vae_slicing: This model's VAE can't do that.")
-        # A pipeline that widens its VAE to decode does so because float16 overflows in it.
-        overflows = hasattr(self.pipeline, "upcast_vae") and vae.config.get("force_upcast")
-        half_dtype = torch.bfloat16 if overflows or vae.dtype == torch.bfloat16 else torch.float16
-        return Decoder(vae, half_dtype, note)
+        return Decoder(vae, self._half_vae_dtype(), note)
 
-    def _can_halve_vae(self) -> bool:
+    def _half_vae_dtype(self) -> torch.dtype:
+        """A pipeline that widens its VAE to decode does so because float16 overflows in it."""
+        overflows = hasattr(self.pipeline, "upcast_vae") and self._vae.config.get("force_upcast")
+        return torch.bfloat16 if overflows or self._vae.dtype == torch.bfloat16 else torch.float16
+
+    def _can_halve_vae(self, own_options: Options, device: torch.device) -> bool:
         """Only a VAE of pictures may be halved. In sound, rounding is heard as noise."""
         if self._decoder is None:
             return False
-        decodes_spectrograms = getattr(self.pipeline, "vocoder", None) and not hasattr(
-            self.pipeline,
-            "audio_vae",
-        )
+        if own_options.component_dtypes.get("vae", own_options.dtype) == "float32":
+            return False  # the admin chose that, where the family's default would only suggest it
+        if self._half_vae_dtype() == torch.bfloat16 and half_dtype(device) != torch.bfloat16:
+            return False
+        decodes_spectrograms = getattr(self.pipeline, "vocoder", None) and not hasattr(self.pipeline, "audio_vae")
         return not decodes_spectrograms and any(weight.ndim > 3 for weight in self._vae.parameters())
 
     def _restore_vae_dtype(self, dtype: torch.dtype) -> None:

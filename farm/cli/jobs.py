@@ -57,6 +57,8 @@ def _output(output: Output) -> str:
 
 def _attempt(attempt: Attempt) -> str:
     text = f"{attempt.worker}: {attempt.outcome or 'running'}"
+    if attempt.part is not None:
+        text = f"part {attempt.part} on {text}"
     return f"{text} ({attempt.cause})" if attempt.cause else text
 
 
@@ -83,6 +85,7 @@ def _facts(job: Job) -> dict[str, object]:
         "Submitted": ago(job.created_at),
         "Attempts": [_attempt(attempt) for attempt in job.attempts],
         "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages.items() if seconds >= 0.05),
+        "GPU time": job.gpu_seconds and duration(job.gpu_seconds),
         "Stream": job.stream_url,
         "Preview": job.preview_url,
         "Outputs": [line for output in job.outputs for line in (_output(output), output.url)],

@@ -111,6 +111,7 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--guidance-scale", "--guidance", "guidance_scale", type=float)
 @click.option("--seed", type=int, help="By default, a random one.")
 @click.option("-n", type=int, help="How many outputs.")
+@click.option("--gpus", type=int, help="The most that may work on it at once. By default, any idle ones.")
 @click.option("--quality", type=click.Choice(get_args(Quality)), help="By default, lossless.")
 @click.option("--compute-share", type=float, help="With fast: the share of denoiser calls to compute.")
 @click.option("--generator-device", type=click.Choice(["cpu", "cuda"]))

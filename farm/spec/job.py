@@ -16,6 +16,9 @@ Setback = Literal["lost", "crashed", "errored", "out_of_memory", "released"]
 Outcome = Literal["succeeded", "failed", "canceled", Setback]
 FINAL: frozenset[Status] = frozenset({"succeeded", "failed", "canceled"})
 
+RENDERING_SHARE = 0.99
+"""Of a job's progress. The rest stands for publishing."""
+
 FILE_TYPES: dict[Format, tuple[str, str]] = {
     "mp4": (".mp4", "video/mp4"),
     "mov": (".mov", "video/quicktime"),
@@ -58,6 +61,7 @@ class Metrics(Value):
     replayed_calls: int = 0
     cached_calls: int = 0
     max_batch: int = 0
+    max_gpus: int = Field(1, description="The most GPUs that worked on it at once.")
     compiled: bool = False
     approximation: Approximation | None = None
 
@@ -88,6 +92,7 @@ class Attempt(Value):
     finished_at: datetime | None
     outcome: Outcome | None
     cause: str | None
+    part: int | None = Field(None, description="Which part it rendered, if the job has several.")
 
 
 class Job(Value):
@@ -112,6 +117,7 @@ class Job(Value):
     preview_url: str | None = None
     attempts: list[Attempt]
     metrics: Metrics | None
+    gpu_seconds: float | None = Field(None, description="Its whole cost so far, in all of its attempts.")
 
     @property
     def done(self) -> bool:

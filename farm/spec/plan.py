@@ -2,14 +2,19 @@
 
 import hashlib
 import math
+from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
-from itertools import accumulate
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from farm.spec.card import Card, Motion
 from farm.spec.request import JobRequest, output_seed
+
+MOST_PARTS = 64
+"""Each has a row, and an attempt in the job's record. With more shots than this, a part has several."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,17 @@ class Window:
     passes: int
     """How many times the pipeline runs through its steps: more than once, if it makes long video by itself."""
 
+    @property
+    def opens_shot(self) -> bool:
+        return self.fresh.start == 0
+
 
 @dataclass(frozen=True)
 class Plan:
-    """A job renders these windows once for each output. `part` numbers them all, output after output."""
+    """A job renders these windows once for each output. A window's `number` counts them all, output after output.
+
+    A shot is a run of windows of which each goes on from the one before. No shot depends on another.
+    """
 
     width: int | None
     height: int | None
@@ -43,14 +55,39 @@ class Plan:
     """The input that the first window goes on from. Every other input is an argument of the pipeline's."""
 
     @property
-    def parts(self) -> int:
+    def total_windows(self) -> int:
         return self.outputs * len(self.windows)
 
-    def window(self, part: int) -> Window:
-        return self.windows[part % len(self.windows)]
+    @cached_property
+    def shots(self) -> list[range]:
+        """The numbers of each shot's windows, in every output."""
+        starts = [number for number in range(self.total_windows) if self.window(number).opens_shot]
+        return [range(start, stop) for start, stop in pairwise([*starts, self.total_windows])]
 
-    def seed_of(self, part: int) -> int:
-        output, index = divmod(part, len(self.windows))
+    def window(self, number: int) -> Window:
+        return self.windows[number % len(self.windows)]
+
+    def part(self, part: int, parts: int) -> range:
+        """The windows of one of so many parts, each of about as many whole shots."""
+        first = part * len(self.shots) // parts
+        last = (part + 1) * len(self.shots) // parts - 1
+        return range(self.shots[first].start, self.shots[last].stop)
+
+    def part_with(self, number: int, parts: int) -> int:
+        return next(part for part in range(parts) if number in self.part(part, parts))
+
+    def shot_with(self, number: int) -> range:
+        return self.shots[bisect_right(self.shots, number, key=lambda shot: shot.start) - 1]
+
+    def shots_in(self, part: range) -> list[range]:
+        return [shot for shot in self.shots if shot.start in part]
+
+    def passes(self, numbers: Iterable[int]) -> int:
+        """How much work some windows are."""
+        return sum(self.window(number).passes for number in numbers)
+
+    def seed_of(self, number: int) -> int:
+        output, index = divmod(number, len(self.windows))
         seed = output_seed(self.seed, output)
         if index == 0:
             return seed
@@ -59,6 +96,11 @@ class Plan:
     def picks(self, window: Window) -> list[int]:
         """For each played frame, which of the window's fresh frames it shows."""
         return [math.floor(frame * self.stride) - window.fresh.start for frame in window.played]
+
+
+def count_parts(request: JobRequest) -> int:
+    """How many parts of a job may render at once, each on a GPU of its own."""
+    return min(request.n, request.gpus or MOST_PARTS, MOST_PARTS)
 
 
 class FrameCounts(NamedTuple):

@@ -65,6 +65,6 @@ def test_no_frame_is_missing_or_doubled(card, length, fps, inputs):
 def test_output_i_starts_from_seed_plus_i_and_no_two_windows_share_a_seed():
     card = presets.demo_card()
     plan = make_plan(resolve(JobRequest(prompt="a", seconds=6, n=3, seed=10), card), card)
-    seeds = [plan.seed_of(part) for part in range(plan.parts)]
+    seeds = [plan.seed_of(part) for part in range(plan.total_windows)]
     assert seeds[::3] == [10, 11, 12]
     assert len(set(seeds)) == 9

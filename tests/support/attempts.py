@@ -36,36 +36,36 @@ class Painter:
             return
         plan = make_plan(command.request, CARD)
         self.replays = sorted(command.workspace.replays())
-        parts = range(command.first_part, plan.parts)
+        numbers = [number for number in command.part if number not in command.finished]
         grey = None
-        for part in parts[: self._most_parts]:
-            grey = (self._grey_before(command, plan, part, grey) + plan.seed_of(part)) % 256
-            self._paint(command, plan, part, grey)
-        unfinished = parts[len(self.painted) :]
+        for number in numbers[: self._most_parts]:
+            grey = (self._grey_before(command, plan, number, grey) + plan.seed_of(number)) % 256
+            self._paint(command, plan, number, grey)
+        unfinished = numbers[len(self.painted) :]
         if unfinished:
             self._write_journal(command, unfinished[0])
         self.attempt.deliver(Ended(command.attempt_id, "stopped" if unfinished else "rendered"))
 
-    def _grey_before(self, start, plan, part, last_painted):
-        if part % len(plan.windows) == 0:
+    def _grey_before(self, start, plan, number, last_painted):
+        if plan.window(number).opens_shot:
             return int(np.load(start.workspace.opening(plan.opening)).mean()) if plan.opening else 0
-        if last_painted is not None:
+        if number - 1 not in start.finished:
             return last_painted
-        with np.load(start.workspace.carry(part - 1)) as carry:
+        with np.load(start.workspace.carry(number - 1)) as carry:
             return int(carry["grey"])
 
-    def _paint(self, start, plan, part, grey):
-        shape = (len(plan.window(part).fresh), plan.height, plan.width, 3)
-        np.save(start.workspace.frames(part), np.full(shape, grey, np.uint8))
+    def _paint(self, start, plan, number, grey):
+        shape = (len(plan.window(number).fresh), plan.height, plan.width, 3)
+        np.save(start.workspace.frames(number), np.full(shape, grey, np.uint8))
         if len(plan.windows) > 1:
-            np.savez(start.workspace.carry(part), grey=grey)
-        self.painted.append(part)
-        self.attempt.deliver(Rendered(start.attempt_id, part))
+            np.savez(start.workspace.carry(number), grey=grey)
+        self.painted.append(number)
+        self.attempt.deliver(Rendered(start.attempt_id, number))
 
-    def _write_journal(self, start, part):
+    def _write_journal(self, start, number):
         for call in range(self._journal_chunks):
-            start.workspace.chunk(part, call).write_bytes(b"the answer to call %d" % call)
-            self.attempt.deliver(Journalled(start.attempt_id, part, call, 1))
+            start.workspace.chunk(number, call).write_bytes(b"the answer to call %d" % call)
+            self.attempt.deliver(Journalled(start.attempt_id, number, call, 1))
 
 
 class AttemptHarness:
@@ -79,12 +79,12 @@ class AttemptHarness:
     def close(self):
         self.services.db.close()
 
-    def claim(self, painter):
-        """An attempt at the next job, not yet run."""
+    def claim(self, painter, worker="painter", model=DEMO):
+        """An attempt at the next job or part, not yet run."""
         with self.worker.db.begin() as tx:
             (lane,) = lanes.open_to(tx, 0)
-            (claimed,) = claim.take(tx, claim.Claimant("painter", 0, lease_seconds=60), lane)
-        painter.attempt = Attempt(self.services, claimed, DEMO, painter, self.scratch)
+            (claimed,) = claim.take(tx, claim.Claimant(worker, 0, lease_seconds=60), lane)
+        painter.attempt = Attempt(self.services, claimed, model, painter, self.scratch)
         return painter.attempt
 
     def run(self, most_parts=None, journal_chunks=0):
@@ -94,7 +94,7 @@ class AttemptHarness:
         return painter
 
     def finish(self, job):
-        """Run attempts until the job ends. Returns it, and the parts that they rendered."""
+        """Run attempts until the job ends. Returns it, and the windows that they rendered."""
         painted = []
         while self.site.client.get(job).status == "queued":
             painted += self.run().painted

@@ -113,7 +113,7 @@ class EngineHarness:
             request,
             memory_mode,
             workspace,
-            0,
+            range(make_plan(request, card).total_windows),
             request.priority,
             tuple(loras),
         )
@@ -174,7 +174,7 @@ class Take:
         self._reports_read += len(fresh)
         for report in fresh:
             if self._is_own(report, Rendered):
-                self.encoder.encode(report.part)
+                self.encoder.encode(report.window)
 
     def finish(self):
         """Run it to its end, and return the error that ended it, if any."""
@@ -196,7 +196,7 @@ class Take:
         return clips.decode(self.file().read_bytes())
 
     def chunks(self):
-        return [self.start.workspace.chunk(report.part, report.first_call) for report in self.reports(Journalled)]
+        return [self.start.workspace.chunk(report.window, report.first_call) for report in self.reports(Journalled)]
 
     def progress(self):
         return [report.progress for report in self.reports(Stepped)]

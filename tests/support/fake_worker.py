@@ -36,13 +36,19 @@ class FakeWorker:
         intake = Intake(Policy(["127.0.0.1"]), None, retention and timedelta(seconds=retention))
         return self.do(intake.submit, self.caller, [JobRequest(prompt="red", **fields)], None)[0].id
 
-    def claim(self, lease_seconds=60, model="demo", gpu_mb=0):
-        """The model's job whose turn it is."""
+    def claim(self, lease_seconds=60, model="demo", gpu_mb=0, worker=WORKER_ID):
+        """The model's job, or part of one, whose turn it is."""
         with self.db.begin() as tx:
             of_model = [lane for lane in lanes.open_to(tx, gpu_mb) if lane.model == model]
             for lane in in_order(of_model, FairShare(turn_seconds=10)):
-                return claim.take(tx, claim.Claimant(WORKER_ID, gpu_mb, lease_seconds), lane)[0].lease
+                return claim.take(tx, claim.Claimant(worker, gpu_mb, lease_seconds), lane)[0].lease
         return None
+
+    def stack(self, most, worker=WORKER_ID):
+        """Claim jobs or parts from the only lane, as a worker does that has room in its batch."""
+        with self.db.begin() as tx:
+            (lane,) = lanes.open_to(tx, 0)
+            return [taken.lease for taken in claim.take(tx, claim.Claimant(worker, 0, 60), lane, lane.shape, most)]
 
     def account(self, name, **limits):
         """A fake worker that submits for another account."""

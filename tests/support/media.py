@@ -100,7 +100,7 @@ def render(job, part):
 
 
 def encode_all(job):
-    for part in range(job.plan.parts):
+    for part in range(job.plan.total_windows):
         render(job, part)
         job.encode(part)
     return job

@@ -46,26 +46,26 @@ class Workspace:
     def replays(self) -> dict[int, Path]:
         return {int(path.stem.removeprefix("replay-")): path for path in self.path.glob("replay-*.safetensors")}
 
-    def chunk(self, part: int, first_call: int) -> Path:
-        return self.path / f"chunk-{part}-{first_call}.safetensors"
+    def chunk(self, window: int, first_call: int) -> Path:
+        return self.path / f"chunk-{window}-{first_call}.safetensors"
 
-    def frames(self, part: int) -> Path:
-        return self.path / f"frames-{part}.npy"
+    def frames(self, window: int) -> Path:
+        return self.path / f"frames-{window}.npy"
 
-    def latents(self, part: int) -> Path:
+    def latents(self, window: int) -> Path:
         """In place of the frames, for the format `latents`."""
-        return self.path / f"latents-{part}.safetensors"
+        return self.path / f"latents-{window}.safetensors"
 
     def preview(self, number: int) -> Path:
         """One uint8 frame."""
         return self.path / f"preview-{number}.npy"
 
-    def carry(self, part: int) -> Path:
-        return self.path / f"carry-{part}.npz"
+    def carry(self, window: int) -> Path:
+        return self.path / f"carry-{window}.npz"
 
-    def sound(self, part: int) -> Path:
+    def sound(self, window: int) -> Path:
         """Beside the frames, or alone if the model makes only sound."""
-        return self.path / f"sound-{part}.npz"
+        return self.path / f"sound-{window}.npz"
 
 
 @dataclass(frozen=True)
@@ -149,9 +149,12 @@ class Start:
     request: JobRequest
     memory_mode: MemoryMode
     workspace: Workspace
-    first_part: int
+    part: range
+    """The numbers of the attempt's windows."""
     precedence: int = 0
     loras: tuple[LoraFile, ...] = ()
+    finished: frozenset[int] = frozenset()
+    """Those of the part's windows that are stored already. The workspace has each carry that the others go on from."""
 
 
 @dataclass(frozen=True)
@@ -276,7 +279,7 @@ class Stepped:
 @dataclass(frozen=True)
 class Journalled:
     attempt_id: str
-    part: int
+    window: int
     first_call: int
     calls: int
 
@@ -284,7 +287,7 @@ class Journalled:
 @dataclass(frozen=True)
 class Rendered:
     attempt_id: str
-    part: int
+    window: int
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ MOST_PROBLEMS = 20
 LENGTHS = {Column("seconds"), Column("num_frames"), Column("scenes")}
 """A row that gives any of these overrules the defaults for all of them."""
 SUBJECTS = {"prompt", "scenes", "inputs"}
-NO_EFFECT_ON_OUTPUT = {"priority", "deadline_seconds", "metadata", "webhook", "previews"}
+NO_EFFECT_ON_OUTPUT = {"priority", "deadline_seconds", "metadata", "webhook", "previews", "gpus"}
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ JSON = postgresql.JSON(none_as_null=True)
 
 READY = "status = 'queued' AND not_before < '9000-01-01 00:00+00'"
 """A queued job that waits for no other job. A statement must spell it like this to use the queue's indexes."""
+CLAIMABLE = "(status = 'queued' OR status = 'running' AND spare_parts > 0) AND not_before < '9000-01-01 00:00+00'"
+"""Such a job, or a running one that has a part for another attempt to take."""
 
 
 def required(name: str, *details: Any, default: str | None = None, **options: Any) -> Column[Any]:
@@ -189,19 +191,26 @@ jobs = Table(
     required("gpu_seconds", Double, default="0"),  # of its closed attempts
     # Its attempts
     required("attempt", Integer, default="0"),  # the number of the latest
-    optional("lease_until", TIME),
+    optional("lease_until", TIME),  # while it is split, no later than any of its parts' leases
     optional("edition", Text),  # the fingerprint of the model that its stored work came from
     required("checkpoint", BigInteger, default="0"),
     required("repairs", Integer, default="0"),  # how often its stored work was found damaged
     required("crashes", Integer, default="0"),
     required("losses", Integer, default="0"),
     required("thrift", Integer, default="0"),  # a MemoryMode
+    required("excused_attempt", Integer, default="0"),  # those up to this were open at a setback, and share its cost
+    # Its parts
+    required("parts", Integer, default="1"),  # with more than one it is split, and has rows in `parts`
+    required("held_parts", Integer, default="0"),
+    required("held_seconds", Double, default="0"),  # of GPU time, that their open attempts have used
+    required("spare_parts", Integer, default="0"),  # that may start; while it is queued, less the first
     CheckConstraint("status IN ('queued', 'running', 'succeeded', 'failed', 'canceled')"),
     CheckConstraint("(finished_at IS NULL) = (status IN ('queued', 'running'))"),
     CheckConstraint("(lease_until IS NOT NULL) = (status = 'running')"),
     CheckConstraint("(error IS NOT NULL) = (status = 'failed')"),
     # For the queue
-    partial_index("jobs_lanes", "model", "account_id", text("priority DESC"), "seq", where=READY),
+    partial_index("jobs_lanes", "model", "account_id", text("priority DESC"), "seq", where=CLAIMABLE),
+    partial_index("jobs_with_spare_parts", "status", "model", where="spare_parts > 0"),
     partial_index("jobs_rank", "account_id", text("(-priority)"), "seq", where=READY),
     partial_index("jobs_oldest", "model", "not_before", where=READY),
     partial_index("jobs_running", "seq", where="status = 'running'"),
@@ -225,13 +234,32 @@ attempts = Table(
     primary("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
     primary("number", Integer),
     required("worker", Text),
-    required("checkpoint_before", BigInteger),  # the job's checkpoint when this attempt began
+    optional("part", Integer),  # of a split job
+    required("checkpoint_before", BigInteger),  # the job's or the part's checkpoint when this attempt began
     required("started_at", TIME, default="now()"),
     optional("finished_at", TIME),
     optional("outcome", Text),
     optional("cause", Text),
     CheckConstraint("(finished_at IS NULL) = (outcome IS NULL)"),
-    partial_index("one_open_attempt", "job_id", where="finished_at IS NULL", unique=True),
+    partial_index("one_open_attempt", "job_id", text("coalesce(part, -1)"), where="finished_at IS NULL", unique=True),
+)
+
+# What a split job has for each of its parts, in place of its own lease and checkpoint.
+parts = Table(
+    "parts",
+    metadata,
+    primary("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
+    primary("number", Integer),
+    required("done", Boolean, default="false"),
+    optional("attempt", Integer),  # the open one that holds it
+    optional("worker", Text),
+    optional("lease_until", TIME),
+    required("checkpoint", BigInteger, default="0"),
+    optional("share", Double),  # of the job's work; known once an attempt has begun it
+    optional("progress", JSONB),
+    optional("metrics", JSONB),  # of its latest attempt
+    CheckConstraint("(attempt IS NULL) = (lease_until IS NULL)"),
+    CheckConstraint("NOT done OR attempt IS NULL"),
 )
 
 idempotency_keys = Table(

@@ -26,7 +26,7 @@ RIGHTS = {
     "SELECT, INSERT": "tallies",
     "INSERT": "usage, delivery_parts",
     "SELECT, INSERT, UPDATE": "attempts, files, objects, timings, workers",
-    "SELECT, INSERT, UPDATE, DELETE": "verdicts",
+    "SELECT, INSERT, UPDATE, DELETE": "parts, verdicts",
     "SELECT, UPDATE, DELETE": "waits",
     "SELECT, INSERT, DELETE": "artifacts",
     "SELECT (job_id, type, sending_until), INSERT, DELETE": "deliveries",

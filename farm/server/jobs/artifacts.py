@@ -6,7 +6,7 @@ preview          the latest picture of the render in progress
 journal          a chunk of denoiser outputs, from call `position` on
 carry            what the next window needs of this one
 stream           a finished window as a segment of the HLS stream; for MP4 it is the piece as well
-piece, sound     a finished part, from which an output is assembled
+piece, sound     a finished window, from which an output is assembled
 output, poster   what is published
 """
 
@@ -27,6 +27,7 @@ SEGMENT_ROLES: list[Role] = ["carry", "stream", "piece", "sound"]
 class Artifact:
     role: Role
     part: int
+    """The number of its window, or of its output. The column has this name from before jobs had parts."""
     key: str
     facts: dict[str, Any] = field(default_factory=dict)
     position: int = 0
@@ -45,30 +46,21 @@ def add_many(tx: Tx, held: Sequence[tuple[str, Artifact]]) -> None:
         )
 
 
-def drop(
-    tx: Tx,
-    job_id: str,
-    roles: list[Role],
-    *,
-    from_part: int = 0,
-    position: int | None = None,
-) -> int:
+def drop(tx: Tx, job_id: str, roles: list[Role], *, windows: range | None = None, position: int | None = None) -> int:
     """Let go of a job's objects. Returns how many."""
-    statement = delete(table).where(
-        table.c.job_id == job_id,
-        table.c.role.in_(roles),
-        table.c.part >= from_part,
-    )
+    statement = delete(table).where(table.c.job_id == job_id, table.c.role.in_(roles))
+    if windows is not None:
+        statement = statement.where(table.c.part >= windows.start, table.c.part < windows.stop)
     if position is not None:
         statement = statement.where(table.c.position == position)
     return tx.run(statement)
 
 
-def of(tx: Tx, job_id: str, roles: list[Role], part: int | None = None) -> list[Artifact]:
-    """A job's artifacts in order, of one part or of all."""
+def of(tx: Tx, job_id: str, roles: list[Role], number: int | None = None) -> list[Artifact]:
+    """A job's artifacts in order: all of them, or those of one window or output."""
     statement = select(table).where(table.c.job_id == job_id, table.c.role.in_(roles))
-    if part is not None:
-        statement = statement.where(table.c.part == part)
+    if number is not None:
+        statement = statement.where(table.c.part == number)
     return tx.all(Artifact, statement.order_by(table.c.part, table.c.position))
 
 

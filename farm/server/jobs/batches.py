@@ -9,6 +9,7 @@ from sqlalchemy.dialects.postgresql import insert
 from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import batch_keys, batch_webhooks, jobs
 from farm.server.jobs import outbox
+from farm.server.jobs.job_row import GPU_SECONDS
 from farm.server.queue.timings import JOB_SECONDS
 from farm.spec.errors import NotFound
 from farm.spec.job import BatchSummary, Status
@@ -17,8 +18,7 @@ TOTALS = ByIndex(f"""
 SELECT status, count(*) AS jobs, sum(done) AS done, sum(used) AS used_seconds,
        coalesce(sum(to_go), 0) AS seconds_to_go, bool_and(to_go IS NOT NULL) AS timed
 FROM (SELECT status, done, CASE WHEN done = 1 THEN 0 ELSE {JOB_SECONDS} * (1 - done) END AS to_go,
-             gpu_seconds + CASE WHEN status = 'running'
-                                THEN coalesce((metrics->'gpu_seconds')::float, 0) ELSE 0 END AS used
+             {GPU_SECONDS} AS used
       FROM jobs j, LATERAL (SELECT CASE WHEN finished_at IS NOT NULL THEN 1
                                         ELSE coalesce((progress->'fraction')::float, 0) END AS done) d
       WHERE batch_id = %(id)s AND account_id + 0 = %(account)s OFFSET 0) each

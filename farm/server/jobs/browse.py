@@ -7,9 +7,8 @@ from sqlalchemy import func, select
 from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import artifacts
 from farm.server.queue import queue_counts
-from farm.server.queue.lanes import RUNNING
 
-COUNT_RUNNING = ByIndex(f"SELECT {RUNNING.format(account='%(account)s')}")
+COUNT_RUNNING = ByIndex("SELECT count(*) FROM jobs WHERE account_id = %(account)s AND status = 'running'")
 
 
 @dataclass(frozen=True)

@@ -39,17 +39,23 @@ class JobRow:
     losses: int
     repairs: int
     thrift: int
+    parts: int
+    held_parts: int
+    excused_attempt: int
 
     @property
     def attempt_gpu_seconds(self) -> float:
-        """Used by its open attempt, as of the last renewal."""
-        if self.status != "running" or self.metrics is None:
+        """Used by its open attempt, as of the last renewal. Attempts at parts are counted in the parts' rows."""
+        if self.status != "running" or self.held_parts or self.metrics is None:
             return 0
         return float(self.metrics.get("gpu_seconds", 0))
 
 
 COLUMNS = ", ".join(field.name for field in fields(JobRow))
 """For statements in SQL."""
+GPU_SECONDS = """(j.gpu_seconds + CASE WHEN j.status <> 'running' THEN 0 WHEN j.held_parts > 0 THEN j.held_seconds
+                                       ELSE coalesce((j.metrics->'gpu_seconds')::float, 0) END)"""
+"""The whole cost of the job `j` so far, as SQL."""
 LOCK = (
     select(*(jobs.c[field.name] for field in fields(JobRow)))
     .where(jobs.c.id == bindparam("job_id"))
@@ -64,6 +70,11 @@ def lock(tx: Tx, account_id: int, job_id: str) -> JobRow:
     if job is None:
         raise NotFound("There is no such job.")
     return job
+
+
+def change(tx: Tx, job_id: str, **columns: object) -> None:
+    """Write to a job's row, which the caller has locked."""
+    tx.run(jobs.update().where(jobs.c.id == job_id).values(**columns))
 
 
 def notify(tx: Tx, job_id: str) -> None:

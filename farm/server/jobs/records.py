@@ -13,6 +13,7 @@ from sqlalchemy import select
 
 from farm.server.db import ByIndex, Row, Tx, planned_once
 from farm.server.db.schema import READY, accounts, jobs
+from farm.server.jobs.job_row import GPU_SECONDS
 from farm.server.queue import forecast
 from farm.server.queue.forecast import Forecast, QueuedJob
 from farm.server.queue.lanes import NEVER
@@ -28,6 +29,7 @@ SELECT_RECORDS = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j.started_at, j.finished_at,
        CASE WHEN pg_column_size(j.request) <= {SMALL_REQUEST_BYTES} THEN j.request END AS request,
        j.expires_at, j.error, j.progress, j.metrics, j.account_id, j.seq, j.priority, j.needs_mb,
+       j.spare_parts, {GPU_SECONDS} AS gpu_seconds,
        CASE WHEN j.status = 'queued' THEN date_part('epoch', j.not_before - now()) END AS due_in,
        NULL AS queue_position, false AS loading, {READY} AS ready,
        CASE WHEN j.status = 'queued' THEN {JOB_SECONDS} END AS seconds,
@@ -71,6 +73,8 @@ class JobRecord:
     error: dict[str, Any] | None
     progress: dict[str, Any]
     metrics: dict[str, Any] | None
+    gpu_seconds: float | None
+    """None in an event that an earlier release stored."""
     queue_position: int | None
     waiting: str | None
     loading: bool
@@ -124,6 +128,7 @@ def _queued_job(row: Row) -> QueuedJob:
         seq=row["seq"],
         needs_mb=row["needs_mb"],
         seconds_left=seconds_left,
+        parts=1 + row["spare_parts"],
         due_in=row["due_in"],
         last_setback=row["attempts"][-1]["cause"] if row["attempts"] else None,
     )

@@ -61,8 +61,11 @@ def _with_shared_parts(tx: Tx, snapshot: Row) -> Row:
     of_job = select(delivery_parts).where(delivery_parts.c.subject == snapshot["id"])
     rows = tx.all(dict, of_job.where(delivery_parts.c.name == any_(names)))
     parts = {row["name"]: row["content"] for row in rows}
-    ended_attempts = [parts[name] for name in attempt_names if name in parts]
-    return snapshot | {"request": parts[shared["request"]], "attempts": ended_attempts + snapshot["attempts"]}
+    ended_since = [parts[name] for name in attempt_names if name in parts]
+    # One that was open at the event may have ended since, and is shown as it then was.
+    by_number = {attempt["number"]: attempt for attempt in ended_since + snapshot["attempts"]}
+    attempts = [by_number[number] for number in sorted(by_number)]
+    return snapshot | {"request": parts[shared["request"]], "attempts": attempts}
 
 
 def forget_unused(tx: Tx) -> None:

@@ -27,6 +27,7 @@ from farm.spec import sizes
 from farm.spec.card import Card
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.model_config import ModelConfig
+from farm.spec.plan import count_parts
 from farm.spec.request import JobRequest
 from farm.spec.resolve import resolve, shape_of
 from farm.spec.values import new_id
@@ -34,11 +35,13 @@ from farm.spec.values import new_id
 # One statement and one parameter, for a batch of any size.
 INSERT = f"""
 INSERT INTO jobs (id, model, shape, work, needs_mb, request, priority, deadline_at, not_before, retry_of, edition,
-                  account_id, batch_id, retention)
+                  parts, spare_parts, account_id, batch_id, retention)
 SELECT id, model, shape, work, needs_mb, request::json, priority, now() + make_interval(secs => deadline),
-       CASE WHEN blocked THEN {NEVER} ELSE now() END, retry_of, edition, %(account)s, %(batch_id)s, %(retention)s
+       CASE WHEN blocked THEN {NEVER} ELSE now() END, retry_of, edition, parts, parts - 1,
+       %(account)s, %(batch_id)s, %(retention)s
 FROM json_to_recordset(%(jobs)s) AS new (id text, model text, shape text, work float, needs_mb int, request text,
-                                         priority int, deadline float, blocked bool, retry_of text, edition text)"""
+                                         priority int, deadline float, blocked bool, retry_of text, edition text,
+                                         parts int)"""
 ANY_GPU_MB = 1
 
 
@@ -162,6 +165,7 @@ def _columns(job: NewJob) -> dict[str, Any]:
         "blocked": bool(job.bound.waits),
         "retry_of": job.retry_of,
         "edition": job.model_fingerprint,
+        "parts": count_parts(request),
     }
 
 

@@ -1,39 +1,46 @@
 """Every change of a job's status. Each locks the job's row, and writes the outbox in the same transaction.
 
-queued  -> running    start
-running -> queued     set_back, expire_leases
+queued  -> running    start, start_parts
+running -> queued     set_back, expire_leases, finish_part, unsplit
 running -> succeeded  succeed
 running -> failed     fail; set_back or expire_leases, once `retry_policy` allows no more
 queued  -> failed     fail_unservable, advance_stages
 either  -> failed     fail_overdue
 either  -> canceled   cancel, cancel_many
 
+A split job is running while any of its parts is held, and queued while none is. Every part's attempt but the last
+ends in `finish_part`; the last assembles the outputs, and ends in `succeed`.
+
 The database itself refuses to leave a final state.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from sqlalchemy import func, literal, update
+from sqlalchemy import func, insert, literal, update
 
 from farm.server.db import ByIndex, Tx, as_json, planned_once
 from farm.server.db.schema import JSONB, READY, attempts, jobs
 from farm.server.fleet import usage, workers
-from farm.server.jobs import artifacts, job_row, outbox, retry_policy, stages
+from farm.server.jobs import artifacts, job_row, outbox, parts, retry_policy, roll_up, stages
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.job_row import CHANNEL, COLUMNS, JobRow
 from farm.server.jobs.lease import Lease, hold
 from farm.server.jobs.retry_policy import RetryState
 from farm.server.queue import timings
-from farm.spec.job import Failure, Metrics, Progress, Setback, Status
+from farm.spec.errors import LeaseLost
+from farm.spec.job import Failure, Metrics, Outcome, Progress, Setback, Status
 from farm.spec.memory_mode import MemoryMode
 
 SWEEP_ROWS = 100
 SPENT = ["journal", "input", "lora", "preview", "carry", "piece", "sound"]
 """What a job that has succeeded needs no more."""
 LOST = Failure(code="worker_lost", message="The worker stopped renewing its lease.")
+UNSPLIT = "The job started again, on one worker."
 LATE = Failure(code="deadline_exceeded", message="The job did not finish within its deadline_seconds.")
+QUEUED_PROGRESS = {"stage": "queued", "eta_seconds": None}
 
 _IDS = planned_once("ids")
 START = ByIndex(f"""
@@ -53,6 +60,7 @@ WITH closed AS (
     WHERE job_id = ANY({_IDS}) AND finished_at IS NULL),
 dropped AS (DELETE FROM artifacts WHERE job_id = ANY({_IDS}) AND role = ANY(%(spent)s))
 UPDATE jobs SET status = %(status)s, error = %(error)s, lease_until = NULL, finished_at = now(),
+                held_parts = 0, spare_parts = 0,
                 expires_at = now() + retention, progress = progress || %(last_progress)s,
                 metrics = %(metrics_by_id)s::jsonb -> id,
                 gpu_seconds = gpu_seconds + (%(seconds_by_id)s::jsonb -> id)::float
@@ -84,10 +92,81 @@ def start(tx: Tx, job_ids: list[str], worker: str, lease_seconds: float) -> list
     return sorted(started, key=lambda job: job.seq)
 
 
+def start_parts(tx: Tx, job: JobRow, worker: str, lease_seconds: float, most: int) -> list[Lease]:
+    """Open attempts on the first parts that wait, of a split job whose row the caller has locked."""
+    if job.status == "running" and not job.held_parts:  # a worker of an earlier release took all of it
+        job_row.change(tx, job.id, spare_parts=0)
+        return []
+    found = parts.of(tx, job.id) or parts.create(tx, job.id, job.parts)
+    if _lacks_url_copies(tx, job):
+        most = min(most, 1)
+    leases = []
+    for attempt, part in enumerate([part for part in found if part.waits][:most], job.attempt + 1):
+        leases.append(Lease(job.id, attempt, part.number))
+        parts.give(tx, leases[-1], worker, lease_seconds)
+        opened = {"number": attempt, "part": part.number, "worker": worker, "checkpoint_before": part.checkpoint}
+        tx.run(insert(attempts).values(job_id=job.id, **opened))
+    started_at = func.coalesce(jobs.c.started_at, func.clock_timestamp())
+    settle(tx, job, attempt=job.attempt + len(leases), started_at=started_at)
+    if job.attempt == 0:
+        outbox.enqueue(tx, job, "job.started")
+    return leases
+
+
+def finish_part(tx: Tx, lease: Lease, metrics: Metrics) -> bool:
+    """Record that a part is rendered and stored. Returns whether it is the last: its attempt then stays open."""
+    job = hold(tx, lease)
+    parts.change(tx, job.id, lease.part, metrics=metrics.model_dump())
+    if all(part.done or part.number == lease.part for part in parts.of(tx, job.id)):
+        return True
+    _close_attempt(tx, lease, "succeeded", None)
+    _release_parts(tx, job, lease.part)
+    parts.change(tx, job.id, lease.part, done=True)
+    settle(tx, job)
+    return False
+
+
+def unsplit(tx: Tx, job: JobRow) -> None:
+    """End a locked job's attempts at no cost to it, and queue it as one part."""
+    still_open = update(attempts).where(attempts.c.job_id == job.id, attempts.c.finished_at.is_(None))
+    tx.run(still_open.values(finished_at=func.now(), outcome="released", cause=UNSPLIT))
+    _release_parts(tx, job)
+    parts.forget(tx, job.id)
+    job_row.change(tx, job.id, parts=1, held_parts=0, spare_parts=0, **_queued())
+    job_row.notify(tx, job.id)
+
+
+def settle(tx: Tx, job: JobRow, **more: object) -> None:
+    """Make a locked, split job's row say what its parts' rows do. `more` are other columns to write."""
+    found = parts.of(tx, job.id)
+    leases_until = [part.lease_until for part in found if part.lease_until]
+    waiting = sum(part.waits for part in found)
+    progress = roll_up.never_backwards(Progress(**job.progress), roll_up.progress(found)).model_dump()
+    columns: dict[str, object] = {
+        "held_parts": len(leases_until),
+        "held_seconds": roll_up.held_seconds(found),
+        "metrics": roll_up.metrics(found, job.metrics).model_dump(),
+    }
+    if leases_until:
+        columns |= {"status": "running", "lease_until": min(leases_until), "progress": progress}
+        columns["spare_parts"] = 0 if _lacks_url_copies(tx, job) else waiting
+    else:
+        columns |= _queued() | {"progress": progress | QUEUED_PROGRESS, "spare_parts": waiting - 1}
+    job_row.change(tx, job.id, **columns, **more)
+    job_row.notify(tx, job.id)
+
+
 def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics, steps: int | None = None) -> None:
-    job = replace(hold(tx, lease), metrics=metrics.model_dump())
+    """Publish the outputs. `metrics` and `steps` are the attempt's own."""
+    job = hold(tx, lease)
+    if lease.part is not None:
+        parts.change(tx, job.id, lease.part, metrics=metrics.model_dump())
+        found = parts.of(tx, job.id)
+        metrics = roll_up.metrics(found, job.metrics)
+        steps = roll_up.progress(found).total_steps
+    job = replace(job, metrics=metrics.model_dump())
     artifacts.add(tx, job.id, outputs)
-    if job.attempt == 1:  # a later attempt did only part of the work
+    if job.attempt == job.parts:  # a repeated attempt did only some of its work
         timings.observe(tx, job.model, job.shape, job.work, metrics.gpu_seconds)
     steps = steps or job.progress.get("total_steps")
     whole = Progress(fraction=1, step=steps or 0, total_steps=steps, eta_seconds=0)
@@ -99,22 +178,22 @@ def fail(tx: Tx, lease: Lease, failure: Failure) -> None:
 
 
 def set_back(tx: Tx, lease: Lease, setback: Setback, cause: Failure, *, shared: bool = False) -> None:
-    """End the attempt, and queue the job again unless that was its last try."""
+    """End the attempt, and queue the job or its part again unless that was the job's last try."""
     job = hold(tx, lease)
-    attempt = tx.one(
-        ClosedAttempt,
-        update(attempts)
-        .where(attempts.c.job_id == lease.job_id, attempts.c.number == lease.attempt)
-        .values(finished_at=func.now(), outcome=setback, cause=cause.message)
-        .returning(attempts.c.worker, attempts.c.checkpoint_before),
-    )
+    attempt = _close_attempt(tx, lease, setback, cause.message)
     before = RetryState(job.crashes, job.losses, MemoryMode(job.thrift))
-    advanced = job.checkpoint > attempt.checkpoint_before
-    after = retry_policy.judge(before, setback, cause, advanced=advanced, shared=shared)
-    if after.failure is None:
-        _requeue(tx, job, after, job.needs_mb)
+    after = before
+    if lease.attempt > job.excused_attempt:
+        checkpoint = job.checkpoint if lease.part is None else parts.of(tx, job.id)[lease.part].checkpoint
+        advanced = checkpoint > attempt.checkpoint_before
+        after = retry_policy.judge(before, setback, cause, advanced=advanced, shared=shared)
+    if after == before:
+        _requeue(tx, job, lease, after)
+    elif after.failure is None:
+        _requeue(tx, job, lease, after, excused_attempt=job.attempt)
     elif setback == "out_of_memory" and (larger_mb := workers.larger_gpu_mb(tx, attempt.worker, job.model)):
-        _requeue(tx, job, replace(before, memory_mode=MemoryMode.ALONE), larger_mb)
+        alone = replace(before, memory_mode=MemoryMode.ALONE)
+        _requeue(tx, job, lease, alone, excused_attempt=job.attempt, needs_mb=larger_mb)
     else:
         _finish(tx, [job], "failed", after.failure)
 
@@ -135,10 +214,17 @@ def cancel_many(tx: Tx, job_ids: Sequence[str]) -> None:
 
 def expire_leases(tx: Tx, lease_seconds: float) -> list[JobRow]:
     """Set back jobs whose leases have lapsed. After Postgres restarts, workers get one period to renew."""
-    lapsed = tx.all(JobRow, LOCK_LAPSED, lease=lease_seconds)
-    for job in lapsed:
-        set_back(tx, Lease(job.id, job.attempt), "lost", LOST)
-    return lapsed
+    expired = []
+    for job in tx.all(JobRow, LOCK_LAPSED, lease=lease_seconds):
+        leases = parts.lapsed(tx, job.id) if job.held_parts else [Lease(job.id, job.attempt)]
+        for lease in leases:
+            with suppress(LeaseLost):  # the one before was the job's last try
+                set_back(tx, lease, "lost", LOST)
+        if leases:
+            expired.append(job)
+        else:  # its parts were renewed while its row was locked
+            settle(tx, job)
+    return expired
 
 
 def fail_overdue(tx: Tx) -> list[JobRow]:
@@ -167,24 +253,49 @@ def advance_stages(tx: Tx) -> list[JobRow]:
     return seen
 
 
-def _requeue(tx: Tx, job: JobRow, state: RetryState, needs_mb: int) -> None:
-    usage.charge(tx, job.account_id, job.model, job.attempt_gpu_seconds, succeeded=False)
-    tx.run(
-        update(jobs)
-        .where(jobs.c.id == job.id)
-        .values(
-            status="queued",
-            lease_until=None,
-            not_before=func.now() + timedelta(seconds=state.wait),
-            crashes=state.crashes,
-            losses=state.losses,
-            thrift=int(state.memory_mode),
-            needs_mb=needs_mb,
-            gpu_seconds=jobs.c.gpu_seconds + job.attempt_gpu_seconds,
-            progress=jobs.c.progress.concat(literal({"stage": "queued", "eta_seconds": None}, JSONB)),
-        )
+def _close_attempt(tx: Tx, lease: Lease, outcome: Outcome, cause: str | None) -> ClosedAttempt:
+    return tx.one(
+        ClosedAttempt,
+        update(attempts)
+        .where(attempts.c.job_id == lease.job_id, attempts.c.number == lease.attempt)
+        .values(finished_at=func.now(), outcome=outcome, cause=cause)
+        .returning(attempts.c.worker, attempts.c.checkpoint_before),
     )
+
+
+def _requeue(tx: Tx, job: JobRow, lease: Lease, state: RetryState, **more: object) -> None:
+    columns = more | {
+        "not_before": func.greatest(jobs.c.not_before, func.now() + timedelta(seconds=state.wait)),
+        "crashes": state.crashes,
+        "losses": state.losses,
+        "thrift": int(state.memory_mode),
+    }
+    if lease.part is not None:
+        _release_parts(tx, job, lease.part)
+        settle(tx, job, **columns)
+        return
+    usage.charge(tx, job.account_id, job.model, job.attempt_gpu_seconds, succeeded=False)
+    job_row.change(tx, job.id, gpu_seconds=jobs.c.gpu_seconds + job.attempt_gpu_seconds, **_queued(), **columns)
     job_row.notify(tx, job.id)
+
+
+def _queued() -> dict[str, object]:
+    """The columns of a job that goes back to the queue."""
+    progress = jobs.c.progress.concat(literal(QUEUED_PROGRESS, JSONB))
+    return {"status": "queued", "lease_until": None, "progress": progress}
+
+
+def _release_parts(tx: Tx, job: JobRow, part: int | None = None) -> None:
+    """Take a part, or all of them, from attempts that are ending, and charge what those used."""
+    used = parts.release(tx, job.id, part)
+    usage.charge(tx, job.account_id, job.model, used, succeeded=False)
+    job_row.change(tx, job.id, gpu_seconds=jobs.c.gpu_seconds + used)
+
+
+def _lacks_url_copies(tx: Tx, job: JobRow) -> bool:
+    """Until one part has stored what the job's URLs give, no other starts: a URL may answer only once."""
+    urls = {name for name, source in job.request["inputs"].items() if source.startswith("http")}
+    return bool(urls and urls - {copy.facts["name"] for copy in artifacts.of(tx, job.id, ["input"])})
 
 
 def _finish(
@@ -209,6 +320,9 @@ def _close(
     progress: Progress | None = None,
 ) -> bool:
     """End jobs in one statement, since one may be a stage of another. Returns whether others wait for any of them."""
+    for job in ending:
+        if job.held_parts:
+            _release_parts(tx, job)
     last_progress = progress.model_dump() if progress else {"eta_seconds": None}
     awaited = tx.all(
         bool,

@@ -14,16 +14,22 @@ from farm.spec.fleet import ModelDemand, Queue
 GUESSED_RATE = 0.05
 """GPU-seconds for a unit of work, until a model has been timed: between Wan 1.3B and FLUX on an H100."""
 
+MOST_SPLIT_JOBS = 1000
+"""How many of a model's queued jobs have their parts counted. With more, the jobs alone want any fleet."""
+
 LOADS = ByIndex(f"""
 SELECT m.name AS model, {MODEL_RATE.format(model="m.name")} AS rate, to_json(c) AS capacity,
        coalesce(t.queued, 0) AS queued, coalesce(t.blocked, 0) AS blocked, coalesce(t.work, 0) AS queued_work,
        coalesce(r.running, 0) AS running, coalesce(r.seconds_left, 0) AS running_seconds,
+       coalesce(r.more_parts, 0) + coalesce((SELECT sum(spare_parts) FROM (
+           SELECT spare_parts FROM jobs WHERE status = 'queued' AND model = m.name AND spare_parts > 0
+           AND date_part('epoch', not_before - now()) <= 0 LIMIT {MOST_SPLIT_JOBS}) split), 0) AS more_parts,
        coalesce((SELECT extract(epoch FROM now() - not_before)::float FROM jobs WHERE {READY} AND model = m.name
                  ORDER BY not_before LIMIT 1), 0) AS oldest_wait
 FROM models m JOIN ({CAPACITY}) c ON c.model = m.name
 LEFT JOIN (SELECT model, sum(queued)::bigint AS queued, sum(blocked)::bigint AS blocked, sum(work) AS work
            FROM tallies GROUP BY 1) t ON t.model = m.name
-LEFT JOIN (SELECT model, count(*) AS running,
+LEFT JOIN (SELECT model, count(*) AS running, sum(greatest(held_parts, 1) - 1 + spare_parts) AS more_parts,
                   sum(coalesce({JOB_SECONDS}, work * {GUESSED_RATE})
                       * (1 - coalesce((progress->'fraction')::float, 0))) AS seconds_left
            FROM jobs j WHERE status = 'running' GROUP BY 1) r ON r.model = m.name
@@ -42,6 +48,8 @@ class ModelLoad:
     queued_work: float
     running: int
     running_seconds: float
+    more_parts: int
+    """The unfinished parts of those jobs, beyond one for each."""
     oldest_wait: float
 
 
@@ -61,13 +69,13 @@ def queue(tx: Tx, target_seconds: float) -> Queue:
 
 
 def _demand(load: ModelLoad, target_seconds: float) -> ModelDemand:
-    """Wanted: enough workers to clear the backlog in the target time; at most one a job, at least the busy ones."""
+    """Wanted: enough workers to clear the backlog in the target time; at most one a part, at least the busy ones."""
     capacity = Capacity(**load.capacity)
     backlog = load.running_seconds
     if load.queued:
         backlog += max(0, load.queued_work) * (load.rate or GUESSED_RATE)
     to_clear = max(1, math.ceil(backlog / target_seconds))
-    needed = 0 if capacity.paused else min(to_clear, load.queued + load.running)
+    needed = 0 if capacity.paused else min(to_clear, load.queued + load.running + load.more_parts)
     return ModelDemand(
         model=load.model,
         paused=capacity.paused,

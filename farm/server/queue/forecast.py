@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from farm.server.db import ByIndex, Tx, planned_once
 from farm.server.db.schema import READY
 from farm.server.fleet.capacity import CAPACITY, Capacity
-from farm.server.queue.lanes import RUNNING, SERVED
+from farm.server.queue.lanes import HAS_SPARE_PARTS, RUNNING, SERVED
 from farm.server.queue.rank import Rank, tier_of
-from farm.server.queue.timings import MODEL_RATE
+from farm.server.queue.timings import JOB_SECONDS, MODEL_RATE
 
 POSITION_LIMIT = 1000
 PRIORITY_STEP = 2**48
@@ -25,6 +25,9 @@ SELECT ARRAY(SELECT seq - priority * {PRIORITY_STEP} FROM jobs
              WHERE {READY} AND account_id = %(account)s AND (-priority, seq) < (-%(priority)s::int, %(seq)s)
              ORDER BY -priority, seq LIMIT {POSITION_LIMIT}) AS own_order,
        (SELECT json_agg(c) FROM ({CAPACITY} WHERE m.name = ANY({planned_once("models")})) c) AS capacities,
+       (SELECT json_object_agg(model, seconds) FROM (
+            SELECT model, coalesce(sum({JOB_SECONDS} * spare_parts / parts), 0) AS seconds FROM jobs j
+            WHERE {HAS_SPARE_PARTS} GROUP BY 1) s) AS spare_seconds,
        a.max_priority AS ceiling,
        CASE WHEN a.max_running > 0 AND a.max_running <= {RUNNING.format(account="a.id")}
             THEN a.max_running END AS reached_cap,
@@ -48,6 +51,8 @@ class Outlook:
 
     own_order: list[int]
     capacities: list[dict[str, Any]]
+    spare_seconds: dict[str, float] | None
+    """By model, the work of running jobs' parts that have yet to start."""
     ceiling: int
     reached_cap: int | None
     backlogs: list[dict[str, Any]] | None
@@ -83,6 +88,8 @@ class QueuedJob(NamedTuple):
     due_in: float
     """Seconds until it may be tried again."""
     last_setback: str | None
+    parts: int = 1
+    """Those that it has left."""
 
 
 class Forecast(NamedTuple):
@@ -133,10 +140,12 @@ def _forecast(job: QueuedJob, outlook: Outlook, capacity: Capacity, backlogs: Se
         position = min(ahead.jobs + 1, POSITION_LIMIT)
         if job.seconds_left and position < POSITION_LIMIT and not obstacle:
             queued_seconds = ahead.seconds / capacity.workers if position > capacity.workers else 0
-            running_seconds = capacity.free_in or 0
+            spare_seconds = (outlook.spare_seconds or {}).get(job.model, 0) / capacity.workers
+            running_seconds = (capacity.free_in or 0) + spare_seconds
+            own_seconds = job.seconds_left * math.ceil(job.parts / capacity.workers) / job.parts
             if takes_turns:  # a running job gets no more of its GPU than this account does
-                running_seconds = min(free_in, queued_seconds + job.seconds_left + turn_seconds / 2)
-            eta_seconds = round(max(running_seconds + queued_seconds, job.due_in) + job.seconds_left, 1)
+                running_seconds = min(free_in + spare_seconds, queued_seconds + own_seconds + turn_seconds / 2)
+            eta_seconds = round(max(running_seconds + queued_seconds, job.due_in) + own_seconds, 1)
     waiting = obstacle or _own_obstacle(job, outlook)
     if not waiting and own_ahead == 0 and free_in > turn_seconds:
         waiting = _long_job_in_the_way(capacity, takes_turns=takes_turns)

@@ -23,7 +23,7 @@ MODEL_RATE = "(SELECT rate FROM timings t WHERE (t.model, t.shape) = ({model}, '
 JOB_SECONDS = f"""(nullif(j.work, 0) * coalesce(
     (SELECT rate FROM timings t WHERE (t.model, t.shape) = (j.model, j.shape)),
     {MODEL_RATE.format(model="j.model")}))"""
-EXPECTED = f"SELECT {JOB_SECONDS} FROM jobs j WHERE id = %(job_id)s"
+EXPECTED = f"SELECT {JOB_SECONDS} / parts FROM jobs j WHERE id = %(job_id)s"
 OBSERVE = f"""
 INSERT INTO timings AS t (model, shape, latest, rate)
 SELECT %(model)s, shape, ARRAY[%(rate)s::float], %(rate)s FROM unnest(ARRAY[%(shape)s, '']) shape
@@ -43,7 +43,7 @@ def work_of(request: JobRequest, card: Card | None) -> float:
 
 
 def expected_seconds(tx: Tx, job_id: str) -> float | None:
-    """A job's GPU-seconds, if its model has been timed."""
+    """The GPU-seconds of a job, or of one of its parts, if its model has been timed."""
     return tx.first(float, EXPECTED, job_id=job_id)
 
 

@@ -9,8 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule, run_state_machine_as_test
 
-from farm.server.db.schema import READY
-from farm.server.jobs import checkpoints, renewals, retry, submit, transitions
+from farm.server.db.schema import CLAIMABLE
+from farm.server.jobs import checkpoints, records, renewals, retry, submit, transitions
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.submit import Intake
 from farm.server.outbound.policy import Policy
@@ -18,10 +18,15 @@ from farm.server.queue import queue_counts
 from farm.server.storage import ledger
 from farm.spec.errors import Conflict, InvalidRequest, LeaseLost
 from farm.spec.job import FINAL, Failure, Metrics, Progress
+from farm.spec.request import JobRequest
 from tests.support.fake_worker import FACTS, FakeWorker
 
 CAUSE = Failure(code="test", message="Something went wrong.")
 WEBHOOK = {"url": "http://127.0.0.1:9/"}
+LAPSE = """
+WITH part AS (UPDATE parts SET lease_until = '2000-01-01' WHERE (job_id, attempt) = (%(job_id)s, %(attempt)s))
+UPDATE jobs SET lease_until = '2000-01-01'
+WHERE id = %(job_id)s AND status = 'running' AND (held_parts > 0 OR attempt = %(attempt)s) RETURNING id"""
 
 
 def machine_for(site):
@@ -33,9 +38,16 @@ def machine_for(site):
 
         def __init__(self):
             super().__init__()
-            fake_worker.do(lambda tx: tx.run("DELETE FROM deliveries; DELETE FROM jobs"))
+            fake_worker.do(lambda tx: tx.run("DELETE FROM deliveries; DELETE FROM jobs; DELETE FROM usage"))
             self.status = {}
-            self.holder = {}
+            self.live = set()
+            self.outputs = {}
+            self.parts_left = {}
+            """By job. A job of one part has only None."""
+            self.begun = set()
+            self.weights = {}
+            self.cost = Counter()
+            """The GPU-seconds that each lease has reported."""
             self.priority = {}
             self.fraction = {}
             self.objects = 0
@@ -43,12 +55,27 @@ def machine_for(site):
             self.successor = {}
 
         def actual(self):
-            return {row["id"]: row for row in site.sql("SELECT * FROM jobs")}
+            return site.sql("SELECT *, ARRAY(SELECT p::text FROM parts p WHERE job_id = id) FROM jobs ORDER BY seq")
+
+        def leases_of(self, job):
+            return {lease for lease in self.live if lease.job_id == job}
+
+        def waiting_parts(self, job):
+            if self.status[job] in FINAL or self.is_blocked(job):
+                return []
+            held = {lease.part for lease in self.leases_of(job)}
+            return [part for part in self.parts_left[job] if part not in held]
+
+        def give_back(self, lease, *, may_fail=False):
+            self.live.discard(lease)
+            job = lease.job_id
+            self.move(job, "running" if self.leases_of(job) else "queued", "failed" if may_fail else None)
 
         def move(self, job, *allowed):
-            self.holder.pop(job, None)
-            self.status[job] = self.actual()[job]["status"]
+            self.status[job] = site.sql("SELECT status FROM jobs WHERE id = %(id)s", id=job)[0]["status"]
             assert self.status[job] in allowed
+            if self.status[job] != "running":
+                self.live -= self.leases_of(job)
             for stage, source in self.source.items():
                 if source == job and self.status[job] in ("failed", "canceled") and self.status[stage] == "queued":
                     self.move(stage, "failed")
@@ -56,8 +83,10 @@ def machine_for(site):
         def is_blocked(self, job):
             return job in self.source and self.status[self.source[job]] != "succeeded"
 
-        def add(self, job, priority, source):
+        def add(self, job, priority, source, outputs=1):
             self.status[job] = "queued"
+            self.outputs[job] = outputs
+            self.parts_left[job] = list(range(outputs)) if outputs > 1 else [None]
             self.priority[job] = priority
             if source:
                 self.source[job] = source
@@ -69,10 +98,10 @@ def machine_for(site):
             try:
                 fake_worker.do(change, lease, *args, **kwargs)
             except LeaseLost:
-                assert self.holder.get(lease.job_id) != lease
+                assert lease not in self.live
                 assert self.actual() == before
                 return False
-            assert self.holder[lease.job_id] == lease
+            assert lease in self.live
             return True
 
         def artifact(self, lease, role, part=0):
@@ -81,9 +110,9 @@ def machine_for(site):
             fake_worker.do(ledger.record, key, lease.job_id, lease.attempt)
             return Artifact(role, part, key, FACTS)
 
-        @rule(target=jobs, priority=st.integers(-1, 1))
-        def submit(self, priority):
-            return self.add(fake_worker.submit(priority=priority, webhook=WEBHOOK), priority, None)
+        @rule(target=jobs, priority=st.integers(-1, 1), n=st.integers(1, 3))
+        def submit(self, priority, n):
+            return self.add(fake_worker.submit(priority=priority, n=n, webhook=WEBHOOK), priority, None, n)
 
         @rule(target=jobs, source=jobs)
         def submit_a_stage(self, source):
@@ -103,25 +132,43 @@ def machine_for(site):
         def fold(self):
             fake_worker.do(queue_counts.fold)
 
-        @rule(target=leases)
-        def claim(self):
-            site.sql(f"UPDATE jobs SET not_before = now() WHERE {READY} RETURNING id")
-            queued = [job for job, status in self.status.items() if status == "queued" and not self.is_blocked(job)]
-            lease = fake_worker.claim()
-            assert (lease and lease.job_id) == max(queued, key=self.priority.get, default=None)
-            if lease is None:
-                return multiple()
-            self.status[lease.job_id] = "running"
-            self.holder[lease.job_id] = lease
-            return lease
+        @rule(target=leases, workers=st.lists(st.sampled_from("ab"), min_size=1, max_size=3))
+        def claim(self, workers):
+            site.sql(f"UPDATE jobs SET not_before = now() WHERE {CLAIMABLE} RETURNING id")
+            leases = []
+            for worker in workers:
+                waiting = [job for job in self.status if self.waiting_parts(job)]
+                lease = fake_worker.claim(worker=worker)
+                assert (lease and lease.job_id) == max(waiting, key=self.priority.get, default=None)
+                if lease:
+                    assert lease.part == self.waiting_parts(lease.job_id)[0]
+                    self.status[lease.job_id] = "running"
+                    self.live.add(lease)
+                    leases.append(lease)
+            return multiple(*leases)
+
+        @rule(lease=leases, weights=st.sampled_from(["old", "new"]))
+        def begin(self, lease, weights):
+            job = lease.job_id
+            request = JobRequest(**site.sql("SELECT request FROM jobs WHERE id = %(id)s", id=job)[0]["request"])
+            if not self.fenced(checkpoints.begin, lease, request, weights, 1 / self.outputs[job]):
+                return
+            others_began = any((job, part) in self.begun for part in range(self.outputs[job]) if part != lease.part)
+            if lease.part is not None and others_began and self.weights[job] != weights:
+                self.parts_left[job] = [None]
+                self.move(job, "queued")
+            self.weights[job] = weights
+            self.begun.add((job, lease.part))
 
         @rule(lease=leases, fraction=st.floats(0, 0.99))
         def renew(self, lease, fraction):
             before = self.actual()
-            lost = fake_worker.do(renewals.renew, [renewals.Renewal(lease, Progress(fraction=fraction))], 60)
-            is_live = self.holder.get(lease.job_id) == lease
-            assert lost == ([] if is_live else [lease])
+            metrics = Metrics(gpu_seconds=self.cost[lease] + 1)
+            lost = fake_worker.do(renewals.renew, [renewals.Renewal(lease, Progress(fraction=fraction), metrics)], 60)
+            assert lost == ([] if lease in self.live else [lease])
             assert (self.actual() == before) == bool(lost)
+            if not lost:
+                self.cost[lease] += 1
 
         @rule(lease=leases, calls=st.integers(1, 5))
         def journal(self, lease, calls):
@@ -131,10 +178,26 @@ def machine_for(site):
         def segment(self, lease, part):
             self.fenced(checkpoints.commit_segment, lease, [self.artifact(lease, "stream", part)])
 
-        @rule(lease=leases)
-        def succeed(self, lease):
-            if self.fenced(transitions.succeed, lease, [self.artifact(lease, "output")], Metrics()):
-                self.move(lease.job_id, "succeeded")
+        @rule(lease=leases, publishes=st.booleans())
+        def finish(self, lease, publishes):
+            job = lease.job_id
+            metrics = Metrics(gpu_seconds=self.cost[lease])
+            if lease.part is not None:
+                if not self.fenced(transitions.finish_part, lease, metrics):
+                    return
+                if self.parts_left[job] != [lease.part]:
+                    self.parts_left[job].remove(lease.part)
+                    self.give_back(lease)
+                    return
+            if publishes and self.fenced(transitions.succeed, lease, [self.artifact(lease, "output")], metrics):
+                self.move(job, "succeeded")
+
+        @rule(lease=leases, part=st.integers(0, 2))
+        def find_a_finished_part_damaged(self, lease, part):
+            left = self.parts_left[lease.job_id]
+            is_finished = lease.part is not None and part < self.outputs[lease.job_id] and part not in left
+            if is_finished and self.fenced(checkpoints.rewind, lease, range(part, part + 1), part):
+                self.parts_left[lease.job_id] = sorted([*left, part])
 
         @rule(lease=leases)
         def fail(self, lease):
@@ -146,18 +209,15 @@ def machine_for(site):
         )
         def set_back(self, lease, how, shared):
             if self.fenced(transitions.set_back, lease, how, CAUSE, shared=shared):
-                self.move(lease.job_id, "queued", "queued" if how == "released" else "failed")
+                self.give_back(lease, may_fail=how != "released")
 
-        @rule(job=jobs)
-        def expire(self, job):
-            site.sql(
-                "UPDATE jobs SET lease_until = '2000-01-01' WHERE id = %(id)s AND status = 'running' RETURNING id",
-                id=job,
-            )
+        @rule(lease=leases)
+        def expire(self, lease):
+            site.sql(LAPSE, **vars(lease))
             expired = [row.id for row in fake_worker.do(transitions.expire_leases, 0)]
-            assert expired == ([job] if job in self.holder else [])
-            if job in self.holder:
-                self.move(job, "queued")
+            assert expired == ([lease.job_id] if lease in self.live else [])
+            if expired:
+                self.give_back(lease)
 
         @rule(job=jobs)
         def cancel(self, job):
@@ -180,7 +240,8 @@ def machine_for(site):
                 new = fake_worker.do(retry.job, intake, fake_worker.caller, job)[0].id
                 assert self.status[job] in ("failed", "canceled")
                 self.successor[job] = new
-                return self.add(new, self.priority[job], source)
+                self.weights[new] = self.weights.get(job)
+                return self.add(new, self.priority[job], source, self.outputs[job])
             assert self.status[job] not in ("failed", "canceled") or self.status[source] in ("failed", "canceled")
             return multiple()
 
@@ -198,11 +259,19 @@ def machine_for(site):
                 assert row["events"] == ([f"job.{row['status']}"] if final else [])
                 assert row["roles"].count("output") == (row["status"] == "succeeded")
                 assert not (final and "journal" in row["roles"])
-                assert row["open"] == (row["status"] == "running")
+                assert row["open"] == len(self.leases_of(row["id"]))
+                assert bool(row["open"]) == (row["status"] == "running")
                 assert row["fraction"] >= self.fraction.get(row["id"], 0)
                 self.fraction[row["id"]] = row["fraction"]
                 if row["id"] in self.source and not final:
                     assert ("input" in row["roles"]) != self.is_blocked(row["id"])
+
+        @invariant()
+        def every_gpu_second_is_counted_once(self):
+            for job, record in fake_worker.do(records.by_id, self.status).items():
+                assert record.gpu_seconds == sum(cost for lease, cost in self.cost.items() if lease.job_id == job)
+            (charged,) = site.sql("SELECT coalesce(sum(gpu_seconds), 0) AS seconds FROM usage")
+            assert charged["seconds"] == sum(cost for lease, cost in self.cost.items() if lease not in self.live)
 
         @invariant()
         def the_tallies_are_the_queue(self):

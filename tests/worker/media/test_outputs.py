@@ -22,7 +22,7 @@ def cut(path, size):
 def test_a_video_has_the_frames_that_its_facts_claim(tmp_path, file_format):
     job = media.encode_all(media.encoder(tmp_path, file_format))
     path, facts, _ = job.assemble(0)
-    assert job.plan.parts == 3
+    assert job.plan.total_windows == 3
     assert len(clips.decode(path.read_bytes())) == facts.num_frames == job.request.num_frames
 
 
@@ -30,7 +30,7 @@ def test_a_video_has_the_frames_that_its_facts_claim(tmp_path, file_format):
 @pytest.mark.parametrize("kept", [0, 0.5, 0.99, None], ids=["empty", "half", "nearly whole", "missing"])
 def test_a_piece_that_is_cut_short_is_named(tmp_path, file_format, kept):
     job = media.encode_all(media.encoder(tmp_path, file_format))
-    part = job.plan.parts // 2
+    part = job.plan.total_windows // 2
     piece = job.piece(part)
     if kept is None:
         piece.unlink()

@@ -1,4 +1,4 @@
-"""Encodes each part of a job as a piece in the job's format, and assembles an output's pieces into one file."""
+"""Encodes each window of a job as a piece in the job's format, and assembles an output's pieces into one file."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -44,125 +44,125 @@ class Encoder:
     def rate(self) -> Fraction:
         return frame_rate(self.request.fps or 1)
 
-    def piece(self, part: int) -> Path:
+    def piece(self, number: int) -> Path:
         if self.format == "mp4":
-            return self.segment(part)
+            return self.segment(number)
         suffix, _ = FILE_TYPES[self.format]
-        return self.segment(part).with_suffix(suffix)
+        return self.segment(number).with_suffix(suffix)
 
-    def segment(self, part: int) -> Path:
-        return self.workspace.path / f"part-{part}.ts"
+    def segment(self, number: int) -> Path:
+        return self.workspace.path / f"window-{number}.ts"
 
-    def is_streamed(self, part: int) -> bool:
-        """Whether a part is in the HLS stream, which shows a long video's first output."""
+    def is_streamed(self, number: int) -> bool:
+        """Whether a window is in the HLS stream, which shows a long video's first output."""
         windows = len(self.plan.windows)
-        return windows > 1 and part < windows
+        return windows > 1 and number < windows
 
-    def encode(self, part: int) -> None:
-        """Turn what the engine left for a part into its piece."""
-        raw_sound = self.workspace.sound(part)
+    def encode(self, number: int) -> None:
+        """Turn what the engine left for a window into its piece."""
+        raw_sound = self.workspace.sound(number)
         if self.format == "latents":
-            self.workspace.latents(part).rename(self.piece(part))
+            self.workspace.latents(number).rename(self.piece(number))
             raw_sound.unlink(missing_ok=True)
         elif self.format == "wav":
             sound.fit_to_seconds(raw_sound, self.request.seconds or 0)
-            sound.write_wav(self.piece(part), [raw_sound])
+            sound.write_wav(self.piece(number), [raw_sound])
             raw_sound.unlink()
         else:
-            self._encode_frames(part)
+            self._encode_frames(number)
 
-    def _encode_frames(self, part: int) -> None:
-        rendered = np.load(self.workspace.frames(part), mmap_mode="r")
-        frames = [rendered[index] for index in self.plan.picks(self.plan.window(part))]
+    def _encode_frames(self, number: int) -> None:
+        rendered = np.load(self.workspace.frames(number), mmap_mode="r")
+        frames = [rendered[index] for index in self.plan.picks(self.plan.window(number))]
         if not frames:  # at a low frame rate a short window may have none to show, and leaves no piece
-            self.workspace.sound(part).unlink(missing_ok=True)
+            self.workspace.sound(number).unlink(missing_ok=True)
         elif self.request.fps:
-            self._encode_video(part, frames)
+            self._encode_video(number, frames)
         else:
             picture = Image.fromarray(frames[0])
-            self.piece(part).write_bytes(encode_picture(picture, self.format, **PICTURE_OPTIONS))
-        self.workspace.frames(part).unlink()
+            self.piece(number).write_bytes(encode_picture(picture, self.format, **PICTURE_OPTIONS))
+        self.workspace.frames(number).unlink()
 
-    def _encode_video(self, part: int, frames: Sequence[NDArray[np.uint8]]) -> None:
-        played = self.plan.window(part).played
-        raw_sound = self.workspace.sound(part)
+    def _encode_video(self, number: int, frames: Sequence[NDArray[np.uint8]]) -> None:
+        played = self.plan.window(number).played
+        raw_sound = self.workspace.sound(number)
         if raw_sound.exists():
             sound.fit_to_frames(raw_sound, played, self.rate)
-        if self.format == "mp4" or self.is_streamed(part):
+        if self.format == "mp4" or self.is_streamed(number):
             codec = video.h264(self.request.crf or DEFAULT_CRF)
-            video.encode_clip(self.segment(part), frames, self.rate, codec, check=self.check)
-        if self.is_streamed(part):
-            self._fit_into_stream(part)
+            video.encode_clip(self.segment(number), frames, self.rate, codec, check=self.check)
+        if self.is_streamed(number):
+            self._fit_into_stream(number)
         if self.format == "mov":
-            video.encode_clip(self.piece(part), frames, self.rate, video.PRORES_HQ, check=self.check)
+            video.encode_clip(self.piece(number), frames, self.rate, video.PRORES_HQ, check=self.check)
         if self.format == "frames":
-            frame_zips.write(self.piece(part), frames, played, self.check)
+            frame_zips.write(self.piece(number), frames, played, self.check)
 
-    def _fit_into_stream(self, part: int) -> None:
+    def _fit_into_stream(self, number: int) -> None:
         """Give a window's segment its place in time, and its sound."""
-        played = self.plan.window(part).played
-        segment = self.segment(part)
+        played = self.plan.window(number).played
+        segment = self.segment(number)
         clip = segment.rename(segment.with_stem("unplaced"))
-        segments.write(segment, clip, played, self.rate, self._sound_of(part))
+        segments.write(segment, clip, played, self.rate, self._sound_of(number))
         clip.unlink()
 
-    def _sound_of(self, part: int) -> Excerpt | None:
-        if not self.workspace.sound(part).exists():
+    def _sound_of(self, number: int) -> Excerpt | None:
+        if not self.workspace.sound(number).exists():
             return None
-        samples, sample_rate = sound.read_sound(self.workspace.sound(part))
-        span = sound.span_of(self.plan.window(part).played, self.rate, sample_rate)
+        samples, sample_rate = sound.read_sound(self.workspace.sound(number))
+        span = sound.span_of(self.plan.window(number).played, self.rate, sample_rate)
         return Excerpt(samples, sample_rate, span.start)
 
-    def verify(self, part: int) -> None:
-        """Raise DamagedPiece unless a part's piece, and its sound if it has one, hold what the plan says."""
+    def verify(self, number: int) -> None:
+        """Raise DamagedPiece unless a window's piece, and its sound if it has one, hold what the plan says."""
         self.check()
-        if not self.plan.window(part).played:
+        if not self.plan.window(number).played:
             return
-        with if_damaged(lambda cause: DamagedPiece(part, f"is missing or can't be read ({cause})")):
+        with if_damaged(lambda cause: DamagedPiece(number, f"is missing or can't be read ({cause})")):
             if self.format == "latents":
-                self._verify_latents(part)
+                self._verify_latents(number)
             elif self.format == "wav":
-                samples, sample_rate = pieces.measure_wav(self.piece(part))
+                samples, sample_rate = pieces.measure_wav(self.piece(number))
                 planned = round((self.request.seconds or 0) * sample_rate)
-                _require_count(part, "samples", samples, planned)
+                _require_count(number, "samples", samples, planned)
             else:
-                self._verify_frames(part)
+                self._verify_frames(number)
 
-    def _verify_latents(self, part: int) -> None:
+    def _verify_latents(self, number: int) -> None:
         try:
-            tensors.require_whole(self.piece(part), "latents")
+            tensors.require_whole(self.piece(number), "latents")
         except InvalidRequest:
-            raise DamagedPiece(part, "is no whole safetensors file") from None
+            raise DamagedPiece(number, "is no whole safetensors file") from None
 
-    def _verify_frames(self, part: int) -> None:
-        played = self.plan.window(part).played
+    def _verify_frames(self, number: int) -> None:
+        played = self.plan.window(number).played
         planned = len(played) if self.request.fps else 1
-        _require_count(part, "frames", pieces.count_frames(self.piece(part)), planned)
-        if self.request.fps and self.workspace.sound(part).exists():
-            samples, sample_rate = sound.read_sound(self.workspace.sound(part))
+        _require_count(number, "frames", pieces.count_frames(self.piece(number)), planned)
+        if self.request.fps and self.workspace.sound(number).exists():
+            samples, sample_rate = sound.read_sound(self.workspace.sound(number))
             planned_samples = len(sound.span_of(played, self.rate, sample_rate))
-            _require_count(part, "samples", samples.shape[1], planned_samples)
+            _require_count(number, "samples", samples.shape[1], planned_samples)
 
     def assemble(self, output: int) -> tuple[Path, Media, Path | None]:
         """Make an output's file. Returns it, its facts and, for a video, its poster."""
         windows = len(self.plan.windows)
-        all_parts = range(output * windows, (output + 1) * windows)
-        parts = [part for part in all_parts if self.plan.window(part).played]
-        has_sound = any(self.workspace.sound(part).exists() for part in parts)
-        for part in parts:
-            self.verify(part)
-            if has_sound and not self.workspace.sound(part).exists():
-                raise DamagedPiece(part, "has lost its sound")
+        all_numbers = range(output * windows, (output + 1) * windows)
+        numbers = [number for number in all_numbers if self.plan.window(number).played]
+        has_sound = any(self.workspace.sound(number).exists() for number in numbers)
+        for number in numbers:
+            self.verify(number)
+            if has_sound and not self.workspace.sound(number).exists():
+                raise DamagedPiece(number, "has lost its sound")
         if self.request.fps and self.format not in ("latents", "wav"):
-            return self._assemble_video(output, parts, has_sound=has_sound)
-        piece = self.piece(parts[0])
+            return self._assemble_video(output, numbers, has_sound=has_sound)
+        piece = self.piece(numbers[0])
         return piece, self._describe(piece, **self._facts_of_piece(piece)), None
 
-    def _assemble_video(self, output: int, parts: Sequence[int], *, has_sound: bool) -> tuple[Path, Media, Path]:
+    def _assemble_video(self, output: int, numbers: Sequence[int], *, has_sound: bool) -> tuple[Path, Media, Path]:
         suffix, _ = FILE_TYPES[self.format]
         path = self.workspace.path / f"output-{output}{suffix}"
-        clips = [self.piece(part) for part in parts]
-        sounds = [self.workspace.sound(part) for part in parts] if has_sound else []
+        clips = [self.piece(number) for number in numbers]
+        sounds = [self.workspace.sound(number) for number in numbers] if has_sound else []
         if self.format == "frames":
             frames = frame_zips.join(path, clips, sounds, self.check)
         else:
@@ -205,6 +205,6 @@ class Encoder:
         return Media(content_type=content_type, bytes=path.stat().st_size, sha256=digest.hexdigest(), **facts)
 
 
-def _require_count(part: int, unit: str, counted: int, planned: int) -> None:
+def _require_count(number: int, unit: str, counted: int, planned: int) -> None:
     if counted != planned:
-        raise DamagedPiece(part, f"holds {counted} {unit} where {planned} were rendered")
+        raise DamagedPiece(number, f"holds {counted} {unit} where {planned} were rendered")

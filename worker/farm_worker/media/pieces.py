@@ -1,4 +1,4 @@
-"""Reads pieces back. A piece is one part of a job, encoded; it may have been in the bucket since."""
+"""Reads pieces back. A piece is one window of a job, encoded; it may have been in the bucket since."""
 
 import io
 import os

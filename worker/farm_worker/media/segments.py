@@ -34,7 +34,7 @@ def write(path: Path, clip: Path, played: range, rate: Fraction, excerpt: Excerp
 def _encode_sound(
     container: OutputContainer, excerpt: Excerpt, played: range, frame_rate: Fraction, lead_seconds: Fraction
 ) -> list[Any]:
-    """The packets that begin during these frames. All segments count packets from the video's start, so none overlap."""
+    """The packets that begin during these frames. They are counted from the video's start, so none overlap."""
     during = sound.span_of(played, frame_rate, excerpt.rate)
     first = during.start // AAC_SAMPLES * AAC_SAMPLES - AAC_SAMPLES
     samples = _mirrored(excerpt, range(first, during.stop + MARGIN_SAMPLES))

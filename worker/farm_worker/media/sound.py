@@ -54,7 +54,7 @@ def layout_of(channels: int) -> str:
 
 
 def read_sound(path: Path) -> tuple[Samples, int]:
-    """A part's samples, and their rate."""
+    """A window's samples, and their rate."""
     with np.load(path) as saved:
         return saved["samples"], int(saved["rate"])
 

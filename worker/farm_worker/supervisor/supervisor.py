@@ -202,6 +202,8 @@ class Supervisor:
             self._services.bus.webhooks_due()
         if ended.how not in ("rendered", "failed"):
             self._services.bus.job_queued(attempt.claim.model, attempt.claim.lease.job_id)
+        if ended.how == "failed" and attempt.claim.parts > 1:
+            self._services.bus.recheck_leases()  # so that its other parts stop
         if ended.how in ("unfit", "postponed"):
             self._machine.suspect()
         self._self_tests.observe(attempt.model.config, ended)
@@ -257,7 +259,7 @@ class Supervisor:
 
     def _status(self) -> Status:
         engine = self._engine
-        job_ids = [attempt.claim.lease.job_id for attempt in self._admission.attempts()]
+        job_ids = list(dict.fromkeys(attempt.claim.lease.job_id for attempt in self._admission.attempts()))
         held = engine.shown()
         loading = engine.model_on_its_way(is_idle=not job_ids)
         fault = self._fault(is_idle=not job_ids)

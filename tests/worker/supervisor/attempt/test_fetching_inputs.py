@@ -67,7 +67,7 @@ def test_a_retry_fetches_again_a_url_that_gave_a_bad_file(harness, host):
     assert hashes(harness, harness.site.client.retry(failed))
 
 
-@pytest.mark.parametrize(("grey", "rendered_again"), [(10, [1, 2, 3]), (200, [0, 1, 2, 3])])
+@pytest.mark.parametrize(("grey", "rendered_again"), [(10, [1, 2, 3]), (200, [1, 0, 1, 2, 3])])
 def test_a_lost_copy_is_fetched_again_and_never_joined_to_other_work(harness, host, grey, rendered_again):
     job = submit(harness, host.url, n=2)
     harness.run(most_parts=1)

@@ -30,9 +30,12 @@ def undisturbed(harness, **request):
     return _undisturbed[key]
 
 
-def interrupted(harness, parts, **request):
+def interrupted(harness, windows, **request):
     job = harness.site.client.submit(**request)
-    assert harness.run(most_parts=parts).painted == list(range(parts))
+    painted = []
+    while len(painted) < windows:
+        painted += harness.run(most_parts=windows - len(painted)).painted
+    assert painted == list(range(windows))
     return job
 
 
@@ -67,8 +70,9 @@ def test_a_job_goes_back_to_the_last_window_whose_carry_is_good(harness, how):
     assert hashes(done) == undisturbed(harness, **VIDEO)
 
 
-def test_with_no_carry_left_only_the_damaged_output_starts_again(harness):
-    job = interrupted(harness, WINDOWS + 3, **VIDEO, n=2)
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_with_no_carry_left_only_the_damaged_output_starts_again(harness, gpus):
+    job = interrupted(harness, WINDOWS + 3, **VIDEO, n=2, gpus=gpus)
     damage(harness.bucket, harness.keys(job, "piece", WINDOWS + 1)[0], "missing")
     harness.worker.do(lambda tx: tx.run("DELETE FROM artifacts WHERE role = 'carry'"))
 

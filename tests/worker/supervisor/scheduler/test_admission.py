@@ -37,7 +37,7 @@ class Worker:
         return attempt
 
     def fetched(self, name):
-        self.admission.on_start_request(Start(name, None, MemoryMode.NONE, None, 0))
+        self.admission.on_start_request(Start(name, None, MemoryMode.NONE, None, range(1)))
         self.admission.admit()
 
     def arrive(self, name, **details):

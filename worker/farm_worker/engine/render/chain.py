@@ -48,11 +48,14 @@ def advance(
     history: int,
     *,
     hold_colour: bool,
+    ends_on_picture: bool = False,
 ) -> tuple[Pixels, Carry]:
     """The frames that a window adds, and what the next window needs.
 
-    The seam's measured error is always removed. `hold_colour` also eases the window back to its scene's levels.
+    The seam's measured error is always removed. `hold_colour` also eases the window back to its scene's levels, as
+    does a carry that was made so, unless the user's picture sets the look that it ends on.
     """
+    holds_colour = hold_colour or (carry is not None and carry.holds_colour)
     frames = frames[: window.overlap + len(window.fresh)]
     if not window.overlap:
         carry = None
@@ -60,10 +63,10 @@ def advance(
     anchor = None
     if carry:
         given = torch.from_numpy(carry.tail[-1:]).to(frames.device).permute(0, 3, 1, 2) / 255
-        if hold_colour and carry.anchor is not None and not window.opens_scene:
+        if holds_colour and carry.anchor is not None and not (window.opens_scene or ends_on_picture):
             anchor = carry.anchor.to(frames.device)
     anchor = colour.steady(frames, window.overlap, given, anchor)
     pixels = to_pixels(frames[window.overlap :])
     earlier = carry.tail if carry else pixels[:0]
     tail = np.concatenate([earlier, pixels[-history:]])[-history:]
-    return pixels, Carry(tail, anchor.cpu())
+    return pixels, Carry(tail, anchor.cpu(), holds_colour)

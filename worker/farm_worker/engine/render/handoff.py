@@ -4,6 +4,7 @@ Every write goes through Python's own files. Numpy's `save` and safetensors' `sa
 which is what tells a full disk from a job's fault.
 """
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -42,28 +43,29 @@ class Handoff:
         self._send = send
         self._unwritten: set[Path] = set()
         self._chunk_bytes: dict[Path, int] = {}
+        self._latest_windows: deque[Path] = deque(maxlen=WINDOWS_AHEAD)
 
-    def has_room(self, part: int) -> bool:
+    def has_room(self) -> bool:
         """Whether a window may be rendered.
 
         A job that gets far ahead of its uploads would fill the disk.
         """
-        return not self._is_pending(self._workspace.frames(part - WINDOWS_AHEAD))
+        return len(self._latest_windows) < WINDOWS_AHEAD or not self._is_pending(self._latest_windows[0])
 
-    def chunk(self, part: int, header: str, first_call: int, entries: list[JournalEntry]) -> bool:
+    def chunk(self, number: int, header: str, first_call: int, entries: list[JournalEntry]) -> bool:
         """A journal's sink."""
         self._chunk_bytes = {path: size for path, size in self._chunk_bytes.items() if self._is_pending(path)}
         if sum(self._chunk_bytes.values()) > JOURNAL_LAG_BYTES:
             return False
-        path = self._workspace.chunk(part, first_call)
+        path = self._workspace.chunk(number, first_call)
         self._chunk_bytes[path] = sum(entry.output_bytes for entry in entries)
-        report = Journalled(self._attempt_id, part, first_call, len(entries))
+        report = Journalled(self._attempt_id, number, first_call, len(entries))
         self._post(path, partial(write_chunk, path, header, entries), report)
         return True
 
     def window(
         self,
-        part: int,
+        number: int,
         pixels: Pixels | None = None,
         carry: Carry | None = None,
         sound: Sound | None = None,
@@ -72,21 +74,22 @@ class Handoff:
 
         def write() -> None:
             if pixels is not None:
-                _write_pixels(workspace.frames(part), pixels)
+                _write_pixels(workspace.frames(number), pixels)
             if carry:
-                carry.save(workspace.carry(part))
+                carry.save(workspace.carry(number))
             if sound:
-                np.savez(workspace.sound(part), samples=sound.samples, rate=sound.rate)
+                np.savez(workspace.sound(number), samples=sound.samples, rate=sound.rate)
 
-        self._post(workspace.frames(part), write, Rendered(self._attempt_id, part))
+        self._latest_windows.append(workspace.frames(number))
+        self._post(workspace.frames(number), write, Rendered(self._attempt_id, number))
 
-    def latents(self, part: int, latents: torch.Tensor) -> None:
-        path = self._workspace.latents(part)
+    def latents(self, number: int, latents: torch.Tensor) -> None:
+        path = self._workspace.latents(number)
 
         def write() -> None:
             path.write_bytes(safetensors.torch.save({"latents": latents}))
 
-        self._post(path, write, Rendered(self._attempt_id, part))
+        self._post(path, write, Rendered(self._attempt_id, number))
 
     def preview(self, number: int, picture: Pixels) -> None:
         path = self._workspace.preview(number)

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -51,6 +50,7 @@ class RenderJob:
         self._workspace = start.workspace
         self._model = model
         self._plan = make_plan(start.request, model.card)
+        self._to_render = [number for number in start.part if number not in start.finished]
         self._recipe = model.recipes.resolve(
             start.request.quality,
             model.card.abilities,
@@ -122,18 +122,17 @@ class RenderJob:
         if self._request.generator_device == "cuda" and self._model.device.type != "cuda":
             raise InvalidRequest("generator_device: This worker has no GPU. Use cpu.")
         self._reporter.begin()
-        first_part = self._start.first_part
         carry = None
-        for part in range(first_part, self._plan.parts):
+        for number in self._to_render:
             # A job that runs alone lets others in between its windows.
-            gives_way = self.task.alone and part > first_part
-            if gives_way or not self._handoff.has_room(part):
-                job_thread.pause(until=partial(self._handoff.has_room, part))
-            if part % len(self._plan.windows) == 0:
+            gives_way = self.task.alone and number != self._to_render[0]
+            if gives_way or not self._handoff.has_room():
+                job_thread.pause(until=self._handoff.has_room)
+            if self._plan.window(number).opens_shot:
                 carry = self._opening()
-            elif part == first_part:
-                carry = Carry.load(self._workspace.carry(part - 1))
-            carry = self._render_part(part, carry)
+            elif number - 1 in self._start.finished:
+                carry = Carry.load(self._workspace.carry(number - 1))
+            carry = self._render_window(number, carry)
         self._reporter.enter(None)
 
     def _opening(self) -> Carry | None:
@@ -142,29 +141,29 @@ class RenderJob:
             return None
         return Carry(np.load(self._workspace.opening(self._plan.opening)))
 
-    def _render_part(self, part: int, carry: Carry | None) -> Carry | None:
+    def _render_window(self, number: int, carry: Carry | None) -> Carry | None:
         """Render a window and hand it over. Returns what the next one goes on from."""
         self._reporter.enter("preparing")
         window = WindowRequest(
             request=self._request,
-            window=self._plan.window(part),
+            window=self._plan.window(number),
             width=self._plan.width,
             height=self._plan.height,
-            seed=self._plan.seed_of(part),
-            inputs=self._input_files(part),
+            seed=self._plan.seed_of(number),
+            inputs=self._input_files(number),
             history=carry.tail if carry else None,
         )
         if self._recipe.journalled:
-            self._open_journal(part, window)
-        output = self._render(part, window)
+            self._open_journal(number, window)
+        output = self._render(number, window)
         self._reporter.enter(None)
-        carry = self._hand_over(part, window, output, carry)
+        carry = self._hand_over(number, window, output, carry)
         self.task.journal.close()
-        self._reporter.finish_part()
+        self._reporter.finish_window()
         return carry
 
-    def _input_files(self, part: int) -> dict[str, Path]:
-        is_last = self._plan.window(part) is self._plan.windows[-1]
+    def _input_files(self, number: int) -> dict[str, Path]:
+        is_last = self._plan.window(number) is self._plan.windows[-1]
         files = {}
         for name in self._request.inputs:
             if name == self._plan.opening or (name == "last_image" and not is_last):
@@ -173,26 +172,26 @@ class RenderJob:
             files[name] = tensors if tensors.exists() else self._workspace.opening(name)
         return files
 
-    def _open_journal(self, part: int, window: WindowRequest) -> None:
+    def _open_journal(self, number: int, window: WindowRequest) -> None:
         runner = self._model.runner
         identity = [
             self._model.card.revision,
             runner.library_versions,
             self._recipe.for_journal,
-            part,
+            number,
             runner.settings_of(window),
             window.seed,
             self._request.generator_device,
             self._request.compute_share,
         ]
         header = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        chunks = self._workspace.replays() if part == self._start.first_part else {}
+        chunks = self._workspace.replays() if number == self._to_render[0] else {}
         self.task.journal.open(
             read_chunks(chunks, header),
-            partial(self._handoff.chunk, part, header),
+            partial(self._handoff.chunk, number, header),
         )
 
-    def _render(self, part: int, window: WindowRequest) -> Output:
+    def _render(self, number: int, window: WindowRequest) -> Output:
         def render(steps: Steps) -> Output:
             with seam.following(steps):
                 return self._model.runner.render(window, self._recipe, steps)
@@ -204,7 +203,7 @@ class RenderJob:
             if self._recipe.step_cache:
                 cache = StepCache(self._request.compute_share, self._reporter.count_cached_call)
                 stack.enter_context(seam.intercepted_by(cache))
-            if self._recipe.journalled and self._request.previews and part == 0:
+            if self._recipe.journalled and self._request.previews and number == 0:
                 previewer = Previewer(self._request.previews, render, self._handoff.preview)
                 stack.enter_context(seam.intercepted_by(previewer))
             stack.enter_context(_blaming_tensors(window))
@@ -214,7 +213,7 @@ class RenderJob:
 
     def _hand_over(
         self,
-        part: int,
+        number: int,
         window: WindowRequest,
         output: Output,
         carry: Carry | None,
@@ -222,10 +221,10 @@ class RenderJob:
         card = self._model.card
         request = self._request
         if request.format == "latents":
-            self._handoff.latents(part, outputs.checked_latents(output))
+            self._handoff.latents(number, outputs.checked_latents(output))
             return None
         if card.sound:
-            self._handoff.window(part, sound=outputs.checked_sound(output))
+            self._handoff.window(number, sound=outputs.checked_sound(output))
             return None
 
         planned = window.window
@@ -235,7 +234,6 @@ class RenderJob:
             request.width,
             request.height,
         )
-        holds_colour = request.hold_colour or (carry is not None and carry.holds_colour)
         ends_on_picture = "last_image" in window.inputs
         if ends_on_picture:
             frames = chain.ending_on_last(frames, planned)
@@ -246,15 +244,15 @@ class RenderJob:
                 planned,
                 carry,
                 continuation.history,
-                hold_colour=holds_colour and not ends_on_picture,  # the user's picture sets the look that it ends on
+                hold_colour=request.hold_colour,
+                ends_on_picture=ends_on_picture,
             )
-            carry = replace(carry, holds_colour=holds_colour)
         else:
             pixels = outputs.to_pixels(frames[: len(planned.fresh)])
             carry = None
         sound = outputs.soundtrack(output, planned, card.motion)
         self._handoff.window(
-            part,
+            number,
             outputs.crop(pixels, request.width, request.height),
             carry,
             sound,

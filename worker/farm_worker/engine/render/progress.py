@@ -1,16 +1,15 @@
-"""A job's progress, time left and time by stage, across all of its windows."""
+"""An attempt's progress, time left and time by stage, across all the windows of its part."""
 
 import statistics
 import time
 from collections import defaultdict, deque
+from collections.abc import Collection
 
-from farm.spec.job import Progress, Stage
+from farm.spec.job import RENDERING_SHARE, Progress, Stage
 from farm.spec.plan import Plan
 
 STEPS_SHARE = 0.92
 """Of a window's progress. The rest stands for decoding."""
-RENDERING_SHARE = 0.99
-"""Of a job's progress. The rest stands for publishing."""
 TIMED_STEPS = 9
 
 
@@ -20,13 +19,13 @@ class ProgressTracker:
     A window has several if the model makes long video by itself.
     """
 
-    def __init__(self, plan: Plan, first_part: int) -> None:
+    def __init__(self, plan: Plan, part: range, finished: Collection[int]) -> None:
         self.stage_seconds: dict[str, float] = defaultdict(float)
         self._plan = plan
-        self._first_part = first_part
-        self._part = first_part
-        self._passes = plan.outputs * sum(window.passes for window in plan.windows)
-        self._passes_done = sum(plan.window(part).passes for part in range(first_part))
+        self._windows_left = deque(number for number in part if number not in finished)
+        self._windows_done = 0
+        self._passes = plan.passes(part)
+        self._passes_done = plan.passes(finished)
         self._steps_per_pass = 0
         self._step_in_window = 0
         self._stage: Stage | None = "preparing"
@@ -40,7 +39,7 @@ class ProgressTracker:
 
     @property
     def _steps_in_window(self) -> int:
-        return self._steps_per_pass * self._plan.window(self._part).passes
+        return self._steps_per_pass * self._plan.window(self._windows_left[0]).passes
 
     def begin(self) -> None:
         """Start the clock. The wait for its first turn is no stage of the job's own."""
@@ -64,13 +63,13 @@ class ProgressTracker:
         self._stepped_at = now
         self._step_in_window = min(self._step_in_window + steps, self._steps_in_window)
 
-    def finish_part(self) -> None:
-        self._passes_done += self._plan.window(self._part).passes
-        self._part += 1
+    def finish_window(self) -> None:
+        self._passes_done += self._plan.window(self._windows_left.popleft()).passes
+        self._windows_done += 1
         self._step_in_window = 0
 
     def progress(self) -> Progress:
-        stage = self._stage or ("publishing" if self._part == self._plan.parts else "decoding")
+        stage = self._stage or ("decoding" if self._windows_left else "publishing")
         if not self._steps_per_pass:
             return Progress(
                 fraction=RENDERING_SHARE * self._passes_done / self._passes,
@@ -89,15 +88,14 @@ class ProgressTracker:
 
     def _eta(self, steps_left: int) -> float | None:
         """What is shown never goes up, so nothing is shown until there is something to go on."""
-        parts_done = self._part - self._first_part
-        parts_left = self._plan.parts - self._part
-        if len(self._step_seconds) < 2 or (parts_left > 1 and not parts_done):
+        windows_left = len(self._windows_left)
+        if len(self._step_seconds) < 2 or (windows_left > 1 and not self._windows_done):
             return None
         each_step = statistics.mean(
             sorted(self._step_seconds)[:-1],
         )  # less the slowest, which may have compiled
-        if parts_done:
-            around_steps = (sum(self.stage_seconds.values()) - self.stage_seconds["denoising"]) / parts_done
+        if self._windows_done:
+            around_steps = (sum(self.stage_seconds.values()) - self.stage_seconds["denoising"]) / self._windows_done
         else:
             around_steps = (1 - STEPS_SHARE) * each_step * self._steps_per_pass
-        return round(steps_left * each_step + parts_left * around_steps, 1)
+        return round(steps_left * each_step + windows_left * around_steps, 1)

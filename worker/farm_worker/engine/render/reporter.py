@@ -35,7 +35,7 @@ class Reporter:
         self._loop = loop
         self._device = device
         self._send = send
-        self._tracker = ProgressTracker(plan, start.first_part)
+        self._tracker = ProgressTracker(plan, start.part, start.finished)
         self._cached_calls = 0
         self._replayed_calls = 0
         self._peak_mb = 0
@@ -49,8 +49,8 @@ class Reporter:
         self._tracker.enter(stage)
         self.report()
 
-    def finish_part(self) -> None:
-        self._tracker.finish_part()
+    def finish_window(self) -> None:
+        self._tracker.finish_window()
 
     def new_steps(self) -> Steps:
         return Steps(self._begin_pass, self._advance)

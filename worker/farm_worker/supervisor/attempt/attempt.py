@@ -1,4 +1,4 @@
-"""One attempt at a job, from the claim to its ending: prepare, render, store, publish, record."""
+"""One attempt at a job or a part of it, from the claim to its ending: prepare, render, store, publish, record."""
 
 import shutil
 import threading
@@ -12,7 +12,6 @@ from queue import SimpleQueue
 import structlog
 
 from farm.server.jobs import checkpoints, transitions
-from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.claim import Claim
 from farm.server.outbound.policy import Policy
 from farm.server.services import Services
@@ -40,8 +39,9 @@ from farm_worker.protocol import (
     Stop,
     Workspace,
 )
-from farm_worker.supervisor.attempt import previews, resume, uploads
+from farm_worker.supervisor.attempt import previews, uploads
 from farm_worker.supervisor.attempt.inputs import InputFetcher
+from farm_worker.supervisor.attempt.resume import StoredWork
 from farm_worker.supervisor.attempt.transfers import Transfers
 from farm_worker.supervisor.weights import fetch_weights
 
@@ -113,7 +113,7 @@ class Attempt:
             self._preview_numbers.put(report.number)
         else:
             if isinstance(report, Rendered):
-                self._last_rendered = report.part
+                self._last_rendered = report.window
             self._reports.put(report)
 
     def stop(self) -> None:
@@ -138,23 +138,29 @@ class Attempt:
         plan = make_plan(request, self.model.card)
         encoder = Encoder(request, plan, self._workspace, check=self._storing.check)
 
-        earlier = self._preparing.write(checkpoints.begin, request, self.model.model_fingerprint)
+        whole = range(plan.total_windows)
+        lease = self.claim.lease
+        part = whole if lease.part is None else plan.part(lease.part, self.claim.parts)
+
+        share = plan.passes(part) / plan.passes(whole)
+        earlier = self._preparing.write(checkpoints.begin, request, self.model.model_fingerprint, share)
         with self._timing("fetching"):
-            first_part = resume.restore(self._preparing, earlier, plan, self._workspace)
+            finished = StoredWork(self._preparing, self.claim, encoder).restore(earlier, part)
+        to_render = [number for number in part if number not in finished]
         ended = Ended(self.attempt_id, "rendered")
-        if first_part < plan.parts:
+        if to_render:
             with ExitStack() as lora_locks:
                 with self._timing("fetching"):
-                    begins_an_output = first_part <= plan.parts - len(plan.windows)
-                    names = [name for name in request.inputs if begins_an_output or name != plan.opening]
+                    opens_shot = any(plan.window(number).opens_shot for number in to_render)
+                    names = [name for name in request.inputs if opens_shot or name != plan.opening]
                     self._input_fetcher(request, plan).fetch_all(earlier, names)
                     loras = self._fetch_loras(request, lora_locks)
                 if request.previews:
                     self._start_previews()
-                self._start_engine(request, first_part, loras)
+                self._start_engine(request, part, finished, loras)
                 ended = self._store_reports(encoder)
-        if ended.how == "rendered":
-            self._publish(encoder, earlier, first_part)
+        if ended.how == "rendered" and self._finish_part():
+            self._publish(encoder, rendered_here=set(to_render))
         return ended
 
     def _resolve(self) -> JobRequest:
@@ -165,7 +171,7 @@ class Attempt:
         name = sizes.shaping_input(asked, card)
         if name is None:
             return request
-        earlier = self._preparing.write(checkpoints.begin, asked, self.model.model_fingerprint)
+        earlier = self._preparing.write(checkpoints.held, ["input"])
         with self._timing("fetching"):
             picture = self._input_fetcher(request, make_plan(request, card)).measure(name, earlier)
         return sizes.shaped_like(picture, request, card) if picture else request
@@ -197,21 +203,22 @@ class Attempt:
         arguments = (transfers, self._workspace, self._preview_numbers)
         threading.Thread(target=previews.show_newest, args=arguments, daemon=True).start()
 
-    def _start_engine(self, request: JobRequest, first_part: int, loras: tuple[LoraFile, ...]) -> None:
+    def _start_engine(self, request: JobRequest, part: range, finished: set[int], loras: tuple[LoraFile, ...]) -> None:
         start = Start(
             attempt_id=self.attempt_id,
             request=request,
             memory_mode=self.claim.memory_mode,
             workspace=self._workspace,
-            first_part=first_part,
+            part=part,
             loras=loras,
+            finished=frozenset(finished),
         )
         with self._start_or_stop:
             self._raise_if_stopped()
             self._engine(start)
 
     def _store_reports(self, encoder: Encoder) -> Ended:
-        """Store each journal chunk and each part as the engine makes it, until the job leaves the engine."""
+        """Store each journal chunk and each window as the engine makes it, until the job leaves the engine."""
         while True:
             report = self._reports.get()
             if isinstance(report, Ended):
@@ -219,25 +226,30 @@ class Attempt:
             if isinstance(report, Journalled):
                 self._store_chunk(report)
             else:
-                self._store_part(encoder, report.part)
+                self._store_window(encoder, report.window)
 
     def _store_chunk(self, report: Journalled) -> None:
-        path = self._workspace.chunk(report.part, report.first_call)
-        if report.part > self._last_rendered:  # a finished part needs no journal
+        path = self._workspace.chunk(report.window, report.first_call)
+        if report.window > self._last_rendered:  # a finished window needs no journal
             with self._timing("journalling"):
                 uploads.store_chunk(self._storing, path, report)
         path.unlink()
 
-    def _store_part(self, encoder: Encoder, part: int) -> None:
+    def _store_window(self, encoder: Encoder, number: int) -> None:
         with self._timing("encoding"):
-            encoder.encode(part)
-        if encoder.plan.parts > 1:  # a job of one part goes straight on to its output
+            encoder.encode(number)
+        if encoder.plan.total_windows > 1:  # a job of one window goes straight on to its output
             with self._timing("uploading"):
-                uploads.store_part(self._storing, encoder, part)
+                uploads.store_window(self._storing, encoder, number)
 
-    def _publish(self, encoder: Encoder, earlier: list[Artifact], first_part: int) -> None:
+    def _finish_part(self) -> bool:
+        """Returns whether the whole job is now rendered, which leaves it to this attempt to publish."""
+        return self.claim.lease.part is None or self._storing.write(transitions.finish_part, self._metrics())
+
+    def _publish(self, encoder: Encoder, rendered_here: set[int]) -> None:
+        stored_work = StoredWork(self._storing, self.claim, encoder)
         with self._timing("fetching"):
-            resume.fetch_finished_parts(self._storing, earlier, first_part, encoder)
+            stored_work.fetch_finished(at_hand=rendered_here)
         published = []
         for output in range(encoder.plan.outputs):
             try:
@@ -245,8 +257,8 @@ class Attempt:
                     path, media, poster = encoder.assemble(output)
             except DamagedPiece as error:
                 self._storing.abandon()
-                rewound = resume.render_again(self._storing, error.part)
-                if error.part < first_part:
+                rewound = stored_work.render_again(error.part)
+                if error.part not in rendered_here:
                     raise rewound from None
                 raise
             with self._timing("uploading"):

@@ -2,100 +2,122 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
 
 from farm.server.jobs import checkpoints
 from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
+from farm.server.jobs.claim import Claim
 from farm.server.storage.ledger import StoredObject
 from farm.spec.errors import NotFound
-from farm.spec.plan import Plan
 from farm_worker.blame import Rewound
 from farm_worker.media.outputs import Encoder
-from farm_worker.protocol import Workspace
 from farm_worker.supervisor.attempt.transfers import Transfers
 
 log = structlog.get_logger()
 
 
-def restore(transfers: Transfers, earlier: Sequence[Artifact], plan: Plan, workspace: Workspace) -> int:
-    """Fetch the carry and the journal to go on from. Returns the first part to render: `plan.parts` if none is left.
+@dataclass(frozen=True)
+class StoredWork:
+    """A job's windows and journals in the bucket."""
 
-    Finished parts are checked only by size here. A job that gives way often would otherwise
-    read them at every turn.
-    """
-    segments = [artifact for artifact in earlier if artifact.role in SEGMENT_ROLES]
-    stored = transfers.look_up(earlier)
-    finished = 1 + max((artifact.part for artifact in segments), default=-1)
+    transfers: Transfers
+    claim: Claim
+    encoder: Encoder
 
-    first = _first_damaged_part(transfers, segments, stored, default=finished)
-    carries = {artifact.part: stored[artifact.key] for artifact in segments if artifact.role == "carry"}
-    while first % len(plan.windows):  # the first window of an output needs no carry
-        carry = carries.get(first - 1)
-        if carry and _fetch_carry(transfers, carry, workspace.carry(first - 1)):
-            break
-        first -= 1
+    def restore(self, earlier: Sequence[Artifact], part: range) -> set[int]:
+        """Find the part's windows that are finished, and fetch the carries and the journal to go on from.
 
-    if first < finished:
-        rewind(transfers, first)
-        return first
-    for chunk in earlier:
-        if chunk.role == "journal" and chunk.part == first:
+        Those windows are checked only by size here. A job that gives way often would otherwise read them at every turn.
+        """
+        work = [artifact for artifact in earlier if artifact.role != "input" and artifact.part in part]
+        if not work:
+            return set()
+        stored = self.transfers.look_up(work)
+        segments = [artifact for artifact in work if artifact.role in SEGMENT_ROLES]
+        begun = {artifact.part for artifact in segments}
+        bad = self._bad_windows(segments, stored, part)
+        carries = {artifact.part: stored[artifact.key] for artifact in segments if artifact.role == "carry"}
+        finished: set[int] = set()
+        for shot in self.encoder.plan.shots_in(part):
+            end = 1 + max(begun.intersection(shot), default=shot.start - 1)
+            first_bad = min(bad.intersection(shot), default=end)
+            first = self._go_back_to_carry(shot, min(end, first_bad), carries)
+            if first < end:
+                self._rewind(first)
+            finished.update(range(shot.start, first))
+        next_window = next((number for number in part if number not in finished), None)
+        self._fetch_journal([chunk for chunk in work if chunk.role == "journal" and chunk.part == next_window], stored)
+        return finished
+
+    def fetch_finished(self, at_hand: Collection[int]) -> None:
+        """Fetch what the outputs need of every window that isn't at hand. Raises `Rewound` at one that is damaged."""
+        if len(at_hand) == self.encoder.plan.total_windows:
+            return
+        segments = self.transfers.write(checkpoints.held, SEGMENT_ROLES)
+        stored = self.transfers.look_up(segments)
+        for artifact in segments:
+            path = self._path_for_assembly(artifact)
+            if path is None or artifact.part in at_hand:
+                continue
             try:
-                transfers.download(stored[chunk.key], workspace.replay(chunk.position))
+                self.transfers.download(stored[artifact.key], path)
             except NotFound:
-                break  # the calls from here on are computed again
-    return first
+                raise self.render_again(artifact.part) from None
 
+    def render_again(self, number: int) -> Rewound:
+        """Drop a damaged window, and the rest of its shot. Returns the error that ends this attempt."""
+        self._rewind(number)
+        return Rewound(f"The bucket's copy of window {number} was damaged, so the job goes on from there.")
 
-def fetch_finished_parts(
-    transfers: Transfers,
-    earlier: Sequence[Artifact],
-    first_part: int,
-    encoder: Encoder,
-) -> None:
-    """Fetch what the outputs need of the parts before `first_part`. Raises `Rewound` at the first that is damaged."""
-    stored = transfers.look_up(earlier)
-    for artifact in earlier:
-        path = _path_for_assembly(artifact, encoder)
-        if path is None or artifact.part >= first_part:
-            continue
+    def _rewind(self, number: int) -> None:
+        plan = self.encoder.plan
+        part = None if self.claim.lease.part is None else plan.part_with(number, self.claim.parts)
+        self.transfers.write(checkpoints.rewind, range(number, plan.shot_with(number).stop), part)
+        log.warning("stored_work_dropped", from_window=number)
+
+    def _bad_windows(self, segments: Sequence[Artifact], stored: Mapping[str, StoredObject], part: range) -> set[int]:
+        """Those whose frames or sound are missing, or of the wrong size."""
+        needed = [artifact for artifact in segments if artifact.role != "carry"]
+        damaged = self.transfers.find_damaged([stored[artifact.key] for artifact in needed]) if needed else set()
+        shown = {number for number in part if self.encoder.plan.window(number).played}
+        missing = shown - {artifact.part for artifact in needed}
+        return missing | {artifact.part for artifact in needed if artifact.key in damaged}
+
+    def _go_back_to_carry(self, shot: range, first: int, carries: Mapping[int, StoredObject]) -> int:
+        """The last window up to `first` that a render can start at. The carry that it needs is fetched."""
+        while shot.start < first < shot.stop:
+            carry = carries.get(first - 1)
+            if carry and self._fetch_carry(carry, self.encoder.workspace.carry(first - 1)):
+                break
+            first -= 1
+        return first
+
+    def _fetch_carry(self, carry: StoredObject, path: Path) -> bool:
+        """Returns whether it came whole. One with no recorded hash is judged by its own checksums."""
         try:
-            transfers.download(stored[artifact.key], path)
+            self.transfers.download(carry, path)
         except NotFound:
-            raise render_again(transfers, artifact.part) from None
+            return False
+        return carry.sha256 is not None or _is_whole_zip(path)
 
+    def _fetch_journal(self, chunks: Sequence[Artifact], stored: Mapping[str, StoredObject]) -> None:
+        for chunk in chunks:
+            try:
+                self.transfers.download(stored[chunk.key], self.encoder.workspace.replay(chunk.position))
+            except NotFound:
+                return  # the calls from here on are computed again
 
-def render_again(transfers: Transfers, part: int) -> Rewound:
-    """Drop the work from a damaged part on. Returns the error that ends this attempt."""
-    rewind(transfers, part)
-    return Rewound(f"The bucket's copy of part {part} was damaged, so the job goes on from there.")
-
-
-def rewind(transfers: Transfers, part: int) -> None:
-    transfers.write(checkpoints.rewind, part)
-    log.warning("stored_work_dropped", from_part=part)
-
-
-def _first_damaged_part(
-    transfers: Transfers, segments: Sequence[Artifact], stored: dict[str, StoredObject], default: int
-) -> int:
-    needed = [artifact for artifact in segments if artifact.role != "carry"]
-    if not needed:
-        return default
-    damaged = transfers.find_damaged([stored[artifact.key] for artifact in needed])
-    return min((artifact.part for artifact in needed if artifact.key in damaged), default=default)
-
-
-def _fetch_carry(transfers: Transfers, carry: StoredObject, path: Path) -> bool:
-    """Returns whether it came whole. One with no recorded hash is judged by its own checksums."""
-    try:
-        transfers.download(carry, path)
-    except NotFound:
-        return False
-    return carry.sha256 is not None or _is_whole_zip(path)
+    def _path_for_assembly(self, artifact: Artifact) -> Path | None:
+        """Where the encoder looks for an artifact, if outputs are assembled from it."""
+        if artifact.role == "piece" or (artifact.role == "stream" and self.encoder.format == "mp4"):
+            return self.encoder.piece(artifact.part)
+        if artifact.role == "sound":
+            return self.encoder.workspace.sound(artifact.part)
+        return None
 
 
 def _is_whole_zip(path: Path) -> bool:
@@ -104,12 +126,3 @@ def _is_whole_zip(path: Path) -> bool:
             return archive.testzip() is None
     except (zipfile.BadZipFile, zlib.error, EOFError):
         return False
-
-
-def _path_for_assembly(artifact: Artifact, encoder: Encoder) -> Path | None:
-    """Where the encoder looks for an artifact, if outputs are assembled from it."""
-    if artifact.role == "piece" or (artifact.role == "stream" and encoder.format == "mp4"):
-        return encoder.piece(artifact.part)
-    if artifact.role == "sound":
-        return encoder.workspace.sound(artifact.part)
-    return None

@@ -1,4 +1,4 @@
-"""Stores what an attempt makes: chunks of its journal, finished parts, and its outputs."""
+"""Stores what an attempt makes: chunks of its journal, finished windows, and its outputs."""
 
 from pathlib import Path
 
@@ -11,39 +11,39 @@ from farm_worker.supervisor.attempt.transfers import Transfers
 
 
 def store_chunk(transfers: Transfers, path: Path, report: Journalled) -> None:
-    chunk = transfers.upload(path, "journal", report.part, {}, position=report.first_call)
+    chunk = transfers.upload(path, "journal", report.window, {}, position=report.first_call)
     transfers.write(checkpoints.commit_chunk, chunk, report.calls)
 
 
-def store_part(transfers: Transfers, encoder: Encoder, part: int) -> None:
-    """Upload an encoded part's files, and commit them together."""
+def store_window(transfers: Transfers, encoder: Encoder, number: int) -> None:
+    """Upload an encoded window's files, and commit them together."""
     segment = []
-    if encoder.plan.window(part).played:
-        segment += _upload_frames(transfers, encoder, part)
-    sound = encoder.workspace.sound(part)
+    if encoder.plan.window(number).played:
+        segment += _upload_frames(transfers, encoder, number)
+    sound = encoder.workspace.sound(number)
     if sound.exists():
-        segment.append(transfers.upload(sound, "sound", part, {}))
-    carry = encoder.workspace.carry(part)
+        segment.append(transfers.upload(sound, "sound", number, {}))
+    carry = encoder.workspace.carry(number)
     if carry.exists():
-        segment.append(transfers.upload(carry, "carry", part, {}))
+        segment.append(transfers.upload(carry, "carry", number, {}))
     transfers.write(checkpoints.commit_segment, segment)
     carry.unlink(missing_ok=True)
 
 
-def _upload_frames(transfers: Transfers, encoder: Encoder, part: int) -> list[Artifact]:
-    """A part's piece and its segment of the stream. For MP4 those are one file."""
-    if not encoder.is_streamed(part):
-        return [transfers.upload(encoder.piece(part), "piece", part, {})]
-    frames = len(encoder.plan.window(part).played)
+def _upload_frames(transfers: Transfers, encoder: Encoder, number: int) -> list[Artifact]:
+    """A window's piece and its segment of the stream. For MP4 those are one file."""
+    if not encoder.is_streamed(number):
+        return [transfers.upload(encoder.piece(number), "piece", number, {})]
+    frames = len(encoder.plan.window(number).played)
     most_frames = max(len(window.played) for window in encoder.plan.windows)
     facts = {
         "seconds": float(frames / encoder.rate),
         "longest": float(most_frames / encoder.rate),
         "continuous": True,
     }
-    uploaded = [transfers.upload(encoder.segment(part), "stream", part, facts, "video/mp2t")]
-    if encoder.piece(part) != encoder.segment(part):
-        uploaded.append(transfers.upload(encoder.piece(part), "piece", part, {}))
+    uploaded = [transfers.upload(encoder.segment(number), "stream", number, facts, "video/mp2t")]
+    if encoder.piece(number) != encoder.segment(number):
+        uploaded.append(transfers.upload(encoder.piece(number), "piece", number, {}))
     return uploaded
 
 

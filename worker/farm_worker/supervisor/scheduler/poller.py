@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Protocol
 
@@ -218,7 +218,14 @@ class Poller:
                 return SOMEONE_IS_DECIDING
             return workers.rivals(tx, self._worker_id, model, priority)
 
-        return lambda lane: read(lane.model, lane.priority)
+        def with_spare_parts(lane: Lane) -> Rivals:
+            rivals = read(lane.model, lane.priority)
+            if not lane.spare_parts or rivals is SOMEONE_IS_DECIDING:
+                return rivals
+            part_seconds = timings.expected_seconds(tx, lane.job_id)
+            return replace(rivals, queued=rivals.queued + lane.spare_parts, job_seconds=part_seconds)
+
+        return with_spare_parts
 
     def _running_elsewhere_reader(self, tx: Tx) -> Callable[[int], int]:
         held_here = Counter(attempt.claim.account_id for attempt in self._admission.attempts())
@@ -234,6 +241,9 @@ class Poller:
         step = outcome.step
         for claimed in outcome.claims:
             begin(claimed, preempting=isinstance(step, Take) and step.preempting)
+            if claimed.lease.attempt == 1:  # the job's submission woke only one worker
+                for _ in range(claimed.parts - 1):
+                    self._services.bus.job_queued(claimed.model, claimed.lease.job_id)
         for lane in outcome.newly_left:
             self._services.bus.job_queued(lane.model, lane.job_id)
         if isinstance(step, Switch):

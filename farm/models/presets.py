@@ -46,7 +46,7 @@ def demo_card() -> Card:
 
 def effective_options(index: dict[str, Any], folder: Path | str, own: Options) -> Options:
     """The registry's options over the folder's farm.json over the families'."""
-    pipeline_class = own.pipeline or str(index["_class_name"])
+    pipeline_class = own.pipeline or str(index.get("_class_name"))
     facts = _read(folder, "transformer/config.json") | _read(folder, "scheduler/scheduler_config.json") | index
     families = [
         family

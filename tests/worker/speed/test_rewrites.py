@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.rewriting import rewritten
 from tests.support.tensors import relative_error
 
-FP8 = Recipe(fp8_linear=True)
+FP8 = Recipe(rewrites=True, fp8_linear=True)
 
 
 @pytest.mark.slow
@@ -35,7 +35,7 @@ def test_a_rewritten_transformer_is_as_near_to_single_precision_as_the_stock_one
         stock = model.bfloat16()(*halved)[0]
     found, code = rewritten(
         model,
-        Recipe(attention_kernel="FlashAttention-3"),
+        Recipe(rewrites=True, attention_kernel="FlashAttention-3"),
         *halved,
         return_dict=False,
     )
@@ -89,7 +89,7 @@ def test_a_kernel_that_is_listed_is_checked_and_used(monkeypatch):
 def test_a_rewritten_unet_gives_the_stock_result():
     unet = tiny.stable_diffusion().unet
     arguments = (torch.randn(2, 4, 8, 12) + 3, torch.ones(2), torch.randn(2, 3, 16))
-    found, code = rewritten(unet, Recipe(), *arguments, return_dict=False)
+    found, code = rewritten(unet, Recipe(rewrites=True), *arguments, return_dict=False)
     assert "repeat_interleave" in code
     assert relative_error(found, unet(*arguments)[0].detach()) < 1e-5
 
@@ -101,7 +101,7 @@ def test_a_block_that_joins_two_branches_is_near_the_stock_one_in_fp8_and_withou
     arguments = [torch.randn(shape).bfloat16() for shape in [(1, 8, 1024), (1, 4, 1024), (1, 1024)]]
     wanted = block(*arguments)[0].detach()
 
-    found, code = rewritten(block, Recipe(), *arguments)
+    found, code = rewritten(block, Recipe(rewrites=True), *arguments)
     assert "slice(1024, 2048" in code
     assert relative_error(found, wanted) < 0.003
 
@@ -144,3 +144,13 @@ def test_a_norm_over_channels_is_the_same_on_a_list_of_positions(shape):
     torch.nn.init.normal_(norm.gamma)
     pictures = torch.randn(shape)
     assert torch.allclose(regions._by_position(norm, pictures), norm(pictures), atol=1e-6)
+
+
+def test_a_recipe_without_rewrites_keeps_the_models_formulas():
+    def model(tokens):
+        return [functional.gelu(functional.layer_norm(tokens, (8,)), approximate="tanh")]
+
+    tokens = torch.randn(3, 8)
+    found, code = rewritten(model, Recipe(), tokens)
+    assert "layer_norm(" in code
+    assert torch.equal(found, model(tokens)[0])

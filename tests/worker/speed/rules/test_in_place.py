@@ -10,7 +10,7 @@ from farm_worker.speed.rules.nodes import traced
 from tests.support.rewriting import rewritten
 from tests.support.tensors import relative_error
 
-FORMULAS = Recipe()
+FORMULAS = Recipe(rewrites=True)
 CHANGES = {
     "a method": lambda tensor: tensor.mul_(3),
     "a view": lambda tensor: tensor[..., :4].zero_(),

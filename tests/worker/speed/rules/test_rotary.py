@@ -16,6 +16,6 @@ def test_a_complex_rotary_embedding_gives_the_stock_result(dtype, is_rewritten):
 
     heads = torch.randn(2, 5, 3, 8).bfloat16()
     turns = torch.randn(2, 5, 4, dtype=dtype)
-    found, code = rewritten(model, Recipe(), heads, turns)
+    found, code = rewritten(model, Recipe(rewrites=True), heads, turns)
     assert ("<< 16" in code) == is_rewritten
     assert relative_error(found, model(heads, turns)[0]) < 1e-3

@@ -82,8 +82,8 @@ def _groups(proc: Path) -> list[_Group]:
     groups = []
     for names, root, mount_point in _memory_mounts(mounts):
         # A container often has its own group mounted as the top, under the name that the host gives it.
-        path = paths.get(names, root)
-        inside = path.relative_to(root) if path.is_relative_to(root) else Path()
+        own = paths.get(names, root)
+        inside = own.relative_to(root) if own.is_relative_to(root) else Path()
         groups += [_Group(mount_point / level, names) for level in (inside, *inside.parents)]
     return groups
 

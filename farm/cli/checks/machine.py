@@ -41,6 +41,7 @@ def usual_model() -> str:
 
 
 def model(name: str, known: KnownModels) -> Finding:
+    from farm.host import needs, nvidia_smi, packages
     from farm.models import presets
 
     check = f"Model {name}"
@@ -50,6 +51,11 @@ def model(name: str, known: KnownModels) -> Finding:
         if name in known.names:
             return Finding.skipped(check, "Only the database knows its source.", "Run this where a worker runs.")
         return Finding.failed(check, "There is no such model.", suggest(name, {*entries, *known.names}))
+    if missing := packages.find_missing(packages.classes_named_by(entry.options)):
+        return Finding.failed(check, "A package is missing.", missing)
+    weights = needs.Weights.known(entry.options, card=None)
+    if shortage := needs.find_shortage(weights, nvidia_smi.largest_gpu_bytes()):
+        return Finding.failed(check, "It doesn't fit in memory.", shortage)
     if entry.source == presets.DEMO_SOURCE:
         return Finding.passed(check, "It ships in the package.")
     if entry.source.startswith("/"):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import structlog
 
-from farm.host import ram
+from farm.host import needs, packages
 from farm.server.services import Services
 from farm.spec.admin import Download, HeldModel
 from farm.spec.errors import SetupError
@@ -42,7 +42,6 @@ MOVE_MB_PER_SECOND = 5000
 """Between the host and the device, with another model going the other way; until it has been timed."""
 FETCH_SECONDS = 3
 """A model whose files take longer to come goes on downloading while the worker takes other jobs."""
-USABLE_MEMORY = 0.9
 log = structlog.get_logger()
 
 
@@ -153,14 +152,14 @@ class EngineClient:
 
     def load(self, config: ModelConfig, *, preempting: bool) -> None:
         """Fetch a model's files. `send_load` follows when they are here and the engine is free."""
-        if cause := self._too_big(config):
+        if cause := self._find_shortage(config):
             self._health.load_failed(config, cause, lasting=True)
             return
         log.info("loading", model=config.name, download_gb=None if config.card else config.options.download_gb)
         from_host = self.holds(config)
         self.loading = Loading(config, preempting, from_host, asked_at=time.monotonic())
         if not from_host:
-            self._fetcher.start(config)
+            self._fetcher.start(config, gpu_bytes=self.gpu_mb * 2**20)
 
     def can_send_load(self) -> bool:
         loading = self.loading
@@ -193,10 +192,7 @@ class EngineClient:
     def on_report(self, report: Report | Fetched) -> None:
         match report:
             case Hello():
-                self.hello = report
-                self.is_up = True
-                self._false_starts = 0
-                log.info("engine_ready", device=report.device)
+                self._on_hello(report)
             case Fetched():
                 self._fetcher.on_fetched(report)
                 self.download = None
@@ -211,9 +207,7 @@ class EngineClient:
             case Verified(model, verdict):
                 shared_verdicts.publish(self._db, self._loads[model].config, verdict)
             case Note(text):
-                others = [note for note in self.notes if note != text]
-                self.notes = [*others, text][-MOST_NOTES:]
-                log.warning("fallback", note=text)
+                self._note(text)
             case Profiled():
                 self.profiling = False
 
@@ -233,6 +227,14 @@ class EngineClient:
         self.memory_mb = 0
         if restart:
             self.process = EngineProcess(self._settings, self._deliver)
+
+    def _on_hello(self, hello: Hello) -> None:
+        self.hello = hello
+        self.is_up = True
+        self._false_starts = 0
+        log.info("engine_ready", device=hello.device)
+        for note in hello.notes:
+            self._note(note)
 
     def _on_holding(self, holding: Holding) -> None:
         if any(self.places.get(name) == "host" for name, place in holding.models.items() if place == "device"):
@@ -280,9 +282,19 @@ class EngineClient:
         slowest = max((loaded.seconds for loaded in self._loaded.values()), default=USUAL_LOAD_SECONDS)
         return max(slowest, config.options.download_gb or 0)
 
-    def _too_big(self, config: ModelConfig) -> str | None:
-        """Weights that don't fit the GPU are offloaded, so only the two memories together are a limit."""
-        room_mb = USABLE_MEMORY * (self.gpu_mb + ram.total_bytes() / 2**20)
-        if config.card is None or config.card.weights_mb <= room_mb:
-            return None
-        return f"Its weights take {config.card.weights_mb:,} MB, and this worker has room for {room_mb:,.0f} MB in all."
+    def _find_shortage(self, config: ModelConfig) -> str | None:
+        """Say why the model can't work on this machine, if that is known before its files are fetched."""
+        if missing := packages.find_missing(packages.classes_named_by(config.options)):
+            return missing
+        weights = needs.Weights.known(config.options, config.card)
+        gpu_bytes = self.gpu_mb * 2**20
+        if shortage := needs.find_shortage(weights, gpu_bytes):
+            return shortage
+        if not needs.fits(weights, gpu_bytes):
+            self._note(f"{config.name} runs slowly, from the disk. {needs.describe_shortage(weights, gpu_bytes)}")
+        return None
+
+    def _note(self, text: str) -> None:
+        others = [note for note in self.notes if note != text]
+        self.notes = [*others, text][-MOST_NOTES:]
+        log.warning("fallback", note=text)

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from farm.host import needs
 from farm.server.services import Services
+from farm.spec.errors import TooLarge
 from farm.spec.model_config import ModelConfig
 from farm_worker import blame
 from farm_worker.protocol import Downloading, Load, LoadFailed
@@ -46,10 +48,10 @@ class ModelFetcher:
         fetched = self._fetched.get(config.name)
         return fetched is not None and _is_fresh(fetched) and _same(fetched.load.config, config)
 
-    def start(self, config: ModelConfig) -> None:
+    def start(self, config: ModelConfig, gpu_bytes: int) -> None:
         if not (self.has(config) or self.is_fetching(config)):
             self._under_way[config.name] = config
-            threading.Thread(target=self._fetch, args=(config,), name="model-fetch", daemon=True).start()
+            threading.Thread(target=self._fetch, args=(config, gpu_bytes), name="model-fetch", daemon=True).start()
 
     def take(self, config: ModelConfig) -> Load:
         return self._fetched.pop(config.name).load
@@ -64,10 +66,17 @@ class ModelFetcher:
         if self.is_fetching(config):
             del self._under_way[config.name]
 
-    def _fetch(self, config: ModelConfig) -> None:
+    def _fetch(self, config: ModelConfig, gpu_bytes: int) -> None:
+        def on_progress(progress: Downloading) -> None:
+            """Stop a download as soon as its size shows that the model can't be held."""
+            weights = needs.Weights.least(config.options, progress.total_bytes)
+            if shortage := needs.find_shortage(weights, gpu_bytes):
+                raise TooLarge(shortage)
+            self._deliver(progress)
+
         try:
             local = fetch_weights.fetch_model(self._services, config)
-            snapshot = fetch(config, local, self._deliver, is_abandoned=lambda: not self.is_fetching(config))
+            snapshot = fetch(config, local, on_progress, is_abandoned=lambda: not self.is_fetching(config))
             load = Load(config, snapshot)
         except Exception as error:  # noqa: BLE001 - the task boundary
             self._deliver(LoadFailed(config, blame.describe(error), lasting=blame.is_lasting(error)))

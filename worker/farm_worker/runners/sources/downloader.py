@@ -16,9 +16,10 @@ from huggingface_hub import HfApi, constants, errors, snapshot_download
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
+from farm.host import packages
 from farm.spec.errors import FarmError, InvalidRequest, NotFound, SetupError, Unavailable
 from farm_worker import blame
-from farm_worker.runners.sources import hub_cache
+from farm_worker.runners.sources import hub_cache, layout
 from farm_worker.runners.sources.download_messages import Asking, Finished, HubRequest, Progress
 from farm_worker.runners.sources.layout import FINISH_COPYING
 
@@ -79,6 +80,7 @@ class Download:
         missing = [path for path in self._chosen if not (self._folder / path).exists()]
         if not missing:
             return
+        self._check_packages()
         self._check_disk(missing)
         patterns = [glob.escape(path) for path in missing]
         snapshot_download(repository, revision=self._commit, allow_patterns=patterns, tqdm_class=ReceivedBytes)
@@ -91,6 +93,17 @@ class Download:
             if file.exists() and listed.size not in (None, file.stat().st_size):
                 file.resolve().unlink()
                 file.unlink(missing_ok=True)
+
+    def _check_packages(self) -> None:
+        """The index comes before the weights, and names the classes that will load them."""
+        index_name = layout.index_name(self._chosen, None)
+        if index_name is None or not (self._folder / index_name).is_file():
+            return
+        index = layout.read_index(self._folder, None)
+        wanted = [part for part in layout.components(index) if layout.names_in(part.subfolder, self._chosen)]
+        class_names = [str(index.get("_class_name")), *(part.class_name for part in wanted)]
+        if missing := packages.find_missing(class_names):
+            raise SetupError(missing)
 
     def _check_disk(self, paths: list[str]) -> None:
         """A file that another commit shares is there already. A mirror may give no hashes or sizes."""

@@ -15,7 +15,7 @@ spec:
         - name: api
           image: farm-server
           command: [farm, api]
-          envFrom: [{ secretRef: { name: farm } }]
+          envFrom: [{ configMapRef: { name: farm-defaults } }, { secretRef: { name: farm } }]
           env: [{ name: FARM_HOST, value: 0.0.0.0 }]
           ports: [{ name: http, containerPort: 8700 }]
           readinessProbe: { httpGet: { path: /readyz, port: http }, periodSeconds: 5, timeoutSeconds: 5 }

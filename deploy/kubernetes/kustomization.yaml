@@ -2,7 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: farm
-resources: [api.yaml, keeper.yaml, worker.yaml, autoscaler.yaml]
+resources: [defaults.yaml, api.yaml, keeper.yaml, worker.yaml, autoscaler.yaml]
 # Set these to where you pushed the Dockerfile's two targets.
 images:
   - { name: farm-server, newName: farm-server, newTag: "0.2.0" }

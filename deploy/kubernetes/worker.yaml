@@ -14,6 +14,7 @@ spec:
       # SIGTERM drains: the call or decode in flight ends, the journal is stored, and the job goes back to the queue.
       terminationGracePeriodSeconds: 120
       tolerations: [{ key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }]
+      securityContext: { fsGroup: 1000 } # the image's user, who must write to the cache
       containers:
         - name: worker
           image: farm-worker
@@ -27,8 +28,14 @@ spec:
             exec: { command: [sh, -c, 'test -n "$(find "$FARM_ALIVE_FILE" -mmin -1)"'] }
             timeoutSeconds: 5
           resources:
-            requests: { cpu: "4", memory: 64Gi }
+            requests: { cpu: "4", memory: 64Gi, ephemeral-storage: 20Gi } # the last is for jobs' scratch files
             limits: { nvidia.com/gpu: 1 }
           volumeMounts: [{ name: cache, mountPath: /home/farm/.cache }]
       # Weights and compiled kernels. A volume that outlives the pod saves each new worker the download.
-      volumes: [{ name: cache, emptyDir: {} }]
+      volumes:
+        - name: cache
+          ephemeral:
+            volumeClaimTemplate:
+              spec:
+                accessModes: [ReadWriteOnce]
+                resources: { requests: { storage: 300Gi } }

@@ -11,18 +11,37 @@ import yaml
 
 from farm.cli.commands import COMMANDS
 from farm.cli.local.children import Program
+from farm.models.presets import presets
+from farm.server.models.registry import GPU_DEFAULT
 from farm.server.settings import Settings
 from tests.support.harness import Processes, until
 
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
 
 
-def test_the_manifests_name_real_commands_settings_routes_and_fields(api_only):
+def manifests(kind):
+    """The objects of one kind, by name."""
     files = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
     found = [document for name in files for document in yaml.safe_load_all((FOLDER / name).read_text())]
-    pods = {
-        each["metadata"]["name"]: each["spec"]["template"]["spec"] for each in found if each["kind"] == "Deployment"
-    }
+    return {each["metadata"]["name"]: each for each in found if each["kind"] == kind}
+
+
+def pod_specs():
+    return {name: deployment["spec"]["template"]["spec"] for name, deployment in manifests("Deployment").items()}
+
+
+def test_a_cluster_with_no_workers_yet_defaults_to_a_real_model_and_any_preset_fits_its_cache():
+    pods = pod_specs()
+    defaults, secret = pods["farm-api"]["containers"][0]["envFrom"]
+    assert "secretRef" in secret
+    assert manifests("ConfigMap")[defaults["configMapRef"]["name"]]["data"] == {"FARM_DEFAULT_MODEL": GPU_DEFAULT}
+    [cache] = pods["farm-worker"]["volumes"]
+    requested = cache["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]["requests"]["storage"]
+    assert int(requested.removesuffix("Gi")) > max(preset.options.download_gb or 0 for preset in presets())
+
+
+def test_the_manifests_name_real_commands_settings_routes_and_fields(api_only):
+    pods = pod_specs()
     containers = [container for pod in pods.values() for container in pod.get("initContainers", []) + pod["containers"]]
     assert {container["command"][1] for container in containers} == {"migrate", "api", "keeper", "worker"}
     for container in containers:
@@ -33,7 +52,7 @@ def test_the_manifests_name_real_commands_settings_routes_and_fields(api_only):
     for probe in ("readinessProbe", "livenessProbe"):
         assert api_only.http.get(pods["farm-api"]["containers"][0][probe]["httpGet"]["path"]).is_success
 
-    [scaler] = [each["spec"] for each in found if each["kind"] == "ScaledObject"]
+    [scaler] = [each["spec"] for each in manifests("ScaledObject").values()]
     asked = scaler["triggers"][0]["metadata"]
     key = api_only.client.request("POST", "/v1/keys", json={"name": "autoscaler"})["key"]
     api_only.client.submit("red")

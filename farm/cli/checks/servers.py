@@ -9,7 +9,7 @@ import structlog
 from kombu.exceptions import KombuError
 
 from farm.cli.checks.finding import Finding, KnownModels
-from farm.server.bus import Bus
+from farm.server.bus import Bus, cluster
 from farm.server.db import Database
 from farm.server.db.migrate import require_migrated
 from farm.server.models import registry
@@ -53,6 +53,8 @@ def _database(settings: Settings, known: KnownModels) -> Finding:
 def _redis(settings: Settings) -> Finding:
     if settings.redis_url.get_secret_value() == NO_REDIS:
         return Finding.skipped("Redis", "It is off, so jobs start up to a second later.")
+    if cluster.is_cluster(settings.redis_url.get_secret_value()):
+        return Finding.failed("Redis", "It is in cluster mode, which Celery can't use.", cluster.REMEDY)
     try:
         with Bus(settings).app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)

@@ -33,6 +33,7 @@ class Consumer:
     """Runs on a background thread, and leaves signals and the main thread to its process. A process has one."""
 
     def __init__(self, bus: Bus, name: str, on_wake: Callable[[], None], on_recheck: Callable[[], None]) -> None:
+        bus.turn_off_if_cluster()
         self._bus = bus
         self._name = name
         self._attempts = AttemptTasks(bus, name)

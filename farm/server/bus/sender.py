@@ -10,6 +10,7 @@ from typing import Any
 
 import structlog
 
+from farm.server.bus import cluster
 from farm.server.bus.app import (
     JOB_QUEUED,
     LOOK_FOR_WORK,
@@ -37,12 +38,18 @@ class Bus:
     """Sends from a thread of its own, so that a slow or absent Redis holds nobody up. Any message may be lost."""
 
     def __init__(self, settings: Settings) -> None:
-        url = settings.redis_url.get_secret_value()
-        self.off = url == NO_REDIS
-        self.app = make_app("memory://" if self.off else url)
+        self._url = settings.redis_url.get_secret_value()
+        self.off = self._url == NO_REDIS
+        self.app = make_app("memory://" if self.off else self._url)
         self._unsent: queue.Queue[Callable[[], object]] = queue.Queue(MOST_UNSENT)
         if not self.off:
             threading.Thread(target=self._send_forever, name="bus", daemon=True).start()
+
+    def turn_off_if_cluster(self) -> None:
+        """Do without a Redis that Celery would only reconnect to for ever."""
+        if not self.off and cluster.is_cluster(self._url):
+            self.off = True
+            log.warning("redis_is_a_cluster", effect="workers poll instead", remedy=cluster.REMEDY)
 
     def job_queued(self, model: str, job_id: str) -> None:
         """Tell one worker that has the model, and room, that this job is ready to run."""
@@ -98,6 +105,7 @@ class Bus:
             except Exception as error:  # noqa: BLE001 - the thread's boundary: kombu and redis share no base class
                 if working:
                     log.warning("redis_unavailable", cause=type(error).__name__, effect="workers poll instead")
+                    self.turn_off_if_cluster()
                 else:
                     self._drop_unsent()
                 working = False

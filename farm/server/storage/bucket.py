@@ -59,7 +59,8 @@ class Outage:
 def _client(session: boto3.Session, endpoint: str | None) -> "S3Client":
     config = Config(
         signature_version="s3v4",
-        s3={"addressing_style": "path" if endpoint else "auto"},
+        # With "auto", boto3 signs links for AWS's global host, which the newer regions refuse.
+        s3={"addressing_style": "path" if endpoint else "virtual"},
         # Stores other than AWS reject the checksum trailers that boto3 sends by default.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",

@@ -27,7 +27,7 @@ def split(link):
 def test_a_link_is_the_one_that_boto3_would_make(monkeypatch, name, region, endpoint):
     store = {"s3_bucket": name, "s3_region": region, "s3_public_endpoint": endpoint}
     bucket = Bucket(Settings(**UNUSED, **store, s3_access_key="a/b", s3_secret_key="secret"))
-    config = Config(signature_version="s3v4", s3={"addressing_style": "path" if endpoint else "auto"})
+    config = Config(signature_version="s3v4", s3={"addressing_style": "path" if endpoint else "virtual"})
     s3 = boto3.Session("a/b", "secret", region_name=region).client("s3", endpoint_url=endpoint, config=config)
     key = "my färm/../a+b?c~%20"
     disposition = "inline; filename*=UTF-8''%C3%A9%20%26%2B.mp4"
@@ -37,6 +37,20 @@ def test_a_link_is_the_one_that_boto3_would_make(monkeypatch, name, region, endp
     monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: signed_at)
     assert (address, query) == split(s3.generate_presigned_url("get_object", target, 60))
     assert bucket.lasting(86400) == 86400
+
+
+@pytest.mark.parametrize(
+    ("name", "region", "address"),
+    [
+        ("box", "eu-north-1", "https://box.s3.eu-north-1.amazonaws.com/key"),
+        ("a.box", "me-central-1", "https://s3.me-central-1.amazonaws.com/a.box/key"),  # no certificate covers its dot
+    ],
+)
+def test_a_link_names_the_host_of_the_buckets_own_region(name, region, address):
+    bucket = Bucket(Settings(**UNUSED, s3_bucket=name, s3_region=region, s3_access_key="a", s3_secret_key="b"))
+    linked, query = split(bucket.link("key", 60, "a"))
+    assert linked == address
+    assert f"/{region}/s3/" in query["X-Amz-Credential"]
 
 
 def test_a_link_is_not_said_to_outlast_temporary_credentials(monkeypatch):

@@ -52,6 +52,15 @@ def _blueprints(package: ModuleType) -> Iterator[APIBlueprint]:
                 yield value
 
 
+def _register(app: OpenAPI, blueprint: APIBlueprint) -> None:
+    """Add a group of routes. Left to itself, flask-openapi forgets another group's methods on the same path."""
+    earlier = {path: app.paths[path] for path in blueprint.paths.keys() & app.paths.keys()}
+    app.register_api(blueprint)
+    for path, item in earlier.items():
+        methods = {method: operation for method, operation in item if operation}
+        app.paths[path] = app.paths[path].model_copy(update=methods)
+
+
 def _context(services: Services) -> Context:
     settings = services.settings
     retention = timedelta(days=settings.retention_days) if settings.retention_days else None
@@ -76,7 +85,7 @@ def create_app(services: Services) -> OpenAPI:
     app.wsgi_app = ProcessSlots(_with_default_headers(app.wsgi_app))  # type: ignore[method-assign]
     app.register_error_handler(Exception, errors.on_error)
     for blueprint in dict.fromkeys([*_blueprints(routes), *_blueprints(compat)]):
-        app.register_api(blueprint)
+        _register(app, blueprint)
     app.add_url_rule("/openapi.json", "spec", lambda: reply(app.api_doc))
     app.add_url_rule("/docs", "docs", lambda: redirect("/docs/swagger"))
     app.register_blueprint(dashboard.blueprint())

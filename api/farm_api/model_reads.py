@@ -17,6 +17,7 @@ def shown(tx: Tx, configs: list[ModelConfig]) -> list[Model]:
             default=config.name == default,
             about=config.options.about,
             download_gb=config.options.download_gb,
+            memory=config.options.memory,
             card=config.card,
         )
         for config in configs

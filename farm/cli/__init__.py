@@ -14,7 +14,7 @@ CONTENTS = {
         "dashboard": "Get a link to the dashboard.",
     },
     "Manage": {
-        "models": "List, add, reload and pause models.",
+        "models": "List, add, check, reload and pause models.",
         "loras": "List, add and remove LoRAs.",
         "workers": "Look at, steer and invite workers.",
         "queue": "Show each model's backlog.",

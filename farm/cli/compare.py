@@ -1,27 +1,22 @@
 """`farm models compare`: what `fast` saves on one model and what it changes, beside simply taking fewer steps."""
 
-import math
 import statistics
 import tempfile
-import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import click
 
 from farm.cli.completion import model_names
 from farm.cli.connect import connect
+from farm.cli.measuring import check_setup, gpu_seconds, metrics_of, psnr
 from farm.cli.terminal import json_option, pairs, print_list, say
 from farm.client import Client
-from farm.spec.errors import InvalidRequest, SetupError
-from farm.spec.job import FILE_TYPES, Job, Metrics
+from farm.spec.errors import InvalidRequest
+from farm.spec.job import FILE_TYPES, Job
 from farm.spec.request import Format
 from farm.spec.values import Value
-
-GPU_STAGES = ("preparing", "denoising", "decoding")
 
 
 class Trial(Value):
@@ -32,39 +27,6 @@ class Trial(Value):
     speed: float
     psnr_db: float | None
     """Against `lossless`, over every pixel of every seed. None where they are equal."""
-
-
-def _frames(path: Path) -> Iterator[IO[bytes]]:
-    if path.suffix != ".zip":
-        with path.open("rb") as file:
-            yield file
-        return
-    with zipfile.ZipFile(path) as archive:
-        yield from (archive.open(name) for name in archive.namelist() if name.endswith(".png"))
-
-
-def _squared_errors(one: Path, other: Path) -> Iterator[float]:
-    from PIL import Image, ImageChops, ImageStat
-
-    for frame, other_frame in zip(_frames(one), _frames(other), strict=True):
-        difference = ImageChops.difference(Image.open(frame), Image.open(other_frame))
-        yield from (rms**2 for rms in ImageStat.Stat(difference).rms)
-
-
-def _metrics(job: Job) -> Metrics:
-    return job.metrics or Metrics()
-
-
-def _gpu_seconds(job: Job) -> float:
-    return sum(_metrics(job).stage_seconds[stage] for stage in GPU_STAGES)
-
-
-def _psnr(paths: list[Path], reference_paths: list[Path]) -> float | None:
-    errors: list[float] = []
-    for path, reference in zip(paths, reference_paths, strict=True):
-        errors += _squared_errors(path, reference)
-    mean_error = statistics.mean(errors)
-    return round(10 * math.log10(255**2 / mean_error), 1) if mean_error else None
 
 
 @dataclass(frozen=True)
@@ -81,11 +43,11 @@ class _Renders:
 
     @property
     def computed_calls(self) -> int:
-        return _metrics(self.jobs[0]).computed_calls
+        return metrics_of(self.jobs[0]).computed_calls
 
     @property
     def seconds(self) -> float:
-        return statistics.median(map(_gpu_seconds, self.jobs))
+        return statistics.median(map(gpu_seconds, self.jobs))
 
     def against(self, lossless: "_Renders") -> Trial:
         return Trial(
@@ -94,15 +56,23 @@ class _Renders:
             computed_calls=self.computed_calls,
             seconds=round(self.seconds, 3),
             speed=round(lossless.seconds / self.seconds, 2),
-            psnr_db=_psnr(self.paths, lossless.paths),
+            psnr_db=psnr(self.paths, lossless.paths),
         )
+
+
+def _takes_any_steps(client: Client, name: str) -> bool:
+    """Whether the model is known to let a request choose its steps. A distilled one may have a fixed schedule."""
+    card = client.model(name).card
+    return card is not None and "num_inference_steps" not in card.ignored
 
 
 def _warm_up(client: Client, request: dict[str, Any]) -> Format:
     """Have the worker load and compile both qualities. Returns the format in which the model's pictures are exact."""
     for quality in ("lossless", "fast"):
         say(f"Warming up {quality}.")
-        brief: dict[str, Any] = request | {"num_inference_steps": 2, "quality": quality}
+        brief: dict[str, Any] = request | {"quality": quality}
+        if _takes_any_steps(client, request["model"]):
+            brief["num_inference_steps"] = 2
         [output] = client.generate(**brief).outputs
     if not output.width:
         raise InvalidRequest(f"{request['model']} makes no pictures to compare.")
@@ -110,7 +80,7 @@ def _warm_up(client: Client, request: dict[str, Any]) -> Format:
 
 
 def _trials(client: Client, request: dict[str, Any], share: float | None, seeds: int, folder: Path) -> list[Trial]:
-    """Render in each of the four ways. Jobs go one at a time, so that each is timed alone."""
+    """Render in each way. Jobs go one at a time, so that each is timed alone."""
     format = _warm_up(client, request)
     suffix, _ = FILE_TYPES[format]
 
@@ -123,9 +93,11 @@ def _trials(client: Client, request: dict[str, Any], share: float | None, seeds:
     lossless = render("lossless")
     uncached = render("fast-with-no-cache", quality="fast", compute_share=1)
     cached = render("fast", quality="fast", compute_share=share)
-    steps = max(1, round(lossless.steps * cached.computed_calls / lossless.computed_calls))
-    shorter = render("fast-with-fewer-steps", quality="fast", compute_share=1, num_inference_steps=steps)
-    return [renders.against(lossless) for renders in (lossless, uncached, cached, shorter)]
+    ways = [lossless, uncached, cached]
+    if _takes_any_steps(client, request["model"]):
+        steps = max(1, round(lossless.steps * cached.computed_calls / lossless.computed_calls))
+        ways.append(render("fast-with-fewer-steps", quality="fast", compute_share=1, num_inference_steps=steps))
+    return [renders.against(lossless) for renders in ways]
 
 
 @click.command()
@@ -150,10 +122,7 @@ def compare(
     It renders PROMPT at `lossless`; at `fast` with and without the step cache; and with as few steps as the cache
     computed. Higher PSNR is nearer to `lossless`, which is not the same as better: look at the renders too.
     """
-    if not find_spec("PIL"):
-        raise SetupError("Comparing pictures needs Pillow: pip install pillow")
-    if own := fields.keys() & {"model", "prompt", "seed", "quality", "compute_share", "format", "n"}:
-        raise InvalidRequest(f"--set {min(own)}: The comparison sets that itself.")
+    check_setup(fields)
     with tempfile.TemporaryDirectory() as scratch, connect(workers=1) as farm:
         folder = folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from farm.cli.check import check
 from farm.cli.compare import compare
 from farm.cli.completion import model_names
 from farm.cli.connect import connect, connected
@@ -40,6 +41,11 @@ def _options(settings: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _absolute_file(path: Path) -> Path:
+    """The file itself is not resolved: in the Hub's cache it is a link to one with no suffix."""
+    return path.parent.resolve() / path.name
+
+
 def _local_path(source: str, *, upload: bool) -> Path | None:
     """The absolute path of a source on this machine. None for a Hub id, or a path that only workers have."""
     path = Path(source)
@@ -47,10 +53,9 @@ def _local_path(source: str, *, upload: bool) -> Path | None:
         return None
     if any((path / index).is_file() for index in INDEXES):
         return path.resolve()
-    if path.is_file() and path.suffix == ".safetensors":
-        # The file itself is not resolved: in the Hub's cache it is a link to one with no suffix.
-        return path.parent.resolve() / path.name
-    message = f"'{source}' is neither a folder with a model_index.json nor a .safetensors file."
+    if path.is_file() and path.suffix in (".safetensors", ".gguf"):
+        return _absolute_file(path)
+    message = f"'{source}' is neither a folder with a model_index.json nor a .safetensors or .gguf file."
     raise click.BadParameter(message, param_hint="SOURCE")
 
 
@@ -74,6 +79,7 @@ def _card_facts(card: Card) -> dict[str, object]:
         "Long video": motion and ("yes" if motion.continuation else "no"),
         "Inputs": ", ".join(inputs),
         "LoRAs": {"none": "no", "single": "yes", "experts": "yes, as --high and --low"}[card.loras],
+        "Schedulers": ", ".join(card.schedulers),
         "Abilities": ", ".join(ability for ability, held in card.abilities if held),
         "Parameters": [_parameter(name, each) for name, each in card.parameters.items() if name not in card.ignored],
     }
@@ -121,11 +127,14 @@ def show(client: Client, name: str, as_json: bool) -> None:
 def add(name: str, source: str, upload: bool, settings: dict[str, Any], as_json: bool) -> None:
     """Add or replace a model.
 
-    SOURCE is a Hub id, a diffusers folder or a .safetensors checkpoint. Without --upload, every worker must have a
-    folder or checkpoint at that same path.
+    SOURCE is a Hub id, a diffusers folder or a .safetensors or .gguf checkpoint. Without --upload, every worker must
+    have a folder or checkpoint at that same path.
     """
     path = _local_path(source, upload=upload)
     options = _options(settings)
+    low_noise = Path(str(options.get("low_noise", "")))
+    if low_noise.is_file():
+        options["low_noise"] = str(_absolute_file(low_noise))
     with connect() as farm:
         if upload and path:
             with upload_meter() as meter:
@@ -173,4 +182,5 @@ def remove(client: Client, name: str) -> None:
     client.remove_model(name)
 
 
+models.add_command(check)
 models.add_command(compare)

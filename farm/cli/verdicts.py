@@ -16,6 +16,7 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
     shown = latest(verdicts)
     if not shown:
         click.echo("\nNo speed-up has been verified. A worker does that in the first job that uses one.")
+        return
     for (gpu, libraries), on_machine in groupby(shown, key=lambda verdict: (verdict.gpu, verdict.libraries)):
         click.echo(f"\nSpeed-ups against the stock model, on {plain(gpu)} with {plain(libraries)}:")
         rows = [
@@ -24,3 +25,4 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
             for check in verdict.checks
         ]
         print_table(COLUMNS, rows)
+    click.echo("Speed-ups that share compiled code are measured together, so they may show the same error.")

@@ -90,7 +90,7 @@ def test_the_command_and_the_dashboard_show_each_error_and_why_one_was_dropped(a
     for key in ("with one LoRA", "with another"):
         shared_verdicts.publish(api_only.db, config, verdict(key))
     lines = [" ".join(line.split()) for line in run(api_only, "models", "show", "judged").stdout.splitlines()]
-    assert lines[-5:] == [
+    assert lines[-6:-1] == [
         "Speed-ups against the stock model, on NVIDIA L4 with torch 2.11:",
         "QUALITY PART SPEED-UP ERROR TOLERANCE VERDICT",
         "fast transformer Compiled blocks 0.12% 2% Kept",

@@ -22,6 +22,7 @@ CARDS = {
         "inputs": ["image", "mask_image"],
         "input_kinds": {"image": "image", "mask_image": "mask"},
         "loras": "single",
+        "schedulers": ["euler", "unipc"],
         "outputs_latents": True,
         "parameters": {name: value for name, value in DEMO.parameters.items() if name != "num_frames"}
         | {

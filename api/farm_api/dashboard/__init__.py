@@ -1,6 +1,7 @@
 """The dashboard: pages written by Jinja, whose buttons call the same /v1 routes as any other client."""
 
 from flask import Blueprint
+from werkzeug.exceptions import NotFound
 
 from farm_api.dashboard import create, filters, layout, models, pages, sign_in
 
@@ -9,6 +10,7 @@ def blueprint() -> Blueprint:
     dashboard = Blueprint("dashboard", __name__, template_folder="templates", static_folder="static")
     dashboard.after_request(layout.protect)
     dashboard.register_error_handler(Exception, layout.on_error)
+    dashboard.app_errorhandler(NotFound)(layout.on_unknown_address)
     for template_filter in filters.FILTERS:
         dashboard.add_app_template_filter(template_filter)
     for routes in (sign_in.routes, create.routes, pages.routes, models.routes):

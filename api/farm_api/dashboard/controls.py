@@ -1,5 +1,6 @@
 """The form's controls for a model, by its card. With no card yet, they are what most models take."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -49,15 +50,20 @@ class Controls:
     """The pipeline's other arguments and inputs, of which there may be dozens."""
 
 
-def controls_for(card: Card | None, max_priority: int) -> Controls:
+SEED = Control("seed", "Seed", kind="digits", hint="Random")
+"""A browser's number field would round a seed above 2^53 when it is stepped."""
+
+
+def controls_for(card: Card | None, max_priority: int, given: Collection[str]) -> Controls:
+    """`given` names the fields that the form is filled with."""
     continuation = card and card.motion and card.motion.continuation
-    inputs = [_input(name, card) for name in (card.inputs if card else ["image"])]
+    inputs = [_input(name, card) for name in _input_names(card, given)]
     shown = [control for control in inputs if control.param in USUAL_INPUTS or control.required]
     return Controls(
         prompt=not card or "prompt" in card.parameters,
         scenes=bool(continuation and continuation.style != "native"),
         inputs=shown,
-        common=[*_size(card), *_length(card), Control("n", "Outputs", 1), Control("seed", "Seed", hint="Random")],
+        common=[*_size(card), *_length(card), Control("n", "Outputs", 1), SEED],
         more=[*_sampling(card), *_output(card, max_priority)],
         arguments=[*_arguments(card), *(control for control in inputs if control not in shown)],
     )
@@ -65,6 +71,19 @@ def controls_for(card: Card | None, max_priority: int) -> Controls:
 
 def size_text(width: int, height: int) -> str:
     return f"{width} × {height}"  # noqa: RUF001
+
+
+def default_seconds(card: Card | None) -> float | None:
+    """The length of a video model's usual clip."""
+    if card is None or card.motion is None:
+        return None
+    return float(_default(card, "num_frames") or card.motion.window) / card.motion.fps
+
+
+def _input_names(card: Card | None, given: Collection[str]) -> list[str]:
+    if card:
+        return card.inputs
+    return ["image", "video"] if "inputs.video" in given else ["image"]
 
 
 def _label(name: str) -> str:
@@ -89,15 +108,17 @@ def _size(card: Card | None) -> list[Control]:
         default = (_default(card, "width"), _default(card, "height"))
         if default not in card.sizes:
             default = card.sizes[0]
-        return [Control("size", "Size", size_text(*default), choices=[size_text(*size) for size in card.sizes])]
+        choices = [size_text(*size) for size in card.sizes]
+        if card.inputs:  # left unchosen, it follows an input's shape, so the default is a choice too
+            return [Control("size", "Size", hint=f"Auto ({size_text(*default)})", choices=choices)]
+        return [Control("size", "Size", size_text(*default), choices=choices)]
     if card and "width" not in card.parameters:
         return []
     return [Control(side, _label(side), _default(card, side), hint="Auto") for side in ("width", "height")]
 
 
 def _length(card: Card | None) -> list[Control]:
-    if card and card.motion:
-        seconds = (_default(card, "num_frames") or card.motion.window) / card.motion.fps
+    if seconds := default_seconds(card):
         return [Control("seconds", "Seconds", hint=f"{seconds:.3g}")]
     if card and card.sound:
         return [Control("seconds", "Seconds", card.sound.seconds)]
@@ -120,7 +141,12 @@ def _sampling(card: Card | None) -> list[Control]:
         Control("num_inference_steps", "Steps", _default(card, "num_inference_steps")),
         Control("guidance_scale", "Guidance", _default(card, "guidance_scale")),
     ]
-    return [control for control in usual if not card or control.param in card.parameters.keys() - card.ignored]
+    if card is None:
+        return usual
+    controls = [control for control in usual if control.param in card.parameters.keys() - card.ignored]
+    if card.schedulers:
+        controls.append(Control("scheduler", "Scheduler", choices=card.schedulers))
+    return controls
 
 
 def _arguments(card: Card | None) -> list[Control]:
@@ -137,6 +163,8 @@ def _output(card: Card | None, max_priority: int) -> list[Control]:
             Control("fps", "Frames a second", card.motion.fps),
             Control("crf", "Compression (CRF)", DEFAULT_CRF),
         ]
+    if card is None or (card.motion and card.motion.continuation):
+        controls.append(Control("hold_colour", "Hold a long scene's colours", default=False, choices=["true", "false"]))
     if card:
         formats = formats_of(card)
         controls.append(Control("format", "Format", formats[0], choices=formats))

@@ -16,7 +16,7 @@ from farm.spec.weights import Lora
 from farm_api import accept, forms
 from farm_api.context import caller, farm, reply
 from farm_api.dashboard import pages
-from farm_api.dashboard.controls import controls_for, size_text
+from farm_api.dashboard.controls import controls_for, default_seconds, size_text
 from farm_api.dashboard.filters import flat
 from farm_api.dashboard.layout import page, private
 from farm_api.job_reads import job_of
@@ -71,13 +71,13 @@ def form() -> Response:
     values = {}
     if earlier:
         values = _copied_values(earlier, sequel=bool(query.after), same_model=earlier.model == model.name)
-    input_names = model.card.inputs if model.card else ["image"]
-    takes_earlier_output = any(f"inputs.{name}" in values for name in input_names)
+    controls = controls_for(model.card, caller().max_priority, given=values)
+    takes_earlier_output = any(control.param in values for control in controls.inputs)
     return page(
         "create.html",
         models=models,
         model=model,
-        controls=controls_for(model.card, caller().max_priority),
+        controls=controls,
         loras=fitting_loras,
         values=values,
         unused=query.after and not takes_earlier_output,
@@ -95,7 +95,7 @@ def _job_request(fields: dict[str, Any], card: Card | None) -> JobRequest:
     if size := re.fullmatch(r"(\d+)\D+(\d+)", fields.pop("size", "")):
         fields["width"], fields["height"] = size.groups()
     if "scenes" in fields:
-        first_scene = {name: fields.pop(name) for name in ("prompt", "seconds") if name in fields}
+        first_scene = {"prompt": fields.pop("prompt", ""), "seconds": fields.pop("seconds", default_seconds(card))}
         fields["scenes"] = [first_scene, *fields["scenes"]]
     scales = fields.pop("scale", {})
     fields["loras"] = [{"name": name, "scale": scales.get(name, 1)} for name in fields.pop("lora", {})]

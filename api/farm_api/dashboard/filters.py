@@ -57,7 +57,15 @@ def flat(request: dict[str, Any]) -> dict[str, Any]:
 
 def caption(job: Job) -> str:
     prompts = [scene["prompt"] for scene in job.request.get("scenes", [])] or [job.request.get("prompt", "")]
-    return " → ".join(prompts)[:CAPTION_CHARACTERS].strip() or job.request.get("name") or "Untitled"
+    parts = [job.request.get("name"), " → ".join(prompts).strip()]
+    return " · ".join(filter(None, parts))[:CAPTION_CHARACTERS] or "Untitled"
+
+
+def source_label(source: str) -> str:
+    """An input's source, for a field that can't show it."""
+    if source.startswith("job_"):
+        return f"The output of {source}"
+    return f"The upload {source}" if source.startswith("file_") else source
 
 
 def status_line(job: Job) -> str:
@@ -86,4 +94,14 @@ def medium(output: Output) -> str:
     return family if family in ("image", "audio") or output.content_type == "video/mp4" else "file"
 
 
-FILTERS: list[Callable[..., str]] = [duration, ago, plain, caption, status_line, queue_place, medium, percent]
+FILTERS: list[Callable[..., str]] = [
+    duration,
+    ago,
+    plain,
+    caption,
+    source_label,
+    status_line,
+    queue_place,
+    medium,
+    percent,
+]

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from farm.server.jobs.records import JobRecord
 from farm.server.storage.bucket import Bucket
-from farm.spec.errors import Unauthorized
+from farm.spec.errors import NotFound, Unauthorized
 from farm.spec.job import Job
 from farm.spec.values import invalid
 from farm_api import auth, cookie, errors
@@ -20,7 +20,7 @@ from farm_api.job_reads import presenter, with_requests
 from farm_api.pacing import paced
 
 POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: {store}; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data: {store}; "
     "media-src 'self' {store}; base-uri 'self'; form-action 'self'; frame-ancestors 'none'"
 )
 READ_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -88,3 +88,11 @@ def on_error(error: Exception) -> Response:
     response = page("error.html", status=as_json.status_code, message=as_json.get_json()["error"]["message"])
     response.status_code = as_json.status_code
     return response
+
+
+def on_unknown_address(error: Exception) -> Response:
+    """A browser gets a page. A program, and anything under /v1, gets the API's error."""
+    prefers_html = request.accept_mimetypes.best_match(["application/json", "text/html"]) == "text/html"
+    if request.path.startswith("/v1/") or not prefers_html:
+        return errors.on_error(error)
+    return protect(on_error(NotFound("There is no such page.")))

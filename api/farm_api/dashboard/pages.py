@@ -1,21 +1,21 @@
 """The pages that show jobs and workers."""
 
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any, Literal
 from urllib.parse import parse_qs, urlsplit
 
 from flask import Response, request
+from pydantic import Field
 
 from farm.server.db import Tx
 from farm.server.fleet import workers
-from farm.server.jobs import browse, outbox, records
+from farm.server.jobs import browse, lately, outbox, records, retry
 from farm.server.jobs.records import JobRecord, Selection
 from farm.server.models import registry
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import FINAL, Job, Status
-from farm.spec.values import Label, Value
+from farm.spec.values import Value
 from farm_api import auth
 from farm_api.context import caller, farm, published
 from farm_api.dashboard.filters import flat
@@ -38,7 +38,8 @@ class GalleryQuery(Value):
     status: Literal[Status, ""] = "succeeded"
     model: Text = ""
     batch: Text = ""
-    after: Label | None = None
+    before: int | None = Field(None, ge=0, lt=2**63)
+    """A place in the order of submission. A job's id would name nothing once that job was deleted."""
 
 
 def _newest(tx: Tx, status: Status, limit: int) -> list[JobRecord]:
@@ -55,17 +56,11 @@ def _queued(tx: Tx, limit: int) -> list[JobRecord]:
     return [*ready, *others][:limit]
 
 
-def _lately_ended(tx: Tx) -> list[JobRecord]:
-    ended = [record for status in FINAL for record in _newest(tx, status, RECENT_JOBS)]
-    ended.sort(key=attrgetter("finished_at"), reverse=True)
-    return ended[:RECENT_JOBS]
-
-
 def activity() -> dict[str, list[Job]]:
     with farm().db.read() as tx:
         active = _newest(tx, "running", RECENT_JOBS)
         active += _queued(tx, RECENT_JOBS - len(active))
-        latest = _newest(tx, "succeeded", RECENT_JOBS)
+        latest = lately.ended(tx, caller().account_id, ["succeeded"], RECENT_JOBS)
     return {"active": listed(active), "latest": listed(latest)}
 
 
@@ -79,7 +74,7 @@ def queue() -> Response:
     with farm().db.read() as tx:
         running = _newest(tx, "running", QUEUE_JOBS)
         queued = _queued(tx, QUEUE_JOBS)
-        ended = _lately_ended(tx)
+        ended = lately.ended(tx, caller().account_id, FINAL, RECENT_JOBS)
         counts = browse.unfinished(tx, caller().account_id)
         worker_states = workers.states(tx)
     return page(
@@ -95,17 +90,19 @@ def queue() -> Response:
 @routes.get("/gallery")
 def gallery() -> Response:
     query = GalleryQuery.model_validate(request.args.to_dict())
-    filters = {"status": query.status, "model": query.model, "batch_id": query.batch}
+    selection = Selection(caller().account_id, status=query.status, model=query.model, batch_id=query.batch)
     with farm().db.read() as tx:
-        found = records.page(tx, caller().account_id, GALLERY_JOBS + 1, query.after, **filters)
+        found = records.selected(tx, selection, GALLERY_JOBS + 1, query.before)
+        last_id = found[GALLERY_JOBS - 1].id if len(found) > GALLERY_JOBS else None
+        older = records.seq_of(tx, caller().account_id, last_id)
         models = [model.name for model in registry.stamps(tx)]
     return page(
         "gallery.html",
         jobs=listed(found[:GALLERY_JOBS]),
-        more=len(found) > GALLERY_JOBS,
+        older=older,
         models=models,
-        filters=query.model_dump(exclude={"after"}),
-        paged=query.after,
+        filters=query.model_dump(exclude={"before"}),
+        paged=query.before,
     )
 
 
@@ -122,6 +119,7 @@ def job_page(job_id: str) -> Response:
     record = with_request(farm().reader.get(caller().account_id, ById(id=job_id).id))
     with farm().db.read() as tx:
         deliveries = outbox.latest_of(tx, job_id, DELIVERIES)
+        retried_as = tx.first(str, retry.LATEST_RETRY, id=job_id)
         card = None
         with suppress(InvalidRequest):  # its model may have been removed
             card = registry.get(tx, record.model).card
@@ -132,6 +130,7 @@ def job_page(job_id: str) -> Response:
         parameters=_parameters(job),
         stages=_stage_seconds(job),
         deliveries=deliveries,
+        retried_as=retried_as,
         sequel=_sequel(job, card),
     )
 

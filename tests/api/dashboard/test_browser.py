@@ -126,6 +126,7 @@ def test_the_queue_is_live_and_jobs_are_canceled_retried_and_deleted(page, api_o
     page.locator(f'[data-key="{first}"]').click()
     page.get_by_role("button", name="Retry").click()
     page.get_by_role("link", name=first).click()
+    expect(page.locator("dt:text('retried as') + dd a")).to_be_visible()
     page.get_by_role("button", name="Delete").click()
     page.wait_for_url("**/gallery")
     assert api_only.sql("SELECT status, retry_of FROM jobs ORDER BY seq") == [
@@ -143,6 +144,8 @@ def test_an_admin_drains_a_worker_and_wakes_it(page, farm):
     try:
         page.get_by_role("button", name="Drain").click()
         expect(page.locator(".worker .badge")).to_have_text("Drained")
+        page.get_by_role("button", name="Wake").dispatch_event("click", {"detail": 2})  # a double click's second half
+        assert page.get_by_role("button", name="Wake").is_enabled()
         page.get_by_role("button", name="Wake").click()
         expect(page.locator(".worker .badge")).to_have_text("Idle")
     finally:
@@ -153,6 +156,15 @@ def test_no_page_is_wider_than_a_phone(page, api_only):
     job = api_only.client.submit("w" * 3000, negative_prompt="w" * 3000, metadata={"w" * 200: "w" * 200})
     page.set_viewport_size({"width": 340, "height": 700})
     sign_in(page, api_only)
-    for path in ("", f"?like={job.id}", "queue", "gallery?status=", f"jobs/{job.id}", "workers"):
+    for path in (
+        "",
+        f"?like={job.id}",
+        "queue",
+        "gallery?status=",
+        f"jobs/{job.id}",
+        "models",
+        "models/demo",
+        "workers",
+    ):
         page.goto(f"{api_only.url}/{path}")
         assert page.evaluate("document.documentElement.scrollWidth") == 340, path

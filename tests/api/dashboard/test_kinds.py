@@ -82,6 +82,7 @@ def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, api_o
     for label, text in typed.items():
         page.get_by_label(label, exact=True).fill(text)
     page.get_by_label("Use karras").select_option("true")
+    page.get_by_label("Scheduler").select_option("unipc")
     page.get_by_label("Format").select_option("latents")
     page.get_by_text("Exact", exact=True).click()
     for label in ("Image", "Mask image"):
@@ -92,6 +93,7 @@ def test_the_form_offers_what_the_card_does_and_copies_a_job_exactly(page, api_o
     assert asked["params"] == {"eta": 0.25, "prompt_2": "true", "sigmas": [1, 0.5], "use_karras": True}
     assert asked["prompt"] == "\n7"
     assert asked["loras"] == [{"name": "ink", "scale": 0.5}]
+    assert asked["scheduler"] == "unipc"
     assert asked["format"] == "latents"
     assert asked["quality"] == "exact"
     assert list(asked["inputs"]) == ["image", "mask_image"]

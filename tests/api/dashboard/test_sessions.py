@@ -13,7 +13,7 @@ from farm.server.db import migrate
 from tests.support.fake_worker import FakeWorker
 from tests.support.visitor import signed_in
 
-PAGES = ["/", "/activity", "/queue", "/gallery", "/workers"]
+PAGES = ["/", "/activity", "/queue", "/gallery", "/models", "/workers"]
 
 
 def follow(api_only, link):
@@ -102,11 +102,21 @@ def test_an_account_sees_only_its_own_and_a_stranger_nothing(api_only, guest):
     job_id = fake_worker.submit(format="mp4")
     fake_worker.finish()
     fake_worker.submit()
-    about = [f"/jobs/{job_id}", f"/jobs/{job_id}/download/0", f"/?like={job_id}", f"/gallery?after={job_id}"]
+    about = [f"/jobs/{job_id}", f"/jobs/{job_id}/download/0", f"/?like={job_id}"]
     assert all(asks_to_sign_in(httpx2.get(api_only.url + path)) for path in PAGES + about)
     with signed_in(api_only, guest["key"]) as visitor:
-        assert [visitor.get(path).status_code for path in PAGES + about] == [200] * 4 + [403] + [404] * 4
+        assert [visitor.get(path).status_code for path in PAGES + about] == [200] * 5 + [403] + [404] * 3
         assert not any("jobs/job_" in visitor.get(path).text for path in PAGES)
+
+
+def test_a_mistyped_address_gives_a_browser_a_page_and_a_program_an_error(api_only):
+    as_browser = {"Accept": "text/html,*/*;q=0.8"}
+    reply = httpx2.get(f"{api_only.url}/galery", headers=as_browser)
+    assert reply.status_code == 404
+    assert "There is no such page" in reply.text
+    assert "Content-Security-Policy" in reply.headers
+    for path, headers in [("/galery", {}), ("/v1/galery", as_browser)]:
+        assert httpx2.get(api_only.url + path, headers=headers).json()["error"]["code"] == "not_found"
 
 
 def test_pages_run_only_the_farms_own_files(api_only):

@@ -1,61 +1,77 @@
-// The form: another model's fields, scenes, uploads, and submitting.
+// The form: another model's fields, its buttons, and submitting.
 
-import { call, read, toast } from "./api.js";
+import { call, randomKey, read, toast } from "./api.js";
+import { addScene, restoreDraft, saveDraft } from "./draft.js";
+import { attach, showAttachment, upload } from "./files.js";
+
+const SAVE_MILLISECONDS = 400; // browsers limit how often a page may write to its history
+const PLAINER_WORDS = [
+  [/^(Input|String|Value) should /, "It should "],
+  [/^Field required$/, "Fill this in."],
+  [/ a valid integer.*/, " a whole number"],
+];
 
 const form = document.getElementById("create");
-const fileIds = new WeakMap(); // so that a file is uploaded once, however often the form is corrected
 let idempotencyKey; // lasts until the form changes, so that a second click makes no second job
+let saving;
 
-/** What has been typed or chosen stays, where the other model takes it too. */
+function onChange() {
+  idempotencyKey = undefined;
+  saving ??= setTimeout(() => {
+    saving = undefined;
+    saveDraft();
+  }, SAVE_MILLISECONDS);
+}
+
 async function showModel(name) {
   const address = new URL(location);
   address.searchParams.set("model", name);
   const fresh = (await read(address)).getElementById(form.id);
   if (form.elements.model.value !== name) return;
-  if (!fresh) return location.assign(address);
-  for (const old of form.querySelectorAll("[data-carry]")) fresh.querySelector(`[id="${old.id}"]`)?.replaceWith(old);
+  saveDraft(address);
+  if (!fresh) return location.reload(); // signed out, or the model was removed
   form.replaceChildren(...fresh.childNodes);
+  restoreDraft();
   form.elements.model.focus();
-  history.replaceState(null, "", address);
 }
 
-function showFile(drop) {
-  const [file] = drop.querySelector("[type=file]").files;
-  const picture = drop.querySelector("img");
-  const label = drop.querySelector("[data-empty]");
-  drop.querySelector("[type=hidden]").value = "";
-  drop.classList.toggle("filled", Boolean(file));
-  label.textContent = file?.name ?? label.dataset.empty;
-  URL.revokeObjectURL(picture.src);
-  picture.removeAttribute("src");
-  picture.onerror = () => picture.removeAttribute("src");
-  if (file?.type.startsWith("image/")) picture.src = URL.createObjectURL(file);
+/** The control that an error's `param` names. Scene 0 is the main prompt, so added scenes count from 1. */
+function blamedControl(param = "") {
+  const [, scene, member] = param?.match(/^scenes\.([1-9]\d*)\.?(\w*)/) ?? [];
+  const addedScene = form.querySelectorAll(".scene")[scene - 1];
+  if (addedScene) return addedScene.querySelector(`[name$="[${member}]"]`) ?? addedScene.querySelector("[name]");
+  const isBlamed = (field) => field.dataset.param.split(" ").some((name) => `${param}.`.startsWith(`${name}.`));
+  return [...form.querySelectorAll("[data-param]")].find(isBlamed)?.querySelector("input, select, textarea");
 }
 
-async function upload(drop) {
-  const [file] = drop.querySelector("[type=file]").files;
-  const source = drop.querySelector("[type=hidden]");
-  if (!file) return;
-  const body = new FormData();
-  body.append("file", file);
-  if (!fileIds.has(file)) fileIds.set(file, (await call("POST", "v1/files", { body })).id);
-  source.value = fileIds.get(file);
-}
-
-/** Under the field that the farm blames, or else above the button. */
+/** Show an error under the field that the farm blames, or else above the button. */
 function complain(error) {
   const notice = form.querySelector("#complaint");
-  const blames = (field) => field.dataset.param.split(" ").some((name) => `${error.param}.`.startsWith(`${name}.`));
-  const field = [...form.querySelectorAll("[data-param]")].find(blames);
-  notice.textContent = field ? error.message.replace(`${error.param}: `, "") : error.message;
+  const control = blamedControl(error.param);
+  notice.textContent = error.message;
   notice.hidden = false;
-  if (field) {
+  if (control) {
+    const message = error.message.replace(`${error.param}: `, "");
+    notice.textContent = PLAINER_WORDS.reduce((text, [words, plainer]) => text.replace(words, plainer), message);
+    const field = control.closest("[data-param], .scene");
     field.classList.add("invalid");
     field.closest("details")?.setAttribute("open", "");
     field.after(notice);
-    field.querySelector("input, select, textarea").focus();
+    control.focus();
   }
   notice.scrollIntoView({ block: "nearest" });
+}
+
+async function submit() {
+  idempotencyKey ??= randomKey();
+  const headers = { "Idempotency-Key": idempotencyKey };
+  try {
+    await Promise.all([...form.querySelectorAll(".drop")].map(upload));
+  } finally {
+    saveDraft();
+  }
+  const job = await call("POST", "jobs", { body: new URLSearchParams(new FormData(form)), headers });
+  location.assign(new URL(`jobs/${job.id}`, document.baseURI));
 }
 
 form.addEventListener("submit", async (event) => {
@@ -64,46 +80,41 @@ form.addEventListener("submit", async (event) => {
   if (button.disabled) return;
   form.querySelector(".invalid")?.classList.remove("invalid");
   button.parentNode.before(Object.assign(form.querySelector("#complaint"), { hidden: true }));
-  button.disabled = true;
-  idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
-  try {
-    button.textContent = "Sending…";
-    await Promise.all([...form.querySelectorAll(".drop")].map(upload));
-    const headers = { "Idempotency-Key": idempotencyKey };
-    const job = await call("POST", "jobs", { body: new URLSearchParams(new FormData(form)), headers });
-    location.assign(new URL(`jobs/${job.id}`, document.baseURI));
-  } catch (error) {
-    complain(error);
-  }
+  Object.assign(button, { disabled: true, textContent: "Sending…" });
+  await submit().catch(complain);
   Object.assign(button, { disabled: false, textContent: "Render" });
 });
 
-addEventListener("pageshow", () => (idempotencyKey = undefined));
-form.addEventListener("input", () => (idempotencyKey = undefined));
+form.addEventListener("input", onChange);
 
 form.addEventListener("change", ({ target }) => {
-  idempotencyKey = undefined;
+  onChange();
   if (target.name === "model") showModel(target.value).catch((error) => toast(error.message));
-  if (target.type === "file") showFile(target.closest(".drop"));
+  if (target.type === "file" && target.files.length) {
+    attach(target.closest(".drop"), target.files[0]);
+    target.value = ""; // or choosing the same file again would be no change
+  }
 });
 
 form.addEventListener("click", ({ target }) => {
   const button = target.closest("button[type=button]");
   if (!button) return;
-  idempotencyKey = undefined;
+  onChange();
   const drop = button.closest(".drop");
   if (drop) {
-    drop.querySelector("[type=file]").value = "";
-    showFile(drop);
+    showAttachment(drop, null);
+    drop.querySelector("[type=file]").focus();
   } else if (button.id === "add-scene") {
-    button.before(form.querySelector("template").content.cloneNode(true));
-    button.previousElementSibling.querySelector("textarea").focus();
+    addScene().querySelector("textarea").focus();
   } else {
     button.closest(".scene").remove();
+    form.querySelector("#add-scene").focus();
   }
 });
 
-form.addEventListener("keydown", ({ key, ctrlKey, metaKey }) => key === "Enter" && (ctrlKey || metaKey) && form.requestSubmit());
+form.addEventListener("keydown", ({ key, ctrlKey, metaKey }) => {
+  if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
+});
 
 for (const type of ["dragover", "dragleave", "drop"]) {
   form.addEventListener(type, (event) => {
@@ -112,8 +123,11 @@ for (const type of ["dragover", "dragleave", "drop"]) {
     event.preventDefault();
     drop.classList.toggle("over", type === "dragover");
     if (type !== "drop" || !event.dataTransfer.files.length) return;
-    const input = drop.querySelector("[type=file]");
-    input.files = event.dataTransfer.files;
-    input.dispatchEvent(new Event("change", { bubbles: true }));
+    attach(drop, event.dataTransfer.files[0]);
+    onChange();
   });
 }
+
+addEventListener("pageshow", () => (idempotencyKey = undefined));
+addEventListener("beforeunload", () => saveDraft());
+restoreDraft();

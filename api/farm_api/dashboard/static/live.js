@@ -5,6 +5,9 @@ import { read, toast } from "./api.js";
 
 const region = document.querySelector("main [id][data-region]");
 const keyOf = (node) => node.dataset?.key ?? node.nodeName;
+const RETRY_SECONDS = 4;
+const WARNING_SECONDS = 60; // or until a reading works
+let hideWarning;
 let timer;
 let turn = 0;
 
@@ -51,11 +54,13 @@ export async function refresh() {
     if (mine !== turn) return;
     if (!wanted) return location.reload(); // signed out, or the job was deleted
     morph(region, wanted);
+    hideWarning?.();
     document.dispatchEvent(new Event("refreshed"));
     schedule();
-  } catch {
-    toast("The farm can't be reached. Trying again…");
-    schedule(4);
+  } catch (error) {
+    if (mine !== turn) return;
+    hideWarning = toast(`${error.message} This page may be out of date. Trying again…`, WARNING_SECONDS);
+    schedule(RETRY_SECONDS);
   }
 }
 

@@ -3,26 +3,44 @@
 import { call, toast } from "./api.js";
 import { refresh } from "./live.js";
 
-document.addEventListener("click", async ({ target }) => {
+/** Where a button leads. After a deletion that is the page of the gallery that the visitor came from. */
+function destination(then, reply) {
+  const address = new URL(then.replace("{id}", reply?.id), document.baseURI);
+  return document.referrer.startsWith(`${address}?`) ? document.referrer : address;
+}
+
+/** Why a call that was accepted didn't do what its button says. */
+function findLetdown(address, reply) {
+  if (reply?.action && reply.status === "failed") return reply.error;
+  if (address.endsWith("/cancel") && reply.status !== "canceled") return `Too late: it had ${reply.status} already.`;
+  return null;
+}
+
+document.addEventListener("click", async ({ target, detail: clicks }) => {
   const button = target.closest("[data-post], [data-delete]");
-  if (!button) return;
+  if (!button || clicks > 1) return; // a double click's second half would land on the button that took its place
   const { post, delete: doomed, confirm: question, then } = button.dataset;
   if (question && !confirm(question)) return;
   const headers = button.closest(".worker") ? { Prefer: "wait=3" } : {}; // a command is carried out in a moment
   button.disabled = true;
   try {
     const reply = await call(post ? "POST" : "DELETE", post ?? doomed, { headers });
-    if (reply?.status === "failed" && reply.action) throw new Error(reply.error);
+    const letdown = findLetdown(post ?? doomed, reply);
+    if (letdown) toast(letdown);
     // On the way to another page it stays disabled, or a double click would make two jobs.
-    if (then) return location.assign(new URL(then.replace("{id}", reply?.id), document.baseURI));
+    if (then) return location.assign(destination(then, reply));
     await refresh();
   } catch (error) {
     toast(error.message);
   }
   button.disabled = false;
+  if (document.activeElement !== document.body) return;
+  (button.isConnected ? button : document.querySelector("main")).focus({ preventScroll: true });
 });
 
-document.querySelector("[data-submit-on-change]")?.addEventListener("change", ({ target }) => target.form.submit());
+const filters = document.querySelector("[data-submit-on-change]");
+filters?.addEventListener("change", () => filters.submit());
+addEventListener("pageshow", () => filters?.reset()); // after Back, they would show the choice that led away
 
 document.addEventListener("pointerover", ({ target, pointerType }) => {
   const frame = target.closest("[data-clip]");

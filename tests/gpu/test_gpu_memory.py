@@ -9,7 +9,10 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 
 from farm.spec.memory_mode import MemoryMode
 from farm_worker import protocol
+from farm_worker.speed import fp8, uploader
 from tests.support import gpu, tiny
+from tests.support.distance import distance
+from tests.support.engine_harness import lora
 
 JOB = {"prompt": "red", "seed": 1, "width": 64, "height": 64, "num_frames": 5, "num_inference_steps": 4}
 EXACT = JOB | {"quality": "exact"}
@@ -55,9 +58,8 @@ def test_each_kind_of_offloading_keeps_weights_off_the_gpu(
     folder, wanted, held, held_in_decoding, tmp_path, offload, is_whole_in_denoising, is_whole_in_decoding
 ):
     with gpu.gpu_engine(folder, tmp_path, offload=offload) as engine:
-        for _ in range(2):  # group offloading learns the layers' order in its first run
-            torch.cuda.reset_peak_memory_stats()
-            assert np.array_equal(engine.render(**EXACT), wanted)
+        torch.cuda.reset_peak_memory_stats()
+        assert np.array_equal(engine.render(**EXACT), wanted)
         assert (held(peak=True) > 0.5) == is_whole_in_denoising
         assert (held_in_decoding[-1] > 0.5) == is_whole_in_decoding
         assert np.abs(engine.render(**JOB) - wanted).mean() < 1
@@ -67,6 +69,37 @@ def test_a_model_that_is_larger_than_the_gpu_streams_in_by_itself(folder, wanted
     with gpu.memory_limited_to(0.7 * weights_bytes), gpu.gpu_engine(folder, tmp_path) as engine:
         assert np.array_equal(engine.render(**EXACT), wanted)
         assert any("layer by layer" in note for note in engine.notes())
+
+
+def test_streaming_pins_only_its_buffers(folder, weights_bytes, tmp_path):
+    def pinned_bytes():
+        return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+
+    before = pinned_bytes()
+    with gpu.gpu_engine(folder, tmp_path, offload="group") as engine:
+        engine.render(**EXACT)
+        assert not any(weight.is_pinned() for weight in engine.pipeline.transformer.parameters())
+        assert pinned_bytes() - before < 1.1 * uploader.BUFFERS * uploader.BUFFER_BYTES < weights_bytes
+
+
+def test_a_small_gpu_gives_the_results_of_a_large_one_in_any_order_of_qualities_and_loras(
+    folder, weights_bytes, spy, tmp_path
+):
+    settings = {"dtype": "bfloat16", "compile": "on"}
+    products = spy(torch, "_scaled_mm", lambda *arguments: None)
+    with gpu.gpu_engine(folder, tmp_path / "large", **settings) as engine:
+        file = lora(tiny.lora_file(tmp_path / "style.safetensors", {"transformer": engine.pipeline.transformer}))
+        jobs = [JOB | {"quality": quality} for quality in ("fast", "exact", "fast", "lossless")]
+        jobs += [EXACT | {"loras": [file]}, JOB | {"quality": "fast"}]
+        wanted = [gpu.latents(engine, **job) for job in jobs]
+    del engine
+    products.clear()
+
+    with gpu.memory_limited_to(0.55 * weights_bytes), gpu.gpu_engine(folder, tmp_path / "small", **settings) as engine:
+        assert engine.model.runner.traits.offload == "group"
+        for job, latents in zip(jobs, wanted, strict=True):
+            assert distance(gpu.latents(engine, **job), latents) < (1e-9 if job["quality"] == "exact" else 0.02)
+    assert bool(products) == fp8.runs_on(torch.device("cuda"))
 
 
 def test_a_job_that_ran_out_of_memory_offloads_for_itself_alone(folder, wanted, held_in_decoding, tmp_path):

@@ -72,6 +72,12 @@ def test_weights_that_move_get_no_graphs_or_fp8_and_run_alone():
     assert recipe.sharing is Sharing.ALONE
 
 
+def test_streamed_weights_keep_the_fast_kernels_and_share_the_gpu_but_get_no_graphs():
+    recipe = book(replace(WHOLE, weights_bytes=200 * GB, offload="group", can_offload=False)).resolve("fast", ABLE)
+    whole = book().resolve("fast", ABLE)
+    assert recipe == replace(whole, cuda_graphs=False, channels_last=False, merged_loras=False)
+
+
 def test_a_job_that_is_offloaded_runs_the_stock_denoiser():
     recipe = book().resolve("lossless", ABLE, MemoryMode.OFFLOADED)
     assert recipe == Recipe(

@@ -71,7 +71,7 @@ class LoadedModel:
             update={"abilities": abilities, "weights_mb": weights_mb},
         )
 
-        stacks = abilities.stacks and runner.traits.offload == "none"
+        stacks = abilities.stacks and runner.traits.offload != "model"
         sizer = BatchSizer(settings.max_batch if stacks else 1, compiled=compile)
         self.loop: Loop[Recipe] = Loop(device, sizer, self.executor, note)
 

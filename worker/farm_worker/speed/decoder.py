@@ -16,6 +16,7 @@ from farm_worker.speed.fallback import Fallback
 from farm_worker.speed.half_vae import HalfVae
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.regions import SPEED_ERRORS
+from farm_worker.speed.streaming import with_room
 from farm_worker.speed.verifying.trials import Work, is_finite
 from farm_worker.speed.verifying.verifier import Case, Verifier, are_plausible, size_class_of
 
@@ -37,9 +38,10 @@ class Decoder:
         """The VAE for a job's copy of the pipeline. Only its decoding differs."""
         vae = copy.copy(self._vae)
         differs = recipe.half_vae or recipe.tiled_decode or recipe.sliced_decode or recipe.tiles_if_needed
-        decode = partial(self._decode, recipe.for_decoder, verifier) if differs else self._vae.decode
+        stock_decode = partial(with_room, self._vae.decode)
+        decode = partial(self._decode, recipe.for_decoder, verifier) if differs else stock_decode
         vars(vae)["decode"] = partial(on_loop_thread, decode)
-        vars(vae)["encode"] = partial(on_loop_thread, self._vae.encode)
+        vars(vae)["encode"] = partial(on_loop_thread, with_room, self._vae.encode)
         return vae
 
     def release(self) -> None:
@@ -100,13 +102,17 @@ class Decoder:
 
         The next decode starts whole again.
         """
+
+        def decode(*, tiled: bool) -> Any:
+            return _private_copy(vae, tiled=tiled, sliced=recipe.sliced_decode).decode(*args, **kwargs)
+
         tiled = recipe.tiled_decode or getattr(self._vae, "use_tiling", False)
         try:
-            return _private_copy(vae, tiled=tiled, sliced=recipe.sliced_decode).decode(*args, **kwargs)
+            return with_room(partial(decode, tiled=tiled))
         except torch.OutOfMemoryError:
             if tiled or not recipe.tiles_if_needed or not hasattr(vae, "use_tiling"):
                 raise
-        output = _private_copy(vae, tiled=True, sliced=recipe.sliced_decode).decode(*args, **kwargs)
+        output = decode(tiled=True)
         if not self._noted_tiling:
             self._noted_tiling = True
             self._note(f"Latents of {list(args[0].shape)} were decoded in tiles, since they didn't fit whole.")

@@ -13,7 +13,7 @@ from farm_worker import blame
 from farm_worker.calls.call import Call
 from farm_worker.calls.device import raise_if_device_error
 from farm_worker.calls.executor import Launched, StockExecutor
-from farm_worker.speed import fp8, wan
+from farm_worker.speed import fp8, streaming, wan
 from farm_worker.speed.fallback import Fallback
 from farm_worker.speed.graphs import GRAPH_TOLERANCE, Graphs
 from farm_worker.speed.recipe import STOCK, Recipe
@@ -179,8 +179,9 @@ class LocalExecutor:
         self._attention_backend = name
 
     def _weight_changed(self, weight: Tensor) -> None:
-        """Its FP8 copy is stale now, and so is any graph that reads one."""
+        """Its copies are stale now, and so is any graph that reads one."""
         fp8.forget_copy(weight)
+        streaming.forget(weight)
         self._graphs = {recipe: graphs for recipe, graphs in self._graphs.items() if not recipe.fp8_linear}
 
 

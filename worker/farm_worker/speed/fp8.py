@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 from torch.linalg import vector_norm
+from torch.utils.dlpack import from_dlpack
 
 from farm_worker.calls.device import nvidia_capability
 from farm_worker.speed import kernels  # noqa: F401 - it registers `stored`
@@ -131,7 +132,7 @@ def stand_in(weight: Tensor) -> Tensor:
     if filler is None:
         filler = _fillers[kind] = weight.new_full([weight.numel()], torch.nan)
     # DLPack gives the same memory a storage of its own, by which the copy is found.
-    tensor = torch.from_dlpack(filler).as_strided(weight.shape, weight.stride())
+    tensor = from_dlpack(filler).as_strided(weight.shape, weight.stride())
     _copies[tensor.untyped_storage()] = {0: replace(_copy_of(weight), filler=filler)}
     return tensor
 

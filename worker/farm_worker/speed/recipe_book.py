@@ -15,9 +15,7 @@ from farm_worker.sharing import sharing_of
 from farm_worker.speed import attention, fp8
 from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.regions import blocks_of
-
-FP8_HEADROOM_BYTES = 8 * 2**30
-"""What the weights and their FP8 copies must leave free to compute in."""
+from farm_worker.speed.streaming import working_bytes
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,11 @@ class RecipeBook:
         self._note = note
         self._steady = traits.offload == "none" and device.type == "cuda"
         """The weights stay on a GPU, and in one place, from one call to the next."""
-        self._note_offloading()
-        self._lossless = self._choose_lossless(
-            compile=compile and traits.offload in ("none", "model"),
-        )
+        self._streamed = traits.offload in ("group", "sequential")
+        """The weights stay on the host, and each block gets copies in the form that its code reads."""
+        if self._streamed and not options.offload:
+            note("The weights don't all fit the GPU, so they stream in layer by layer, and stay while there is room.")
+        self._lossless = self._choose_lossless(compile=compile)
         self._with_fp8: Recipe | None = None
 
     def resolve(
@@ -85,7 +84,7 @@ class RecipeBook:
         else:
             speed_ups = replace(self._choose_fp8(), block_cache=bool(self._options.block_cache))
 
-        changes_model = speed_ups.block_cache or self._traits.alters_denoisers or self._traits.offload != "none"
+        changes_model = speed_ups.block_cache or self._traits.alters_denoisers or self._traits.offload == "model"
         journalled = abilities.resumes and not speed_ups.block_cache  # which needs to see every call
         recipe = replace(
             speed_ups,
@@ -101,23 +100,17 @@ class RecipeBook:
         )
         return _interned(recipe)
 
-    def _note_offloading(self) -> None:
-        if self._traits.offload == "none" or self._options.offload:
-            return
-        if self._traits.offload == "model":
-            self._note("The weights don't fit the GPU together, so each part moves there only while it runs.")
-        else:
-            self._note("The weights don't fit the GPU together, so they stream in layer by layer.")
-
     def _choose_lossless(self, *, compile: bool) -> Recipe:
         has_blocks = any(map(blocks_of, self._denoisers.values()))
         if compile and not has_blocks:
             self._note("Running uncompiled: this model declares no repeated blocks.")
         compiled = compile and has_blocks
         backend = self._choose_attention_backend()
-        half_vae = self._steady and self._traits.can_halve_vae
+        half_vae = (self._steady or self._streamed) and self._traits.can_halve_vae
+        # Merging into streamed weights would fill RAM with the changed ones and their backups.
+        can_merge = not (self._traits.quantized or self._streamed)
         return Recipe(
-            merged_loras=(compiled or self._steady) and not self._traits.quantized,
+            merged_loras=(compiled or self._steady) and can_merge,
             compiled=compiled,
             rewrites=compiled,
             channels_last=compiled and self._steady,
@@ -162,15 +155,16 @@ class RecipeBook:
         return self._with_fp8
 
     def _can_use_fp8(self) -> bool:
-        if not (self._options.fp8 and self._lossless.compiled and self._steady):
+        if not (self._options.fp8 and self._lossless.compiled and (self._steady or self._streamed)):
             return False
         if self._traits.quantized or not fp8.runs_on(self._device):
             return False
+        if self._streamed:
+            return not self._options.block_cache  # a block that it skips would be uploaded and run again
         # The copies are kept beside the weights, which other recipes need.
         needed = self._traits.weights_bytes + fp8.bytes_of_copies(self._denoisers.values())
-        if needed + FP8_HEADROOM_BYTES >= capacity_bytes(self._device):
-            self._note(
-                "`fast` runs without FP8: there is no room for a second copy of the weights.",
-            )
+        capacity = capacity_bytes(self._device)
+        if needed + working_bytes(capacity) > capacity:
+            self._note("`fast` runs without FP8: there is no room for a second copy of the weights.")
             return False
         return True

@@ -9,6 +9,7 @@ import torch
 import torch._dynamo
 from torch.nn import GroupNorm, Module
 
+from farm_worker.speed import streaming
 from farm_worker.speed.recipe import Recipe
 
 COMMON_BLOCKS = re.compile(r"ResnetBlock2D|GroupNorm|\w*(RMS_norm|DiTBlock)")
@@ -63,7 +64,9 @@ class Regions:
         Compiling itself waits for the first call, which brings the shapes.
         """
         for name, block in self.blocks.items():
-            block._compiled_call_impl = self._code_of(name, recipe.for_block(name).for_compiler)
+            own_recipe = recipe.for_block(name).for_compiler
+            code = self._code_of(name, own_recipe)
+            block._compiled_call_impl = streaming.around(block, code, fp8=own_recipe.fp8_linear)
 
     def _code_of(self, name: str, recipe: Recipe) -> Any:
         if not recipe.compiled:

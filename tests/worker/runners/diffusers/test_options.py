@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 
 from farm.spec.errors import InvalidRequest
 from farm_worker import protocol
-from farm_worker.runners.diffusers.placement import least_offload
 from farm_worker.runners.runner import InvalidModel
 from tests.support import clips, tiny
 from tests.support.engine_harness import lora
@@ -26,7 +25,6 @@ pytestmark = pytest.mark.slow
 JOB = {"prompt": "red", "num_inference_steps": 3, "width": 32, "height": 32, "seed": 0}
 VIDEO = JOB | {"num_frames": 5}
 PHOTO = np.zeros((1, 32, 32, 3), np.uint8)
-GB = 2**30
 
 
 def test_a_standard_folder_loads_as_the_class_that_is_named(harness_of):
@@ -192,14 +190,6 @@ def test_a_chosen_attention_backend_serves_all_but_exact(harness_of):
     assert processor._attention_backend == "_native_math"
     assert harness.notes() == []
     assert np.array_equal(harness.render(**JOB, quality="exact"), clips.plain(folder, **JOB))
-
-
-@pytest.mark.parametrize(
-    ("card_gb", "offload"),
-    [(80, "none"), (32, "none"), (24, "model"), (16, "model"), (12, "group")],
-)
-def test_wan_5b_is_offloaded_as_little_as_it_must_be(card_gb, offload):
-    assert least_offload([int(10.6 * GB), int(9.3 * GB), int(2.6 * GB)], card_gb * GB) == offload
 
 
 def test_a_quantized_denoiser_is_diffusers_own_and_takes_a_lora(harness_of, tmp_path):

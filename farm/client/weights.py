@@ -13,7 +13,7 @@ from farm.client.session import Location, Session, route
 from farm.spec.card import Model
 from farm.spec.errors import InvalidRequest
 from farm.spec.values import Input, invalid
-from farm.spec.weights import INDEXES, MODEL_SUFFIXES, PIECE_BYTES, Lora, NewLora, UploadedModel
+from farm.spec.weights import GGUF_MAGIC, INDEXES, MODEL_SUFFIXES, PIECE_BYTES, Lora, NewLora, UploadedModel
 
 Meter = Callable[[int, int], None]
 """Is told the bytes that are done, and the bytes in all."""
@@ -39,6 +39,12 @@ def _check_safetensors(path: Path) -> None:
     is_lfs_pointer = start == b"version h"
     remedy = "It is only a Git LFS pointer: run `git lfs pull`." if is_lfs_pointer else "Convert it to one."
     raise InvalidRequest(f"'{path}' is not a safetensors file. {remedy}")
+
+
+def _check_gguf(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
+            raise InvalidRequest(f"'{path}' is not a GGUF file. Download it again.")
 
 
 def _model_files(source: Path) -> dict[str, Path]:
@@ -85,8 +91,15 @@ class WeightCalls(Session):
     async def upload_model(
         self, /, name: str, source: Location, *, meter: Meter | None = None, **options: Any
     ) -> Model:
-        """Put a local folder or checkpoint in the farm's bucket. Pieces that are there already aren't sent."""
+        """Put a local folder or checkpoint in the farm's bucket. Pieces that are there already aren't sent.
+
+        If the option `low_noise` is a local file, it goes too.
+        """
         files = _model_files(Path(source))
+        low_noise = options.get("low_noise")
+        if isinstance(low_noise, str | os.PathLike) and Path(low_noise).is_file():
+            options["low_noise"] = f"low_noise/{Path(low_noise).name}"  # the two may have one name
+            files[options["low_noise"]] = Path(low_noise)
         _check(UploadedModel, name=name, files=dict.fromkeys(files, PLACEHOLDER_PIECES), options=options)
         body = {"name": name, "files": await self._upload_pieces(files, meter), "options": options}
         return Model(**await self._post("/v1/models/uploaded", body))
@@ -140,6 +153,8 @@ class WeightCalls(Session):
         for name, path in files.items():
             if path.suffix == ".safetensors":
                 _check_safetensors(path)
+            elif path.suffix == ".gguf":
+                _check_gguf(path)
             size = path.stat().st_size
             total_bytes += size
             pieces += [_Piece(name, path, offset) for offset in range(0, size, PIECE_BYTES)]

@@ -8,7 +8,7 @@ class Trainer:
 
     def __init__(self, checkpoint, scale=1.0, seed=0, dtype=torch.float32):
         self.base = checkpoint
-        self.merged = {name: tensor.double() for name, tensor in checkpoint.items()}
+        self.merged = {name: tensor.to(torch.float64, copy=True) for name, tensor in checkpoint.items()}
         self.tensors = {}
         self._scale = scale
         self._dtype = dtype

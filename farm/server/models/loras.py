@@ -1,7 +1,6 @@
 """The LoRAs that a farm serves. Admins upload them; everyone else gives names."""
 
 import hashlib
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +15,8 @@ from farm.spec.card import Card
 from farm.spec.errors import NotFound, suggest
 from farm.spec.request import JobRequest
 from farm.spec.values import refused
-from farm.spec.weights import Expert, Lora, NewLora
+from farm.spec.weights import ADAPTER_TENSOR, Expert, Lora, NewLora
 
-ADAPTER_NAMES = re.compile(r"lora|lokr|hada_|\.diff(_[bm])?$", re.IGNORECASE)
 LOCK_BY_NAME = select(loras).where(loras.c.name == bindparam("name")).with_for_update(read=True)
 
 
@@ -47,7 +45,7 @@ def add(db: Database, bucket: Bucket, lora: NewLora) -> Lora:
     for expert in files:
         param = expert or "file"
         tensor_names = bundle.tensor_names(bucket, file_name(expert), param)
-        if not any(ADAPTER_NAMES.search(name) for name in tensor_names):
+        if not any(ADAPTER_TENSOR.search(name) for name in tensor_names):
             raise refused(param, "None of its tensors is a LoRA's. Add a whole checkpoint as a model instead.")
     sha256 = bundles.seal(db, bucket, bundle)
     with db.begin() as tx:

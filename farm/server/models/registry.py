@@ -23,8 +23,8 @@ from farm.spec.weights import UploadedModel
 GPU_DEFAULT = "wan2.2-5b"
 CAPABLE_GPU_MB = 22_000
 """A little under what a 24 GB card reports."""
-HUB_SOURCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(/(\w[^/]*/)*[^/]+\.safetensors)?")
-NEVER_LOADED = (".ckpt", ".pt", ".pth", ".bin", ".gguf")
+HUB_SOURCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(/(\w[^/]*/)*[^/]+\.(safetensors|gguf))?")
+NEVER_LOADED = (".ckpt", ".pt", ".pth", ".bin")
 
 COLUMNS = models.c["name", "version", "source", "options", "card", "preset"]
 SERVED = select(*COLUMNS).where(~models.c.removed)
@@ -90,10 +90,10 @@ def default_name(tx: Tx, configured: str | None) -> str:
 def add(tx: Tx, model: NewModel, *, preset: bool = False) -> None:
     """Add or replace a model. A preset never replaces what an admin added, nor an unchanged copy of itself."""
     if model.source.endswith(NEVER_LOADED):
-        raise refused("source", "Only safetensors is loaded. Convert the checkpoint to that.")
+        raise refused("source", "Only safetensors and GGUF are loaded. Convert the checkpoint to safetensors.")
     if not (preset or model.source.startswith("/") or HUB_SOURCE.fullmatch(model.source)):
         hub = "a Hub id such as owner/name or owner/name/file.safetensors"
-        raise refused("source", f"Give {hub}, or the absolute path of a folder or a .safetensors file.")
+        raise refused("source", f"Give {hub}, or the absolute path of a folder, or a .safetensors or .gguf file.")
     _put(tx, model, preset=preset, key=None)
 
 
@@ -101,8 +101,7 @@ def add_uploaded(db: Database, bucket: Bucket, model: UploadedModel) -> ModelCon
     with db.begin() as tx:
         bundle = bundles.gather(tx, model.files)
     for path in model.files:
-        if path.endswith(".safetensors"):
-            bundle.tensor_names(bucket, path, f"files.{path}")  # raises if the file is no safetensors
+        bundle.check_weights(bucket, path, f"files.{path}")
     sha256 = bundles.seal(db, bucket, bundle)
     with db.begin() as tx:
         key = bundles.hold(tx, sha256, bundle)

@@ -27,6 +27,7 @@ from farm.server.storage.bucket import Bucket
 from farm.server.storage.ledger import StoredObject
 from farm.spec.errors import Conflict, NotFound
 from farm.spec.values import refused
+from farm.spec.weights import GGUF_MAGIC
 
 TOMORROW = func.now() + timedelta(days=1)
 KEEP = update(table).values(sweep_at=TOMORROW, keep_until=TOMORROW)
@@ -60,6 +61,13 @@ class Bundle:
     def tensor_names(self, bucket: Bucket, path: str, param: str) -> list[str]:
         read_start = partial(_read_start, bucket, self.files[path])
         return safetensors.tensor_names(param, self.size_of(path), read_start)
+
+    def check_weights(self, bucket: Bucket, path: str, param: str) -> None:
+        """Refuse a file of weights that isn't what its name says."""
+        if path.endswith(".safetensors"):
+            self.tensor_names(bucket, path, param)
+        elif path.endswith(".gguf") and _read_start(bucket, self.files[path], len(GGUF_MAGIC)) != GGUF_MAGIC:
+            raise refused(param, "It is not a GGUF file. Download it again.")
 
 
 def _read_start(bucket: Bucket, pieces: Iterable[WeightsPiece], count: int) -> bytes:

@@ -14,7 +14,7 @@ MOST_DIMENSIONS = 32
 LOOKALIKES = {
     (b"PK\x03\x04", b"\x80"): "It is a pickle (.pt, .ckpt or .bin), which can run code. Save it as safetensors.",
     (b"version h",): "It is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
-    (b"GGUF",): "It is GGUF. Only safetensors is loaded.",
+    (b"GGUF",): "It is GGUF, which only a model's .gguf file may be.",
     (b"<",): "It is a web page, not the file itself. Download it again.",
 }
 

@@ -158,6 +158,18 @@ def test_an_upload_names_only_loadable_files_inside_its_folder(api_only, path):
     assert reply.status_code == 422
 
 
+def test_a_pair_of_experts_is_uploaded_together_though_they_have_one_name(api_only, store, tmp_path):
+    for expert in ("high", "low"):
+        (tmp_path / expert).mkdir()
+        (tmp_path / expert / "wan.gguf").write_bytes(b"GGUF" + expert.encode())
+    api_only.client.upload_model("pair", tmp_path / "high/wan.gguf", low_noise=str(tmp_path / "low/wan.gguf"))
+    high = fetched(api_only, store, "pair")
+    assert high.read_bytes() == b"GGUFhigh"
+    assert (high.parent / "low_noise/wan.gguf").read_bytes() == b"GGUFlow"
+    assert add_model(api_only, "two", {"a.gguf": b"GGUF", "b.gguf": b"GGUF"}).status_code == 422
+    assert "not a GGUF file" in add_model(api_only, "page", {"a.gguf": b"<html>"}).text
+
+
 def test_weights_damaged_in_the_bucket_are_not_loaded_and_a_new_upload_mends_them(api_only, store):
     files = {"tuned.safetensors": lora_bytes(4)}
     add_model(api_only, "single", files)
@@ -232,7 +244,7 @@ def test_a_reload_frees_a_hub_model_from_its_commit(api_only, store):
 
 
 def test_the_sources_of_a_model(api_only, store):
-    good = ["owner/name", "owner/name/a b.safetensors", "o/n/split/a.safetensors", "/m", "/m/a.safetensors"]
+    good = ["owner/name", "owner/name/a b.safetensors", "o/n/split/a.safetensors", "o/n/a.gguf", "/m", "/m/a.gguf"]
     bad = ["name", "./m", "../m", "o/n/folder", "o/n/../a.safetensors", "/m/a.ckpt", f"upload:{'0' * 64}"]
     replies = [api_only.http.post("/v1/models", json={"name": "m", "source": source}) for source in good + bad]
     assert [reply.status_code for reply in replies] == [201] * len(good) + [422] * len(bad)

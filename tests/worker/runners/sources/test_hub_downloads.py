@@ -201,7 +201,7 @@ def test_only_one_variant_of_each_component_is_downloaded(hub, tmp_path):
         ("owner/absent", {}, "The Hub has no owner/absent", True),
         ("owner/open", {"revision": "v2"}, "owner/open has no such revision", True),
         ("owner/open/absent.safetensors", {}, "no such file", True),
-        ("owner/open/scaled.safetensors", {}, "scaled FP8", True),
+        ("owner/open/style.safetensors", {}, "is a LoRA, not a model", True),
         ("owner/no-index", {}, "not a diffusers pipeline", True),
     ],
 )
@@ -209,7 +209,7 @@ def test_a_failure_names_its_remedy_and_lasts_only_if_it_cannot_mend(hub, tmp_pa
     folder = tmp_path / "model"
     folder.mkdir()
     save_file({"to_q.weight": torch.ones(1)}, folder / "lone.safetensors")
-    save_file({"to_q.weight": torch.ones(1), "to_q.scale_weight": torch.ones(1)}, folder / "scaled.safetensors")
+    save_file({"to_q.lora_A.weight": torch.ones(1)}, folder / "style.safetensors")
     hub.push("owner/no-index", folder)
     (folder / "model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
     hub.push("owner/open", folder)

@@ -5,7 +5,10 @@ Safetensors only, and no code from the model's own files.
 
 import inspect
 from contextlib import suppress
+from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -16,14 +19,18 @@ from diffusers.loaders.single_file_utils import SingleFileComponentError
 
 from farm.spec.card import Configured, Options
 from farm.spec.errors import SetupError, suggest
+from farm_worker.calls.device import half_dtype
 from farm_worker.protocol import Snapshot
 from farm_worker.runners.diffusers import schedulers
+from farm_worker.runners.diffusers.checkpoints.denoiser import read_denoiser
+from farm_worker.runners.diffusers.checkpoints.packed_linear import PackedLinear
 from farm_worker.runners.runner import InvalidModel
-from farm_worker.runners.sources.layout import DENOISER
+from farm_worker.runners.sources import layout, single_file, tensor_files
 
 Pipeline = Any
 SMALL_MODEL_BYTES = 2 * 2**30
 """A model up to this size stays in single precision on a GPU too."""
+NEVER_RUN = "Code among a model's own files is never run."
 
 for library in (diffusers, transformers):
     library.utils.logging.disable_progress_bar()
@@ -34,7 +41,7 @@ for library in (diffusers, transformers):
 def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) -> Pipeline:
     """Load a pipeline. It stays on the CPU, unless a quantizer puts it elsewhere."""
     quantization = _quantization_configs(snapshot, options)
-    pipeline_class = find_class(options.pipeline or str(snapshot.index["_class_name"]))
+    pipeline_class = _find_pipeline_class(options.pipeline or snapshot.index.get("_class_name"))
     settings = {
         "dtype": _dtypes(snapshot, options, device),
         "variant": options.variant,
@@ -51,13 +58,13 @@ def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) ->
             raise InvalidModel(
                 "quantization: It works on a model in diffusers' folder layout, not on a single file.",
             )
-        pipeline = _read_single_file(pipeline_class, snapshot, settings)
+        pipeline = _read_single_file(pipeline_class, snapshot, snapshot.file, options, settings)
     else:
         if quantization:
             settings["quantization_config"] = diffusers.PipelineQuantizationConfig(
                 quant_mapping=quantization,
             )
-        pipeline = pipeline_class.from_pretrained(snapshot.parts, **settings, **dict.fromkeys(options.left_out))
+        pipeline = _read_folder(pipeline_class, snapshot, settings, given=dict.fromkeys(options.left_out))
     if options.scheduler:
         pipeline.scheduler = _replace_scheduler(pipeline.scheduler, options.scheduler)
     if options.timesteps or options.sigmas:
@@ -67,8 +74,9 @@ def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) ->
 
 def _dtypes(snapshot: Snapshot, options: Options, device: torch.device) -> dict[str, torch.dtype]:
     small = 0 < snapshot.size <= SMALL_MODEL_BYTES  # a modular index may only point at weights elsewhere
-    usual = options.dtype or ("bfloat16" if device.type == "cuda" and not small else "float32")
-    return {name: getattr(torch, dtype) for name, dtype in {"default": usual, **options.component_dtypes}.items()}
+    usual = half_dtype(device) if device.type == "cuda" and not small else torch.float32
+    default = getattr(torch, options.dtype) if options.dtype else usual
+    return {"default": default} | {name: getattr(torch, dtype) for name, dtype in options.component_dtypes.items()}
 
 
 def _quantization_configs(snapshot: Snapshot, options: Options) -> dict[str, Any]:
@@ -92,8 +100,6 @@ def _replace_scheduler(scheduler: Any, choice: Configured) -> Any:
 
 
 def _read_modular(pipeline_class: Any, snapshot: Snapshot, settings: dict[str, Any]) -> Pipeline:
-    if snapshot.file:
-        raise InvalidModel("pipeline: A modular one loads from a folder, not from a single file.")
     pipeline = pipeline_class(pretrained_model_name_or_path=str(snapshot.parts))
     pipeline.load_components(**settings)
     # Diffusers only logs a component that fails to load, so the cause may be one that mends.
@@ -104,41 +110,72 @@ def _read_modular(pipeline_class: Any, snapshot: Snapshot, settings: dict[str, A
     return pipeline
 
 
-def _read_single_file(
-    pipeline_class: Any,
-    snapshot: Snapshot,
-    settings: dict[str, Any],
-) -> Pipeline:
-    """A checkpoint holds a whole pipeline, or only a denoiser.
+def _read_folder(pipeline_class: Any, snapshot: Snapshot, settings: dict[str, Any], given: dict[str, Any]) -> Pipeline:
+    """`given` has the components that aren't to be read from the folder."""
+    wanted = inspect.signature(pipeline_class).parameters.keys() - given.keys()
+    for component in layout.components(snapshot.index):
+        if component.name in wanted:
+            _check_component_class(component)
+    pipeline = pipeline_class.from_pretrained(snapshot.parts, **settings, **given)
+    for name, module in modules(pipeline).items():
+        if unfilled := [key for key, weight in module.named_parameters() if weight.is_meta]:
+            cause = f"The weights of its {name} lack {len(unfilled)} of the tensors, such as {unfilled[0]}."
+            raise InvalidModel(f"{cause} They aren't those of the {type(module).__name__} that its config describes.")
+    return pipeline
 
-    Then the other components come with the configs.
-    """
-    file = str(snapshot.file)
-    configs = {"config": str(snapshot.parts), "local_files_only": True}
+
+def _read_single_file(
+    pipeline_class: Any, snapshot: Snapshot, file: Path, options: Options, settings: dict[str, Any]
+) -> Pipeline:
+    """A checkpoint holds a whole pipeline, or only a denoiser. Then the other components come with the configs."""
     dtypes = settings["dtype"]
-    name, *others = (name for name, part in snapshot.index.items() if DENOISER.search(name) and part[0])
-    if others:
-        raise InvalidModel(
-            "The model has several denoisers, and nothing says which the file is. Add it as a folder.",
-        )
-    if issubclass(pipeline_class, FromSingleFileMixin):
+    given = dict.fromkeys(options.left_out)
+    files = [file, snapshot.low_noise_file] if snapshot.low_noise_file else [file]
+    for component, own_file in zip(single_file.denoisers_of(snapshot.index, options), files, strict=True):
+        dtype = dtypes.get(component.name, dtypes["default"])
+        config_folder = snapshot.parts / component.subfolder
+        given[component.name] = read_denoiser(find_class(component.class_name), config_folder, own_file, dtype)
+
+    has_more = not tensor_files.is_gguf(file) and single_file.holds_other_components(tensor_files.shapes(file))
+    if has_more and issubclass(pipeline_class, FromSingleFileMixin):
         with suppress(SingleFileComponentError):
-            pipeline = pipeline_class.from_single_file(file, dtype=dtypes["default"], **configs)
-            for component in dtypes.keys() & modules(pipeline).keys():
-                pipeline.components[component].to(dtypes[component])
+            pipeline = pipeline_class.from_single_file(
+                str(file), config=str(snapshot.parts), local_files_only=True, dtype=dtypes["default"], **given
+            )
+            for name in (dtypes.keys() & modules(pipeline).keys()) - given.keys():
+                pipeline.components[name].to(dtypes[name])
             return pipeline
-    denoiser_class = find_class(snapshot.index[name][1])
-    dtype = dtypes.get(name, dtypes["default"])
-    denoiser = denoiser_class.from_single_file(file, subfolder=name, dtype=dtype, **configs)
-    return pipeline_class.from_pretrained(str(snapshot.parts), **settings, **{name: denoiser})
+    return _read_folder(pipeline_class, snapshot, settings, given)
+
+
+def _find_pipeline_class(name: object) -> Any:
+    if not isinstance(name, str):
+        raise InvalidModel(f"Its index names no pipeline of diffusers' as `_class_name`. {NEVER_RUN} Set `pipeline`.")
+    found = find_class(name)
+    if issubclass(found, torch.nn.Module | diffusers.SchedulerMixin):
+        raise InvalidModel(f"{name} is not a pipeline. Give the folder of a whole pipeline, or set `pipeline`.")
+    return found
+
+
+def _check_component_class(component: layout.Component) -> None:
+    """Diffusers would raise an AttributeError, or look for code among the model's files."""
+    libraries = {"diffusers": diffusers, "transformers": transformers}
+    if component.library in libraries:
+        find_class(component.class_name, libraries[component.library])
+    elif not hasattr(diffusers.pipelines, component.library) and not find_spec(component.library.partition(".")[0]):
+        cause = f"Its {component.name} is a {component.class_name} from {component.library}, which isn't installed."
+        raise InvalidModel(f"{cause} {NEVER_RUN}")
 
 
 def find_class(name: str, library: Any = diffusers) -> Any:
     found = getattr(library, name, None)
-    if not isinstance(found, type):
-        cause = f"{library.__name__} {library.__version__} has no class {name}."
-        raise InvalidModel(f"{cause} {suggest(name, dir(library))}")
-    return found
+    if isinstance(found, type):
+        return found
+    sentences = [f"{library.__name__} {library.__version__} has no class {name}."]
+    if nearest := get_close_matches(name[:100], dir(library), n=1, cutoff=0.8):
+        sentences.append(f"Did you mean '{nearest[0]}'?")
+    sentences.append(f"It may need a newer {library.__name__}. {NEVER_RUN}")
+    raise InvalidModel(" ".join(sentences))
 
 
 def configured(choice: Configured, component: str = "") -> Any:
@@ -157,7 +194,7 @@ def modules(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def denoisers(pipeline: Pipeline) -> dict[str, Any]:
-    return {name: part for name, part in modules(pipeline).items() if DENOISER.search(name)}
+    return {name: part for name, part in modules(pipeline).items() if layout.DENOISER.search(name)}
 
 
 def denoiser_config(pipeline: Pipeline) -> Any:
@@ -169,4 +206,5 @@ def has_experts(pipeline: Pipeline) -> bool:
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
-    return bool(getattr(module, "hf_quantizer", None))
+    has_packed_layers = any(isinstance(layer, PackedLinear) for layer in module.modules())
+    return has_packed_layers or bool(getattr(module, "hf_quantizer", None))

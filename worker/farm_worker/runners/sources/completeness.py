@@ -6,10 +6,8 @@ tokenizer that has no vocabulary.
 
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from farm.spec.errors import InvalidRequest, SetupError
-from farm_worker.runners.sources import layout
+from farm_worker.runners.sources import layout, tensor_files
 from farm_worker.runners.sources.layout import FINISH_COPYING, Component, Weights
 
 TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
@@ -39,15 +37,6 @@ def check_component(folder: Path, component: Component, variant: str | None, *, 
         _check_vocabulary(component, set(names))
 
 
-def tensor_names(file: Path) -> list[str]:
-    """The names in a safetensors file. Only its header is read, which says how long the file should be."""
-    try:
-        with safe_open(file, framework="numpy") as tensors:
-            return list(tensors.keys())
-    except SafetensorError as error:
-        raise layout.cut_short(file) from error
-
-
 def _check_weights(folder: Path, component: Component, names: list[str], variant: str | None) -> None:
     """A folder may hold the same weights under two names, and then one set is enough."""
     candidates = layout.find_weights(names, variant)
@@ -60,7 +49,7 @@ def _check_weights(folder: Path, component: Component, names: list[str], variant
         raise _lacks(component, "full set of shards, with their index")
     for weights in whole:
         for name in weights.files:
-            tensor_names(folder / name)
+            tensor_files.shapes(folder / name)
 
 
 def _has_every_shard(folder: Path, weights: Weights) -> bool:

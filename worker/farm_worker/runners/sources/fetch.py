@@ -1,6 +1,7 @@
 """Gets all of a model's files onto this machine, so that loading it needs no network. It doesn't load torch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import ModelCard
@@ -8,8 +9,9 @@ from huggingface_hub import ModelCard
 from farm.models import presets
 from farm.spec.errors import InvalidRequest, SetupError
 from farm.spec.model_config import UPLOADED, ModelConfig
-from farm_worker.protocol import Downloading, Snapshot
-from farm_worker.runners.sources import completeness, fingerprint, hub, layout, single_file
+from farm.spec.weights import CHECKPOINT_SUFFIXES
+from farm_worker.protocol import Downloading, LoraFile, Snapshot
+from farm_worker.runners.sources import fingerprint, hub, layout, single_file, tensor_files
 from farm_worker.runners.sources.download_messages import HubRequest
 from farm_worker.runners.sources.selection import (
     MODEL_CARD,
@@ -21,6 +23,8 @@ from farm_worker.runners.sources.selection import (
 )
 
 NOT_MOUNTED = "Its files are not on this worker. Mount them at the same path, or add it with --upload."
+REVISION_SEPARATOR = "+"
+"""A model's revision is its source's, then that of each further file: a second expert, and its LoRAs."""
 
 
 def fetch(
@@ -36,10 +40,9 @@ def fetch(
     watcher = hub.Watcher(lambda done, total: send(Downloading(config.name, done, total)), is_abandoned)
     fetcher = _Fetcher(config, watcher)
     try:
-        path, revision = fetcher.get_upload(local) if local else fetcher.get_source()
-        if path.is_dir():
-            return fetcher.complete_folder(path, revision)
-        return fetcher.complete_file(path, revision)
+        path = fetcher.get_upload(local) if local else fetcher.get_source()
+        snapshot = fetcher.complete_folder(path) if path.is_dir() else fetcher.complete_file(path)
+        return fetcher.add_loras(snapshot)
     except OSError as error:
         raise SetupError(f"Its files can't be read on this worker: {error.strerror or error}.") from error
 
@@ -50,35 +53,25 @@ class _Fetcher:
         self._watcher = watcher
         options = config.options
         self._pipeline = WholePipeline(options.variant, options.pipeline, left_out=tuple(options.left_out))
+        self._pinned = config.card.revision.split(REVISION_SEPARATOR) if config.card else []
+        """The commits that its card names. It stays on those, so that every worker has the same weights."""
+        self._revisions: list[str] = []
+        """Those of what has been fetched so far, in the same order."""
 
-    def get_upload(self, path: Path) -> tuple[Path, str]:
-        """An upload is checked against its hashes, so what it lacks was never there."""
-        try:
-            self._check_local(path)
-        except SetupError as error:
-            raise InvalidRequest(error.message.replace(layout.FINISH_COPYING, "Upload it again, whole.")) from error
-        return path, self._config.source.removeprefix(UPLOADED)[: fingerprint.REVISION_LENGTH]
+    def get_upload(self, path: Path) -> Path:
+        self._revisions.append(self._config.source.removeprefix(UPLOADED)[: fingerprint.REVISION_LENGTH])
+        return self._check_upload(path)
 
-    def get_source(self) -> tuple[Path, str]:
-        """The folder or the file, and its revision.
+    def get_source(self) -> Path:
+        """The model's folder or its file."""
+        source = self._config.source
+        location = str(presets.DEMO_FOLDER) if source == presets.DEMO_SOURCE else source
+        return self._get(location, self._config.options.revision)
 
-        A Hub model stays on the commit that its card names, so that every worker has the same weights.
-        """
-        config = self._config
-        if config.source == presets.DEMO_SOURCE or config.source.startswith("/"):
-            path = presets.DEMO_FOLDER if config.source == presets.DEMO_SOURCE else Path(config.source)
-            self._check_local(path)
-            return path, fingerprint.revision_of(path)
-        revision = config.card.revision if config.card else config.options.revision
-        if config.source.endswith(".safetensors") and config.source.count("/") >= 2:
-            owner, repository, name = config.source.split("/", 2)
-            folder = self._get_folder(f"{owner}/{repository}", OneFile(name), revision)
-            return folder / name, folder.name
-        folder = self._get_folder(config.source, self._pipeline, revision)
-        return folder, folder.name
-
-    def complete_folder(self, folder: Path, revision: str) -> Snapshot:
+    def complete_folder(self, folder: Path) -> Snapshot:
         """Get the components that the folder says are elsewhere."""
+        if self._config.options.low_noise:
+            raise InvalidRequest("low_noise: It goes with a source that is a single file, and this one is a folder.")
         index = layout.read_index(folder, self._pipeline.pipeline)
         for component in layout.components(index):
             if component.location and not is_in_folder(component, folder):
@@ -86,34 +79,105 @@ class _Fetcher:
         if is_combined(self._pipeline.pipeline or index.get("_class_name")) and (folder / MODEL_CARD).is_file():
             for prior in ModelCard.load(folder / MODEL_CARD).data.get("prior", []):
                 self._get_folder(prior, WholePipeline(self._pipeline.variant))
-        size = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
-        return Snapshot(folder, index, revision, size)
+        return Snapshot(folder, index, self._revision(), _safetensors_bytes(folder))
 
-    def complete_file(self, file: Path, revision: str) -> Snapshot:
-        """Get the configs, and the other components too if the file holds only a denoiser."""
-        tensor_names = completeness.tensor_names(file)
-        single_file.refuse_scaled_fp8(tensor_names)
-        config_source = self._config.options.config or single_file.guess_config(file)
-        variant = self._pipeline.variant
-        folder = self._get_folder(config_source, WholePipeline(variant, weights="none"))
-        if not single_file.holds_whole_pipeline(tensor_names, layout.read_index(folder, None)):
-            folder = self._get_folder(config_source, WholePipeline(variant, weights="all_but_denoiser"), folder.name)
-        return Snapshot(folder, layout.read_index(folder, None), revision, file.stat().st_size, file)
+    def complete_file(self, file: Path) -> Snapshot:
+        """Get the configs, any second expert, and the other components too if the file holds only a denoiser."""
+        options = self._config.options
+        shapes = tensor_files.shapes(file)
+        single_file.refuse_lora(file, shapes)
+        config_source = options.config or single_file.guess_config(file, shapes, is_pair=bool(options.low_noise))
+        configs = replace(self._pipeline, pipeline=None, weights="none")
+        folder = self._get_folder(config_source, configs)
+        index = layout.read_index(folder, None)
+        denoisers = single_file.denoisers_of(index, options)
+        low_noise_file = self._get_low_noise(options.low_noise, file) if options.low_noise else None
+        size = sum(each.stat().st_size for each in (file, low_noise_file) if each)
+        if tensor_files.is_gguf(file) or not single_file.holds_whole_pipeline(shapes, index):
+            folder = self._get_folder(config_source, replace(configs, weights="all_but_denoiser"), folder.name)
+            if tensor_files.is_quantized(file):  # it may be small enough to pass for a model that runs in float32
+                others = [component for component in layout.components(index) if component not in denoisers]
+                size += sum(_safetensors_bytes(folder / component.subfolder) for component in others)
+        return Snapshot(folder, index, self._revision(), size, file, low_noise_file)
+
+    def add_loras(self, snapshot: Snapshot) -> Snapshot:
+        """Get those that the options bind to the model."""
+        if "_class_name" not in snapshot.index:
+            return snapshot  # loading says what is wrong with it
+        files = []
+        for lora in presets.effective_options(snapshot.index, snapshot.parts, self._config.options).loras:
+            path = self._get_file("loras", lora.source, lora.revision, (".safetensors",))
+            files.append(LoraFile(path, self._revisions[-1], path.name, lora.scale, lora.expert))
+        return replace(snapshot, revision=self._revision(), loras=tuple(files))
+
+    def _revision(self) -> str:
+        return REVISION_SEPARATOR.join(self._revisions)
+
+    def _get_low_noise(self, location: str, high_noise_file: Path) -> Path:
+        source = self._config.source
+        uploaded = high_noise_file.parent / location
+        if source.startswith(UPLOADED) and not location.startswith("/") and uploaded.is_file():
+            return self._check_upload(uploaded)
+        is_same_repository = location.split("/")[:2] == source.split("/")[:2]
+        revision = self._revisions[0] if is_same_repository else None
+        return self._get_file("low_noise", location, revision, CHECKPOINT_SUFFIXES)
+
+    def _get_file(self, option: str, location: str, revision: str | None, suffixes: tuple[str, ...]) -> Path:
+        if not location.endswith(suffixes) or not (location.startswith("/") or location.count("/") >= 2):
+            remedy = f"Give owner/name/file on the Hub or an absolute path, ending in {' or '.join(suffixes)}."
+            raise InvalidRequest(f"{option}: '{location}' names no such file. {remedy}")
+        if location.startswith("/") and not Path(location).is_file():
+            raise _not_here(location)
+        return self._get(location, revision)
+
+    def _get(self, location: str, revision: str | None) -> Path:
+        """Get a folder or a file that is part of the model's revision."""
+        if location.startswith("/"):
+            self._check_local(Path(location))
+            self._revisions.append(fingerprint.revision_of(Path(location)))
+            return Path(location)
+        if len(self._revisions) < len(self._pinned):
+            revision = self._pinned[len(self._revisions)]
+        if location.endswith(CHECKPOINT_SUFFIXES) and location.count("/") >= 2:
+            owner, repository, name = location.split("/", 2)
+            folder = self._get_folder(f"{owner}/{repository}", OneFile(name), revision)
+            path = folder / name
+        else:
+            folder = self._get_folder(location, self._pipeline, revision)
+            path = folder
+        self._revisions.append(folder.name)
+        return path
 
     def _get_folder(self, location: str, selection: Selection, revision: str | None = None) -> Path:
         """`location` is a folder on this machine, or a Hub id."""
         if location.startswith("/"):
             if not Path(location).is_dir():
-                raise SetupError(f"It needs {location}, which is not on this worker. Mount it at the same path.")
+                raise _not_here(location)
             selection.check(Path(location))
             return Path(location)
         request = HubRequest(location, revision or "main", selection, was_loaded_before=self._config.card is not None)
         return hub.get(request, self._watcher)
 
+    def _check_upload(self, path: Path) -> Path:
+        """An upload is checked against its hashes, so what it lacks was never there."""
+        try:
+            self._check_local(path)
+        except SetupError as error:
+            raise InvalidRequest(error.message.replace(layout.FINISH_COPYING, "Upload it again, whole.")) from error
+        return path
+
     def _check_local(self, path: Path) -> None:
         if path.is_file():
-            completeness.tensor_names(path)
+            tensor_files.shapes(path)
         elif path.is_dir() and any(path.iterdir()):
             self._pipeline.check(path)
         else:
             raise SetupError(NOT_MOUNTED)
+
+
+def _not_here(location: str) -> SetupError:
+    return SetupError(f"It needs {location}, which is not on this worker. Mount it at the same path.")
+
+
+def _safetensors_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*.safetensors"))

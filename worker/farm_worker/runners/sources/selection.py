@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from farm.models.presets import FOLDER_OPTIONS
 from farm.spec.errors import SetupError
-from farm_worker.runners.sources import completeness, layout
+from farm_worker.runners.sources import completeness, layout, tensor_files
 from farm_worker.runners.sources.layout import SAFETY_CHECKER, Component, Weights
 
 CONFIG = "config.json"
@@ -33,7 +33,7 @@ class OneFile:
     def check(self, folder: Path) -> None:
         if not (folder / self.path).is_file():
             raise SetupError(f"It has no such file as {self.path}. Check the source.")
-        completeness.tensor_names(folder / self.path)
+        tensor_files.shapes(folder / self.path)
 
 
 @dataclass(frozen=True)

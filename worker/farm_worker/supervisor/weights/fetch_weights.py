@@ -17,7 +17,7 @@ from farm.server.storage.bundles import Bundle, WeightsPiece
 from farm.spec.card import Card
 from farm.spec.model_config import UPLOADED, ModelConfig
 from farm.spec.request import JobRequest
-from farm.spec.weights import INDEXES
+from farm.spec.weights import CHECKPOINT_SUFFIXES, INDEXES
 from farm_worker.protocol import LoraFile
 from farm_worker.supervisor.weights.cache import Download, WeightsCache
 
@@ -28,7 +28,7 @@ _models: dict[str, ExitStack] = {}
 
 
 def fetch_model(services: Services, config: ModelConfig) -> Path | None:
-    """An uploaded model's folder, or its one file. It stays until `keep_only` leaves it out."""
+    """An uploaded model's folder, or its first expert's file. It stays until `keep_only` leaves it out."""
     if not config.source.startswith(UPLOADED):
         return None
     held = ExitStack()
@@ -37,7 +37,9 @@ def fetch_model(services: Services, config: ModelConfig) -> Path | None:
     _models[config.name] = held
     if any((folder / index).exists() for index in INDEXES):
         return folder
-    return next(folder.rglob("*.safetensors"))
+    files = sorted(path for path in folder.rglob("*") if path.suffix in CHECKPOINT_SUFFIXES and path.is_file())
+    low_noise = config.options.low_noise
+    return next((file for file in files if str(file.relative_to(folder)) != low_noise), files[0])
 
 
 def keep_only(names: Collection[str]) -> None:

@@ -7,6 +7,7 @@ import torch
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 
+from farm_worker.runners.diffusers.checkpoints.packed_linear import PackedLinear
 from farm_worker.runners.diffusers.lora.fitting import Patch
 from farm_worker.runners.diffusers.lora.targets import Share, Target
 from farm_worker.runners.diffusers.lora.updates import Dora, Update
@@ -49,6 +50,7 @@ class Change(nn.Module):
         """The change, in float32. Only a DoRA needs the weight."""
         if self.gain is None:
             return self.product()
+        assert weight is not None
         return self.blend * (self.gain * (self.product() + weight) - weight)
 
 
@@ -62,6 +64,8 @@ def changes_of(patch: Patch, scale: float, device: torch.device) -> Iterator[tup
 
 def linear_weight(layer: Any, device: torch.device) -> Tensor:
     """A quantized linear layer's weight, as ordinary values."""
+    if isinstance(layer, PackedLinear):
+        return layer.unpacked(torch.float32, device)
     weight: Tensor = dequantize_module_weight(layer)
     return weight.to(device)
 

@@ -60,7 +60,7 @@ class Verdict(Value):
     quality: str
     key: str = Field(description="A digest of all that the verdict depends on.")
     checks: list[Check]
-    seconds: float = Field(description="How long verifying took.")
+    seconds: float = Field(description="How long verifying took, with any compiling.")
     phases: list[Phase] = Field([], description="The steps at which it has been verified.")
 
     @property

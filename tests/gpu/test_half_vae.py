@@ -30,6 +30,7 @@ def overflowing_stable_diffusion():
 def test_frames_are_decoded_in_the_precision_that_the_quality_allows(tmp_path, spy, quality, dtype, most_levels_off):
     wanted = gpu.plain_frames(gpu.load_plain(DEMO_FOLDER), **CLIP)
     with gpu.gpu_engine(DEMO_FOLDER, tmp_path) as engine:
+        engine.render(**CLIP, quality=quality)  # the first is verified
         decodes = spy(AutoencoderKLWan, "decode", precision)
         assert np.abs(engine.render(**CLIP, quality=quality) - wanted).max() <= most_levels_off
         assert decodes == [(dtype, dtype)]
@@ -44,7 +45,7 @@ def test_a_vae_that_overflows_in_half_precision_decodes_in_its_own(tmp_path, spy
         assert np.abs(engine.render(**PICTURE) - wanted).max() <= 1
         assert (torch.float16, torch.float16) in decodes
         assert decodes[-1] == (torch.float32, torch.float32)
-        assert any("overflowed" in note for note in engine.notes())
+        assert any("not finite" in note for note in engine.notes())
 
 
 def test_a_decode_that_runs_out_of_memory_is_tiled_and_the_next_is_whole(tmp_path, spy):

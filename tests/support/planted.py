@@ -1,11 +1,11 @@
-"""Models and rules with a fault planted in them, which only a quick path meets."""
+"""Faults that only a quick path meets, planted in models and rules, and what the verifier made of them."""
 
 import torch
 from torch.nn import functional
 
+from farm_worker.protocol import Verified
 from farm_worker.speed import rewrites
 from farm_worker.speed.rules.nodes import traced
-from tests.support import tiny
 
 OUTLIER = 1e9
 
@@ -14,11 +14,9 @@ def plant_wrong_rewrite(monkeypatch):
     monkeypatch.setitem(rewrites.RULES, functional.gelu, lambda node, recipe: traced(node.args[0]) * -4)
 
 
-def overflowing_finitely():
-    """Its last activation passes float16's largest number, and a tanh turns the infinity into a 1."""
-    pipeline = tiny.stable_diffusion()
-    pipeline.vae.decoder.conv_act = _SaturatingActivation()
-    return pipeline
+def overflow_finitely(vae):
+    """Make its last activation pass float16's largest number, where a tanh turns the infinity into a 1."""
+    vae.decoder.conv_act = _SaturatingActivation()
 
 
 class _SaturatingActivation(torch.nn.Module):
@@ -26,14 +24,31 @@ class _SaturatingActivation(torch.nn.Module):
         return functional.silu(torch.tanh(values * 6e4 * 8 / 6e4 / 8))
 
 
-def plant_outlier(feed_forward):
-    """Give the second layer a huge weight on a channel that is always zero.
+def with_open_gates(wan):
+    """A random Wan's blocks add little to what passes through them. These add as much as trained ones."""
+    for block in wan.transformer.blocks:
+        block.scale_shift_table.data += 1
+    return wan
+
+
+def with_an_outlier(wan):
+    """Give a layer of the second block a huge weight, on a channel that is always zero.
 
     The stock result doesn't feel it. In FP8 it sets the layer's scale, and the other weights round to zero.
     """
-    first = feed_forward.net[0].proj
-    second = feed_forward.net[2]
-    first.weight.data[0] = 0
-    first.bias.data[0] = 0
-    second.weight.data *= 30
-    second.weight.data[:, 0] = OUTLIER
+    activation, _, last_layer = wan.transformer.blocks[1].ffn.net
+    activation.proj.weight.data[0] = 0
+    activation.proj.bias.data[0] = 0
+    last_layer.weight.data *= 10
+    last_layer.weight.data[:, 0] = OUTLIER
+    return wan
+
+
+def verdicts(harness):
+    return [report.verdict for report in harness.reports if isinstance(report, Verified)]
+
+
+def outcomes(harness, part="transformer"):
+    """For each speed-up in a part's last verdict: whether it was kept, or else the blocks that do without it."""
+    verdict = [verdict for verdict in verdicts(harness) if verdict.part == part][-1]
+    return {check.speed_up: check.kept and (check.blocks or True) for check in verdict.checks}

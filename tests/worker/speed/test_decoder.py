@@ -9,7 +9,7 @@ from farm_worker.speed.decoder import Decoder
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.verifying.verifier import Verifier
 from tests.support import tiny
-from tests.support.planted import overflowing_finitely
+from tests.support.planted import overflow_finitely
 from tests.support.tensors import relative_error
 
 HALF = Recipe(half_vae=True, verifies=True)
@@ -62,7 +62,8 @@ def test_a_vae_that_overflows_on_any_latents_is_halved_no_more():
 
 
 def test_a_vae_that_overflows_and_stays_finite_decodes_in_its_own_precision():
-    vae = overflowing_finitely().vae
+    vae = tiny.stable_diffusion().vae
+    overflow_finitely(vae)
     latents = torch.randn(1, 4, 8, 8)
     halved, _ = decoding(vae, Recipe(half_vae=True))
     assert halved(latents).isfinite().all()

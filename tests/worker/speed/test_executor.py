@@ -57,12 +57,12 @@ def test_a_size_that_fails_to_compile_costs_other_sizes_nothing_and_is_tried_aga
 
 def test_many_failures_pause_compiling_but_not_the_code_that_works(harness_of, failing_tokens):
     harness, _ = harness_of(tiny.flux, compile="on")
-    assert runs_compiled(harness, 68)
-    for side in (72, 76, 80):  # their verdict is that of the first
+    assert runs_compiled(harness, 184)
+    for side in (192, 200, 208):  # their verdict is that of the first
         failing_tokens.add(tokens_of(harness, side))
         assert not runs_compiled(harness, side)
-    assert not runs_compiled(harness, 84)
-    assert runs_compiled(harness, 68)
+    assert not runs_compiled(harness, 216)
+    assert runs_compiled(harness, 184)
 
 
 def test_a_call_that_fails_on_the_stock_path_too_changes_nothing(harness_of, failing_tokens):

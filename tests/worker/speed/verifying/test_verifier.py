@@ -6,12 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from farm_worker.protocol import Verified
-from farm_worker.speed import backend, regions
-from farm_worker.speed.rules import linear
+from farm_worker.speed import backend, fp8, regions
 from farm_worker.speed.verifying import trials
 from tests.support import planted, tiny
 from tests.support.engine_harness import EngineHarness, lora
+from tests.support.planted import outcomes, verdicts
 from tests.support.tensors import relative_error
 
 JOB = {"prompt": "red", "num_inference_steps": 4, "width": 32, "height": 32, "num_frames": 5, "format": "latents"}
@@ -43,33 +42,17 @@ def latents(harness, **job):
     return load_file(harness.start(**JOB | job).file())["latents"].float()
 
 
-def verdicts(harness):
-    return [report.verdict for report in harness.reports if isinstance(report, Verified)]
-
-
-def outcomes(harness):
-    return {check.speed_up: check.kept and (check.blocks or True) for check in verdicts(harness)[-1].checks}
-
-
-def wan_with_two_blocks():
+def small_wan():
+    """Its widths are multiples of 16, as FP8 needs."""
     pipeline = tiny.wan()
-    config = pipeline.transformer.config | {"num_layers": 2}
-    pipeline.transformer = type(pipeline.transformer).from_config(config)
-    for block in pipeline.transformer.blocks:
-        block.scale_shift_table.data += 1  # opens the gates, so that its layers matter as trained ones do
-    return pipeline
-
-
-def wan_with_an_outlier():
-    pipeline = wan_with_two_blocks()
-    planted.plant_outlier(pipeline.transformer.blocks[1].ffn)
-    return pipeline
+    pipeline.transformer = type(pipeline.transformer).from_config(pipeline.transformer.config, attention_head_dim=16)
+    return planted.with_open_gates(pipeline)
 
 
 @pytest.mark.slow
 def test_a_wrong_rewrite_is_dropped_alone_before_it_touches_a_job(harness_of, monkeypatch):
     planted.plant_wrong_rewrite(monkeypatch)
-    harness, _ = harness_of(wan_with_two_blocks, compile="on")
+    harness, _ = harness_of(small_wan, compile="on")
     assert relative_error(latents(harness), latents(harness, quality="exact")) < trials.SINGLE_TOLERANCE
     assert outcomes(harness) == {"compiled": True, "rewrites": False}
     assert harness.takes[0].metrics().compiled
@@ -77,8 +60,8 @@ def test_a_wrong_rewrite_is_dropped_alone_before_it_touches_a_job(harness_of, mo
 
 @pytest.mark.slow
 def test_an_fp8_layer_with_huge_outliers_costs_only_its_block_its_fp8(harness_of, monkeypatch):
-    monkeypatch.setattr(linear, "FP8_FROM_CHANNELS", 16)
-    harness, _ = harness_of(wan_with_an_outlier, compile="on", dtype="bfloat16")
+    monkeypatch.setattr(fp8, "FROM_CHANNELS", 16)
+    harness, _ = harness_of(lambda: planted.with_an_outlier(small_wan()), compile="on", dtype="bfloat16")
     lossless = harness.model.recipes.resolve("lossless", harness.card.abilities)
     wanted = latents(harness, quality="exact")
 

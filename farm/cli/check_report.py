@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from farm.cli.terminal import duration, plain, print_facts, print_table, size
+from farm.cli.terminal import plain, print_facts, print_table, size
 from farm.cli.verdicts import print_verdicts
 from farm.host import nvidia_smi
 from farm.spec.admin import Worker
@@ -92,7 +92,7 @@ def _machine_facts(report: Report) -> dict[str, object]:
     held = worker.models.get(report.model.name)
     return {
         "Device": f"{worker.device}, {_megabytes(worker.gpu_memory_mb)}" if worker.gpu_memory_mb else "CPU",
-        "Loading": held and duration(held.load_seconds),
+        "Loading": held and _seconds(held.load_seconds),
         "Worker's notes": worker.notes,
         **versions,
     }
@@ -103,12 +103,16 @@ def _row(trial: Trial, exact_seconds: float | None) -> list[str]:
         return [trial.quality, "failed", "", "", "", ""]
     return [
         trial.quality,
-        duration(trial.first_seconds),
-        duration(trial.seconds),
+        _seconds(trial.first_seconds),
+        _seconds(trial.seconds),
         f"{exact_seconds / trial.seconds:.2f}x" if exact_seconds and trial.seconds else "",
         _megabytes(trial.peak_memory_mb),
         _decibels(trial.psnr_db),
     ]
+
+
+def _seconds(count: float | None) -> str:
+    return "" if count is None else f"{count:.2f} s"
 
 
 def _megabytes(count: int | None) -> str:

@@ -42,7 +42,7 @@ def _findings(models: Sequence[str], *, gpu: bool) -> Iterator[Finding]:
     if not models:
         models = [known.default_model or os.environ.get("FARM_DEFAULT_MODEL") or machine.usual_model()]
     for name in models:
-        yield machine.model(name, known)
+        yield from machine.model(name, known)
 
 
 def _print(finding: Finding) -> None:

@@ -40,6 +40,14 @@ def test_a_checkup_that_crashes_is_a_finding(api_only, monkeypatch):
     assert {"ok Driver 570", "FAIL GPU no libcuda", "FAIL Workers 0 of 0 take jobs."} <= set(shown)
 
 
+def test_a_model_that_this_machine_cant_hold_is_found(api_only, tmp_path):
+    api_only.add_model("cli-heavy", tmp_path, memory={"weights_gb": 1e6, "largest_part_gb": 1})
+    *_, here, too_large = said(api_only, "doctor", "--no-gpu", "--model=cli-heavy", code=1)
+    api_only.client.remove_model("cli-heavy")
+    assert here["ok"]
+    assert "GB of RAM" in too_large["remedy"]
+
+
 @pytest.mark.slow
 def test_a_gated_or_missing_model_is_told_from_one_that_can_be_fetched(api_only, tmp_path):
     def hub(handler):
@@ -49,15 +57,18 @@ def test_a_gated_or_missing_model_is_told_from_one_that_can_be_fetched(api_only,
             return handler.reply(404, X_Error_Code="RepoNotFound")
         return handler.reply(200, ETag="1", X_Repo_Commit="1")
 
-    api_only.client.add_model("cli-small", "owner/small")
+    api_only.client.add_model("cli-gated", "owner/FLUX")
+    api_only.client.add_model("cli-missing", "owner/Qwen")
     api_only.client.add_model("cli-huge", "owner/huge", download_gb=1e9)
-    models = [f"--model={name}" for name in ("flux.1-dev", "qwen-image", "cli-huge", "cli-small")]
+    api_only.client.add_model("cli-small", "owner/small")
+    names = ["cli-gated", "cli-missing", "cli-huge", "cli-small"]
+    models = [f"--model={name}" for name in names]
     with Receiver(hub) as mock:
         mock._server.RequestHandlerClass.do_HEAD = mock._server.RequestHandlerClass.do_GET
         env = api_only.environment(HF_ENDPOINT=mock.url, HF_HOME=tmp_path, HF_TOKEN="", NO_PROXY="*", HF_HUB_OFFLINE=0)
         command = [sys.executable, "-m", "farm", "doctor", "--no-gpu", "--json", *models]
         gated, missing, huge, small = json.loads(subprocess.run(command, env=env, capture_output=True).stdout)[-4:]
-    for name in ("cli-small", "cli-huge"):
+    for name in names:
         api_only.client.remove_model(name)
     assert [finding["ok"] for finding in (gated, missing, huge, small)] == [False, False, False, True]
     assert "gated" in gated["detail"]

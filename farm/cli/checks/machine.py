@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from farm.cli.checks.finding import Finding, KnownModels
-from farm.spec.card import NewModel
+from farm.spec.card import NewModel, Options
 from farm.spec.errors import suggest
 from farm.spec.model_config import UPLOADED
 
@@ -40,22 +40,42 @@ def usual_model() -> str:
     return registry.GPU_DEFAULT if shutil.which("nvidia-smi") else presets.DEMO
 
 
-def model(name: str, known: KnownModels) -> Finding:
-    from farm.host import needs, nvidia_smi, packages
+def model(name: str, known: KnownModels) -> Iterator[Finding]:
+    check = f"Model {name}"
+    entries = known.registry or _presets()
+    if entry := entries.get(name):
+        yield _files(check, entry)
+        yield from _shortages(check, entry.options)
+    elif name in known.names:
+        yield Finding.skipped(check, "Only the database knows its source.", "Run this where a worker runs.")
+    else:
+        yield Finding.failed(check, "There is no such model.", suggest(name, {*entries, *known.names}))
+
+
+def _presets() -> dict[str, NewModel]:
+    """The presets as the registry gives them, with the memory that each takes."""
     from farm.models import presets
 
-    check = f"Model {name}"
-    entries = known.registry or {preset.name: preset for preset in presets.presets()}
-    entry = entries.get(name)
-    if entry is None:
-        if name in known.names:
-            return Finding.skipped(check, "Only the database knows its source.", "Run this where a worker runs.")
-        return Finding.failed(check, "There is no such model.", suggest(name, {*entries, *known.names}))
-    if missing := packages.find_missing(packages.classes_named_by(entry.options)):
-        return Finding.failed(check, "A package is missing.", missing)
-    weights = needs.Weights.known(entry.options, card=None)
-    if shortage := needs.find_shortage(weights, nvidia_smi.largest_gpu_bytes()):
-        return Finding.failed(check, "It doesn't fit in memory.", shortage)
+    entries = {}
+    for preset in presets.presets():
+        options = preset.options.model_copy(update={"memory": presets.memory_of(preset.name)})
+        entries[preset.name] = preset.model_copy(update={"options": options})
+    return entries
+
+
+def _shortages(check: str, options: Options) -> Iterator[Finding]:
+    from farm.host import needs, nvidia_smi, packages
+
+    if missing := packages.find_missing(packages.classes_named_by(options)):
+        yield Finding.failed(check, "A package is missing.", missing)
+    weights = needs.Weights.known(options, card=None)
+    if weights.size and (shortage := needs.find_shortage(weights, nvidia_smi.largest_gpu_bytes())):
+        yield Finding.failed(check, "It doesn't fit in memory.", shortage)
+
+
+def _files(check: str, entry: NewModel) -> Finding:
+    from farm.models import presets
+
     if entry.source == presets.DEMO_SOURCE:
         return Finding.passed(check, "It ships in the package.")
     if entry.source.startswith("/"):

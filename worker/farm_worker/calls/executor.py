@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
+from farm_worker.calls.approximation import AttentionTally
 from farm_worker.calls.call import Call
 from farm_worker.calls.job_thread import without_gradients
 from farm_worker.sharing import Sharing
@@ -34,6 +35,8 @@ class Launched:
     output: Callable[[], Any]
     """Gives the call's output. Until it is asked for, other work may run beside the call."""
     compiled: bool = False
+    attention: AttentionTally | None = None
+    """What sparse attention measured in it."""
 
     @classmethod
     def done(cls, output: Any, *, compiled: bool = False) -> Self:

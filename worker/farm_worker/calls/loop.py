@@ -173,6 +173,8 @@ class Loop(Generic[R]):
             task.computed += 1
             task.max_batch = max(task.max_batch, len(batch))
             task.compiled = launched.compiled
+            if launched.attention:
+                task.approximation.attention.add(launched.attention)
         self.tasks.sort(key=lambda task: task in batch)  # they go to the back of the line
         self._wait_for_device(calls_ahead=1 if short else 0)
         if not short:

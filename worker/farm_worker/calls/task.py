@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Generic, TypeVar
 
+from farm_worker.calls.approximation import ApproximationTally
 from farm_worker.calls.batch_sizer import Workload
 from farm_worker.calls.call import Call
 from farm_worker.calls.executor import RecipeKey
@@ -36,6 +37,7 @@ class Task(Generic[R]):
     max_batch: int = 0
     compiled: bool = False
     """Whether its latest call ran on compiled code."""
+    approximation: ApproximationTally = field(default_factory=ApproximationTally)
 
     @property
     def rank(self) -> tuple[int, int]:

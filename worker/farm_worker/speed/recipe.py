@@ -91,6 +91,11 @@ class Recipe:
         exempt_from = [speed_up for speed_up, block in self.exemptions if block == name]
         return self.without(*exempt_from) if exempt_from else self
 
+    @property
+    def approximates(self) -> bool:
+        """Whether it skips work, and measures the error of that as it runs."""
+        return self.step_cache or self.sparse_attention
+
     @cached_property
     def denoiser_speed_ups(self) -> tuple[str, ...]:
         """Those that are verified on a denoiser's call. CUDA graphs are checked as they are replayed."""

@@ -97,6 +97,7 @@ class Reporter:
             cached_calls=self._cached_calls,
             max_batch=task.max_batch,
             compiled=task.compiled,
+            approximation=task.approximation.report() if task.recipe.approximates else None,
         )
         self._send(
             Stepped(

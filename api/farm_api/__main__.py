@@ -1,5 +1,6 @@
 """What `farm api` runs: gunicorn. The app is imported only after gevent has patched each process."""
 
+import gc
 import sys
 
 from gunicorn.app.wsgiapp import run
@@ -22,4 +23,6 @@ sys.argv = [
     "farm_api.app:serve()",
 ]
 connections.raise_descriptor_limit()
+# Each process inherits this. Collections took a third of a large batch's time, and a quarter of the imports'.
+gc.set_threshold(50_000)
 run()

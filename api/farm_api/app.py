@@ -95,7 +95,5 @@ def create_app(services: Services) -> OpenAPI:
 def serve() -> OpenAPI:
     configure_logs("api")
     app = create_app(Services.connect(load(Settings)))
-    # A large batch makes enough objects to set off full collections, which took a third of its time.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    gc.freeze()  # so that a full collection walks only what requests have made
     return app

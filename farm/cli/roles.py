@@ -16,6 +16,7 @@ import click
 
 from farm.cli.connect import join_local_servers, require_local, running_locally
 from farm.cli.terminal import say
+from farm.server.startup import importing
 from farm.spec.errors import SetupError
 
 if TYPE_CHECKING:
@@ -35,9 +36,10 @@ def _allow_many_files() -> None:
 
 def _services(role: str) -> "Services":
     require_local("server")
-    from farm.server.logs import configure_logs
-    from farm.server.services import Services
-    from farm.server.settings import Settings, load
+    with importing():
+        from farm.server.logs import configure_logs
+        from farm.server.services import Services
+        from farm.server.settings import Settings, load
 
     configure_logs(role)
     _allow_many_files()

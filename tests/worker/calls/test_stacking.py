@@ -1,5 +1,7 @@
 """Calls whose prompts differ in length stack, and each gets the answer that it would get alone."""
 
+from dataclasses import replace
+
 import diffusers
 import pytest
 import torch
@@ -78,3 +80,9 @@ def test_rows_that_are_given_as_lists_stack(lengths):
 def test_calls_that_differ_in_more_than_a_prompts_length_do_not_stack(one, other):
     assert not stacking.compatible(one, other)
     assert not stacking.compatible(other, one)
+
+
+def test_a_stack_has_the_position_of_the_call_that_is_least_far_on():
+    positions = [Position(step=3, steps=4), Position(step=5, steps=50), Position(step=2, steps=8)]
+    calls = [replace(qwen_call(3), position=position) for position in positions]
+    assert stacking.stack(calls).position == positions[1]

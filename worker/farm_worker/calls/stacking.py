@@ -54,7 +54,10 @@ def compatible(one: Call, other: Call) -> bool:
 
 
 def stack(calls: Sequence[Call]) -> Call:
-    """One call with the rows of all. It has the position of the first."""
+    """One call with the rows of all.
+
+    It has the position of the call that is least far on, since early steps are computed most exactly.
+    """
     if len(calls) == 1:
         return calls[0]
     if prompt_padding.is_needed(calls):
@@ -63,7 +66,8 @@ def stack(calls: Sequence[Call]) -> Call:
     first = flats[0]
     leaves = [_join(column, first) for column in zip(*(flat.leaves for flat in flats), strict=True)]
     args, kwargs = pytree.tree_unflatten(leaves, first.structure)
-    return replace(calls[0], args=args, kwargs=kwargs)
+    position = min((call.position for call in calls), key=lambda position: position.step / max(1, position.steps))
+    return replace(calls[0], args=args, kwargs=kwargs, position=position)
 
 
 def split(output: Any, calls: Sequence[Call]) -> list[Any]:

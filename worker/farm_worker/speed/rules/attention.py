@@ -11,6 +11,7 @@ from farm_worker.speed.attention import KERNELS
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.rules.masks import padding_of
 from farm_worker.speed.rules.nodes import arguments, example, traced
+from farm_worker.speed.sparse import attention as sparse_attention
 
 SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
@@ -42,6 +43,8 @@ def _are_plain(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 def _choose_kernel(recipe: Recipe, query: Tensor, key: Tensor, scale: float | None, *, masked: bool) -> Any:
     """A function of the query, key and value, or None if torch's own kernel is the best."""
+    if attend := sparse_attention.choose(recipe, query, key, scale):
+        return attend
     if not recipe.attention_kernel:
         return None
     kernel = KERNELS[recipe.attention_kernel]

@@ -86,7 +86,7 @@ class Options(Input):
     dtype: Dtype | None = None
     component_dtypes: dict[Name, Dtype] = {}
     quantization: dict[Name, Configured] = Field({}, description="A quantization config for each part named.")
-    offload: Offload | None = Field(None, description="By default, the least that makes the model fit.")
+    offload: Offload | None = Field(None, description="By default, a model that doesn't fit is streamed.")
     vae_tiling: bool = False
     vae_slicing: bool = False
     attention: Label | None = Field(None, description="A diffusers attention backend. By default, the fastest.")

@@ -9,14 +9,19 @@ import pytest
 
 from farm.models import presets
 from farm.spec.card import Options
-from farm_worker.runners.diffusers.calling import SHIFT
+from farm_worker.runners.diffusers.schedulers import SHIFT
 
 INDEXES = {
     "wan2.2-5b": {"_class_name": "WanPipeline", "expand_timesteps": True},
+    "fastwan2.2-5b": {"_class_name": "WanDMDPipeline", "expand_timesteps": True},
     "wan2.1-1.3b": {"_class_name": "WanPipeline"},
     "wan2.1-vace-1.3b": {"_class_name": "WanVACEPipeline"},
     "wan2.2-a14b": {"_class_name": "WanPipeline", "boundary_ratio": 0.875},
     "wan2.2-a14b-i2v": {"_class_name": "WanImageToVideoPipeline", "boundary_ratio": 0.9},
+    "wan2.2-a14b-4step": {"_class_name": "WanPipeline", "boundary_ratio": 0.875},
+    "wan2.2-a14b-i2v-4step": {"_class_name": "WanImageToVideoPipeline", "boundary_ratio": 0.9},
+    "ltx-2.5": {"_class_name": "LTX2Pipeline"},
+    "flux.2-klein-4b": {"_class_name": "Flux2KleinPipeline"},
     "z-image-turbo": {"_class_name": "ZImagePipeline"},
     "flux.1-dev": {"_class_name": "FluxPipeline"},
     "flux.1-schnell": {"_class_name": "FluxPipeline"},
@@ -43,11 +48,12 @@ CASES += [
 @pytest.mark.parametrize(("index", "own"), CASES)
 def test_options_name_only_what_the_pipeline_has(tmp_path, index, own):
     options = presets.effective_options(index, tmp_path, own)
-    kinds = filter(None, [index["_class_name"], options.continuation and options.continuation.pipeline])
+    main = options.pipeline or index["_class_name"]
+    kinds = filter(None, [main, options.continuation and options.continuation.pipeline])
     taken = {name for kind in kinds for name in inspect.signature(getattr(diffusers, kind).__call__).parameters}
     assert {*options.defaults, *options.refused} <= {*taken, SHIFT}
     if (continuation := options.continuation) and continuation.style != "native":
-        continuer = getattr(diffusers, continuation.pipeline or index["_class_name"])
+        continuer = getattr(diffusers, continuation.pipeline or main)
         assert continuation.style.removeprefix("masked_") in inspect.signature(continuer.__call__).parameters
 
 
@@ -68,6 +74,18 @@ def test_each_family_names_pipelines_that_exist():
 def test_a_default_is_that_of_diffusers_example(name, argument):
     example = getattr(diffusers, INDEXES[name]["_class_name"]).__call__.__doc__
     assert re.search(rf'{argument} ?= ?"?{re.escape(str(PRESETS[name].defaults[argument]))}[",]', example)
+
+
+@pytest.mark.parametrize(
+    ("name", "advised"),
+    [
+        ("wan2.1-1.3b", {"guidance_scale": 6, "flow_shift": 8}),
+        ("wan2.1-vace-1.3b", {"flow_shift": 16}),
+        ("wan2.2-a14b-i2v", {"flow_shift": 3}),
+    ],
+)
+def test_a_default_is_what_wans_makers_advise(name, advised):
+    assert PRESETS[name].defaults.items() >= advised.items()
 
 
 def test_an_admins_options_add_to_the_familys(tmp_path):

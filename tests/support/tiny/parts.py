@@ -50,16 +50,14 @@ def language_model(kind, layers=2):
     )
 
 
-def image_vae(channels, kind=diffusers.AutoencoderKL, **more):
-    blocks = {
-        "down_block_types": ("DownEncoderBlock2D",) * 2,
-        "up_block_types": ("UpDecoderBlock2D",) * 2,
-    }
+def image_vae(channels, kind=diffusers.AutoencoderKL, widths=(4, 8), **more):
+    """Each width after the first halves the picture's sides."""
     return kind(
-        block_out_channels=(4, 8),
+        block_out_channels=widths,
+        down_block_types=("DownEncoderBlock2D",) * len(widths),
+        up_block_types=("UpDecoderBlock2D",) * len(widths),
         norm_num_groups=2,
         latent_channels=channels,
         layers_per_block=1,
-        **blocks,
         **more,
     )

@@ -22,7 +22,7 @@ WAN = {
 }
 
 
-def _wan_parts():
+def wan_parts(shift=3.0):
     return {
         "tokenizer": tokenizer(),
         "text_encoder": transformers.UMT5EncoderModel.from_pretrained(DEMO_FOLDER / "text_encoder"),
@@ -30,32 +30,32 @@ def _wan_parts():
         "scheduler": diffusers.UniPCMultistepScheduler(
             prediction_type="flow_prediction",
             use_flow_sigmas=True,
-            flow_shift=3.0,
+            flow_shift=shift,
         ),
     }
 
 
 def wan():
-    return diffusers.WanPipeline(**_wan_parts(), transformer=diffusers.WanTransformer3DModel(**WAN))
+    return diffusers.WanPipeline(**wan_parts(), transformer=diffusers.WanTransformer3DModel(**WAN))
 
 
 def wan_two_experts_i2v():
     experts = {
         name: diffusers.WanTransformer3DModel(**WAN, in_channels=36) for name in ("transformer", "transformer_2")
     }
-    return diffusers.WanImageToVideoPipeline(**_wan_parts(), **experts, boundary_ratio=0.8)
+    return diffusers.WanImageToVideoPipeline(**wan_parts(), **experts, boundary_ratio=0.8)
 
 
 def vace():
     return diffusers.WanVACEPipeline(
-        **_wan_parts(),
+        **wan_parts(),
         transformer=diffusers.WanVACETransformer3DModel(**WAN, vace_layers=[0, 1]),
     )
 
 
 def skyreels():
     transformer = diffusers.SkyReelsV2Transformer3DModel(**WAN, inject_sample_info=True)
-    return diffusers.SkyReelsV2DiffusionForcingPipeline(**_wan_parts(), transformer=transformer)
+    return diffusers.SkyReelsV2DiffusionForcingPipeline(**wan_parts(), transformer=transformer)
 
 
 def ltx(**scheduler_settings):
@@ -145,19 +145,19 @@ def ltx2():
 
 def wan_i2v():
     return diffusers.WanImageToVideoPipeline(
-        **_wan_parts(),
+        **wan_parts(),
         transformer=diffusers.WanTransformer3DModel(**WAN, in_channels=36),
     )
 
 
 def wan_two_experts():
     experts = {name: diffusers.WanTransformer3DModel(**WAN) for name in ("transformer", "transformer_2")}
-    return diffusers.WanPipeline(**_wan_parts(), **experts, boundary_ratio=0.8)
+    return diffusers.WanPipeline(**wan_parts(), **experts, boundary_ratio=0.8)
 
 
 def modular_wan():
     pipeline = diffusers.WanModularPipeline()
-    pipeline.update_components(**_wan_parts(), transformer=diffusers.WanTransformer3DModel(**WAN))
+    pipeline.update_components(**wan_parts(), transformer=diffusers.WanTransformer3DModel(**WAN))
     return pipeline
 
 

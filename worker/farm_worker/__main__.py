@@ -3,14 +3,17 @@
 import os
 import sys
 
-import structlog
+from farm.server.startup import importing
 
-from farm.server.logs import configure_logs
-from farm.server.services import Services
-from farm.server.settings import Settings, load
-from farm.spec.errors import SetupError
-from farm_worker.supervisor.health.spool import open_spool
-from farm_worker.supervisor.supervisor import Supervisor
+with importing():
+    import structlog
+
+    from farm.server.logs import configure_logs
+    from farm.server.services import Services
+    from farm.server.settings import Settings, load
+    from farm.spec.errors import SetupError
+    from farm_worker.supervisor.health.spool import open_spool
+    from farm_worker.supervisor.supervisor import Supervisor
 
 configure_logs("worker")
 status = 1

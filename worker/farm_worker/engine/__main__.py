@@ -10,6 +10,7 @@ from queue import SimpleQueue
 import structlog
 
 from farm.server.logs import configure_logs
+from farm.server.startup import importing
 from farm_worker.protocol import Command, Pulse, Sender
 
 connection = Connection(int(sys.argv[1]))
@@ -40,11 +41,12 @@ configure_logs("engine")
 settings = connection.recv()
 threading.Thread(target=listen, daemon=True).start()
 try:
-    from farm_worker.engine.choose_device import choose_device
+    with importing():
+        from farm_worker.engine.choose_device import choose_device
 
-    device, hello = choose_device(settings)
-    from farm_worker.engine.engine import Engine
-    from farm_worker.speed.regions import configure_compiler
+        device, hello = choose_device(settings)
+        from farm_worker.engine.engine import Engine
+        from farm_worker.speed.regions import configure_compiler
 
     send = Sender(connection)
     configure_compiler(lambda compiling: send(Pulse(compiling)))

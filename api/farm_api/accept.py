@@ -48,7 +48,7 @@ def submit(
     """Make a job of each request. `url` is told when the batch has ended."""
     context = farm()
     idempotency = once(key, requests)
-    if idempotency and any(job.inputs for job in requests):
+    if idempotency and any(job.sources for job in requests):
         with context.db.begin() as tx:  # so that a repeat doesn't store its data URLs again
             if earlier := idempotency.earlier(tx):
                 return earlier

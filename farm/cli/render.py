@@ -63,7 +63,7 @@ def _introduce_model(client: Client, name: str | None) -> str | None:
 def _request(options: dict[str, Any]) -> dict[str, Any]:
     """Turn the command's options into the fields of a request."""
     fields = dict(options)
-    for name in ("image", "video"):
+    for name in ("image", "video", "soundtrack"):
         if source := fields.pop(name):
             fields["inputs"] |= {name: source}
     scenes = [{"prompt": prompt, "seconds": seconds} for prompt, seconds in fields["scenes"]]
@@ -102,6 +102,7 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--hold-colour", is_flag=True, default=None, help="Keep a long scene's colours from drifting.")
 @click.option("--image", type=click.Path(), callback=_source, help="Start from this picture: a file, URL or job id.")
 @click.option("--video", type=click.Path(), callback=_source, help="Go on from this video: a file, URL or job id.")
+@click.option("--soundtrack", type=click.Path(), callback=_source, help="Sound to go under the whole video.")
 @click.option(
     "--input", "inputs", multiple=True, callback=_inputs, metavar="NAME=SOURCE", help="Any on the model's card."
 )
@@ -109,6 +110,7 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--negative-prompt")
 @click.option("--num-inference-steps", "--steps", "num_inference_steps", type=int)
 @click.option("--guidance-scale", "--guidance", "guidance_scale", type=float)
+@click.option("--scheduler", help="One of those on the model's card.")
 @click.option("--seed", type=int, help="By default, a random one.")
 @click.option("-n", type=int, help="How many outputs.")
 @click.option("--gpus", type=int, help="The most that may work on it at once. By default, any idle ones.")

@@ -1,4 +1,4 @@
-"""Uploads the local files that requests name as inputs."""
+"""Uploads the local files that requests name, as inputs or as scenes' pictures."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -9,6 +9,7 @@ from farm.client.session import Location, Session, idempotency_header
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import Job
+from farm.spec.request import is_well_formed, param_of, sources_in, with_sources_in
 
 REMOTE = ("file_", "job_", "https://", "http://", "data:")
 """How an input begins that is not a local file."""
@@ -43,13 +44,14 @@ class InputCalls(Session):
             if isinstance(source, str) and not source.startswith(REMOTE):
                 # A program that passes on its own users' text must not thereby upload its machine's files.
                 advice = "Text must be a file id, a job id or a URL. Give a local file as a pathlib.Path."
-                raise InvalidRequest(f"inputs.{name}: {advice}", f"inputs.{name}")
+                raise InvalidRequest(f"{param_of(name)}: {advice}", param_of(name))
             return source
 
         bodies = []
         for fields in requests:
             body = {name: value for name, value in fields.items() if value is not None}
-            if isinstance(body.get("inputs"), Mapping):
-                body["inputs"] = {name: await as_text(name, source) for name, source in body["inputs"].items()}
+            if is_well_formed(body):  # or else the API says what is wrong with it
+                texts = {name: await as_text(name, source) for name, source in sources_in(body).items()}
+                body = with_sources_in(body, texts)
             bodies.append(body)
         return bodies

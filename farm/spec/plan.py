@@ -3,8 +3,8 @@
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from farm.spec.card import Card, Motion
 from farm.spec.request import JobRequest, output_seed
+from farm.spec.shots import Shot, count_shots, ending_of, shots_of
 
 MOST_PARTS = 64
 """Each has a row, and an attempt in the job's record. With more shots than this, a part has several."""
@@ -25,12 +26,24 @@ class Window:
     overlap: int
     """How many of the first only repeat the frames before, and are dropped."""
     fresh: range
-    """The place of the frames kept, counted at the model's rate from the start of the video."""
+    """The place of the frames kept, counted at the model's rate from the start of its shot."""
     played: range
     """The frames of the output that show them."""
     opens_scene: bool
     passes: int
     """How many times the pipeline runs through its steps: more than once, if it makes long video by itself."""
+    seed: int
+    """The job's, or that of the last scene in its shot that had its own."""
+    seed_uses: int = 0
+    """How many windows of its shot have drawn on that seed before."""
+    negative_prompt: str | None = None
+    """Its scene's own."""
+    opening: str | None = None
+    """Which of the job's `sources` it goes on from, if it opens a shot."""
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """For each other input that the model is given, which of the job's `sources` it is."""
+    shot_start: int = 0
+    """The frame of the output at which its shot begins."""
 
     @property
     def opens_shot(self) -> bool:
@@ -48,11 +61,10 @@ class Plan:
     height: int | None
     windows: list[Window]
     outputs: int
-    seed: int
     stride: Fraction
     """Rendered frames for each played one."""
     opening: str | None = None
-    """The input that the first window goes on from. Every other input is an argument of the pipeline's."""
+    """Which of the request's own inputs the first window goes on from."""
 
     @property
     def total_windows(self) -> int:
@@ -86,21 +98,27 @@ class Plan:
         """How much work some windows are."""
         return sum(self.window(number).passes for number in numbers)
 
+    def sources_of(self, numbers: Iterable[int]) -> set[str]:
+        """Which of the job's `sources` some windows need."""
+        windows = [self.window(number) for number in numbers]
+        return {name for window in windows for name in (window.opening, *window.inputs.values()) if name}
+
     def seed_of(self, number: int) -> int:
-        output, index = divmod(number, len(self.windows))
-        seed = output_seed(self.seed, output)
-        if index == 0:
+        window = self.window(number)
+        seed = output_seed(window.seed, number // len(self.windows))
+        if not window.seed_uses:
             return seed
-        return int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:7])
+        return int.from_bytes(hashlib.sha256(f"{seed}/{window.seed_uses}".encode()).digest()[:7])
 
     def picks(self, window: Window) -> list[int]:
         """For each played frame, which of the window's fresh frames it shows."""
-        return [math.floor(frame * self.stride) - window.fresh.start for frame in window.played]
+        in_shot = (frame - window.shot_start for frame in window.played)
+        return [math.floor(frame * self.stride) - window.fresh.start for frame in in_shot]
 
 
 def count_parts(request: JobRequest) -> int:
     """How many parts of a job may render at once, each on a GPU of its own."""
-    return min(request.n, request.gpus or MOST_PARTS, MOST_PARTS)
+    return min(request.n * count_shots(request), request.gpus or MOST_PARTS, MOST_PARTS)
 
 
 class FrameCounts(NamedTuple):
@@ -126,16 +144,17 @@ def _stride(request: JobRequest, motion: Motion) -> Fraction:
 
 
 def frame_counts(request: JobRequest, motion: Motion) -> FrameCounts:
+    """Of one shot. Each is rounded by itself, so that none depends on the lengths of those before."""
     played = request.num_frames or round((request.duration or 0) * frame_rate(request.fps or motion.fps))
     rendered = math.floor((played - 1) * _stride(request, motion)) + 1
     return FrameCounts(rendered, played)
 
 
 def scene_ends(request: JobRequest, motion: Motion) -> list[int]:
-    """For each scene, how many frames have been rendered by its end."""
+    """For each scene of a shot, how many frames have been rendered by its end."""
     rendered = frame_counts(request, motion).rendered
-    cuts = accumulate(scene.seconds for scene in (request.scenes or [])[:-1])
-    return [*(min(round(cut * motion.fps), rendered) for cut in cuts), rendered]
+    ends = accumulate(scene.seconds for scene in (request.scenes or [])[:-1])
+    return [*(min(round(end * motion.fps), rendered) for end in ends), rendered]
 
 
 def opening_input(request: JobRequest, motion: Motion | None) -> str | None:
@@ -161,37 +180,69 @@ def call_frames(wanted: int, motion: Motion) -> int:
 
 def make_plan(request: JobRequest, card: Card) -> Plan:
     width, height = (side and _round_up(side, card.size_multiple) for side in (request.width, request.height))
-    seed = request.seed or 0
     if card.motion is None:
-        whole = Window(request.prompt, frames=1, overlap=0, fresh=range(1), played=range(1), opens_scene=True, passes=1)
-        return Plan(width, height, [whole], request.n, seed, Fraction(1))
-    windows = _chain(request, card.motion)
+        return Plan(width, height, [_only_window(request)], request.n, Fraction(1))
+    windows: list[Window] = []
+    for shot in shots_of(request):
+        windows += _chain(request, shot, card.motion, shot_start=windows[-1].played.stop if windows else 0)
     stride = _stride(request, card.motion)
-    return Plan(width, height, windows, request.n, seed, stride, opening_input(request, card.motion))
+    return Plan(width, height, windows, request.n, stride, opening_input(request, card.motion))
 
 
-def _chain(request: JobRequest, motion: Motion) -> list[Window]:
+def _only_window(request: JobRequest) -> Window:
+    """That of a picture, or of sound."""
+    return Window(
+        prompt=request.prompt,
+        frames=1,
+        overlap=0,
+        fresh=range(1),
+        played=range(1),
+        opens_scene=True,
+        passes=1,
+        seed=request.seed or 0,
+        inputs={name: name for name in request.inputs},
+    )
+
+
+def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> list[Window]:
+    """A shot's windows."""
     history = motion.continuation.history if motion.continuation else 0
-    prompts = [scene.prompt for scene in request.scenes] if request.scenes else [request.prompt]
-    stride = _stride(request, motion)
-    played = frame_counts(request, motion).played
+    stride = _stride(shot.request, motion)
+    played = frame_counts(shot.request, motion).played
+    opening = opening_input(shot.request, motion)
+    inputs = {name: source for name, source in shot.names.items() if name != opening}
+    seed = request.seed or 0
+    seed_uses = 0
     windows: list[Window] = []
     start = 0
-    for prompt, end in zip(prompts, scene_ends(request, motion), strict=True):
+    for index, end in zip(shot.scenes, scene_ends(shot.request, motion), strict=True):
+        scene = request.scenes[index] if request.scenes else None
+        if scene and scene.seed is not None:
+            seed = scene.seed
+            seed_uses = 0
+        ending = ending_of(request, index)
         scene_start = start
         while start < end:
-            overlap = history if start or opening_input(request, motion) == "video" else 0
+            overlap = history if start or opening == "video" else 0
             frames = call_frames(overlap + end - start, motion)
             stop = min(end, start + frames - overlap)
+            shown = range(math.ceil(start / stride), min(played, math.ceil(stop / stride)))
             window = Window(
-                prompt=prompt,
+                prompt=scene.prompt if scene else request.prompt,
                 frames=frames,
                 overlap=overlap,
                 fresh=range(start, stop),
-                played=range(math.ceil(start / stride), min(played, math.ceil(stop / stride))),
+                played=range(shot_start + shown.start, shot_start + shown.stop),
                 opens_scene=start == scene_start,
                 passes=1 + max(0, math.ceil((frames - motion.window) / max(1, motion.window - history))),
+                seed=seed,
+                seed_uses=seed_uses,
+                negative_prompt=scene.negative_prompt if scene else None,
+                opening=shot.names[opening] if opening and not start else None,
+                inputs=inputs | {"last_image": ending} if ending and stop == end else inputs,
+                shot_start=shot_start,
             )
             windows.append(window)
+            seed_uses += 1
             start = stop
     return windows

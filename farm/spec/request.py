@@ -1,6 +1,7 @@
 """What a user asks for, and the checks that need no knowledge of the model."""
 
 import operator
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -29,6 +30,9 @@ Side = Annotated[int, Field(ge=1, le=limits.SIDE)]
 
 STORED = "stored"
 """The validation context of a request that the farm has accepted already."""
+SOUNDTRACK = "soundtrack"
+"""The input that goes under a whole video. The model never sees it."""
+SCENE_PICTURES = ("image", "last_image")
 BLANK = "It is blank. Describe what to make."
 
 
@@ -55,9 +59,66 @@ def output_seed(seed: int, output: int) -> int:
     return (seed + output) % (limits.SEED + 1)
 
 
+def picture_name(scene: int, field: str) -> str:
+    """What a scene's picture is called among a request's `sources`."""
+    return f"scenes.{scene}.{field}"
+
+
+def param_of(name: str) -> str:
+    """Where a request gives one of its `sources`."""
+    return name if name.startswith("scenes.") else f"inputs.{name}"
+
+
+def is_well_formed(fields: Mapping[str, Any]) -> bool:
+    """Whether a request that has not been validated has the shape that `sources_in` needs."""
+    scenes = fields.get("scenes") or []
+    has_plain_scenes = isinstance(scenes, list | tuple) and all(isinstance(scene, Mapping) for scene in scenes)
+    return has_plain_scenes and isinstance(fields.get("inputs") or {}, Mapping)
+
+
+def sources_in(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs of a request that is plain data, and then its scenes' pictures, by name."""
+    found = dict(fields.get("inputs") or {})
+    for index, scene in enumerate(fields.get("scenes") or []):
+        found |= {picture_name(index, field): scene[field] for field in SCENE_PICTURES if scene.get(field)}
+    return found
+
+
+def with_sources_in(fields: Mapping[str, Any], sources: Mapping[str, Any]) -> dict[str, Any]:
+    """A request that is plain data, with some of its sources replaced."""
+    changed = dict(fields)
+    if fields.get("inputs"):
+        changed["inputs"] = {name: sources.get(name, source) for name, source in fields["inputs"].items()}
+    if fields.get("scenes"):
+        changed["scenes"] = [{**scene, **_pictures(index, sources)} for index, scene in enumerate(fields["scenes"])]
+    return changed
+
+
+def _pictures(scene: int, sources: Mapping[str, Any]) -> dict[str, Any]:
+    return {field: sources[name] for field in SCENE_PICTURES if (name := picture_name(scene, field)) in sources}
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+Source = Annotated[str, AfterValidator(_source)]
+
+
 class Scene(Input):
+    """A field that isn't used is left out when it is stored, so that workers of earlier releases can read the rest."""
+
     prompt: Prompt
     seconds: Seconds
+    cut: bool = Field(default=False, description="Start afresh, not from the last frame.", exclude_if=operator.not_)
+    image: Source | None = Field(None, description="Start from this picture. It makes a cut.", exclude_if=_is_none)
+    last_image: Source | None = Field(None, description="End on this picture.", exclude_if=_is_none)
+    seed: int | None = Field(None, ge=0, le=limits.SEED, exclude_if=_is_none)
+    negative_prompt: Prompt | None = Field(None, description="In place of the request's.", exclude_if=_is_none)
+
+    @property
+    def starts_afresh(self) -> bool:
+        return self.cut or self.image is not None
 
 
 class LoraUse(Input):
@@ -94,7 +155,7 @@ class JobRequest(Input):
     format: Format | None = None
     crf: int | None = Field(None, ge=1, le=51, description="H.264 quality; lower is better.")
     name: Label | None = Field(None, description="The name that the file downloads under.")
-    inputs: dict[Name, Annotated[str, AfterValidator(_source)]] = Field(default_factory=dict, max_length=limits.INPUTS)
+    inputs: dict[Name, Source] = Field(default_factory=dict, max_length=limits.INPUTS)
     params: FreeForm = Field(default_factory=dict, description="Other arguments, from those on the model's card.")
     loras: list[LoraUse] = Field(default_factory=list, max_length=limits.LORAS)
     quality: Quality = "lossless"
@@ -133,6 +194,30 @@ class JobRequest(Input):
         """The length asked for in seconds, unless it was given in frames."""
         return sum(scene.seconds for scene in self.scenes) if self.scenes else self.seconds
 
+    @property
+    def sources(self) -> dict[str, str]:
+        """Every file that it names: its inputs, and then its scenes' pictures, such as `scenes.3.image`."""
+        if not self.scenes:
+            return self.inputs
+        return sources_in({"inputs": self.inputs, "scenes": map(vars, self.scenes)})
+
+    def with_sources(self, sources: Mapping[str, str]) -> Self:
+        """A copy with some of its `sources` replaced."""
+        inputs = {name: sources.get(name, source) for name, source in self.inputs.items()}
+        scenes = [scene.model_copy(update=_pictures(index, sources)) for index, scene in enumerate(self.scenes or [])]
+        return self.model_copy(update={"inputs": inputs, "scenes": scenes or None})
+
+    @model_validator(mode="after")
+    def _has_one_start_and_one_end(self) -> Self:
+        if not self.scenes:
+            return self
+        last = len(self.scenes) - 1
+        if self.scenes[0].image and self.inputs.keys() & {"image", "video"}:
+            raise refusal("scenes.0.image", "The video already starts from one of its inputs. Give only one of them.")
+        if self.scenes[last].last_image and "last_image" in self.inputs:
+            raise refusal(f"scenes.{last}.last_image", "The video already ends on inputs.last_image. Give only one.")
+        return self
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.num_frames and self.seconds:
@@ -163,7 +248,7 @@ class JobRequest(Input):
         """An empty prompt is allowed beside an input, which then says all that there is to say."""
         if self.prompt and is_blank(self.prompt):
             raise refusal("prompt", BLANK)
-        if self.prompt == "" and not (self.inputs or self.scenes):
+        if self.prompt == "" and not (self.inputs.keys() - {SOUNDTRACK} or self.scenes):
             raise refusal("prompt", BLANK)
         for index, scene in enumerate(self.scenes or []):
             if is_blank(scene.prompt):

@@ -1,6 +1,7 @@
 """Judges a request by a model's card and fills in its defaults. The API and the worker both call this."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, get_args
 
@@ -10,7 +11,9 @@ from farm.spec.conditions import check_inputs, check_needs
 from farm.spec.errors import suggest
 from farm.spec.params import check_params
 from farm.spec.plan import call_frames, frame_counts, opening_input, scene_ends
-from farm.spec.request import ImageFormat, JobRequest, VideoFormat, too_long
+from farm.spec.request import SOUNDTRACK, ImageFormat, JobRequest, VideoFormat, too_long
+from farm.spec.scene_checks import scene_requests
+from farm.spec.shots import shots_of
 from farm.spec.values import refused
 
 SAMPLING = ("negative_prompt", "num_inference_steps", "guidance_scale", "scheduler")
@@ -47,11 +50,14 @@ def resolve(request: JobRequest, card: Card) -> JobRequest:
     """Check a request and fill in its defaults. Resolving a resolved request changes nothing."""
     _check_arguments(request, card)
     check_params(request.params, card)
-    check_inputs(request, card)
+    scenes = scene_requests(request, card)
+    for scene in scenes:
+        scene.judge(partial(_check_scene, card))
     _check_abilities(request, card)
     defaults = _defaults(request, card)
     sampling = _sampling(request, card, defaults)
-    check_needs(request, card, sampling | {"prompt": request.prompt}, defaults)
+    for scene in scenes:
+        scene.judge(partial(_check_effect, card, sampling, defaults))
     filled = sampling | {"format": _format(request, card)}
     filled |= _sound_length(request, card.sound) if card.sound else _size(request, card, defaults)
     request = request.model_copy(update=filled)
@@ -73,7 +79,8 @@ def formats_of(card: Card) -> list[str]:
 def shape_of(request: JobRequest, card: Card | None) -> str:
     """Jobs of one model and shape can share a denoiser call."""
     if card and card.motion:
-        frames = call_frames(frame_counts(request, card.motion).rendered, card.motion)
+        longest = max(frame_counts(shot.request, card.motion).rendered for shot in shots_of(request))
+        frames = call_frames(longest, card.motion)
         return f"{request.width}x{request.height}x{frames}"
     return f"{request.width}x{request.height}x{request.num_frames or request.duration}"
 
@@ -81,7 +88,8 @@ def shape_of(request: JobRequest, card: Card | None) -> str:
 def _defaults(request: JobRequest, card: Card) -> dict[str, Any]:
     """The defaults of the first pipeline that takes the request's inputs."""
     sets = zip(card.input_sets, card.input_defaults, strict=False)
-    own: dict[str, Any] = next((defaults for inputs, defaults in sets if request.inputs.keys() <= set(inputs)), {})
+    given = request.inputs.keys() - {SOUNDTRACK}
+    own: dict[str, Any] = next((defaults for inputs, defaults in sets if given <= set(inputs)), {})
     return {name: parameter.default for name, parameter in card.parameters.items()} | own
 
 
@@ -103,6 +111,19 @@ def _check_arguments(request: JobRequest, card: Card) -> None:
         types = card.parameters[name].types
         if JSON_TYPES.get(type(value), set()).isdisjoint(types):
             raise refused(f"params.{name}", f"Expected {' or '.join(types)}.")
+
+
+def _check_scene(card: Card, request: JobRequest) -> None:
+    if request.negative_prompt and "negative_prompt" not in card.parameters:
+        raise refused("negative_prompt", f"{request.model} has no use for it. Leave it out.")
+    check_inputs(request, card)
+
+
+def _check_effect(card: Card, sampling: dict[str, Any], defaults: dict[str, Any], request: JobRequest) -> None:
+    fields = sampling | {"prompt": request.prompt}
+    if request.negative_prompt:
+        fields["negative_prompt"] = request.negative_prompt
+    check_needs(request, card, fields, defaults)
 
 
 def _check_abilities(request: JobRequest, card: Card) -> None:
@@ -184,8 +205,14 @@ def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: di
     for side in ("width", "height"):
         if request.format in ("mp4", "mov") and (getattr(request, side) or 0) % 2:
             raise refused(side, f"It must be even for {request.format}. The format `frames` takes any size.")
-    _check_length(request, motion, most)
-    _check_windows(request, motion)
+    if request.format == "latents" and SOUNDTRACK in request.inputs:
+        raise refused(f"inputs.{SOUNDTRACK}", "Latents hold no sound. Leave it out.")
+    shots = [shot.request for shot in shots_of(request)]
+    _check_length(request, shots, motion, most)
+    if len(shots) > 1 and (cause := _needs_one_window(request, motion, besides="image")):
+        raise refused("scenes", f"With {cause}, {request.model} makes one shot. Leave out the cuts.")
+    for shot in shots:
+        _check_windows(shot, motion)
     return request
 
 
@@ -203,12 +230,17 @@ def _length_param(request: JobRequest) -> str:
     return "seconds" if request.seconds else "num_frames"
 
 
-def _check_length(request: JobRequest, motion: Motion, most: int) -> None:
+def _check_length(request: JobRequest, shots: list[JobRequest], motion: Motion, most: int) -> None:
     param = _length_param(request)
-    rendered, played = frame_counts(request, motion)
-    has_empty_scene = any(start == end for start, end in pairwise([0, *scene_ends(request, motion)]))
-    if played < 1 or has_empty_scene:
-        raise refused(param, "That is shorter than one frame.")
+    rendered = 0
+    played = 0
+    for shot in shots:
+        counts = frame_counts(shot, motion)
+        has_empty_scene = any(start == end for start, end in pairwise([0, *scene_ends(shot, motion)]))
+        if counts.played < 1 or has_empty_scene:
+            raise refused(param, "That is shorter than one frame.")
+        rendered += counts.rendered
+        played += counts.played
     if rendered > most:
         raise refused(param, f"The limit is {most} frames.")
     if played > limits.FRAMES:
@@ -218,11 +250,11 @@ def _check_length(request: JobRequest, motion: Motion, most: int) -> None:
 
 
 def _check_windows(request: JobRequest, motion: Motion) -> None:
-    """Refuse a video that takes several windows, where they can't be chained."""
+    """Refuse a shot that takes several windows, where they can't be chained."""
     param = _length_param(request)
     several_scenes = len(request.scenes or []) > 1
     room = _first_window_frames(request, motion)
-    advice = "For more, use a model that continues from its own frames, such as wan2.2-5b."
+    advice = "For more, cut between scenes, or use a model that continues from its own frames, such as wan2.2-5b."
     if several_scenes or frame_counts(request, motion).rendered > room:
         limit = f"{request.model} makes at most one scene of {room} frames ({room / motion.fps:.3g} s)"
         if cause := _needs_one_window(request, motion):
@@ -233,12 +265,12 @@ def _check_windows(request: JobRequest, motion: Motion) -> None:
         raise refused(param, f"{request.model} makes at most one scene. {advice}")
 
 
-def _needs_one_window(request: JobRequest, motion: Motion) -> str | None:
+def _needs_one_window(request: JobRequest, motion: Motion, besides: str | None = None) -> str | None:
     """Name something in the request that belongs to one call of the pipeline, if there is anything."""
     if request.format == "latents":
         return "the format `latents`"
     for name in request.inputs:
-        if name not in (opening_input(request, motion), "last_image"):
+        if name not in (opening_input(request, motion), "last_image", SOUNDTRACK, besides):
             return f"inputs.{name}"
     return None
 

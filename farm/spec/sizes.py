@@ -11,7 +11,15 @@ from farm.spec.request import JobRequest
 
 Size = tuple[int, int]
 """A width and a height."""
-SHAPING_INPUTS = ("image", "video", "control_image", "control_video", "conditioning_frames", "last_image")
+SHAPING_INPUTS = (
+    "image",
+    "scenes.0.image",
+    "video",
+    "control_image",
+    "control_video",
+    "conditioning_frames",
+    "last_image",
+)
 """Those that fill the output's frame, as a reference picture does not. The first that a job has counts."""
 
 
@@ -30,7 +38,8 @@ def shaping_input(request: JobRequest, card: Card) -> str | None:
         return None
     if card.sizes and len(card.sizes) == 1:
         return None
-    return next((name for name in SHAPING_INPUTS if name in request.inputs), None)
+    sources = request.sources
+    return next((name for name in SHAPING_INPUTS if name in sources), None)
 
 
 def without_size(request: JobRequest) -> JobRequest:

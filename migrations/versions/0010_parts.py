@@ -26,6 +26,10 @@ ALTER TABLE attempts ADD part int;
 DROP INDEX one_open_attempt;
 CREATE UNIQUE INDEX one_open_attempt ON attempts (job_id, coalesce(part, -1)) WHERE finished_at IS NULL;
 
+ALTER TABLE artifacts DROP CONSTRAINT artifacts_role_check, ADD CONSTRAINT artifacts_role_check CHECK (role IN (
+    'input', 'lora', 'journal', 'carry', 'stream', 'piece', 'sound', 'preview', 'output', 'poster', 'unlisted'
+)) NOT VALID;
+
 CREATE TABLE parts (
     job_id text REFERENCES jobs ON DELETE CASCADE,
     number int,

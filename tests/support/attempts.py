@@ -47,8 +47,9 @@ class Painter:
         self.attempt.deliver(Ended(command.attempt_id, "stopped" if unfinished else "rendered"))
 
     def _grey_before(self, start, plan, number, last_painted):
-        if plan.window(number).opens_shot:
-            return int(np.load(start.workspace.opening(plan.opening)).mean()) if plan.opening else 0
+        window = plan.window(number)
+        if window.opens_shot:
+            return int(np.load(start.workspace.opening(window.opening)).mean()) if window.opening else 0
         if number - 1 not in start.finished:
             return last_painted
         with np.load(start.workspace.carry(number - 1)) as carry:

@@ -101,7 +101,8 @@ class EngineHarness:
         """
         inputs = dict([opening] if opening else inputs or {})
         card = self.engine.models.loaded[fields.get("model", "model")].card
-        defaults = {"model": "model", "seed": 0, "inputs": dict.fromkeys(inputs, "file_0")}
+        own_inputs = {name: "file_0" for name in inputs if not name.startswith("scenes.")}
+        defaults = {"model": "model", "seed": 0, "inputs": own_inputs}
         if card.motion:
             defaults["format"] = "frames"
         request = resolve(JobRequest(**defaults | fields), card)

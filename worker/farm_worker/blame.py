@@ -35,11 +35,11 @@ class Rewound(FarmError):
 
 
 class DamagedPiece(RenderFailed):
-    """A part's files don't hold what the plan says. Rendering that part again mends it."""
+    """A window's files don't hold what the plan says. Rendering that window again mends it."""
 
-    def __init__(self, part: int, cause: str) -> None:
-        super().__init__(f"Part {part} of the render {cause}. Retry the job.")
-        self.part = part
+    def __init__(self, window: int, cause: str) -> None:
+        super().__init__(f"Window {window} of the render {cause}. Retry the job.")
+        self.window = window
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from farm.cli.shots import numerals
 from farm.cli.shots.columns import GROUPS, Column
 from farm.spec.request import JobRequest
 
-CHOICES = {"quality", "format", "generator_device"}
+CHOICES = {"quality", "format", "generator_device", "scheduler"}
 SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#N/A", "#NUM!", "#NULL!", "#ERROR!"}
 UNITS = {
     "seconds": "s|secs?|seconds?",

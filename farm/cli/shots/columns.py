@@ -35,7 +35,7 @@ NOTES = ("id", "shot", "scene", "take", "note", "notes", "comment", "comments", 
 KNOWN: dict[str, Column] = {
     **{name: Column(name) for name in [*JobRequest.model_fields, "size"]},
     **{alias: Column(name) for alias, name in FIELD_ALIASES.items()},
-    **{name: Column("inputs", name) for name in ("image", "mask_image", "last_image", "video", "audio")},
+    **{name: Column("inputs", name) for name in ("image", "mask_image", "last_image", "video", "audio", "soundtrack")},
     **{name: Column("metadata", name) for name in NOTES},
 }
 

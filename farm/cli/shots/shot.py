@@ -16,7 +16,7 @@ from farm.cli.shots import cells, columns, names, rows
 from farm.cli.shots.columns import PROMPT, Column
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest
-from farm.spec.request import JobRequest
+from farm.spec.request import JobRequest, is_well_formed, param_of, sources_in, with_sources_in
 from farm.spec.values import invalid
 
 MOST_PROBLEMS = 20
@@ -38,6 +38,10 @@ class Shot:
 
 def is_local(source: str) -> bool:
     return not re.match(r"https?://|data:|(file|job)_[0-9a-f]+$", source)
+
+
+def local_sources(request: Mapping[str, Any]) -> dict[str, Path]:
+    return {name: source for name, source in sources_in(request).items() if isinstance(source, Path)}
 
 
 def digest(value: Any) -> str:
@@ -136,10 +140,8 @@ class _Builder:
     def _key(self, request: dict[str, Any]) -> str:
         """Equal rows are takes, each with a seed of its own, so the key counts them."""
         essence = {name: value for name, value in request.items() if name not in NO_EFFECT_ON_OUTPUT}
-        essence["inputs"] = {
-            name: self._digest_of(source) if isinstance(source, Path) else source
-            for name, source in request.get("inputs", {}).items()
-        }
+        digests = {name: self._digest_of(path) for name, path in local_sources(request).items()}
+        essence = with_sources_in({"inputs": {}} | essence, digests)
         content = digest(essence)
         self._takes[content] += 1
         return digest([content, self._takes[content]])
@@ -150,26 +152,25 @@ class _Builder:
         implied_format = names.format_of(name)
         if implied_format and fields.setdefault("format", implied_format) != implied_format:
             raise ValueError(f"name: '{name[:60]}' can't hold the format {fields['format']}.")
+        sources = sources_in(fields) if is_well_formed(fields) else {}
         local = {
-            name: self._file(name, source)
-            for name, source in fields.get("inputs", {}).items()
+            name: self._file(param_of(name), source)
+            for name, source in sources.items()
             if isinstance(source, str) and is_local(source)
         }
         if local:  # They have no ids until they are uploaded.
-            fields["inputs"] |= dict.fromkeys(local, "file_")
+            fields = with_sources_in(fields, dict.fromkeys(local, "file_"))
         request = JobRequest.model_validate(fields).model_dump(mode="json", exclude_unset=True)
-        if local:
-            request["inputs"] |= local
-        return request
+        return with_sources_in(request, local)
 
-    def _file(self, name: str, source: str) -> Path:
+    def _file(self, param: str, source: str) -> Path:
         path = self._folder / source.replace("\\", "/")
         try:
             if not path.is_file():
-                raise ValueError(f"inputs.{name}: There is no file '{path}'. Give a file, a URL or a job id.")
+                raise ValueError(f"{param}: There is no file '{path}'. Give a file, a URL or a job id.")
             if path.stat().st_size > limits.FILE_BYTES:
-                raise ValueError(f"inputs.{name}: '{path}' is over the limit of {limits.FILE_BYTES} bytes.")
+                raise ValueError(f"{param}: '{path}' is over the limit of {limits.FILE_BYTES} bytes.")
             self._digest_of(path)
         except OSError as error:
-            raise ValueError(f"inputs.{name}: Can't read '{str(path)[:200]}': {error.strerror}.") from None
+            raise ValueError(f"{param}: Can't read '{str(path)[:200]}': {error.strerror}.") from None
         return path

@@ -9,15 +9,15 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from farm.cli.shots.collecting import read_jobs
 from farm.cli.shots.folder import OutputFolder
-from farm.cli.shots.shot import Shot, digest
+from farm.cli.shots.shot import Shot, digest, local_sources
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Job
+from farm.spec.request import with_sources_in
 
 MOST_RETRIES = 50
 
@@ -47,7 +47,11 @@ def _logged_jobs(client: Client, shots: Sequence[Shot], folder: OutputFolder) ->
 
 def _list_key(shots: Sequence[Shot]) -> str:
     """The list's idempotency key. A shot's key stands for its inputs, since it counts them by their content."""
-    return f"shots-{digest([(shot.key, shot.request | {'inputs': None}) for shot in shots])}"
+    return f"shots-{digest([(shot.key, _without_paths(shot.request)) for shot in shots])}"
+
+
+def _without_paths(request: dict[str, Any]) -> dict[str, Any]:
+    return with_sources_in(request, dict.fromkeys(local_sources(request))) | {"inputs": None}
 
 
 def _batch_jobs(client: Client, shots: Sequence[Shot], key: str) -> list[Job]:
@@ -66,11 +70,8 @@ def _batch_jobs(client: Client, shots: Sequence[Shot], key: str) -> list[Job]:
     for shot, job_id in zip(shots, batch.submitted, strict=True):
         job = survivors.get(job_id) or _earlier_retry(client, job_id)
         if job is None:
-            inputs = {
-                name: upload(source) if isinstance(source, Path) else source
-                for name, source in shot.request.get("inputs", {}).items()
-            }
-            job = _replacement(client, shot, inputs, job_id)
+            file_ids = {name: upload(path) for name, path in local_sources(shot.request).items()}
+            job = _replacement(client, shot, file_ids, job_id)
         jobs.append(job)
     return jobs
 
@@ -82,9 +83,9 @@ def _earlier_retry(client: Client, deleted_id: str) -> Job | None:
     return None
 
 
-def _replacement(client: Client, shot: Shot, inputs: dict[str, str], deleted_id: str) -> Job:
+def _replacement(client: Client, shot: Shot, file_ids: dict[str, str], deleted_id: str) -> Job:
     """A job in place of a deleted one. Each has a key of its own, so later runs find it whatever else is deleted."""
-    request: dict[str, Any] = shot.request | {"inputs": inputs}
+    request = with_sources_in({"inputs": {}} | shot.request, file_ids)
     try:
         return client.submit(**request, idempotency_key=f"shots-again-{deleted_id}")
     except (InvalidRequest, NotFound) as error:

@@ -425,7 +425,8 @@ artifacts = Table(
     required("key", Text, ForeignKey("objects.key")),
     required("facts", JSONB),
     CheckConstraint(
-        "role IN ('input', 'lora', 'journal', 'carry', 'stream', 'piece', 'sound', 'preview', 'output', 'poster')"
+        "role IN ('input', 'lora', 'journal', 'carry', 'stream', 'piece', 'sound', 'preview', 'output', 'poster',"
+        " 'unlisted')"
     ),
     Index("artifacts_key_idx", "key"),
 )

@@ -21,6 +21,7 @@ RIGHTS = {
     "SELECT": "alembic_version, loras, models, commands",
     "SELECT (id, max_running, max_priority)": "accounts",
     "UPDATE (card)": "models",
+    "UPDATE (role)": "artifacts",
     "UPDATE (finished_at, error, file_id)": "commands",
     "SELECT, UPDATE": "jobs",
     "SELECT, INSERT": "tallies",

@@ -6,6 +6,7 @@ preview          the latest picture of the render in progress
 journal          a chunk of denoiser outputs, from call `position` on
 carry            what the next window needs of this one
 stream           a finished window as a segment of the HLS stream; for MP4 it is the piece as well
+unlisted         such a segment, while one that comes before it is not yet stored
 piece, sound     a finished window, from which an output is assembled
 output, poster   what is published
 """
@@ -19,8 +20,11 @@ from sqlalchemy import delete, select
 from farm.server.db import Tx, as_json
 from farm.server.db.schema import artifacts as table
 
-Role = Literal["input", "lora", "preview", "journal", "carry", "stream", "piece", "sound", "output", "poster"]
-SEGMENT_ROLES: list[Role] = ["carry", "stream", "piece", "sound"]
+Role = Literal[
+    "input", "lora", "preview", "journal", "carry", "stream", "unlisted", "piece", "sound", "output", "poster"
+]
+SEGMENT_ROLES: list[Role] = ["carry", "stream", "unlisted", "piece", "sound"]
+STREAM_ROLES: list[Role] = ["stream", "unlisted"]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from sqlalchemy import BigInteger, ColumnElement, cast, func, literal
 
 from farm.server.db import Tx, schema
 from farm.server.db.schema import attempts, jobs
-from farm.server.jobs import artifacts, job_row, outbox, parts, transitions
+from farm.server.jobs import artifacts, job_row, parts, stream, transitions
 from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact, Role
 from farm.server.jobs.job_row import JobRow
 from farm.server.jobs.lease import Lease, hold
@@ -66,9 +66,11 @@ def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
         return  # an earlier try committed, and only its reply was lost
     artifacts.drop(tx, job.id, ["journal"], windows=range(window, window + 1))
     _advance(tx, lease, segment, _checkpoint(window + 1))
-    if any(artifact.role == "stream" for artifact in segment):
-        outbox.enqueue(tx, job, "job.segment")
-        job_row.notify(tx, job.id)
+    roles = {artifact.role for artifact in segment}
+    if "stream" in roles:
+        stream.announce(tx, job)
+    elif "unlisted" in roles:
+        stream.list_next(tx, job)
 
 
 def rewind(tx: Tx, lease: Lease, windows: range, part: int | None) -> None:
@@ -83,6 +85,7 @@ def rewind(tx: Tx, lease: Lease, windows: range, part: int | None) -> None:
     if job.repairs >= MOST_REPAIRS:
         message = f"The bucket has lost or damaged this job's work {MOST_REPAIRS + 1} times."
         raise NotFound(f"{message} Check the object store, and retry the job.")
+    stream.unlist_from(tx, job, windows.start)
     checkpoint = _checkpoint(windows.start)
     if part == lease.part:
         this_attempt = attempts.update().where(attempts.c.job_id == job.id, attempts.c.number == lease.attempt)

@@ -13,7 +13,7 @@ from farm.server.db import Database, Tx
 from farm.server.storage import files, ledger
 from farm.server.storage.bucket import Bucket
 from farm.spec.errors import Unavailable
-from farm.spec.request import JobRequest
+from farm.spec.request import JobRequest, param_of
 from farm.spec.values import new_id, refused
 
 UNQUOTE_CHARACTERS = 2**16
@@ -31,7 +31,7 @@ class InlineFiles:
     def extract(self, index: int, request: JobRequest) -> JobRequest:
         """Write a request's data URLs to the bucket. Returns the request with file ids in their place."""
         file_ids = {}
-        for name, source in request.inputs.items():
+        for name, source in request.sources.items():
             if source.startswith("data:"):
                 file_id = new_id("file")
                 self._written[file_id] = files.write(self._db, self._bucket, _decode(name, source))
@@ -39,7 +39,7 @@ class InlineFiles:
                 file_ids[name] = file_id
         if not file_ids:
             return request
-        return request.model_copy(update={"inputs": request.inputs | file_ids})
+        return request.with_sources(file_ids)
 
     def add(self, tx: Tx, account_id: int, retention: timedelta | None) -> None:
         if self._written:
@@ -64,7 +64,7 @@ def _decode(name: str, url: str) -> IO[bytes]:
         content = _unquote(payload)
         return io.BytesIO(base64.b64decode(content) if header.endswith(";base64") else content)
     except ValueError:
-        raise refused(f"inputs.{name}", "This is not a valid data URL.") from None
+        raise refused(param_of(name), "This is not a valid data URL.") from None
 
 
 def _unquote(text: str) -> bytes:

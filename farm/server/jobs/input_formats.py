@@ -7,6 +7,7 @@ from farm.server.db import ByIndex, Tx
 from farm.server.jobs.submit import NewJob, blaming
 from farm.server.storage import formats
 from farm.spec.card import Card
+from farm.spec.request import param_of
 from farm.spec.values import refused
 
 FORMATS_OF_FILES = ByIndex("SELECT id, format FROM files WHERE id = ANY(%(ids)s) AND format IS NOT NULL")
@@ -21,14 +22,14 @@ class _File:
 
 def check(tx: Tx, new_jobs: Sequence[NewJob], *, in_batch: bool) -> None:
     """Call it once the jobs are bound to their inputs, which shows that the files are the account's."""
-    sources = {source for job in new_jobs for source in job.bound.request.inputs.values()}
+    sources = {source for job in new_jobs for source in job.bound.request.sources.values()}
     file_ids = [source for source in sources if source.startswith("file_")]
     if not file_ids:
         return
     format_of = {file.id: file.format for file in tx.all(_File, FORMATS_OF_FILES, ids=file_ids)}
     for index, job in enumerate(tx.paced(new_jobs)):
         with blaming(index, in_batch):
-            for name, source in job.bound.request.inputs.items():
+            for name, source in job.bound.request.sources.items():
                 if source in format_of:
                     _check_one(name, format_of[source], job.config.card)
 
@@ -37,10 +38,10 @@ def _check_one(name: str, file_format: str, card: Card | None) -> None:
     """A model has no card until a worker has loaded it, and then any kind of input is possible."""
     if card is None:
         if file_format in NEVER_TAKEN:
-            raise refused(f"inputs.{name}", f"{NEVER_TAKEN[file_format]}. Send the file's own bytes.")
+            raise refused(param_of(name), f"{NEVER_TAKEN[file_format]}. Send the file's own bytes.")
     elif not formats.takes(card, name, file_format):
         expected = formats.EXPECTED[formats.kind_of(name, card)]
-        raise refused(f"inputs.{name}", f"{_describe(file_format)}. Give {expected}.")
+        raise refused(param_of(name), f"{_describe(file_format)}. Give {expected}.")
 
 
 def _describe(file_format: str) -> str:

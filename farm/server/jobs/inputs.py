@@ -12,7 +12,7 @@ from farm.server.jobs import artifacts
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.stages import Wait
 from farm.spec.errors import NotFound
-from farm.spec.request import JobRequest
+from farm.spec.request import JobRequest, param_of
 from farm.spec.values import refused
 
 LOCK_FILE = (
@@ -71,10 +71,10 @@ class Binder:
         """
         bound = []
         waits = []
-        for position, (name, source_id) in enumerate(request.inputs.items()):
+        for position, (name, source_id) in enumerate(request.sources.items()):
             if name in held or not source_id.startswith(("file_", "job_")):
                 continue
-            source = self._find(f"inputs.{name}", source_id)
+            source = self._find(param_of(name), source_id)
             if source.key:
                 bound.append(Artifact("input", 0, source.key, {"name": name}, position))
             else:

@@ -93,8 +93,8 @@ def _submit_again(
         request = JobRequest.read(old.request)
         intake.screen(request, caller)
         held = {artifact.facts["name"] for artifact in kept if artifact.role == "input"}
-        sources = {name: latest_retry(source) for name, source in request.inputs.items() if name not in held}
-        bound = binder.bind(request.model_copy(update={"inputs": request.inputs | sources}), held)
+        sources = {name: latest_retry(source) for name, source in request.sources.items() if name not in held}
+        bound = binder.bind(request.with_sources(sources), held)
         bound = replace(bound, artifacts=bound.artifacts + kept)
         new_jobs.append(NewJob(new_id("job"), bound, model_named(old.model), old.id, old.model_fingerprint))
     intake.insert(tx, caller, new_jobs, batch_id)

@@ -28,7 +28,7 @@ from farm.spec.card import Card
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.model_config import ModelConfig
 from farm.spec.plan import count_parts
-from farm.spec.request import JobRequest
+from farm.spec.request import JobRequest, param_of
 from farm.spec.resolve import resolve, shape_of
 from farm.spec.values import new_id
 
@@ -97,9 +97,9 @@ class Intake:
     def screen(self, request: JobRequest, caller: Caller) -> None:
         """Refuse a priority that the account doesn't have, and addresses that the farm won't contact."""
         check_priority(request.priority, caller)
-        for name, source in request.inputs.items():
+        for name, source in request.sources.items():
             if source.startswith("http"):
-                self.screen_url(f"inputs.{name}", source)
+                self.screen_url(param_of(name), source)
         if request.webhook:
             self.screen_url("webhook.url", str(request.webhook.url))
 

@@ -33,6 +33,7 @@ from farm.server.queue import timings
 from farm.spec.errors import LeaseLost
 from farm.spec.job import Failure, Metrics, Outcome, Progress, Setback, Status
 from farm.spec.memory_mode import MemoryMode
+from farm.spec.request import sources_in
 
 SWEEP_ROWS = 100
 SPENT = ["journal", "input", "lora", "preview", "carry", "piece", "sound"]
@@ -294,7 +295,7 @@ def _release_parts(tx: Tx, job: JobRow, part: int | None = None) -> None:
 
 def _lacks_url_copies(tx: Tx, job: JobRow) -> bool:
     """Until one part has stored what the job's URLs give, no other starts: a URL may answer only once."""
-    urls = {name for name, source in job.request["inputs"].items() if source.startswith("http")}
+    urls = {name for name, source in sources_in(job.request).items() if source.startswith("http")}
     return bool(urls and urls - {copy.facts["name"] for copy in artifacts.of(tx, job.id, ["input"])})
 
 

@@ -8,6 +8,7 @@ from typing import IO
 
 from farm.server.storage import safetensors
 from farm.spec.card import Card, InputKind
+from farm.spec.request import SOUNDTRACK
 
 HEAD_BYTES = 2048
 SIGNATURES = {
@@ -62,6 +63,8 @@ def format_of(content: IO[bytes]) -> str:
 
 
 def kind_of(name: str, card: Card) -> InputKind:
+    if name == SOUNDTRACK:
+        return "audio"
     return card.input_kinds.get(name, "video" if name == "video" else "image")
 
 

@@ -1,4 +1,4 @@
-"""An output holds what its facts say, or the part that is at fault is named."""
+"""An output holds what its facts say, or the window that is at fault is named."""
 
 import numpy as np
 import pytest
@@ -10,8 +10,8 @@ from tests.support import clips, media
 VIDEO_FORMATS = ["mp4", "mov", "frames"]
 
 
-def raises_for_part(part):
-    return pytest.raises(RenderFailed, check=lambda error: error.part == part)
+def raises_for_window(window):
+    return pytest.raises(RenderFailed, check=lambda error: error.window == window)
 
 
 def cut(path, size):
@@ -30,13 +30,13 @@ def test_a_video_has_the_frames_that_its_facts_claim(tmp_path, file_format):
 @pytest.mark.parametrize("kept", [0, 0.5, 0.99, None], ids=["empty", "half", "nearly whole", "missing"])
 def test_a_piece_that_is_cut_short_is_named(tmp_path, file_format, kept):
     job = media.encode_all(media.encoder(tmp_path, file_format))
-    part = job.plan.total_windows // 2
-    piece = job.piece(part)
+    window = job.plan.total_windows // 2
+    piece = job.piece(window)
     if kept is None:
         piece.unlink()
     else:
         cut(piece, int(kept * piece.stat().st_size))
-    with raises_for_part(part):
+    with raises_for_window(window):
         job.assemble(0)
 
 
@@ -48,7 +48,7 @@ def test_a_segment_that_is_cut_between_any_two_packets_is_named(tmp_path):
     job.verify(2)
     for size in reversed(range(0, job.piece(2).stat().st_size, 188)):
         cut(job.piece(2), size)
-        with raises_for_part(2):
+        with raises_for_window(2):
             job.verify(2)
 
 
@@ -56,7 +56,7 @@ def test_a_segment_that_is_cut_between_any_two_packets_is_named(tmp_path):
 def test_a_whole_piece_of_another_length_is_named(tmp_path, file_format):
     job = media.encode_all(media.encoder(tmp_path, file_format))
     job.piece(1).write_bytes(job.piece(2).read_bytes())
-    with raises_for_part(1):
+    with raises_for_window(1):
         job.assemble(0)
 
 
@@ -68,11 +68,11 @@ SOUND_DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", SOUND_DAMAGE)
-@pytest.mark.parametrize("part", [0, 1])
-def test_a_part_whose_sound_is_damaged_is_named(tmp_path, damage, part):
+@pytest.mark.parametrize("window", [0, 1])
+def test_a_window_whose_sound_is_damaged_is_named(tmp_path, damage, window):
     job = media.encode_all(media.encoder(tmp_path, "mp4"))
-    SOUND_DAMAGE[damage](job.workspace.sound(part))
-    with raises_for_part(part):
+    SOUND_DAMAGE[damage](job.workspace.sound(window))
+    with raises_for_window(window):
         job.assemble(0)
 
 
@@ -82,7 +82,7 @@ def test_latents_that_are_cut_short_are_named(tmp_path):
     job.encode(0)
     job.verify(0)
     cut(job.piece(0), -1)
-    with raises_for_part(0):
+    with raises_for_window(0):
         job.verify(0)
 
 

@@ -15,11 +15,11 @@ from PIL import Image
 from farm.server.storage import formats
 from farm.spec import limits
 from farm.spec.card import Card, InputKind
-from farm.spec.plan import Plan
-from farm.spec.request import JobRequest
+from farm.spec.plan import Plan, frame_rate
+from farm.spec.request import SOUNDTRACK, JobRequest, param_of
 from farm.spec.sizes import Size
 from farm.spec.values import refused
-from farm_worker.media import clips, footage, masks, pictures, scratch, sound, tensors
+from farm_worker.media import clips, footage, masks, pictures, scratch, sound, soundtrack, tensors
 from farm_worker.media.cut_short import is_cut_short
 from farm_worker.media.unreadable import if_damaged
 from farm_worker.protocol import Workspace
@@ -49,7 +49,7 @@ class Conversion:
 
     @property
     def param(self) -> str:
-        return f"inputs.{self.name}"
+        return param_of(self.name)
 
     @property
     def _kind(self) -> InputKind:
@@ -75,7 +75,10 @@ class Conversion:
             self.source.rename(self.workspace.tensors(self.name))
             return self.main
         self._require_whole()
-        if self._kind == "audio":
+        if self.name == SOUNDTRACK:
+            self._write_soundtrack()
+            main = self.main
+        elif self._kind == "audio":
             self._write_sound()
             main = self.main
         else:
@@ -116,6 +119,26 @@ class Conversion:
         with self.workspace.opening(self.name).open("wb") as file:
             _write_npy_header(file, samples.shape, samples.dtype)
             file.write(np.ascontiguousarray(samples).data)
+
+    def _write_soundtrack(self) -> None:
+        """Write a block at a time, and no more than the video needs."""
+        wanted = soundtrack.length(self.plan.windows[-1].played.stop, frame_rate(self.request.fps or 1))
+        blocks = self._sound_blocks(soundtrack.RATE, wanted)
+        first = next(blocks)
+        channels = len(first)
+        scratch.require_room(self.workspace.path, wanted * channels * first.itemsize, self.param)
+        with self.workspace.opening(self.name).open("wb") as file:
+            _write_npy_header(file, (wanted, channels), first.dtype)
+            count = 0
+            for block in chain([first], blocks):
+                file.write(block.T.tobytes())
+                count += block.shape[1]
+            file.seek(0)
+            _write_npy_header(file, (count, channels), first.dtype)
+
+    def _sound_blocks(self, rate: int, most_samples: int) -> Iterator[sound.Samples]:
+        with self._reading():
+            yield from sound.decode_blocks(self.source, rate, most_samples)
 
     def _write_frames(self) -> MainPicture:
         """Write one frame at a time, so that memory doesn't grow with the video's length."""

@@ -4,7 +4,7 @@ Entries are undated, so that equal frames give equal files.
 """
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from zipfile import ZipFile, ZipInfo
@@ -15,6 +15,7 @@ from PIL import Image
 
 from farm_worker.media import sound
 from farm_worker.media.pictures import encode_picture
+from farm_worker.media.sound import Excerpt
 
 PNG_COMPRESSION = 3
 
@@ -29,7 +30,7 @@ def write(path: Path, frames: Sequence[NDArray[np.uint8]], numbers: range, check
             archive.writestr(ZipInfo(f"{number:06}.png"), png)
 
 
-def join(path: Path, pieces: Sequence[Path], sounds: Sequence[Path], check: Callable[[], None]) -> int:
+def join(path: Path, pieces: Sequence[Path], sounds: Iterator[Excerpt], check: Callable[[], None]) -> int:
     """Join zips, and return how many frames were written."""
     written = 0
     with ZipFile(path, "w") as archive:
@@ -39,9 +40,9 @@ def join(path: Path, pieces: Sequence[Path], sounds: Sequence[Path], check: Call
                     check()
                     archive.writestr(ZipInfo(name), source.read(name))
                     written += 1
-        if sounds:
+        if first := next(sounds, None):
             wav_path = path.with_suffix(".wav")
-            sound.write_wav(wav_path, sounds)
+            sound.write_wav(wav_path, first, sounds)
             with wav_path.open("rb") as wav, archive.open(ZipInfo("sound.wav"), "w") as member:
                 shutil.copyfileobj(wav, member)
             wav_path.unlink()

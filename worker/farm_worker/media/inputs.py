@@ -7,7 +7,7 @@ from pathlib import Path
 from farm.server.storage.formats import kind_of
 from farm.spec.card import Card
 from farm.spec.plan import Plan
-from farm.spec.request import JobRequest
+from farm.spec.request import JobRequest, param_of
 from farm.spec.sizes import Size
 from farm.spec.values import refused
 from farm_worker.media.conversion import Conversion, MainPicture
@@ -44,7 +44,7 @@ class InputReader:
             is_secondary = name not in ("image", "video")
             return is_mask, is_secondary, name
 
-        return sorted(self._request.inputs, key=order)
+        return sorted(self._request.sources, key=order)
 
     def take(self, name: str, path: Path) -> None:
         """Put an input in the workspace, in the form that the engine reads. The file is used up."""
@@ -58,4 +58,4 @@ class InputReader:
         try:
             return DECODERS.run(task, self._account, self._check)
         except DecoderFailed as error:
-            raise refused(f"inputs.{name}", error.message) from None
+            raise refused(param_of(name), error.message) from None

@@ -14,10 +14,10 @@ from PIL import Image
 from farm.spec.errors import InvalidRequest, RenderFailed
 from farm.spec.job import FILE_TYPES, Media
 from farm.spec.plan import Plan, frame_rate
-from farm.spec.request import Format, JobRequest
+from farm.spec.request import SOUNDTRACK, Format, JobRequest
 from farm.spec.resolve import DEFAULT_CRF
 from farm_worker.blame import DamagedPiece
-from farm_worker.media import frame_zips, pieces, segments, sound, tensors, video
+from farm_worker.media import frame_zips, pieces, segments, sound, soundtrack, tensors, video
 from farm_worker.media.pictures import encode_picture
 from farm_worker.media.sound import Excerpt
 from farm_worker.media.unreadable import if_damaged
@@ -66,7 +66,7 @@ class Encoder:
             raw_sound.unlink(missing_ok=True)
         elif self.format == "wav":
             sound.fit_to_seconds(raw_sound, self.request.seconds or 0)
-            sound.write_wav(self.piece(number), [raw_sound])
+            sound.write_wav(self.piece(number), Excerpt(*sound.read_sound(raw_sound), start=0))
             raw_sound.unlink()
         else:
             self._encode_frames(number)
@@ -103,14 +103,18 @@ class Encoder:
         played = self.plan.window(number).played
         segment = self.segment(number)
         clip = segment.rename(segment.with_stem("unplaced"))
-        segments.write(segment, clip, played, self.rate, self._sound_of(number))
+        segments.write(segment, clip, played, self.rate, self._sound_of(number, segments.MARGIN_SAMPLES))
         clip.unlink()
 
-    def _sound_of(self, number: int) -> Excerpt | None:
+    def _sound_of(self, number: int, margin: int = 0) -> Excerpt | None:
+        """The job's soundtrack during a window, with a margin; or else the model's own sound, if it made any."""
+        played = self.plan.window(number).played
+        if SOUNDTRACK in self.request.inputs:
+            return soundtrack.excerpt(self.workspace.opening(SOUNDTRACK), played, self.rate, margin)
         if not self.workspace.sound(number).exists():
             return None
         samples, sample_rate = sound.read_sound(self.workspace.sound(number))
-        span = sound.span_of(self.plan.window(number).played, self.rate, sample_rate)
+        span = sound.span_of(played, self.rate, sample_rate)
         return Excerpt(samples, sample_rate, span.start)
 
     def verify(self, number: int) -> None:
@@ -154,15 +158,15 @@ class Encoder:
             if has_sound and not self.workspace.sound(number).exists():
                 raise DamagedPiece(number, "has lost its sound")
         if self.request.fps and self.format not in ("latents", "wav"):
-            return self._assemble_video(output, numbers, has_sound=has_sound)
+            return self._assemble_video(output, numbers)
         piece = self.piece(numbers[0])
         return piece, self._describe(piece, **self._facts_of_piece(piece)), None
 
-    def _assemble_video(self, output: int, numbers: Sequence[int], *, has_sound: bool) -> tuple[Path, Media, Path]:
+    def _assemble_video(self, output: int, numbers: Sequence[int]) -> tuple[Path, Media, Path]:
         suffix, _ = FILE_TYPES[self.format]
         path = self.workspace.path / f"output-{output}{suffix}"
         clips = [self.piece(number) for number in numbers]
-        sounds = [self.workspace.sound(number) for number in numbers] if has_sound else []
+        sounds = filter(None, map(self._sound_of, numbers))
         if self.format == "frames":
             frames = frame_zips.join(path, clips, sounds, self.check)
         else:

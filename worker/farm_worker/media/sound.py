@@ -1,6 +1,6 @@
 """Sound: a user's as an input, and a model's as a WAV or beside its frames."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
@@ -34,7 +34,11 @@ class Excerpt:
 
 def decode(path: Path, rate: int, most_samples: int) -> Samples:
     """Read a user's sound, stopping at `most_samples`. Mono stays mono, and all else becomes stereo."""
-    blocks = []
+    return np.concatenate(list(decode_blocks(path, rate, most_samples)), axis=1)
+
+
+def decode_blocks(path: Path, rate: int, most_samples: int) -> Iterator[Samples]:
+    """The same, a little at a time. There is at least one block."""
     length = 0
     with av.open(path, options=CONTAINERS, metadata_errors="replace") as container:
         stream = container.streams.audio[0]
@@ -42,11 +46,12 @@ def decode(path: Path, rate: int, most_samples: int) -> Samples:
         for frame in chain(container.decode(stream), [None]):
             for resampled in resampler.resample(frame):
                 # Mixing surround sound down can add up to more than full scale.
-                blocks.append(np.nan_to_num(resampled.to_ndarray()).clip(-1, 1))
+                yield np.nan_to_num(resampled.to_ndarray()).clip(-1, 1).astype(np.float32)
                 length += resampled.samples
             if length >= most_samples:
                 break
-    return np.concatenate(blocks, axis=1, dtype=np.float32)
+    if not length:
+        raise EOFError("It has no sound.")
 
 
 def layout_of(channels: int) -> str:
@@ -96,27 +101,23 @@ def frame_of(samples: Samples, rate: int, position: int) -> av.AudioFrame:
     return frame
 
 
-class SoundTrack:
-    """A container's audio stream, with the rate and the channels of the sound at `like`."""
+class SoundStream:
+    """A container's audio stream, with the rate and the channels of the excerpt that it is `like`."""
 
-    def __init__(self, container: OutputContainer, codec: str, like: Path) -> None:
-        samples, self._rate = read_sound(like)
+    def __init__(self, container: OutputContainer, codec: str, like: Excerpt) -> None:
         self._container = container
-        self._stream: Any = container.add_stream(codec, self._rate, layout=layout_of(len(samples)))
-        self._position = 0
+        self._stream: Any = container.add_stream(codec, like.rate, layout=layout_of(len(like.samples)))
 
-    def add(self, path: Path) -> None:
-        samples, _ = read_sound(path)
-        self._container.mux(self._stream.encode(frame_of(samples, self._rate, self._position)))
-        self._position += samples.shape[1]
+    def add(self, excerpt: Excerpt) -> None:
+        self._container.mux(self._stream.encode(frame_of(excerpt.samples, excerpt.rate, excerpt.start)))
 
     def close(self) -> None:
         self._container.mux(self._stream.encode())
 
 
-def write_wav(path: Path, sounds: Sequence[Path]) -> None:
+def write_wav(path: Path, first: Excerpt, rest: Iterable[Excerpt] = ()) -> None:
     with scratch.open_container(path, "wav") as container:
-        track = SoundTrack(container, "pcm_s16le", like=sounds[0])
-        for sound in sounds:
-            track.add(sound)
-        track.close()
+        stream = SoundStream(container, "pcm_s16le", like=first)
+        for excerpt in chain([first], rest):
+            stream.add(excerpt)
+        stream.close()

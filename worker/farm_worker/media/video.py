@@ -15,7 +15,7 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from farm_worker.media import scratch
-from farm_worker.media.sound import SoundTrack
+from farm_worker.media.sound import Excerpt, SoundStream
 
 BT709 = 1
 KEYFRAME_SECONDS = 2
@@ -97,28 +97,29 @@ def retimed(
 
 
 def join_clips(
-    path: Path, clips: Sequence[Path], sounds: Sequence[Path], rate: Fraction, check: Callable[[], None]
+    path: Path, clips: Sequence[Path], sounds: Iterator[Excerpt], rate: Fraction, check: Callable[[], None]
 ) -> int:
     """Join clips, and return how many frames were written.
 
-    `sounds` is empty, or has each clip's raw sound. That is encoded in one go, which leaves no gaps.
+    `sounds` is empty, or has each clip's sound. That is encoded in one go, which leaves no gaps.
     """
     options = {"movflags": "+faststart+write_colr", "video_track_timescale": str(_timescale(rate))}
     written = 0
     track = None
     with scratch.open_container(path, options=options) as container:
         for index, clip in enumerate(clips):
+            excerpt = next(sounds, None)
             with av.open(clip) as source:
                 if index == 0:
                     stream = container.add_stream_from_template(source.streams.video[0], opaque=True)
-                    if sounds:
-                        track = SoundTrack(container, SOUND_CODECS[path.suffix], like=sounds[0])
+                    if excerpt:
+                        track = SoundStream(container, SOUND_CODECS[path.suffix], like=excerpt)
                 for packet in frame_packets(source):
                     check()
                     container.mux(retimed(packet, stream, written, rate))
                     written += 1
-            if track:
-                track.add(sounds[index])
+            if track and excerpt:
+                track.add(excerpt)
         if track:
             track.close()
     return written

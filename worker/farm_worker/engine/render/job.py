@@ -12,7 +12,8 @@ import numpy as np
 import structlog
 
 from farm.spec.errors import InvalidRequest
-from farm.spec.plan import make_plan
+from farm.spec.plan import Window, make_plan
+from farm.spec.request import JobRequest
 from farm_worker import blame
 from farm_worker.calls import job_thread, seam
 from farm_worker.calls.device import raise_if_device_error, raise_if_fatal, wait_for_stream
@@ -129,28 +130,29 @@ class RenderJob:
             if gives_way or not self._handoff.has_room():
                 job_thread.pause(until=self._handoff.has_room)
             if self._plan.window(number).opens_shot:
-                carry = self._opening()
+                carry = self._opening(self._plan.window(number))
             elif number - 1 in self._start.finished:
                 carry = Carry.load(self._workspace.carry(number - 1))
             carry = self._render_window(number, carry)
         self._reporter.enter(None)
 
-    def _opening(self) -> Carry | None:
-        """The user's frames that an output goes on from, if any."""
-        if self._plan.opening is None:
+    def _opening(self, window: Window) -> Carry | None:
+        """The user's frames that a shot goes on from, if any."""
+        if window.opening is None:
             return None
-        return Carry(np.load(self._workspace.opening(self._plan.opening)))
+        return Carry(np.load(self._workspace.opening(window.opening)))
 
     def _render_window(self, number: int, carry: Carry | None) -> Carry | None:
         """Render a window and hand it over. Returns what the next one goes on from."""
         self._reporter.enter("preparing")
+        planned = self._plan.window(number)
         window = WindowRequest(
-            request=self._request,
-            window=self._plan.window(number),
+            request=self._request_for(planned),
+            window=planned,
             width=self._plan.width,
             height=self._plan.height,
             seed=self._plan.seed_of(number),
-            inputs=self._input_files(number),
+            inputs=self._input_files(planned),
             history=carry.tail if carry else None,
         )
         if self._recipe.journalled:
@@ -162,14 +164,16 @@ class RenderJob:
         self._reporter.finish_window()
         return carry
 
-    def _input_files(self, number: int) -> dict[str, Path]:
-        is_last = self._plan.window(number) is self._plan.windows[-1]
+    def _request_for(self, window: Window) -> JobRequest:
+        if window.negative_prompt is None:
+            return self._request
+        return self._request.model_copy(update={"negative_prompt": window.negative_prompt})
+
+    def _input_files(self, window: Window) -> dict[str, Path]:
         files = {}
-        for name in self._request.inputs:
-            if name == self._plan.opening or (name == "last_image" and not is_last):
-                continue
-            tensors = self._workspace.tensors(name)
-            files[name] = tensors if tensors.exists() else self._workspace.opening(name)
+        for name, source in window.inputs.items():
+            tensors = self._workspace.tensors(source)
+            files[name] = tensors if tensors.exists() else self._workspace.opening(source)
         return files
 
     def _open_journal(self, number: int, window: WindowRequest) -> None:

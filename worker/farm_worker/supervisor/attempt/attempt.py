@@ -19,7 +19,7 @@ from farm.spec import sizes
 from farm.spec.errors import FarmError, LeaseLost, Unavailable
 from farm.spec.job import Failure, Metrics, Setback
 from farm.spec.plan import Plan, make_plan
-from farm.spec.request import JobRequest
+from farm.spec.request import SOUNDTRACK, JobRequest
 from farm.spec.resolve import resolve
 from farm_worker import blame
 from farm_worker.blame import DamagedPiece
@@ -147,13 +147,12 @@ class Attempt:
         with self._timing("fetching"):
             finished = StoredWork(self._preparing, self.claim, encoder).restore(earlier, part)
         to_render = [number for number in part if number not in finished]
+        with self._timing("fetching"):
+            self._input_fetcher(request, plan).fetch_all(earlier, {SOUNDTRACK, *plan.sources_of(to_render)})
         ended = Ended(self.attempt_id, "rendered")
         if to_render:
             with ExitStack() as lora_locks:
                 with self._timing("fetching"):
-                    opens_shot = any(plan.window(number).opens_shot for number in to_render)
-                    names = [name for name in request.inputs if opens_shot or name != plan.opening]
-                    self._input_fetcher(request, plan).fetch_all(earlier, names)
                     loras = self._fetch_loras(request, lora_locks)
                 if request.previews:
                     self._start_previews()
@@ -257,8 +256,8 @@ class Attempt:
                     path, media, poster = encoder.assemble(output)
             except DamagedPiece as error:
                 self._storing.abandon()
-                rewound = stored_work.render_again(error.part)
-                if error.part not in rendered_here:
+                rewound = stored_work.render_again(error.window)
+                if error.window not in rendered_here:
                     raise rewound from None
                 raise
             with self._timing("uploading"):

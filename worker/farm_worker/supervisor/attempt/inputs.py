@@ -13,7 +13,7 @@ from farm.server.outbound.policy import Policy
 from farm.server.storage.ledger import StoredObject
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest, NotFound
-from farm.spec.request import JobRequest
+from farm.spec.request import JobRequest, param_of
 from farm.spec.sizes import Size
 from farm_worker.blame import Rewound
 from farm_worker.media import scratch
@@ -34,10 +34,12 @@ class InputFetcher:
     uploads: Transfers
 
     def fetch_all(self, earlier: Sequence[Artifact], names: Collection[str]) -> None:
-        """Fetch and decode these inputs."""
+        """Fetch and decode these inputs, and every URL that the job has no copy of: its other parts wait for those."""
         copies = self._copies(earlier)
+        urls = {name for name, source in self.request.sources.items() if source.startswith("http")}
+        wanted = {*names, *(urls - copies.keys())}
         for name in self.reader.names:
-            if name in names:
+            if name in wanted:
                 self._fetch(name, copies.get(name))
                 with self._forgetting_if_refused(name):
                     self.reader.take(name, self._path(name))
@@ -58,10 +60,10 @@ class InputFetcher:
         return self.workspace.path / f"source-{name}"
 
     def _is_url(self, name: str) -> bool:
-        return self.request.inputs[name].startswith("http")
+        return self.request.sources[name].startswith("http")
 
     def _position(self, name: str) -> int:
-        return list(self.request.inputs).index(name)
+        return list(self.request.sources).index(name)
 
     def _fetch(self, name: str, copy: StoredObject | None) -> None:
         if self._path(name).exists():  # it was fetched to be measured
@@ -70,14 +72,14 @@ class InputFetcher:
             return
         if not self._is_url(name):
             cause = "The bucket has lost or damaged this input. Upload or render it again, and submit a new job."
-            raise NotFound(f"inputs.{name}: {cause}")
+            raise NotFound(f"{param_of(name)}: {cause}")
         self._download_url(name)
         self._keep(name, lost_copy=copy)
 
     def _download_copy(self, name: str, copy: StoredObject) -> bool:
         """Returns False if the job's own copy is missing or damaged."""
         if copy.bytes:
-            scratch.require_room(self.workspace.path, copy.bytes, f"inputs.{name}")
+            scratch.require_room(self.workspace.path, copy.bytes, param_of(name))
         try:
             self.downloads.download(copy, self._path(name))
         except NotFound:
@@ -85,8 +87,8 @@ class InputFetcher:
         return True
 
     def _download_url(self, name: str) -> None:
-        url = self.request.inputs[name]
-        require_room = partial(scratch.require_room, self.workspace.path, param=f"inputs.{name}")
+        url = self.request.sources[name]
+        require_room = partial(scratch.require_room, self.workspace.path, param=param_of(name))
         try:
             http.download(
                 self.policy,
@@ -98,7 +100,7 @@ class InputFetcher:
                 on_size=require_room,
             )
         except (InvalidRequest, http.Unreachable) as error:
-            raise type(error)(f"inputs.{name}: {error.message}") from None
+            raise type(error)(f"{param_of(name)}: {error.message}") from None
 
     def _keep(self, name: str, lost_copy: StoredObject | None) -> None:
         """Store what a URL gave. If it gave something else before, the job starts again, so as not to join the two."""
@@ -110,7 +112,7 @@ class InputFetcher:
             changed = new_copy.sha256 != lost_copy.sha256
         self.uploads.write(checkpoints.keep_input, fetched, changed=changed)
         if changed:
-            raise Rewound(f"The bucket lost inputs.{name} and its URL has changed, so the job starts again.")
+            raise Rewound(f"The bucket lost {param_of(name)} and its URL has changed, so the job starts again.")
 
     @contextmanager
     def _forgetting_if_refused(self, name: str) -> Iterator[None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import structlog
 
 from farm.server.jobs import checkpoints
-from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact
+from farm.server.jobs.artifacts import SEGMENT_ROLES, STREAM_ROLES, Artifact
 from farm.server.jobs.claim import Claim
 from farm.server.storage.ledger import StoredObject
 from farm.spec.errors import NotFound
@@ -113,7 +113,7 @@ class StoredWork:
 
     def _path_for_assembly(self, artifact: Artifact) -> Path | None:
         """Where the encoder looks for an artifact, if outputs are assembled from it."""
-        if artifact.role == "piece" or (artifact.role == "stream" and self.encoder.format == "mp4"):
+        if artifact.role == "piece" or (artifact.role in STREAM_ROLES and self.encoder.format == "mp4"):
             return self.encoder.piece(artifact.part)
         if artifact.role == "sound":
             return self.encoder.workspace.sound(artifact.part)

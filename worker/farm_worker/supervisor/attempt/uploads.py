@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from farm.server.jobs import checkpoints
-from farm.server.jobs.artifacts import Artifact
+from farm.server.jobs.artifacts import Artifact, Role
 from farm.spec.job import Media
 from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Journalled
@@ -34,14 +34,17 @@ def _upload_frames(transfers: Transfers, encoder: Encoder, number: int) -> list[
     """A window's piece and its segment of the stream. For MP4 those are one file."""
     if not encoder.is_streamed(number):
         return [transfers.upload(encoder.piece(number), "piece", number, {})]
-    frames = len(encoder.plan.window(number).played)
-    most_frames = max(len(window.played) for window in encoder.plan.windows)
+    plan = encoder.plan
+    most_frames = max(len(window.played) for window in plan.windows)
     facts = {
-        "seconds": float(frames / encoder.rate),
+        "seconds": float(len(plan.window(number).played) / encoder.rate),
         "longest": float(most_frames / encoder.rate),
+        "place": sum(bool(window.played) for window in plan.windows[:number]),
         "continuous": True,
     }
-    uploaded = [transfers.upload(encoder.segment(number), "stream", number, facts, "video/mp2t")]
+    has_cuts = len(plan.shots) > plan.outputs
+    role: Role = "unlisted" if has_cuts else "stream"
+    uploaded = [transfers.upload(encoder.segment(number), role, number, facts, "video/mp2t")]
     if encoder.piece(number) != encoder.segment(number):
         uploaded.append(transfers.upload(encoder.piece(number), "piece", number, {}))
     return uploaded

@@ -187,6 +187,20 @@ def test_a_layout_that_only_diffusers_knows_is_placed_by_its_converter(tmp_path)
     torch.testing.assert_close(torch.cat([part.weight for part in parts]), trainer.merged[f"{layer}.weight"].float())
 
 
+def test_blocks_are_alike_to_a_compiler_whatever_each_layer_s_rank(tmp_path):
+    model = wan()
+    trainer = wan_trainer(model)
+    trainer.lora("blocks.0.self_attn.q", rank=2)
+    trainer.lora("blocks.1.self_attn.q", rank=35, alpha=1)
+    wanted = wan()
+    wanted.load_state_dict(convert_wan_transformer_to_diffusers(trainer.merged))
+    files = [saved(tmp_path, trainer.tensors)]
+    adapters_for(transformer=model).apply(files, lambda weight: None, merge=False, fair_rounding=True)
+    first, second = ([buffer.shape for buffer in block.buffers()] for block in model.blocks)
+    assert first == second
+    torch.testing.assert_close(wan_output(model), wan_output(wanted), atol=1e-4, rtol=1e-4)
+
+
 def refusal(model, file):
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(InvalidRequest) as caught:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,11 @@ from farm.spec.errors import InvalidRequest
 from farm_worker.calls.device import free_bytes
 from farm_worker.protocol import LoraFile
 from farm_worker.runners.diffusers.load import Pipeline, denoisers, has_experts, modules
-from farm_worker.runners.diffusers.lora.branches import can_branch, make_branch
+from farm_worker.runners.diffusers.lora.branches import BranchPlan, can_branch, common_rank, make_branch
 from farm_worker.runners.diffusers.lora.changes import Change, changes_of
 from farm_worker.runners.diffusers.lora.fitting import Patch, fit
 from farm_worker.runners.diffusers.lora.rounding import add_keeping_strength
-from farm_worker.runners.diffusers.lora.targets import Target, Targets
+from farm_worker.runners.diffusers.lora.targets import Targets
 
 KEPT = 16
 """How many LoRAs stay in host memory, beside the pinned ones."""
@@ -34,7 +35,7 @@ class _Kept(NamedTuple):
 class _Plan(NamedTuple):
     merges: dict[Tensor, list[Change]]
     """By parameter, so that each is rounded once."""
-    branches: list[tuple[Target, Change]]
+    branches: list[BranchPlan]
 
 
 class Adapters:
@@ -49,11 +50,11 @@ class Adapters:
 
     def bind(self, files: Sequence[LoraFile]) -> None:
         """Make LoRAs part of the model for good. It must still be on the host."""
-        plan = self._plan([(patch, file.scale) for file in files for patch in self._read(file)], merge=True)
+        plan = self._plan([(self._read(file), file.scale) for file in files], merge=True)
         for weight, changes in plan.merges.items():
             self._merge(weight, changes)
-        for target, change in plan.branches:
-            self._put_branch(target, change, HOST, fair_rounding=True)
+        for branch in plan.branches:
+            self._put_branch(branch, HOST, fair_rounding=True)
 
     def apply(
         self, files: Sequence[LoraFile], on_change: OnChange, *, merge: bool, fair_rounding: bool = False
@@ -64,7 +65,7 @@ class Adapters:
         """
         if len({(file.sha256, file.expert) for file in files}) < len(files):
             raise InvalidRequest("loras: Two of them are the same file. Name it once, with the scales added up.")
-        plan = self._plan([(patch, file.scale) for file in files for patch in self._patches_of(file)], merge=merge)
+        plan = self._plan([(self._patches_of(file), file.scale) for file in files], merge=merge)
         has_room = free_bytes(self._device) > HEADROOM_BYTES + sum(weight.nbytes for weight in plan.merges)
         try:
             for weight, changes in plan.merges.items():
@@ -73,10 +74,8 @@ class Adapters:
                 self._undo.callback(_restore, weight, backup, on_change)
                 self._merge(weight, changes)
                 on_change(weight)
-            for target, change in plan.branches:
-                component = self._components[target.component]
-                self._undo.callback(component.set_submodule, target.path, component.get_submodule(target.path))
-                self._put_branch(target, change, self._device, fair_rounding=fair_rounding)
+            for branch in plan.branches:
+                self._undo.callback(self._put_branch(branch, self._device, fair_rounding=fair_rounding))
         except BaseException:
             self.remove()
             raise
@@ -84,14 +83,16 @@ class Adapters:
     def remove(self) -> None:
         self._undo.close()
 
-    def _plan(self, scaled_patches: list[tuple[Patch, float]], *, merge: bool) -> _Plan:
+    def _plan(self, scaled_files: list[tuple[list[Patch], float]], *, merge: bool) -> _Plan:
         """A quantized weight can't take a merge, and only a plain LoRA is cheap to compute beside its layer."""
         plan = _Plan({}, [])
-        for patch, scale in scaled_patches:
-            for target, change in changes_of(patch, scale, self._device):
+        for patches, scale in scaled_files:
+            rank = common_rank(patch.update for patch in patches)
+            changes = [each for patch in patches for each in changes_of(patch, scale, self._device)]
+            for target, change in changes:
                 wants_merge = merge and target.component in self._denoisers
                 if target.is_quantized or (can_branch(target, change) and not wants_merge):
-                    plan.branches.append((target, change))
+                    plan.branches.append(BranchPlan(target, change, rank))
                 else:
                     plan.merges.setdefault(target.parameter, []).append(change)
         return plan
@@ -104,11 +105,13 @@ class Adapters:
             total += changes.pop().to(self._device)(values)
         weight.data.copy_(add_keeping_strength(values, total))
 
-    def _put_branch(self, target: Target, change: Change, device: torch.device, *, fair_rounding: bool) -> None:
-        component = self._components[target.component]
-        layer = component.get_submodule(target.path)
-        branch = make_branch(layer, change, target.compute_dtype, device, fair_rounding=fair_rounding)
-        component.set_submodule(target.path, branch)
+    def _put_branch(self, plan: BranchPlan, device: torch.device, *, fair_rounding: bool) -> Callable[[], None]:
+        """Returns the way to take it out again."""
+        component = self._components[plan.target.component]
+        path = plan.target.path
+        layer = component.get_submodule(path)
+        component.set_submodule(path, make_branch(layer, plan, device, fair_rounding=fair_rounding))
+        return partial(component.set_submodule, path, layer)
 
     def _patches_of(self, file: LoraFile) -> list[Patch]:
         key = (file.sha256, file.expert)

@@ -1,5 +1,8 @@
 """Layers that add a LoRA's output to that of the model's own layer, and so leave its weight as it is."""
 
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +12,16 @@ from torch.nn import functional
 from farm_worker.runners.diffusers.lora.changes import Change, linear_weight
 from farm_worker.runners.diffusers.lora.rounding import round_fairly
 from farm_worker.runners.diffusers.lora.targets import Target
+from farm_worker.runners.diffusers.lora.updates import Update
+
+RANK_STEP = 32
+
+
+@dataclass(frozen=True)
+class BranchPlan:
+    target: Target
+    change: Change
+    padded_rank: int
 
 
 class Branch(nn.Module):
@@ -49,14 +62,17 @@ class LowRankBranch(Branch):
     down: Tensor
     strength: Tensor
 
-    def __init__(self, base_layer: Any, change: Change, dtype: torch.dtype, *, fair_rounding: bool) -> None:
+    def __init__(self, base_layer: Any, plan: BranchPlan, *, fair_rounding: bool) -> None:
         super().__init__(base_layer, fair_rounding=fair_rounding)
-        up, down = change.update.factors
-        kernel_axes = len(change.shape) - 2
-        up = up[change.rows].reshape(len(change.rows), -1, *[1] * kernel_axes)
-        down = down.reshape(-1, *change.shape[1:])
-        self.register_buffer("up", up.to(dtype), persistent=False)
-        self.register_buffer("down", down.to(dtype), persistent=False)
+        change = plan.change
+        up, down = (factor.flatten(1).to(plan.target.compute_dtype) for factor in change.update.factors)
+        up = up[change.rows]
+        if fair_rounding:  # padding too might change PEFT's last bits
+            up = functional.pad(up, (0, plan.padded_rank - len(down)))
+            down = functional.pad(down, (0, 0, 0, plan.padded_rank - len(down)))
+        single_position = [1] * (len(change.shape) - 2)
+        self.register_buffer("up", up.view(*up.shape, *single_position), persistent=False)
+        self.register_buffer("down", down.reshape(-1, *change.shape[1:]), persistent=False)
         self.register_buffer("strength", change.strength, persistent=False)
 
     def addition(self, inputs: Tensor) -> Tensor:
@@ -89,14 +105,23 @@ def can_branch(target: Target, change: Change) -> bool:
     return type(target.layer) is nn.Linear or (type(target.layer) is nn.Conv2d and target.layer.groups == 1)
 
 
-def make_branch(layer: Any, change: Change, dtype: torch.dtype, device: torch.device, *, fair_rounding: bool) -> Branch:
+def common_rank(updates: Iterable[Update]) -> int:
+    """The rank to which a file's layers are padded with zeros.
+
+    A block is compiled anew for each mix of ranks, and some files have another rank in every layer.
+    """
+    highest = max((len(update.factors[1]) for update in updates if update.is_plain_lora), default=0)
+    return RANK_STEP * math.ceil(highest / RANK_STEP)
+
+
+def make_branch(layer: Any, plan: BranchPlan, device: torch.device, *, fair_rounding: bool) -> Branch:
     """A branch around the layer. Its own tensors go to `device`, and the layer's stay where they are."""
     placeholder = nn.Identity()
     branch: Branch
-    if change.update.is_plain_lora:
-        branch = LowRankBranch(placeholder, change, dtype, fair_rounding=fair_rounding)
+    if plan.change.update.is_plain_lora:
+        branch = LowRankBranch(placeholder, plan, fair_rounding=fair_rounding)
     else:
-        branch = FullRankBranch(placeholder, change, fair_rounding=fair_rounding)
+        branch = FullRankBranch(placeholder, plan.change, fair_rounding=fair_rounding)
     branch.to(device)
     branch.base_layer = layer
     return branch

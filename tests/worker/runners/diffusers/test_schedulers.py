@@ -106,6 +106,7 @@ def test_a_model_can_have_a_default_scheduler_or_allow_no_choice(harness_of):
     assert take.start.request.scheduler == "dpmpp_2m"
     assert np.array_equal(take.frames(), plain_with(folder, DPM, {}, **PICTURE, **STEPS))
     assert harness.load("strict", folder, refused=["scheduler"]).schedulers == []
+    assert harness.load("edm", folder, scheduler={"name": "EDMEulerScheduler"}).schedulers == []
     with pytest.raises(InvalidModel, match="Choose from: euler"):
         harness.load("typo", folder, defaults={"scheduler": "oiler"})
 

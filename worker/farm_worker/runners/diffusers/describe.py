@@ -8,11 +8,7 @@ from farm.spec.card import Card, InputKind, Motion, Options, Parameter, Sound
 from farm_worker.runners.diffusers import effects, schedulers
 from farm_worker.runners.diffusers.calling import SCHEDULER, Parameters
 from farm_worker.runners.diffusers.load import Pipeline, denoiser_config, has_experts
-from farm_worker.runners.diffusers.parameters import (
-    LENGTH_ARGUMENTS,
-    RATE_ARGUMENTS,
-    settable_parameters,
-)
+from farm_worker.runners.diffusers.parameters import LENGTH_ARGUMENTS, RATE_ARGUMENTS, settable_parameters
 from farm_worker.runners.diffusers.siblings import Sibling, Siblings
 from farm_worker.runners.runner import UNPROVEN, InvalidModel
 
@@ -73,13 +69,7 @@ def describe(siblings: Siblings, options: Options, revision: str) -> Card:
 def sample_rate(pipeline: Pipeline) -> int | None:
     """Samples a second, if it returns sound."""
     for owner in (_config_of(pipeline, "vocoder"), pipeline, _config_of(pipeline, "vae")):
-        rate: int | None = _first(
-            owner,
-            "output_sampling_rate",
-            "audio_sampling_rate",
-            "sampling_rate",
-            "sample_rate",
-        )
+        rate: int | None = _first(owner, "output_sampling_rate", "audio_sampling_rate", "sampling_rate", "sample_rate")
         if rate:
             return rate
     return None
@@ -122,9 +112,7 @@ def _lora_support(pipeline: Pipeline) -> Literal["none", "single", "experts"]:
 
 
 def _with_size_defaults(
-    parameters: dict[str, Parameter],
-    side: int | None,
-    motion: Motion | None,
+    parameters: dict[str, Parameter], side: int | None, motion: Motion | None
 ) -> dict[str, Parameter]:
     """Fill in a width and height that the pipeline leaves open, and keep the default length within one window."""
     sides = parameters.keys() & {"width", "height"}
@@ -134,11 +122,7 @@ def _with_size_defaults(
     return parameters | {name: parameters[name].model_copy(update={"default": defaults[name]}) for name in defaults}
 
 
-def _own_defaults(
-    sibling: Sibling,
-    parameters: dict[str, Parameter],
-    names: Set[str],
-) -> dict[str, Any]:
+def _own_defaults(sibling: Sibling, parameters: dict[str, Parameter], names: Set[str]) -> dict[str, Any]:
     """The numbers among a sibling's defaults that differ from the card's."""
     return {
         name: own.default
@@ -159,10 +143,7 @@ def _chained_input_sets(siblings: Siblings) -> list[dict[str, InputKind]]:
 
 
 def _sound(main: Sibling) -> Sound | None:
-    length = next(
-        (main.parameters[name] for name in LENGTH_ARGUMENTS if name in main.parameters),
-        None,
-    )
+    length = next((main.parameters[name] for name in LENGTH_ARGUMENTS if name in main.parameters), None)
     rate = sample_rate(main.pipeline)
     if not (length and rate):
         return None
@@ -174,22 +155,11 @@ def _sound(main: Sibling) -> Sound | None:
 
 
 def _latent_scale(pipeline: Pipeline) -> int:
-    return (
-        _first(
-            pipeline,
-            "vae_scale_factor_spatial",
-            "vae_spatial_compression_ratio",
-            "vae_scale_factor",
-        )
-        or 1
-    )
+    return _first(pipeline, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor") or 1
 
 
 def _usual_side(pipeline: Pipeline) -> int | None:
-    latent = _first(pipeline, "default_sample_size") or _first(
-        denoiser_config(pipeline),
-        "sample_size",
-    )
+    latent = _first(pipeline, "default_sample_size") or _first(denoiser_config(pipeline), "sample_size")
     return latent * _latent_scale(pipeline) if isinstance(latent, int) else None
 
 
@@ -208,9 +178,7 @@ def _motion(main: Sibling, options: Options, parameters: dict[str, Parameter]) -
     window = options.window or max(usual, parameters["num_frames"].default or 0)
     window -= (window - 1) % frame_step
     if window < 1 or (options.continuation and options.continuation.history >= window):
-        raise InvalidModel(
-            "Say how many frames the model makes at once, beyond its history: --set window=FRAMES",
-        )
+        raise InvalidModel("Say how many frames the model makes at once, beyond its history: --set window=FRAMES")
     rates = (main.parameters[name].default for name in RATE_ARGUMENTS if name in main.parameters)
     return Motion(
         fps=options.fps or next((rate for rate in rates if isinstance(rate, int | float)), USUAL_FPS),

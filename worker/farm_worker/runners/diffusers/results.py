@@ -38,10 +38,7 @@ def _first_field(result: Result, *names: str) -> Any:
     for name in names:
         if result.get(name) is not None:
             return result[name]
-    raise RenderFailed(
-        f"The pipeline returned none of: {', '.join(names)}.",
-        code="unsupported_output",
-    )
+    raise RenderFailed(f"The pipeline returned none of: {', '.join(names)}.", code="unsupported_output")
 
 
 def _sound_of(result: Result) -> torch.Tensor:

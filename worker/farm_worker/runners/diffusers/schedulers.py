@@ -70,10 +70,12 @@ def choices(pipeline: Any) -> dict[str, Choice]:
     if type(pipeline).__name__.startswith("Wan") and _is_flow(own):
         return WAN_CHOICES
     if isinstance(own, diffusers.FlowMatchEulerDiscreteScheduler):
-        return FLOW_CHOICES
+        return {} if own.config.invert_sigmas else FLOW_CHOICES  # `lcm` would add noise the wrong way
     declared = inspect.signature(type(pipeline)).parameters.get("scheduler")
     takes_any = declared is not None and "KarrasDiffusionSchedulers" in str(declared.annotation)
-    return DIFFUSION_CHOICES if takes_any and not _is_flow(own) else {}
+    # An SDXL pipeline may hold a model that was trained by EDM's noise levels, which these can't follow.
+    has_betas = "beta_schedule" in _settings(own) and not _is_flow(own)
+    return DIFFUSION_CHOICES if takes_any and has_betas else {}
 
 
 def chosen(own: Scheduler, choice: Choice) -> Scheduler:

@@ -49,11 +49,8 @@ class TextEncoderCache:
             if not all(isinstance(leaf, torch.Tensor) for leaf in tensors):
                 return output
             self._remember(key, _Encoded(output, sum(tensor.nbytes for tensor in tensors)))
-        return pytree.tree_map_only(
-            torch.Tensor,
-            torch.clone,
-            output,
-        )  # pipelines change it in place
+        # Pipelines change it in place.
+        return pytree.tree_map_only(torch.Tensor, torch.clone, output)
 
     def _remember(self, key: Hashable, encoded: _Encoded) -> None:
         self._known[key] = encoded

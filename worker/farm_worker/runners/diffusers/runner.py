@@ -159,7 +159,7 @@ class DiffusersRunner(Runner):
         The first window answers for every scene.
         """
         scenes = window.request.scenes or []
-        if window.window.fresh.start == 0 and "prompt" in texts:
+        if window.window.played.start == 0 and "prompt" in texts:
             for number, scene in enumerate(scenes):
                 reading.require_read_whole(
                     f"scenes.{number}.prompt",

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import click
 
-from farm.cli.completion import lora_names, model_names
+from farm.cli.completion import job_ids, lora_names, model_names
 from farm.cli.connect import Connection, connect
 from farm.cli.follow import describe, follow
 from farm.cli.output import checked_format, output_option, save
@@ -114,6 +114,7 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--seed", type=int, help="By default, a random one.")
 @click.option("-n", type=int, help="How many outputs.")
 @click.option("--gpus", type=int, help="The most that may work on it at once. By default, any idle ones.")
+@click.option("--reuse", metavar="JOB", shell_complete=job_ids, help="Take from it the windows that haven't changed.")
 @click.option("--quality", type=click.Choice(get_args(Quality)), help="By default, lossless.")
 @click.option("--compute-share", type=float, help="With fast: the share of denoiser calls to compute.")
 @click.option("--generator-device", type=click.Choice(["cpu", "cuda"]))

@@ -50,6 +50,8 @@ class InputCalls(Session):
         bodies = []
         for fields in requests:
             body = {name: value for name, value in fields.items() if value is not None}
+            if isinstance(body.get("reuse"), Job):
+                body["reuse"] = body["reuse"].id
             if is_well_formed(body):  # or else the API says what is wrong with it
                 texts = {name: await as_text(name, source) for name, source in sources_in(body).items()}
                 body = with_sources_in(body, texts)

@@ -60,6 +60,7 @@ class Metrics(Value):
     computed_calls: int = 0
     replayed_calls: int = 0
     cached_calls: int = 0
+    reused_windows: int = Field(0, description="Those taken from the job that `reuse` names.")
     max_batch: int = 0
     max_gpus: int = Field(1, description="The most GPUs that worked on it at once.")
     compiled: bool = False

@@ -151,6 +151,9 @@ class JobRequest(Input):
     gpus: int | None = Field(
         None, ge=1, le=limits.GPUS, description="The most GPUs that may work on it at once. By default, any idle ones."
     )
+    reuse: Annotated[str, Field(pattern=r"^job_\w+$", max_length=100)] | None = Field(
+        None, description="An earlier job's id. Windows that would come out the same are taken from it."
+    )
     generator_device: Literal["cpu", "cuda"] = "cpu"
     format: Format | None = None
     crf: int | None = Field(None, ge=1, le=51, description="H.264 quality; lower is better.")

@@ -37,12 +37,11 @@ class ModelKind:
     unused_fields: tuple[str, ...]
 
 
+VIDEO_ONLY = ("scenes", "hold_colour", "reuse")
 KINDS = {
-    "image": ModelKind("pictures", get_args(ImageFormat), ("num_frames", "seconds", "fps", "scenes", "hold_colour")),
+    "image": ModelKind("pictures", get_args(ImageFormat), ("num_frames", "seconds", "fps", *VIDEO_ONLY)),
     "video": ModelKind("video", get_args(VideoFormat), ()),
-    "audio": ModelKind(
-        "sound", ("wav",), ("width", "height", "num_frames", "fps", "scenes", "previews", "hold_colour")
-    ),
+    "audio": ModelKind("sound", ("wav",), ("width", "height", "num_frames", "fps", "previews", *VIDEO_ONLY)),
 }
 
 

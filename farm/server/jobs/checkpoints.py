@@ -1,6 +1,6 @@
 """What a running attempt writes: its inputs, journal and segments. All of it is behind the lease's fence."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import BigInteger, ColumnElement, cast, func, literal
 
@@ -44,6 +44,13 @@ def held(tx: Tx, lease: Lease, roles: list[Role]) -> list[Artifact]:
     return artifacts.of(tx, hold(tx, lease).id, roles)
 
 
+def offered_by(tx: Tx, lease: Lease, job_id: str, fingerprints: Collection[str]) -> list[Artifact]:
+    """What the job that this one reuses has of windows with these fingerprints. Its owner was checked at submission."""
+    hold(tx, lease)
+    wanted = set(fingerprints)
+    return [found for found in artifacts.of(tx, job_id, SEGMENT_ROLES) if found.facts.get("fingerprint") in wanted]
+
+
 def commit_chunk(tx: Tx, lease: Lease, chunk: Artifact, calls: int) -> None:
     """Store a chunk of the journal. It supersedes whatever the journal held from its first call on."""
     hold(tx, lease)
@@ -65,7 +72,8 @@ def commit_segment(tx: Tx, lease: Lease, segment: Sequence[Artifact]) -> None:
     if artifacts.of(tx, job.id, SEGMENT_ROLES, window):
         return  # an earlier try committed, and only its reply was lost
     artifacts.drop(tx, job.id, ["journal"], windows=range(window, window + 1))
-    _advance(tx, lease, segment, _checkpoint(window + 1))
+    # Reused windows are stored first, wherever they are. They must not hide the progress of those before them.
+    _advance(tx, lease, segment, _checkpoint(0 if segment[0].facts.get("reused") else window + 1))
     roles = {artifact.role for artifact in segment}
     if "stream" in roles:
         stream.announce(tx, job)

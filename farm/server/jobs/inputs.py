@@ -26,6 +26,9 @@ LOCK_JOB = (
     .where(jobs.c.id == bindparam("id"), jobs.c.account_id + 0 == bindparam("account"))
     .with_for_update(read=True)
 )
+SEED_OF_JOB = select(jobs.c.request["seed"].label("seed")).where(
+    jobs.c.id == bindparam("id"), jobs.c.account_id + 0 == bindparam("account")
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Binder:
         self._tx = tx
         self._account_id = account_id
         self._sources: dict[str, _Source | None] = {}
+        self._seeds: dict[str, int | None] = {}
 
     def bind(self, request: JobRequest, held: Collection[str] = ()) -> Bound:
         """Tie a request to the files and jobs that it names, less the inputs in `held`.
@@ -82,6 +86,15 @@ class Binder:
             if source.model == request.model and not (request.width or request.height):
                 request = request.model_copy(update={"width": source.width, "height": source.height})
         return Bound(request, bound, waits)
+
+    def seed_of(self, reused_id: str) -> int | None:
+        """The seed of the job that a request reuses, which must be the account's own."""
+        if reused_id not in self._seeds:
+            job = self._tx.first(dict, SEED_OF_JOB, id=reused_id, account=self._account_id)
+            if job is None:
+                raise NotFound("reuse: There is no such job. Leave it out to render every window.", "reuse")
+            self._seeds[reused_id] = job["seed"]
+        return self._seeds[reused_id]
 
     def _find(self, param: str, source_id: str) -> _Source:
         if source_id not in self._sources:

@@ -106,6 +106,7 @@ def metrics(parts: Sequence[Part], before: dict[str, Any] | None) -> Metrics:
         computed_calls=sum(own.computed_calls for own in reported),
         replayed_calls=sum(own.replayed_calls for own in reported),
         cached_calls=sum(own.cached_calls for own in reported),
+        reused_windows=sum(own.reused_windows for own in reported),
         max_batch=max((own.max_batch for own in reported), default=0),
         max_gpus=max(Metrics(**before or {}).max_gpus, len(workers)),
         compiled=any(own.compiled for own in reported),

@@ -139,7 +139,7 @@ def check_room(tx: Tx, caller: Caller, more: int) -> None:
 
 def _complete(tx: Tx, binder: Binder, request: JobRequest, config: ModelConfig) -> Bound:
     """Give a request its seed and its model's defaults, and tie it to its inputs and LoRAs."""
-    seed = secrets.randbits(32) if request.seed is None else request.seed
+    seed = _seed(binder, request)
     bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}))
     resolved = resolve(bound.request, config.card) if config.card else bound.request
     if config.card and sizes.shaping_input(bound.request, config.card):
@@ -149,6 +149,14 @@ def _complete(tx: Tx, binder: Binder, request: JobRequest, config: ModelConfig) 
         for position, lora in enumerate(loras.bind(tx, resolved, config.card))
     ]
     return Bound(resolved, bound.artifacts + lora_files, bound.waits)
+
+
+def _seed(binder: Binder, request: JobRequest) -> int:
+    """Its own; or that of the job that it reuses, without which no window would be the same; or a random one."""
+    reused_seed = binder.seed_of(request.reuse) if request.reuse else None
+    if request.seed is not None:
+        return request.seed
+    return secrets.randbits(32) if reused_seed is None else reused_seed
 
 
 def _columns(job: NewJob) -> dict[str, Any]:

@@ -36,8 +36,10 @@ from farm.spec.memory_mode import MemoryMode
 from farm.spec.request import sources_in
 
 SWEEP_ROWS = 100
-SPENT = ["journal", "input", "lora", "preview", "carry", "piece", "sound"]
+SPENT = ["journal", "input", "lora", "preview"]
 """What a job that has succeeded needs no more."""
+REUSABLE = ["carry", "piece", "sound"]
+"""What it keeps only if it has scenes, for a later job to reuse."""
 LOST = Failure(code="worker_lost", message="The worker stopped renewing its lease.")
 UNSPLIT = "The job started again, on one worker."
 LATE = Failure(code="deadline_exceeded", message="The job did not finish within its deadline_seconds.")
@@ -167,7 +169,8 @@ def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics,
         steps = roll_up.progress(found).total_steps
     job = replace(job, metrics=metrics.model_dump())
     artifacts.add(tx, job.id, outputs)
-    if job.attempt == job.parts:  # a repeated attempt did only some of its work
+    did_all_the_work = job.attempt == job.parts and not metrics.reused_windows
+    if did_all_the_work:
         timings.observe(tx, job.model, job.shape, job.work, metrics.gpu_seconds)
     steps = steps or job.progress.get("total_steps")
     whole = Progress(fraction=1, step=steps or 0, total_steps=steps, eta_seconds=0)
@@ -335,9 +338,16 @@ def _close(
         last_progress=as_json(last_progress | {"stage": "done"}),
         metrics_by_id=as_json({job.id: job.metrics for job in ending if job.metrics is not None}),
         seconds_by_id=as_json({job.id: job.attempt_gpu_seconds for job in ending}),
-        spent=SPENT if status == "succeeded" else ["journal"],
+        spent=_spent_roles(ending, status),
     )
     for job in ending:
         usage.charge(tx, job.account_id, job.model, job.attempt_gpu_seconds, succeeded=status == "succeeded")
         outbox.enqueue(tx, job, f"job.{status}")
     return any(awaited)
+
+
+def _spent_roles(ending: Sequence[JobRow], status: Status) -> list[str]:
+    """A job that didn't succeed keeps its work for a retry. One that does ends by itself."""
+    if status != "succeeded":
+        return ["journal"]
+    return SPENT if ending[0].request.get("scenes") else SPENT + REUSABLE

@@ -20,6 +20,10 @@ from farm_worker.media.sound import Excerpt
 PNG_COMPRESSION = 3
 
 
+def _entry(number: int) -> ZipInfo:
+    return ZipInfo(f"{number:06}.png")
+
+
 def write(path: Path, frames: Sequence[NDArray[np.uint8]], numbers: range, check: Callable[[], None]) -> None:
     def encode(pixels: NDArray[np.uint8]) -> bytes:
         check()
@@ -27,18 +31,18 @@ def write(path: Path, frames: Sequence[NDArray[np.uint8]], numbers: range, check
 
     with ZipFile(path, "w") as archive, ThreadPoolExecutor() as pool:
         for number, png in zip(numbers, pool.map(encode, frames), strict=True):
-            archive.writestr(ZipInfo(f"{number:06}.png"), png)
+            archive.writestr(_entry(number), png)
 
 
 def join(path: Path, pieces: Sequence[Path], sounds: Iterator[Excerpt], check: Callable[[], None]) -> int:
-    """Join zips, and return how many frames were written."""
+    """Join zips, and return how many frames were written. They are numbered anew, as a reused one may have moved."""
     written = 0
     with ZipFile(path, "w") as archive:
         for piece in pieces:
             with ZipFile(piece) as source:
                 for name in source.namelist():
                     check()
-                    archive.writestr(ZipInfo(name), source.read(name))
+                    archive.writestr(_entry(written), source.read(name))
                     written += 1
         if first := next(sounds, None):
             wav_path = path.with_suffix(".wav")

@@ -98,6 +98,14 @@ class Encoder:
         if self.format == "frames":
             frame_zips.write(self.piece(number), frames, played, self.check)
 
+    def adopt(self, number: int) -> None:
+        """Fit a window that another job encoded to its place in this one, without encoding its frames again."""
+        played = self.plan.window(number).played
+        if played and self.workspace.sound(number).exists():
+            sound.fit_to_frames(self.workspace.sound(number), played, self.rate)
+        if played and self.is_streamed(number):
+            self._fit_into_stream(number)
+
     def _fit_into_stream(self, number: int) -> None:
         """Give a window's segment its place in time, and its sound."""
         played = self.plan.window(number).played

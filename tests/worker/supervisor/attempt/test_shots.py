@@ -1,13 +1,11 @@
 """Real attempts at a film's shots: their pictures, the order of the stream, and the soundtrack."""
 
 import io
-from urllib.parse import urljoin
 
 import av
 import httpx2
 import numpy as np
 import pytest
-from PIL import Image
 
 from farm import FarmError
 from farm.server.jobs.submit import Intake
@@ -15,6 +13,7 @@ from farm.server.outbound.policy import Policy, Refused
 from farm.spec.request import JobRequest
 from tests.support import clips, small_files
 from tests.support.attempts import Painter, damage
+from tests.support.films import picture, segment_urls, whole_stream
 from tests.support.harness import Receiver
 from tests.support.media import write_tone
 
@@ -22,21 +21,6 @@ pytestmark = pytest.mark.slow
 
 SHOTS = [{"prompt": "red", "seconds": 4, "cut": True, "seed": seed} for seed in (40, 80, 120)]
 """Two windows each."""
-
-
-def picture(grey):
-    content = io.BytesIO()
-    Image.new("RGB", (128, 128), (grey,) * 3).save(content, "png")
-    return content.getvalue()
-
-
-def segment_urls(job):
-    lines = httpx2.get(job.stream_url).text.splitlines()
-    return [urljoin(job.stream_url, line) for line in lines if not line.startswith("#")]
-
-
-def whole_stream(job):
-    return b"".join(httpx2.get(url).content for url in segment_urls(job))
 
 
 def loudness(content):

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 import structlog
 
 from farm.server.jobs import checkpoints, transitions
+from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.claim import Claim
 from farm.server.outbound.policy import Policy
 from farm.server.services import Services
@@ -39,9 +40,10 @@ from farm_worker.protocol import (
     Stop,
     Workspace,
 )
-from farm_worker.supervisor.attempt import previews, uploads
+from farm_worker.supervisor.attempt import fingerprints, previews, uploads
 from farm_worker.supervisor.attempt.inputs import InputFetcher
 from farm_worker.supervisor.attempt.resume import StoredWork
+from farm_worker.supervisor.attempt.reuse import Reuser
 from farm_worker.supervisor.attempt.transfers import Transfers
 from farm_worker.supervisor.weights import fetch_weights
 
@@ -77,6 +79,8 @@ class Attempt:
         self._reports: SimpleQueue[Journalled | Rendered | Ended] = SimpleQueue()
         self._preview_numbers: SimpleQueue[int | None] = SimpleQueue()
         self._last_rendered = -1
+        self._fingerprints: dict[int, str] = {}
+        self._reused: set[int] = set()
         self._stage_seconds: dict[str, float] = defaultdict(float)
 
         self._stopped = False
@@ -144,23 +148,41 @@ class Attempt:
 
         share = plan.passes(part) / plan.passes(whole)
         earlier = self._preparing.write(checkpoints.begin, request, self.model.model_fingerprint, share)
+        finished = self._prepare(encoder, part, earlier)
+        ended = Ended(self.attempt_id, "rendered")
+        if len(finished) < len(part):
+            ended = self._render(encoder, part, finished)
+        if ended.how == "rendered" and self._finish_part():
+            self._publish(encoder, rendered_here=set(part) - finished)
+        return ended
+
+    def _prepare(self, encoder: Encoder, part: range, earlier: list[Artifact]) -> set[int]:
+        """Fetch stored work and inputs, and take what can be reused. Returns the windows that need no rendering."""
+        request = encoder.request
+        plan = encoder.plan
         with self._timing("fetching"):
             finished = StoredWork(self._preparing, self.claim, encoder).restore(earlier, part)
-        to_render = [number for number in part if number not in finished]
-        with self._timing("fetching"):
-            self._input_fetcher(request, plan).fetch_all(earlier, {SOUNDTRACK, *plan.sources_of(to_render)})
-        ended = Ended(self.attempt_id, "rendered")
-        if to_render:
-            with ExitStack() as lora_locks:
-                with self._timing("fetching"):
-                    loras = self._fetch_loras(request, lora_locks)
-                if request.previews:
-                    self._start_previews()
-                self._start_engine(request, part, finished, loras)
-                ended = self._store_reports(encoder)
-        if ended.how == "rendered" and self._finish_part():
-            self._publish(encoder, rendered_here=set(to_render))
-        return ended
+            missing = set(part) - finished
+            self._input_fetcher(request, plan).fetch_all(earlier, {SOUNDTRACK, *plan.sources_of(missing)})
+        if _stores_windows(encoder):
+            self._fingerprints = fingerprints.of_part(
+                self._preparing, request, plan, part, self.model.model_fingerprint
+            )
+        self._reused = finished & {artifact.part for artifact in earlier if artifact.facts.get("reused")}
+        if request.reuse and missing:
+            with self._timing("reusing"):
+                reuser = Reuser(self._preparing, self._storing, encoder, self._fingerprints)
+                self._reused.update(reuser.take(request.reuse, missing))
+        return finished | self._reused
+
+    def _render(self, encoder: Encoder, part: range, finished: set[int]) -> Ended:
+        with ExitStack() as lora_locks:
+            with self._timing("fetching"):
+                loras = self._fetch_loras(encoder.request, lora_locks)
+            if encoder.request.previews:
+                self._start_previews()
+            self._start_engine(encoder.request, part, finished, loras)
+            return self._store_reports(encoder)
 
     def _resolve(self) -> JobRequest:
         """Fill in the request's defaults. If it names no size, its picture is fetched for its shape."""
@@ -237,9 +259,10 @@ class Attempt:
     def _store_window(self, encoder: Encoder, number: int) -> None:
         with self._timing("encoding"):
             encoder.encode(number)
-        if encoder.plan.total_windows > 1:  # a job of one window goes straight on to its output
+        if _stores_windows(encoder):
             with self._timing("uploading"):
-                uploads.store_window(self._storing, encoder, number)
+                uploads.store_window(self._storing, encoder, number, self._fingerprints[number], reused=False)
+            self._workspace.carry(number).unlink(missing_ok=True)
 
     def _finish_part(self) -> bool:
         """Returns whether the whole job is now rendered, which leaves it to this attempt to publish."""
@@ -269,7 +292,8 @@ class Attempt:
         """The engine's, with the times of this process added."""
         metrics = self.latest.metrics if self.latest else Metrics()
         own = {stage: round(seconds, 3) for stage, seconds in self._stage_seconds.items()}
-        return metrics.model_copy(update={"stage_seconds": metrics.stage_seconds | own})
+        added = {"stage_seconds": metrics.stage_seconds | own, "reused_windows": len(self._reused)}
+        return metrics.model_copy(update=added)
 
     def _judge(self, error: Exception) -> Ended:
         if not isinstance(error, FarmError | OSError):
@@ -307,3 +331,8 @@ class Attempt:
         started = time.monotonic()
         yield
         self._stage_seconds[stage] += time.monotonic() - started
+
+
+def _stores_windows(encoder: Encoder) -> bool:
+    """A job of one window goes straight on to its output, unless it may reuse another or be reused."""
+    return encoder.plan.total_windows > 1 or bool(encoder.request.scenes or encoder.request.reuse)

@@ -1,5 +1,6 @@
 """Stores what an attempt makes: chunks of its journal, finished windows, and its outputs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from farm.server.jobs import checkpoints
@@ -15,7 +16,7 @@ def store_chunk(transfers: Transfers, path: Path, report: Journalled) -> None:
     transfers.write(checkpoints.commit_chunk, chunk, report.calls)
 
 
-def store_window(transfers: Transfers, encoder: Encoder, number: int) -> None:
+def store_window(transfers: Transfers, encoder: Encoder, number: int, fingerprint: str, *, reused: bool) -> None:
     """Upload an encoded window's files, and commit them together."""
     segment = []
     if encoder.plan.window(number).played:
@@ -26,8 +27,9 @@ def store_window(transfers: Transfers, encoder: Encoder, number: int) -> None:
     carry = encoder.workspace.carry(number)
     if carry.exists():
         segment.append(transfers.upload(carry, "carry", number, {}))
+    for_reuse = {"fingerprint": fingerprint, "has_sound": sound.exists(), "reused": reused}
+    segment = [replace(artifact, facts=artifact.facts | for_reuse) for artifact in segment]
     transfers.write(checkpoints.commit_segment, segment)
-    carry.unlink(missing_ok=True)
 
 
 def _upload_frames(transfers: Transfers, encoder: Encoder, number: int) -> list[Artifact]:

@@ -46,12 +46,12 @@ def _absolute_file(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _local_path(source: str, *, upload: bool) -> Path | None:
+def _local_path(source: str, *, upload: bool, has_runner: bool) -> Path | None:
     """The absolute path of a source on this machine. None for a Hub id, or a path that only workers have."""
     path = Path(source)
     if not (upload or path.exists() or source.startswith(".")):
         return None
-    if any((path / index).is_file() for index in INDEXES):
+    if (has_runner and path.is_dir()) or any((path / index).is_file() for index in INDEXES):
         return path.resolve()
     if path.is_file() and path.suffix in (".safetensors", ".gguf"):
         return _absolute_file(path)
@@ -130,8 +130,8 @@ def add(name: str, source: str, upload: bool, settings: dict[str, Any], as_json:
     SOURCE is a Hub id, a diffusers folder or a .safetensors or .gguf checkpoint. Without --upload, every worker must
     have a folder or checkpoint at that same path.
     """
-    path = _local_path(source, upload=upload)
     options = _options(settings)
+    path = _local_path(source, upload=upload, has_runner="runner" in options)
     low_noise = Path(str(options.get("low_noise", "")))
     if low_noise.is_file():
         options["low_noise"] = str(_absolute_file(low_noise))

@@ -76,6 +76,8 @@ class Options(Input):
     revision: Label | None = None
     variant: Name | None = None
     pipeline: Name | None = Field(None, description="The class to load, in place of the one that the index names.")
+    runner: Name | None = Field(None, description="An installed runner, for a model that isn't a diffusers pipeline.")
+    runner_options: FreeForm = Field({}, description="Whatever that runner takes.")
     config: Label | None = Field(None, description="For a single file: the Hub id or folder with its parts' configs.")
     low_noise: Label | None = Field(None, description="For a single file of a high-noise expert: the other's file.")
     left_out: list[Name] = Field([], description="Optional components that are neither downloaded nor loaded.")

@@ -74,7 +74,7 @@ class UploadedModel(Input):
 
     @model_validator(mode="after")
     def _is_a_model(self) -> Self:
-        is_folder = any(index in self.files for index in INDEXES)
+        is_folder = self.options.runner or any(index in self.files for index in INDEXES)
         if not (is_folder or self._is_checkpoint()):
             checkpoint = "one .safetensors or .gguf checkpoint, and beside it only what the option low_noise names"
             raise refusal("files", f"Give a folder with model_index.json at its top, or {checkpoint}.")

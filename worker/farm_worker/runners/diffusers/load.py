@@ -4,11 +4,13 @@ Safetensors only, and no code from the model's own files.
 """
 
 import inspect
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import diffusers
@@ -21,6 +23,7 @@ from farm.spec.card import Configured, Options
 from farm.spec.errors import SetupError, suggest
 from farm_worker.calls.device import half_dtype
 from farm_worker.protocol import Snapshot
+from farm_worker.runners import installed
 from farm_worker.runners.diffusers import schedulers
 from farm_worker.runners.diffusers.checkpoints.denoiser import read_denoiser
 from farm_worker.runners.diffusers.checkpoints.packed_linear import PackedLinear
@@ -30,7 +33,7 @@ from farm_worker.runners.sources import layout, single_file, tensor_files
 Pipeline = Any
 SMALL_MODEL_BYTES = 2 * 2**30
 """A model up to this size stays in single precision on a GPU too."""
-NEVER_RUN = "Code among a model's own files is never run."
+NEVER_RUN = "Code among a model's files is never run: install it as a package, with an entry point."
 
 for library in (diffusers, transformers):
     library.utils.logging.disable_progress_bar()
@@ -116,12 +119,26 @@ def _read_folder(pipeline_class: Any, snapshot: Snapshot, settings: dict[str, An
     for component in layout.components(snapshot.index):
         if component.name in wanted:
             _check_component_class(component)
-    pipeline = pipeline_class.from_pretrained(snapshot.parts, **settings, **given)
+    with _without_pipeline_code(snapshot) as folder:
+        pipeline = pipeline_class.from_pretrained(folder, **settings, **given)
     for name, module in modules(pipeline).items():
         if unfilled := [key for key, weight in module.named_parameters() if weight.is_meta]:
             cause = f"The weights of its {name} lack {len(unfilled)} of the tensors, such as {unfilled[0]}."
             raise InvalidModel(f"{cause} They aren't those of the {type(module).__name__} that its config describes.")
     return pipeline
+
+
+@contextmanager
+def _without_pipeline_code(snapshot: Snapshot) -> Iterator[Path]:
+    """The model's folder, less any Python file that its index names, which diffusers would insist on running."""
+    if not isinstance(snapshot.index.get("_class_name"), list):
+        yield snapshot.parts
+        return
+    with TemporaryDirectory() as links:
+        for entry in snapshot.parts.iterdir():
+            if entry.suffix != ".py":
+                Path(links, entry.name).symlink_to(entry)
+        yield Path(links)
 
 
 def _read_single_file(
@@ -149,8 +166,11 @@ def _read_single_file(
 
 
 def _find_pipeline_class(name: object) -> Any:
+    """An index that came with code of its own names a file and a class. Only an installed class is ever used."""
+    if isinstance(name, list) and name and installed.find_pipeline(str(name[-1])):
+        name = name[-1]
     if not isinstance(name, str):
-        raise InvalidModel(f"Its index names no pipeline of diffusers' as `_class_name`. {NEVER_RUN} Set `pipeline`.")
+        raise InvalidModel(f"Its index's `_class_name` is no pipeline that this worker has. {NEVER_RUN}")
     found = find_class(name)
     if issubclass(found, torch.nn.Module | diffusers.SchedulerMixin):
         raise InvalidModel(f"{name} is not a pipeline. Give the folder of a whole pipeline, or set `pipeline`.")
@@ -168,6 +188,9 @@ def _check_component_class(component: layout.Component) -> None:
 
 
 def find_class(name: str, library: Any = diffusers) -> Any:
+    """A pipeline class that the machine's owner installed comes before diffusers' own."""
+    if library is diffusers and (entry := installed.find_pipeline(name)):
+        return installed.load(entry, diffusers.ConfigMixin)
     found = getattr(library, name, None)
     if isinstance(found, type):
         return found

@@ -11,6 +11,7 @@ from farm.spec.errors import InvalidRequest, SetupError
 from farm.spec.model_config import UPLOADED, ModelConfig
 from farm.spec.weights import CHECKPOINT_SUFFIXES
 from farm_worker.protocol import Downloading, LoraFile, Snapshot
+from farm_worker.runners import installed
 from farm_worker.runners.sources import fingerprint, hub, layout, single_file, tensor_files
 from farm_worker.runners.sources.download_messages import HubRequest
 from farm_worker.runners.sources.selection import (
@@ -18,6 +19,7 @@ from farm_worker.runners.sources.selection import (
     OneFile,
     Selection,
     WholePipeline,
+    folder_selection,
     is_combined,
     is_in_folder,
 )
@@ -39,8 +41,12 @@ def fetch(
     """
     watcher = hub.Watcher(lambda done, total: send(Downloading(config.name, done, total)), is_abandoned)
     fetcher = _Fetcher(config, watcher)
+    if config.options.runner:
+        installed.find_runner(config.options.runner)  # before a download that would be in vain
     try:
         path = fetcher.get_upload(local) if local else fetcher.get_source()
+        if config.options.runner:
+            return fetcher.as_it_is(path)
         snapshot = fetcher.complete_folder(path) if path.is_dir() else fetcher.complete_file(path)
         return fetcher.add_loras(snapshot)
     except OSError as error:
@@ -67,6 +73,14 @@ class _Fetcher:
         source = self._config.source
         location = str(presets.DEMO_FOLDER) if source == presets.DEMO_SOURCE else source
         return self._get(location, self._config.options.revision)
+
+    def as_it_is(self, path: Path) -> Snapshot:
+        """The files of a model that has a runner of its own."""
+        if self._config.options.loras or self._config.options.low_noise:
+            raise InvalidRequest("runner: A model that has one takes neither `loras` nor `low_noise`. Leave them out.")
+        if path.is_dir():
+            return Snapshot(path, {}, self._revision(), _safetensors_bytes(path))
+        return Snapshot(path.parent, {}, self._revision(), path.stat().st_size, path)
 
     def complete_folder(self, folder: Path) -> Snapshot:
         """Get the components that the folder says are elsewhere."""
@@ -143,7 +157,7 @@ class _Fetcher:
             folder = self._get_folder(f"{owner}/{repository}", OneFile(name), revision)
             path = folder / name
         else:
-            folder = self._get_folder(location, self._pipeline, revision)
+            folder = self._get_folder(location, folder_selection(self._config.options), revision)
             path = folder
         self._revisions.append(folder.name)
         return path
@@ -170,7 +184,7 @@ class _Fetcher:
         if path.is_file():
             tensor_files.shapes(path)
         elif path.is_dir() and any(path.iterdir()):
-            self._pipeline.check(path)
+            folder_selection(self._config.options).check(path)
         else:
             raise SetupError(NOT_MOUNTED)
 

@@ -6,9 +6,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Protocol
 
 from farm.models.presets import FOLDER_OPTIONS
+from farm.spec.card import Options
 from farm.spec.errors import SetupError
+from farm.spec.weights import MODEL_SUFFIXES
 from farm_worker.runners.sources import completeness, layout, tensor_files
-from farm_worker.runners.sources.layout import SAFETY_CHECKER, Component, Weights
+from farm_worker.runners.sources.layout import FINISH_COPYING, SAFETY_CHECKER, Component, Weights
 
 CONFIG = "config.json"
 MODEL_CARD = "README.md"
@@ -126,6 +128,29 @@ def _weights_to_fetch(candidates: list[Weights], names: list[str], own_folder: P
     if not (own_folder / own_index).is_file():
         return {own_index}
     return {own_index, *layout.read_json(own_folder / own_index)["weight_map"].values()}
+
+
+@dataclass(frozen=True)
+class EveryFile:
+    """The folder of a model that has a runner of its own. It has no index to say what is needed."""
+
+    def choose(self, paths: Collection[str], folder: Path) -> list[str]:
+        return sorted(path for path in paths if path.endswith(MODEL_SUFFIXES))
+
+    def check(self, folder: Path) -> None:
+        files = [path for path in folder.rglob("*") if path.suffix in MODEL_SUFFIXES and not path.name.startswith(".")]
+        if not files:
+            raise SetupError(f"Its folder has no file of these types: {', '.join(MODEL_SUFFIXES)}. {FINISH_COPYING}")
+        for file in files:
+            if file.suffix == ".safetensors":
+                tensor_files.shapes(file)
+
+
+def folder_selection(options: Options) -> Selection:
+    """What is needed of the folder that is a model's source."""
+    if options.runner:
+        return EveryFile()
+    return WholePipeline(options.variant, options.pipeline, left_out=tuple(options.left_out))
 
 
 def is_in_folder(component: Component, folder: Path) -> bool:

@@ -78,7 +78,7 @@ def _ask_diffusers(shapes: Shapes) -> str:
 
 def denoisers_of(index: dict[str, Any], options: Options) -> list[layout.Component]:
     """The components that the file, and any `low_noise` beside it, stand for."""
-    if "Modular" in (options.pipeline or index.get("_class_name") or ""):
+    if "Modular" in str(options.pipeline or index.get("_class_name")):
         raise InvalidRequest("pipeline: A modular one loads from a folder, not from a single file.")
     found = [each for each in layout.components(index) if each.is_denoiser and each.name not in options.left_out]
     found.sort(key=lambda component: component.name)

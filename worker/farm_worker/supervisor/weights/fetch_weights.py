@@ -38,6 +38,9 @@ def fetch_model(services: Services, config: ModelConfig) -> Path | None:
     if any((folder / index).exists() for index in INDEXES):
         return folder
     files = sorted(path for path in folder.rglob("*") if path.suffix in CHECKPOINT_SUFFIXES and path.is_file())
+    is_one_file = list(folder.iterdir()) == files[:1]
+    if config.options.runner and not is_one_file:
+        return folder
     low_noise = config.options.low_noise
     return next((file for file in files if str(file.relative_to(folder)) != low_noise), files[0])
 

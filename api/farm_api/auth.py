@@ -11,14 +11,14 @@ from farm_api import cookie, rate_limit, slots
 from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
 
-SESSION_PATHS = ("/v1/jobs", "/v1/files", "/v1/deliveries", "/v1/workers")
+SESSION_PATHS = ("/v1/jobs", "/v1/batches", "/v1/files", "/v1/deliveries", "/v1/workers")
 """What the dashboard's buttons need. Nothing here gives a secret that would outlast the session."""
 
 
-def keyed(tag: str, *, admin: bool = False) -> APIBlueprint:
-    """A group of /v1 routes that need a key."""
+def keyed(tag: str, *, admin: bool = False, name: str | None = None) -> APIBlueprint:
+    """A group of /v1 routes that need a key. A second group under one tag needs a `name`."""
     routes = APIBlueprint(
-        f"{tag}_admin" if admin else tag,
+        name or (f"{tag}_admin" if admin else tag),
         __name__,
         url_prefix="/v1",
         abp_tags=[{"name": tag}],

@@ -9,7 +9,7 @@ from itertools import islice
 from flask import g
 
 from farm.server.db import Tx
-from farm.server.jobs import records
+from farm.server.jobs import records, search
 from farm.server.jobs.present import Presenter
 from farm.server.jobs.records import JobRecord, Selection
 from farm.spec.errors import Conflict, NotFound, Unavailable
@@ -85,13 +85,14 @@ def output_of(job: Job, index: int) -> Output:
 class JobListing:
     """Up to `limit` selected jobs, read as they are iterated. Its attributes are right once they have been."""
 
-    def __init__(self, selection: Selection, limit: int, after: str | None = None) -> None:
+    def __init__(self, selection: Selection, limit: int, after: str | None = None, text: str = "") -> None:
         self.first_id: str | None = None
         self.last_id: str | None = None
         self.has_more = False
         self._selection = selection
         self._limit = limit
         self._after = after
+        self._text = text
 
     def __iter__(self) -> Iterator[Job]:
         present = presenter().job
@@ -103,7 +104,5 @@ class JobListing:
         self.has_more = next(found, None) is not None
 
     def _read_page(self, tx: Tx, last: JobRecord | None, limit: int) -> list[JobRecord]:
-        if last is not None:
-            return records.selected(tx, self._selection, limit, last.seq)
-        after_seq = records.seq_of(tx, self._selection.account_id, self._after)
-        return records.selected(tx, self._selection, limit, after_seq)
+        after_seq = last.seq if last else records.seq_of(tx, self._selection.account_id, self._after)
+        return search.matching(tx, self._selection, self._text, limit, after_seq)

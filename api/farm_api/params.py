@@ -66,3 +66,4 @@ class JobFilter(Paging):
     status: Status | None = None
     model: Label | None = None
     batch: Label | None = None
+    q: Text = Field("", max_length=200, description="Words that its name or prompts must all have.")

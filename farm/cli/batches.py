@@ -3,7 +3,7 @@
 import click
 
 from farm.cli.connect import connected
-from farm.cli.terminal import duration, json_option, print_facts, print_json, report, tally
+from farm.cli.terminal import ago, duration, json_option, print_facts, print_json, print_list, report, tally
 from farm.client import Client
 
 batch_argument = click.argument("batch_id", metavar="BATCH")
@@ -11,7 +11,31 @@ batch_argument = click.argument("batch_id", metavar="BATCH")
 
 @click.group()
 def batches() -> None:
-    """Look at, cancel and retry many jobs as one."""
+    """Look at, download, cancel and retry many jobs as one."""
+
+
+@batches.command("list")
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
+@json_option
+@connected
+def list_batches(client: Client, limit: int, as_json: bool) -> None:
+    """List batches, newest first."""
+    columns = {
+        "BATCH": lambda batch: batch.id,
+        "SUBMITTED": lambda batch: ago(batch.created_at),
+        "DONE": lambda batch: f"{batch.fraction:.0%}",
+        "JOBS": lambda batch: tally(batch.counts),
+    }
+    print_list(list(client.batches(limit=limit)), as_json, columns, "There are no batches.")
+
+
+@batches.command()
+@batch_argument
+@click.option("-o", "path", type=click.Path(), default=".", help="A file or a folder. By default, BATCH.zip.")
+@connected
+def download(client: Client, batch_id: str, path: str) -> None:
+    """Save the outputs that a batch has so far, as one zip."""
+    click.echo(client.download_batch(batch_id, path))
 
 
 @batches.command()

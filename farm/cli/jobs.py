@@ -101,6 +101,7 @@ def jobs() -> None:
 @click.option("--status", type=click.Choice(get_args(Status)))
 @click.option("--model", shell_complete=model_names)
 @click.option("--batch")
+@click.option("--search", "q", metavar="WORDS", help="In their names and prompts.")
 @click.option("--after", metavar="JOB", help="Only those older than this one.")
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
 @json_option

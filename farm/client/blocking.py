@@ -75,6 +75,8 @@ class Client:
     deliveries = _blocking(AsyncClient.deliveries)
     upload = _blocking(AsyncClient.upload)
 
+    batches = _blocking_generator(AsyncClient.batches)
+    download_batch = _blocking(AsyncClient.download_batch)
     get_batch = _blocking(AsyncClient.get_batch)
     batch_summary = _blocking(AsyncClient.batch_summary)
     cancel_batch = _blocking(AsyncClient.cancel_batch)

@@ -14,6 +14,7 @@ from farm.client.inputs import InputCalls
 from farm.client.retries import FAILURES, OUTAGE_SECONDS, Retries
 from farm.client.session import Location, idempotency_header, route
 from farm.client.weights import WeightCalls
+from farm.spec.batch_list import BatchPage, ListedBatch
 from farm.spec.errors import NotFound, OverLimit, RenderFailed, Unavailable
 from farm.spec.job import FILE_TYPES, Batch, BatchSummary, Delivery, Job, JobPage, Status
 
@@ -104,11 +105,12 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
         status: Status | None = None,
         model: str | None = None,
         batch: Batch | str | None = None,
+        q: str | None = None,
         after: Job | str | None = None,
         limit: int | None = None,
     ) -> AsyncGenerator[Job]:
-        """List jobs, newest first. They are fetched a page at a time."""
-        given = {"status": status, "model": model, "batch": batch and _id(batch), "after": after and _id(after)}
+        """List jobs, newest first, a page at a time. `q` has words that their names or prompts must all have."""
+        given = {"status": status, "model": model, "batch": batch and _id(batch), "q": q, "after": after and _id(after)}
         query = {name: value for name, value in given.items() if value}
         left = math.inf if limit is None else limit
         # A page is found by the last job of the one before. That job is held back until then, since the
@@ -205,6 +207,24 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
         subject = _id(job)
         template = "/v1/batches/{}/deliveries" if subject.startswith("batch_") else "/v1/jobs/{}/deliveries"
         return await self._list(Delivery, route(template, subject))
+
+    async def batches(self, *, limit: int | None = None) -> AsyncGenerator[ListedBatch]:
+        """List batches with their progress, newest first, a page at a time."""
+        left = math.inf if limit is None else limit
+        query: dict[str, str | None] = {}
+        while left > 0:
+            page = BatchPage(**await self.request("GET", "/v1/batches", params={**query, "limit": min(left, PAGE)}))
+            for batch in page.data:
+                yield batch
+            left = left - len(page.data) if page.has_more else 0
+            query["after"] = page.last_id
+
+    async def download_batch(self, batch: BatchSummary | str, path: Location = ".") -> Path:
+        """Save a zip of the outputs that a batch has so far. In a folder, it takes the batch's id as its name."""
+        target = destination(path)
+        if target.is_dir():
+            target /= f"{Path(_id(batch)).name}.zip"
+        return await self._download_from_api(route("/v1/batches/{}/content", _id(batch)), target)
 
     async def get_batch(self, batch: Batch | str) -> Batch:
         return Batch(**await self.request("GET", route("/v1/batches/{}", _id(batch))))

@@ -25,6 +25,7 @@ from farm.spec.values import Value
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 Location = str | os.PathLike[str]
+Opener = Callable[[], AbstractAsyncContextManager[httpx2.Response]]
 
 ERRORS_BY_STATUS: dict[int, type[FarmError]] = {
     401: errors.Unauthorized,
@@ -164,18 +165,25 @@ class Session:
         return b"".join(chunks)
 
     async def _download(self, url: str, path: Path, sha256: str | None = None) -> Path:
-        """Save a link's content. The file appears only when it is whole."""
+        """Save a link's content."""
+        return await self._save(partial(self._open, "GET", url), path, sha256)
+
+    async def _download_from_api(self, api_path: str, path: Path) -> Path:
+        return await self._save(partial(self._open_api, "GET", api_path), path, sha256=None)
+
+    async def _save(self, open_reply: Opener, path: Path, sha256: str | None) -> Path:
+        """The file appears only when it is whole."""
         # The rename would put a file in place of /dev/null, or of a pipe.
         if path.exists() and not path.is_file():
             raise InvalidRequest(f"{path} is not an ordinary file. Save under another name.")
         draft = path.with_name(f".{uuid.uuid4().hex}.part")
         try:
-            await self._retry(Retries(self._retry_seconds), partial(self._download_once, url, draft, sha256))
+            await self._retry(Retries(self._retry_seconds), partial(self._save_once, open_reply, draft, sha256))
             return draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 
-    async def _download_once(self, url: str, path: Path, sha256: str | None) -> None:
+    async def _save_once(self, open_reply: Opener, path: Path, sha256: str | None) -> None:
         digest = hashlib.sha256()
 
         def store(chunk: bytes) -> None:
@@ -183,7 +191,7 @@ class Session:
             file.write(chunk)
 
         with path.open("wb") as file:
-            async with self._open("GET", url) as response:
+            async with open_reply() as response:
                 async for chunk in self._transport.chunks(response, DOWNLOAD_CHUNK_BYTES):
                     await self._transport.offload(partial(store, chunk))
         if sha256 and digest.hexdigest() != sha256:

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, get_args
 
 from farm.server.queue.forecast import POSITION_LIMIT
-from farm.spec.job import Job, Output
+from farm.spec.job import BatchSummary, Job, Output, Status
 from farm.spec.verdicts import percent
 
 CAPTION_CHARACTERS = 300
@@ -88,6 +88,10 @@ def queue_place(job: Job) -> str:
     return f"Place {position:,}"
 
 
+def tally(batch: BatchSummary) -> str:
+    return ", ".join(f"{batch.counts[status]:,} {status}" for status in get_args(Status) if status in batch.counts)
+
+
 def medium(output: Output) -> str:
     """The element that can show it. Browsers play no ProRes."""
     family = output.content_type.partition("/")[0]
@@ -102,6 +106,7 @@ FILTERS: list[Callable[..., str]] = [
     source_label,
     status_line,
     queue_place,
+    tally,
     medium,
     percent,
 ]

@@ -1,5 +1,6 @@
 """The pages that show jobs and workers."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import parse_qs, urlsplit
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from farm.server.db import Tx
 from farm.server.fleet import workers
-from farm.server.jobs import browse, lately, outbox, records, retry
+from farm.server.jobs import browse, lately, outbox, records, retry, search
 from farm.server.jobs.records import JobRecord, Selection
 from farm.server.models import registry
 from farm.spec.card import Card
@@ -38,6 +39,7 @@ class GalleryQuery(Value):
     status: Literal[Status, ""] = "succeeded"
     model: Text = ""
     batch: Text = ""
+    q: Text = Field("", max_length=200)
     before: int | None = Field(None, ge=0, lt=2**63)
     """A place in the order of submission. A job's id would name nothing once that job was deleted."""
 
@@ -54,6 +56,10 @@ def _queued(tx: Tx, limit: int) -> list[JobRecord]:
     ready_ids = {record.id for record in ready}
     others = [record for record in reversed(_newest(tx, "queued", limit)) if record.id not in ready_ids]
     return [*ready, *others][:limit]
+
+
+def count_working(worker_states: Mapping[str, int]) -> int:
+    return sum(count for state, count in worker_states.items() if state not in NOT_WORKING)
 
 
 def activity() -> dict[str, list[Job]]:
@@ -83,7 +89,7 @@ def queue() -> Response:
         queued=listed(queued),
         ended=listed(ended),
         counts=counts,
-        workers=sum(count for state, count in worker_states.items() if state not in NOT_WORKING),
+        workers=count_working(worker_states),
     )
 
 
@@ -92,14 +98,12 @@ def gallery() -> Response:
     query = GalleryQuery.model_validate(request.args.to_dict())
     selection = Selection(caller().account_id, status=query.status, model=query.model, batch_id=query.batch)
     with farm().db.read() as tx:
-        found = records.selected(tx, selection, GALLERY_JOBS + 1, query.before)
-        last_id = found[GALLERY_JOBS - 1].id if len(found) > GALLERY_JOBS else None
-        older = records.seq_of(tx, caller().account_id, last_id)
+        found = search.matching(tx, selection, query.q, GALLERY_JOBS + 1, query.before)
         models = [model.name for model in registry.stamps(tx)]
     return page(
         "gallery.html",
         jobs=listed(found[:GALLERY_JOBS]),
-        older=older,
+        older=found[GALLERY_JOBS - 1].seq if len(found) > GALLERY_JOBS else None,
         models=models,
         filters=query.model_dump(exclude={"before"}),
         paged=query.before,

@@ -31,7 +31,7 @@ def submit_job(body: JobRequest, header: Submission) -> Response:
 def list_jobs(query: JobFilter) -> Response:
     """List jobs, newest first"""
     selection = Selection(caller().account_id, status=query.status, model=query.model, batch_id=query.batch)
-    jobs = JobListing(selection, query.limit, query.after)
+    jobs = JobListing(selection, query.limit, query.after, query.q)
     return streamed(json_listing("data", jobs, lambda: {"has_more": jobs.has_more, "last_id": jobs.last_id}))
 
 

@@ -228,6 +228,28 @@ jobs = Table(
     partial_index("jobs_expiry", "expires_at", where="expires_at IS NOT NULL"),
 )
 
+# The trigger `index_new` on `jobs` fills these two, and `forget_batches` deletes a batch with its last job.
+batches = Table(
+    "batches",
+    metadata,
+    primary("id", Text),
+    required("account_id", BigInteger, ForeignKey("accounts.id", ondelete="CASCADE")),
+    required("seq", BigInteger),  # its first job's
+    required("created_at", TIME),
+    Index("batches_by_account", "account_id", "seq"),
+)
+
+# Where the server has pg_trgm, `words` also has the index `job_texts_by_trigram`.
+job_texts = Table(
+    "job_texts",
+    metadata,
+    primary("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE")),
+    required("account_id", BigInteger),
+    required("seq", BigInteger),
+    required("words", Text),  # its name and prompts
+    Index("job_texts_by_account", "account_id", "seq"),
+)
+
 attempts = Table(
     "attempts",
     metadata,

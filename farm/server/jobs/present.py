@@ -29,6 +29,13 @@ def token_is_valid(link_secret: str, job_id: str, token: str) -> bool:
     return hmac.compare_digest(token, stream_token(link_secret, job_id, expires))
 
 
+def file_name(job_id: str, request: dict[str, Any], output: int) -> tuple[str, str]:
+    """The stem and the suffix that an output downloads under."""
+    suffix, _ = FILE_TYPES[request["format"]]
+    stem = UNSAFE_IN_FILE_NAME.sub("_", request["name"] or job_id).removesuffix(suffix)
+    return f"{stem}-{output}" if request["n"] > 1 else stem, suffix
+
+
 @dataclass(frozen=True)
 class Presenter:
     bucket: Bucket
@@ -66,10 +73,7 @@ class Presenter:
         return None
 
     def _output(self, record: JobRecord, request: dict[str, Any], output: PublishedFile) -> Output:
-        suffix, _ = FILE_TYPES[request["format"]]
-        stem = UNSAFE_IN_FILE_NAME.sub("_", request["name"] or record.id).removesuffix(suffix)
-        if request["n"] > 1:
-            stem += f"-{output['part']}"
+        stem, suffix = file_name(record.id, request, output["part"])
         poster_url = None
         for file in record.published:
             if file["role"] == "poster" and file["part"] == output["part"]:

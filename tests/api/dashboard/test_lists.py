@@ -1,6 +1,7 @@
 """The gallery and the queue stay true while a person moves about, jobs come and go, and the connection fails."""
 
 import re
+import zipfile
 
 import pytest
 from playwright.sync_api import expect
@@ -77,3 +78,25 @@ def test_a_cancel_that_comes_too_late_says_so(page, api_only):
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator("#toast")).to_have_text("Too late: it had succeeded already.")
     expect(page.locator("main")).to_be_focused()
+
+
+@pytest.mark.slow
+def test_a_batch_is_found_followed_canceled_downloaded_retried_and_searched(page, api_only):
+    api_only.client.submit_batch([{"prompt": "red", "name": name} for name in ("opening", "chase", "ending")])
+    sign_in(page, api_only)
+    page.get_by_role("link", name="Batches").click()
+    page.get_by_role("link", name="opening").click()
+    FakeWorker(api_only).finish()
+    expect(page.locator(".title")).to_contain_text("2 queued, 1 succeeded")
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator(".title")).to_contain_text("1 succeeded, 2 canceled")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download all").click()
+    assert zipfile.ZipFile(download.value.path()).namelist() == ["opening.mp4"]
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator(".title")).to_contain_text("2 queued ·")
+
+    page.get_by_role("link", name="Search").click()
+    page.get_by_label("Search").fill("CHASE")
+    page.get_by_label("Search").press("Enter")
+    expect(page.locator(".tile > span.clipped")).to_have_text(["chase · red"])

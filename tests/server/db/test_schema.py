@@ -22,7 +22,8 @@ CATALOGS = {
         FROM {TABLES} t JOIN pg_constraint c ON conrelid = t.oid""",
     "indexes": f"""
         SELECT replace(pg_get_indexdef(indexrelid), ' ON ' || current_schema() || '.', ' ON ')
-        FROM {TABLES} t JOIN pg_index ON indrelid = t.oid""",
+        FROM {TABLES} t JOIN pg_index ON indrelid = t.oid
+        WHERE indexrelid::regclass::text <> 'job_texts_by_trigram'""",
 }
 
 

@@ -3,17 +3,19 @@
 import { call, toast } from "./api.js";
 import { refresh } from "./live.js";
 
-/** Where a button leads. After a deletion that is the page of the gallery that the visitor came from. */
+/** Where a button leads. After a deletion that is the page of the gallery or the batch that the visitor came from. */
 function destination(then, reply) {
   const address = new URL(then.replace("{id}", reply?.id), document.baseURI);
-  return document.referrer.startsWith(`${address}?`) ? document.referrer : address;
+  const lists = ["gallery?", "batches/"].map((list) => new URL(list, document.baseURI).href);
+  const cameFromList = lists.some((list) => document.referrer.startsWith(list));
+  return then === "gallery" && cameFromList ? document.referrer : address;
 }
 
 /** Why a call that was accepted didn't do what its button says. */
 function findLetdown(address, reply) {
   if (reply?.action && reply.status === "failed") return reply.error;
-  if (address.endsWith("/cancel") && reply.status !== "canceled") return `Too late: it had ${reply.status} already.`;
-  return null;
+  const hadEnded = address.endsWith("/cancel") && ["succeeded", "failed"].includes(reply.status);
+  return hadEnded ? `Too late: it had ${reply.status} already.` : null;
 }
 
 document.addEventListener("click", async ({ target, detail: clicks }) => {

@@ -1,0 +1,45 @@
+"""Searching finds exactly the jobs that a plain reading of their names and prompts would."""
+
+import random
+
+from farm.server.jobs import search
+from farm.server.jobs.records import Selection
+from tests.support.command import said
+from tests.support.fake_worker import FakeWorker
+
+WORDS = ["Fox", "foxes", "100%", "a_b", "axb", "(c++)", "back\\slash", "ÉTÉ", "été", "Лиса", "狐狸", "it's", "[x]", "."]
+
+
+def test_every_page_has_the_jobs_with_all_the_words(api_only, monkeypatch):
+    monkeypatch.setattr(search, "RECENT_JOBS", 7)
+    chance = random.Random(0)
+    requests = [{"prompt": " ".join(chance.sample(WORDS, 3)), "name": chance.choice(WORDS)} for _ in range(40)]
+    jobs = api_only.client.submit_batch(requests).jobs
+    canceled = {api_only.client.cancel(job).id for job in jobs[::3]}
+    account_id = FakeWorker(api_only).caller.account_id
+
+    def found(text, status):
+        ids, before = [], None
+        with api_only.db.read() as tx:
+            while page := search.matching(tx, Selection(account_id, status=status), text, 4, before):
+                ids += [record.id for record in page]
+                before = page[-1].seq
+        return ids
+
+    for text in [*WORDS, "ox", "fOX été", "лиса", "狐", "%", "_", "absent", " "]:
+        texts = {job.id: f"{job.request['name']} {job.request['prompt']}".lower() for job in reversed(jobs)}
+        expected = [job_id for job_id, words in texts.items() if all(word in words for word in text.lower().split())]
+        assert found(text, None) == expected, text
+        assert found(text, "canceled") == [job_id for job_id in expected if job_id in canceled], text
+
+
+def test_scenes_are_searched_and_other_accounts_jobs_are_not(api_only):
+    FakeWorker(api_only).account("neighbour").submit(name="otter")
+    story = api_only.client.submit(scenes=[{"prompt": "red", "seconds": 1}, {"prompt": "an otter", "seconds": 1}])
+    assert [job["id"] for job in said(api_only, "jobs", "list", "--search", "OTTER")] == [story.id]
+    api_only.client.delete(story)
+    assert api_only.sql("SELECT words FROM job_texts") == [{"words": "otter red"}]
+
+
+def test_the_index_exists_where_the_server_has_the_extension(api_only):
+    assert api_only.sql("SELECT FROM pg_indexes WHERE indexname = 'job_texts_by_trigram'")

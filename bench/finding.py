@@ -1,0 +1,120 @@
+"""Searching a long history, what indexing costs a submission, and a large batch's zip.
+
+./run python -m bench.finding
+"""
+
+import io
+import itertools
+import random
+import string
+import tempfile
+import threading
+import zipfile
+from functools import partial
+from pathlib import Path
+
+from bench.command_line import read_options
+from bench.timing import median_ms, sample, say, seconds_of
+from tests.support.fake_worker import FakeWorker
+from tests.support.harness import Servers, Site
+
+VOCABULARY = 20_000
+WORDS_IN_A_PROMPT = 12
+OUTPUT_BYTES = 10**8
+COPIES = """
+INSERT INTO jobs (id, account_id, model, shape, request, priority, status, finished_at)
+SELECT 'job_' || md5(random()::text), account_id, model, shape,
+       replace(request::text, 'PROMPT', prompt)::json, 0, 'canceled', now()
+FROM jobs, unnest(%(prompts)s::text[]) prompt WHERE id = %(like)s"""
+
+
+class Prompts:
+    """Made-up words, whose frequencies fall with their rank as a language's do."""
+
+    def __init__(self):
+        self._chance = random.Random(0)
+        self.words = ["".join(self._chance.choices(string.ascii_lowercase, k=6)) for _ in range(VOCABULARY)]
+        self._weights = list(itertools.accumulate(1 / rank for rank in range(1, VOCABULARY + 1)))
+
+    def make(self, count):
+        choose = partial(self._chance.choices, self.words, cum_weights=self._weights, k=WORDS_IN_A_PROMPT)
+        return [" ".join(choose()) for _ in range(count)]
+
+
+def time_submitting(site, prompts):
+    for state in ("DISABLE", "ENABLE"):
+        with site.db.begin() as tx:
+            tx.run(f"ALTER TABLE jobs {state} TRIGGER index_new")
+        seconds = seconds_of(site.client.submit_batch, [{"prompt": prompt} for prompt in prompts.make(5000)])
+        one = median_ms(sample(lambda: seconds_of(site.client.submit, prompts.make(1)[0]), 101))
+        say(f"Indexing {state.lower()}d: a batch of 5,000 takes {seconds:.2f} s, and one job {one:.2f} ms.")
+    site.sql("DELETE FROM jobs RETURNING id")
+
+
+def time_searching(site, prompts, jobs):
+    like = site.client.submit("PROMPT").id
+    with site.db.begin() as tx:  # building the index afterwards is quicker
+        make_index = tx.one(str, "SELECT pg_get_indexdef('job_texts_by_trigram'::regclass)")
+        tx.run("DROP INDEX job_texts_by_trigram")
+    for done in range(0, jobs, 50_000):
+        with site.db.begin(long=True) as tx:
+            tx.run(COPIES, like=like, prompts=prompts.make(min(50_000, jobs - done)))
+    with site.db.begin(long=True) as tx:
+        tx.run(make_index)
+        tx.run("ANALYZE")
+    searches = {f"the word of rank {rank:,}": prompts.words[rank - 1] for rank in (1, 100, 130, 200, 1000, 20_000)}
+    searches |= {"two words": " ".join(prompts.words[50:52]), "an absent word": "absent", "absent Chinese": "狐狸"}
+    for label, text in searches.items():
+        search = partial(site.http.get, "/v1/jobs", params={"q": text})
+        seconds = sample(partial(seconds_of, search), 11, within_seconds=3)
+        say(f"Searching {jobs:,} jobs for {label}: {median_ms(seconds):.0f} ms, {len(search().json()['data'])} shown.")
+
+
+def time_zipping(site, gigabytes):
+    """Every job has the same object as its output, which spares the disk."""
+    batch = site.client.submit_batch([{"prompt": "red", "name": "shot"}] * (gigabytes * 10**9 // OUTPUT_BYTES))
+    worker = FakeWorker(site)
+    keys = [worker.finish() for _ in batch.jobs]
+    worker.bucket.upload(keys[0], io.BytesIO(bytes(OUTPUT_BYTES)))
+    site.sql("UPDATE artifacts SET key = %(key)s WHERE role = 'output' RETURNING key", key=keys[0])
+    [api] = site.process("api").children()
+    sizes = [api.memory_info().rss]
+    waits = []
+    with tempfile.TemporaryFile() as file:
+        download = threading.Thread(target=_save_sparsely, args=(site, batch.id, file))
+        download.start()
+        while download.is_alive():
+            waits.append(seconds_of(site.http.get, f"/v1/jobs/{batch.jobs[0].id}"))
+            sizes.append(api.memory_info().rss)
+            download.join(0.05)
+        members = zipfile.ZipFile(file).infolist()
+    say(
+        f"Zipped {sum(each.file_size for each in members) / 1e9:g} GB under {len({m.filename for m in members})} names."
+    )
+    say(f"The API grew by {(max(sizes) - sizes[0]) / 1e6:.0f} MB.")
+    say(f"Meanwhile a job was read in {median_ms(waits):.0f} ms, and {1000 * max(waits):.0f} ms at worst.")
+
+
+def _save_sparsely(site, batch_id, file):
+    with site.http.stream("GET", f"/v1/batches/{batch_id}/content") as reply:
+        for chunk in reply.iter_raw():
+            if chunk == bytes(len(chunk)):
+                file.seek(len(chunk), io.SEEK_CUR)
+            else:
+                file.write(chunk)
+
+
+def main():
+    options = read_options(__doc__, jobs=1_000_000, gigabytes=10)
+    with tempfile.TemporaryDirectory() as folder, Servers(Path(folder) / "servers") as servers, Site(servers) as site:
+        site.start("api")
+        prompts = Prompts()
+        if options.gigabytes:
+            time_zipping(site, options.gigabytes)
+        if options.jobs:
+            time_submitting(site, prompts)
+            time_searching(site, prompts, options.jobs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,10 @@
 """The presets' weights are too large to test with, so their settings are held against diffusers' own code."""
 
 import inspect
+import math
 import re
 import tomllib
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -11,6 +13,8 @@ from farm.models import presets
 from farm.spec.card import Options
 from farm_worker.runners.diffusers.schedulers import SHIFT
 
+WORKING_ROOM_GB = 6.4
+USABLE_RAM_SHARE = 0.9
 INDEXES = {
     "wan2.2-5b": {"_class_name": "WanPipeline", "expand_timesteps": True},
     "fastwan2.2-5b": {"_class_name": "WanDMDPipeline", "expand_timesteps": True},
@@ -86,6 +90,16 @@ def test_a_default_is_that_of_diffusers_example(name, argument):
 )
 def test_a_default_is_what_wans_makers_advise(name, advised):
     assert PRESETS[name].defaults.items() >= advised.items()
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_models_page_gives_a_presets_own_figures(name):
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    memory = presets.memory_of(name)
+    gpu = [math.ceil(size + WORKING_ROOM_GB) for size in (memory.weights_gb, memory.largest_part_gb)]
+    ram = math.ceil(memory.weights_gb / USABLE_RAM_SHARE)
+    cells = " | ".join(f"{figure:g}" for figure in [PRESETS[name].download_gb, *gpu, ram])
+    assert f"| `{name}` | {cells} |" in page
 
 
 def test_an_admins_options_add_to_the_familys(tmp_path):

@@ -1,6 +1,7 @@
 """`farm render`: submit one job, show its progress, save what it made."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,6 +13,7 @@ from farm.cli.follow import describe, follow
 from farm.cli.output import checked_format, output_option, save
 from farm.cli.shots.cells import lora
 from farm.cli.shots.shot import is_local
+from farm.cli.storyboard.film import Film, is_storyboard, read_film
 from farm.cli.terminal import json_option, pairs, plain, print_json, report, say
 from farm.client import Client
 from farm.client.client import succeeded
@@ -73,6 +75,25 @@ def _request(options: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _read_storyboard(prompt: str | None) -> Film | None:
+    if prompt is None or not is_storyboard(prompt):
+        return None
+    return read_film(Path(prompt).expanduser(), lambda remark: say(plain(remark)))
+
+
+def _with_storyboard(fields: dict[str, Any], film: Film) -> dict[str, Any]:
+    """The file's fields, less those that an option overrules."""
+    if fields["scenes"]:
+        raise click.UsageError("The storyboard has the scenes. Leave out --scene.")
+    merged = fields | {"prompt": None}
+    for name, value in film.request.items():
+        if isinstance(value, dict):
+            merged[name] = value | (merged.get(name) or {})
+        elif merged.get(name) in (None, []):
+            merged[name] = value
+    return merged
+
+
 def _after_interrupt(farm: Connection, job: Job | None) -> str:
     """Cancel the job if its farm is about to stop, and say how to go on."""
     if job is None:
@@ -129,17 +150,21 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--no-wait", is_flag=True, help="Print the job's id, and leave it to the farm.")
 @json_option
 def render(output: Path | None, as_json: bool, no_wait: bool, **options: Any) -> None:
-    """Render a prompt and save the result."""
+    """Render a prompt, or a storyboard file (YAML, JSON or CSV), and save the result."""
     if no_wait and output:
         raise click.UsageError("--no-wait saves nothing, so it can't go with -o.")
     fields = _request(options)
+    film = _read_storyboard(fields["prompt"])
+    if film:
+        fields = _with_storyboard(fields, film)
     if not no_wait:
         fields["format"] = checked_format(output, fields["format"])
     with connect(workers=1) as farm:
         fields["model"] = _introduce_model(farm.client, fields["model"])
         job = None
         try:
-            job = farm.client.submit(**fields)
+            with film.naming_the_scene() if film else nullcontext():
+                job = farm.client.submit(**fields)
             if no_wait:
                 say(farm.idle_note or plain(f"It is {describe(job).rstrip('.')}."))
                 report(job, as_json, job.id)
@@ -149,6 +174,8 @@ def render(output: Path | None, as_json: bool, no_wait: bool, **options: Any) ->
                 print_json(job)
             for path in save(farm.client, succeeded(job), output):
                 click.echo(path, err=as_json)
+            if film:
+                say(f"After a change, add `--reuse {job.id}` to render only what changed.")
         except KeyboardInterrupt:
             say(_after_interrupt(farm, job))
             raise

@@ -63,7 +63,7 @@ def _parsed(text: str) -> Any:
         raise ValueError(f"This must be JSON: {error}.") from None
 
 
-def _argument(text: str, decimal_mark: str | None) -> Any:
+def argument(text: str, decimal_mark: str | None) -> Any:
     """Parse an argument of the pipeline, whose type the list can't know."""
     if numerals.is_number(text):
         return numerals.number(text, decimal_mark)
@@ -86,9 +86,11 @@ def _value(column: Column, text: str, decimal_mark: str | None) -> Any:
     if column == Column("webhook", "events"):
         return re.split(r"[\s,;]+", text)
     if column.member:
-        return _argument(text, decimal_mark) if field == "params" else text
+        return argument(text, decimal_mark) if field == "params" else text
     if field == "size":
         return text
+    if field == "cut":
+        return text.lower()
     if field == "loras" and not text.startswith("["):
         return [lora(use, decimal_mark) for use in LORA_SEPARATOR.split(text) if use.strip()]
     if field == "webhook" and not text.startswith("{"):

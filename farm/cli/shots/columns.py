@@ -31,11 +31,12 @@ FIELD_ALIASES = {
     "lora": "loras",
     "filename": "name",
 }
-NOTES = ("id", "shot", "scene", "take", "note", "notes", "comment", "comments", "remark", "remarks")
+NOTES = ("id", "shot", "scene", "take", "note", "notes", "comment", "comments", "remark", "remarks", "title")
 KNOWN: dict[str, Column] = {
-    **{name: Column(name) for name in [*JobRequest.model_fields, "size"]},
+    **{name: Column(name) for name in [*JobRequest.model_fields, "size", "cut"]},
     **{alias: Column(name) for alias, name in FIELD_ALIASES.items()},
     **{name: Column("inputs", name) for name in ("image", "mask_image", "last_image", "video", "audio", "soundtrack")},
+    "music": Column("inputs", "soundtrack"),
     **{name: Column("metadata", name) for name in NOTES},
 }
 

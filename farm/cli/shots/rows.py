@@ -132,7 +132,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _values(text: str) -> Iterator[tuple[int, Any]]:
+def json_values(text: str) -> Iterator[tuple[int, Any]]:
     """One JSON value after another, with its line. A JSON file has one; JSON Lines have many."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     line = 1
@@ -153,7 +153,7 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 
 def objects(text: str) -> Iterator[Row]:
     """Yield the shots of a JSON or JSON Lines file."""
-    for line, value in _values(text):
+    for line, value in json_values(text):
         if isinstance(value, dict) and value.keys() in ({"jobs"}, {"shots"}):
             [value] = value.values()
         listed = isinstance(value, list)

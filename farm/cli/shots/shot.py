@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -82,7 +82,8 @@ def read(file: IO[bytes], path: Path, defaults: Mapping[str, Any], remark: Calla
     return shots
 
 
-def _rows(file: IO[bytes], path: Path, remark: Callable[[str], None]) -> Iterator[rows.Row]:
+def read_text(file: IO[bytes], path: Path, advice: str) -> str:
+    """A file's text, with plain line ends. `advice` says how to save it, if it is no text."""
     content = file.read(limits.BODY_BYTES + 1)
     if len(content) > limits.BODY_BYTES:
         raise InvalidRequest(f"{path.name} is over the limit of {limits.BODY_BYTES // 2**20} MiB. Split the list.")
@@ -90,10 +91,15 @@ def _rows(file: IO[bytes], path: Path, remark: Callable[[str], None]) -> Iterato
         text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise rows.Unreadable(f"line {line}", "This is not UTF-8 text. In Excel, save it as 'CSV UTF-8'.") from None
+        raise rows.Unreadable(f"line {line}", f"This is not UTF-8 text. {advice}") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise rows.Unreadable(f"line {line}", "It has a NUL character. In Excel, save it as 'CSV UTF-8'.")
+        raise rows.Unreadable(f"line {line}", f"It has a NUL character. {advice}")
+    return text
+
+
+def _rows(file: IO[bytes], path: Path, remark: Callable[[str], None]) -> Iterator[rows.Row]:
+    text = read_text(file, path, advice="In Excel, save it as 'CSV UTF-8'.")
     suffix = path.suffix.lower()
     looks_like_json = suffix != ".csv" and text.lstrip().startswith(("{", "["))
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
@@ -129,7 +135,7 @@ class _Builder:
         defaults = self._defaults
         if own.keys() & LENGTHS:
             defaults = {column: value for column, value in defaults.items() if column not in LENGTHS}
-        request = self._validated(cells.nested(defaults | own))
+        request = validated(cells.nested(defaults | own), partial(local_file, self._folder))
 
         # A model that takes no prompt is rare, so only a row that names its model may leave that column empty.
         needs_subject = PROMPT in dict(row.cells) and Column("model") not in own
@@ -146,31 +152,33 @@ class _Builder:
         self._takes[content] += 1
         return digest([content, self._takes[content]])
 
-    def _validated(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """Check the fields as the API would, and turn local inputs into paths."""
-        name = str(fields.get("name", ""))
-        implied_format = names.format_of(name)
-        if implied_format and fields.setdefault("format", implied_format) != implied_format:
-            raise ValueError(f"name: '{name[:60]}' can't hold the format {fields['format']}.")
-        sources = sources_in(fields) if is_well_formed(fields) else {}
-        local = {
-            name: self._file(param_of(name), source)
-            for name, source in sources.items()
-            if isinstance(source, str) and is_local(source)
-        }
-        if local:  # They have no ids until they are uploaded.
-            fields = with_sources_in(fields, dict.fromkeys(local, "file_"))
-        request = JobRequest.model_validate(fields).model_dump(mode="json", exclude_unset=True)
-        return with_sources_in(request, local)
 
-    def _file(self, param: str, source: str) -> Path:
-        path = self._folder / source.replace("\\", "/")
-        try:
-            if not path.is_file():
-                raise ValueError(f"{param}: There is no file '{path}'. Give a file, a URL or a job id.")
-            if path.stat().st_size > limits.FILE_BYTES:
-                raise ValueError(f"{param}: '{path}' is over the limit of {limits.FILE_BYTES} bytes.")
-            self._digest_of(path)
-        except OSError as error:
-            raise ValueError(f"{param}: Can't read '{str(path)[:200]}': {error.strerror}.") from None
-        return path
+def validated(fields: dict[str, Any], find: Callable[[str, str], Path]) -> dict[str, Any]:
+    """Check the fields as the API would, and turn local inputs into paths. `find` takes a param and a source."""
+    name = str(fields.get("name", ""))
+    implied_format = names.format_of(name)
+    if implied_format and fields.setdefault("format", implied_format) != implied_format:
+        raise ValueError(f"name: '{name[:60]}' can't hold the format {fields['format']}.")
+    sources = sources_in(fields) if is_well_formed(fields) else {}
+    local = {
+        name: find(param_of(name), source)
+        for name, source in sources.items()
+        if isinstance(source, str) and is_local(source)
+    }
+    if local:  # They have no ids until they are uploaded.
+        fields = with_sources_in(fields, dict.fromkeys(local, "file_"))
+    request = JobRequest.model_validate(fields).model_dump(mode="json", exclude_unset=True)
+    return with_sources_in(request, local)
+
+
+def local_file(folder: Path, param: str, source: str) -> Path:
+    path = folder / source.replace("\\", "/")
+    try:
+        if not path.is_file():
+            raise ValueError(f"{param}: There is no file '{path}'. Give a file, a URL or a job id.")
+        if path.stat().st_size > limits.FILE_BYTES:
+            raise ValueError(f"{param}: '{path}' is over the limit of {limits.FILE_BYTES} bytes.")
+        path.open("rb").close()
+    except OSError as error:
+        raise ValueError(f"{param}: Can't read '{str(path)[:200]}': {error.strerror}.") from None
+    return path

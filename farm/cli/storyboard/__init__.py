@@ -1,0 +1,1 @@
+"""Storyboards: a file of scenes that becomes one film."""

@@ -6,7 +6,9 @@ from flask import g, request
 from flask_openapi import APIBlueprint
 
 from farm.server.accounts import keys
+from farm.spec.admin import ACCOUNT_PATHS
 from farm.spec.errors import Forbidden, Unauthorized
+from farm.spec.values import refused
 from farm_api import cookie, rate_limit, slots
 from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
@@ -67,6 +69,20 @@ def _authenticate() -> None:
             raise Forbidden("This needs the key itself, not a dashboard session.")
     else:
         admit(by_key)
+    if request.query_string and "account" in request.args:
+        if not request.path.startswith(ACCOUNT_PATHS):
+            raise refused("account", "This route acts only for your own account. Leave it out.")
+        act_for(request.args["account"])
+
+
+def act_for(name: str) -> None:
+    """Serve the rest of an admin's request as if that account had sent it."""
+    if not caller().admin:
+        raise Forbidden("Only an admin may name an account.", "account")
+    if "\x00" in name:
+        raise refused("account", "Text can't hold a NUL character.")
+    with farm().db.read() as tx:
+        g.caller = keys.acting_for(tx, caller(), name)
 
 
 def require_admin() -> None:

@@ -6,7 +6,7 @@ from farm.spec.card import Model
 from farm.spec.errors import NotFound, suggest
 from farm.spec.model_config import ModelConfig
 from farm.spec.verdicts import ModelDetails
-from farm_api.context import farm
+from farm_api.context import caller, farm
 
 
 def shown(tx: Tx, configs: list[ModelConfig]) -> list[Model]:
@@ -26,7 +26,7 @@ def shown(tx: Tx, configs: list[ModelConfig]) -> list[Model]:
 
 def details_of(name: str) -> ModelDetails:
     with farm().db.read() as tx:
-        configs = {config.name: config for config in registry.configs(tx)}
+        configs = {config.name: config for config in registry.configs(tx, caller())}
         if name not in configs:
             raise NotFound(f"There is no model '{name[:100]}'. {suggest(name, configs)}")
         [model] = shown(tx, [configs[name]])

@@ -53,11 +53,15 @@ class Submission(Once, PreferWait):
     pass
 
 
-class WhichOutput(Input, Param):
+class ForAccount(Input, Param):
+    account: Label | None = Field(None, description="For an admin: the account to act for.")
+
+
+class WhichOutput(ForAccount):
     index: int = Field(0, ge=0, description="Which of `n` outputs.")
 
 
-class Paging(Input, Param):
+class Paging(ForAccount):
     after: Label | None = Field(None, description="The `last_id` of the page before.")
     limit: int = Field(20, ge=1, le=1000)
 

@@ -20,7 +20,7 @@ CONTENTS = {
         "queue": "Show each model's backlog.",
         "usage": "Show GPU time by account and model.",
         "keys": "Make, rotate and revoke API keys.",
-        "accounts": "Set an account's limits.",
+        "accounts": "List, limit and erase accounts.",
     },
     "Run a farm": {
         "up": "Run a whole farm on this machine.",

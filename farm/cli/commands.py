@@ -9,6 +9,7 @@ from farm.cli.accounts import accounts, dashboard, keys
 from farm.cli.backups import backup, reconcile, restore
 from farm.cli.batches import batches
 from farm.cli.completion import completion
+from farm.cli.connect import account_option
 from farm.cli.doctor import doctor
 from farm.cli.jobs import jobs
 from farm.cli.loras import loras
@@ -48,6 +49,8 @@ COMMANDS: list[click.Command] = [
     worker,
     workers,
 ]
+for command in (*jobs.commands.values(), *batches.commands.values()):
+    account_option(command)
 INTERRUPTED = 130
 EXIT_CODES: dict[type[errors.FarmError], int] = {
     errors.InvalidRequest: 2,
@@ -56,6 +59,7 @@ EXIT_CODES: dict[type[errors.FarmError], int] = {
     errors.Conflict: 4,
     errors.Unauthorized: 5,
     errors.Forbidden: 5,
+    errors.OverBudget: 5,
     errors.Unavailable: 6,
     errors.OverLimit: 6,
 }

@@ -9,6 +9,8 @@ from functools import wraps
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
+import click
+
 from farm.cli.terminal import say
 from farm.client import Client
 from farm.spec.errors import SetupError
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from farm.cli.local.folder import Folder
 
 P = ParamSpec("P")
+ACCOUNT = "farm.account"
+"""Where `--account` is kept in click's context."""
 API_SETTINGS = ("FARM_URL", "FARM_API_KEY")
 EXTRAS = {"client": [], "server": ["celery", "flask_openapi"], "worker": ["celery", "diffusers"]}
 """For each pip extra, packages that show it is installed."""
@@ -54,17 +58,31 @@ def running_locally(folder: "Folder", port: int | None, workers: int) -> Abstrac
     return local_farm(folder, port, workers, say)
 
 
+def _keep_account(context: click.Context, option: click.Parameter, name: str | None) -> None:
+    context.meta[ACCOUNT] = name
+
+
+account_option = click.option(
+    "--account", expose_value=False, callback=_keep_account, metavar="NAME", help="For an admin: act for this account."
+)
+
+
+def _chosen_account() -> str | None:
+    context = click.get_current_context(silent=True)
+    return context.meta.get(ACCOUNT) if context else None
+
+
 def _client(local: dict[str, str], **options: float) -> Client:
     """Make a client. The local farm's admin key serves only where the user has given none."""
     key = os.environ.get("FARM_API_KEY") or local.get("FARM_API_KEY")
-    return Client(local.get("FARM_URL"), key, **options)
+    return Client(local.get("FARM_URL"), key, account=_chosen_account(), **options)
 
 
 @contextmanager
 def connect(workers: int = 0) -> Iterator[Connection]:
     """Connect to FARM_URL, or else to the local farm. If that isn't up, run it with this many workers."""
     if os.environ.get("FARM_URL"):
-        with Client() as client:
+        with Client(account=_chosen_account()) as client:
             yield Connection(client, temporary=False)
         return
     require_local("client")

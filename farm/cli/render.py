@@ -9,6 +9,7 @@ import click
 
 from farm.cli.completion import job_ids, lora_names, model_names
 from farm.cli.connect import Connection, connect
+from farm.cli.estimate import print_estimate
 from farm.cli.follow import describe, follow
 from farm.cli.output import checked_format, output_option, save
 from farm.cli.shots.cells import lora
@@ -148,8 +149,9 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--metadata", multiple=True, callback=pairs, metavar="KEY=VALUE", help="Kept with the job.")
 @click.option("--webhook", metavar="URL", help="Is told when the job ends.")
 @click.option("--no-wait", is_flag=True, help="Print the job's id, and leave it to the farm.")
+@click.option("--estimate", is_flag=True, help="Say what it would cost, and submit nothing.")
 @json_option
-def render(output: Path | None, as_json: bool, no_wait: bool, **options: Any) -> None:
+def render(output: Path | None, as_json: bool, no_wait: bool, estimate: bool, **options: Any) -> None:
     """Render a prompt, or a storyboard file (YAML, JSON or CSV), and save the result."""
     if no_wait and output:
         raise click.UsageError("--no-wait saves nothing, so it can't go with -o.")
@@ -157,6 +159,9 @@ def render(output: Path | None, as_json: bool, no_wait: bool, **options: Any) ->
     film = _read_storyboard(fields["prompt"])
     if film:
         fields = _with_storyboard(fields, film)
+    if estimate:
+        print_estimate(fields, as_json)
+        return
     if not no_wait:
         fields["format"] = checked_format(output, fields["format"])
     with connect(workers=1) as farm:

@@ -1,7 +1,9 @@
-"""The client's calls for keys, an account's limits and its webhook secret."""
+"""The client's calls for keys, accounts, private models and the webhook secret."""
+
+from collections.abc import Sequence
 
 from farm.client.session import Session, route
-from farm.spec.admin import AccountLimits, IssuedKey, Key
+from farm.spec.admin import Account, AccountLimits, IssuedKey, Key, Restricted, Restriction
 from farm.spec.job import Delivery
 
 DAY = 86400
@@ -23,7 +25,29 @@ class AccountCalls(Session):
     async def revoke_key(self, key_id: str) -> Key:
         return Key(**await self.request("DELETE", route("/v1/keys/{}", key_id)))
 
-    async def set_limits(self, /, account: str, **limits: int | None) -> AccountLimits:
+    async def accounts(self) -> list[Account]:
+        return await self._list(Account, "/v1/accounts")
+
+    async def account(self, name: str) -> Account:
+        return Account(**await self.request("GET", route("/v1/accounts/{}", name)))
+
+    async def erase_account(self, name: str) -> None:
+        """Delete an account and all that it stored. A large one is listed as `erasing` for a while afterwards."""
+        await self.request("DELETE", route("/v1/accounts/{}", name))
+
+    async def restrictions(self) -> list[Restriction]:
+        return await self._list(Restriction, "/v1/restrictions")
+
+    async def restrict(self, kind: Restricted, name: str, accounts: Sequence[str]) -> Restriction:
+        """Let only these accounts, and admins, see and use a model or a LoRA."""
+        path = route("/v1/restrictions/{}/{}", kind, name)
+        return Restriction(**await self.request("PUT", path, json={"accounts": accounts}))
+
+    async def lift_restriction(self, kind: Restricted, name: str) -> None:
+        await self.request("DELETE", route("/v1/restrictions/{}/{}", kind, name))
+
+    async def set_limits(self, /, account: str, **limits: float | None) -> AccountLimits:
+        """Change the limits that are given. `budget_gpu_seconds=None` removes the budget."""
         path = route("/v1/accounts/{}", account)
         return AccountLimits(**await self.request("PATCH", path, json=limits))
 

@@ -43,10 +43,20 @@ def _blocking_generator(
 
 
 class Client:
-    """`url` and `api_key` default to FARM_URL and FARM_API_KEY. A request is retried for `retry_seconds`."""
+    """`url` and `api_key` default to FARM_URL and FARM_API_KEY. A request is retried for `retry_seconds`.
 
-    def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 10) -> None:
-        self._inner = _BlockingAsyncClient(url, api_key, retry_seconds=retry_seconds)
+    With an admin's key, `account` names another account, whose jobs, batches and files the client then works on.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        retry_seconds: float = 10,
+        account: str | None = None,
+    ) -> None:
+        self._inner = _BlockingAsyncClient(url, api_key, retry_seconds=retry_seconds, account=account)
         self.url = self._inner.url
 
     def __enter__(self) -> Self:
@@ -60,6 +70,7 @@ class Client:
 
     submit = _blocking(AsyncClient.submit)
     submit_batch = _blocking(AsyncClient.submit_batch)
+    estimate = _blocking(AsyncClient.estimate)
     generate = _blocking(AsyncClient.generate)
     generate_batch = _blocking(AsyncClient.generate_batch)
     get = _blocking(AsyncClient.get)
@@ -115,6 +126,12 @@ class Client:
     create_key = _blocking(AsyncClient.create_key)
     rotate_key = _blocking(AsyncClient.rotate_key)
     revoke_key = _blocking(AsyncClient.revoke_key)
+    accounts = _blocking(AsyncClient.accounts)
+    account = _blocking(AsyncClient.account)
+    erase_account = _blocking(AsyncClient.erase_account)
+    restrictions = _blocking(AsyncClient.restrictions)
+    restrict = _blocking(AsyncClient.restrict)
+    lift_restriction = _blocking(AsyncClient.lift_restriction)
     set_limits = _blocking(AsyncClient.set_limits)
     sign_in_link = _blocking(AsyncClient.sign_in_link)
     webhook_secret = _blocking(AsyncClient.webhook_secret)

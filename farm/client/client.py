@@ -14,6 +14,7 @@ from farm.client.inputs import InputCalls
 from farm.client.retries import FAILURES, OUTAGE_SECONDS, Retries
 from farm.client.session import Location, idempotency_header, route
 from farm.client.weights import WeightCalls
+from farm.spec.admin import Estimate
 from farm.spec.batch_list import BatchPage, ListedBatch
 from farm.spec.errors import NotFound, OverLimit, RenderFailed, Unavailable
 from farm.spec.job import FILE_TYPES, Batch, BatchSummary, Delivery, Job, JobPage, Status
@@ -54,7 +55,10 @@ def _id(thing: Job | BatchSummary | str) -> str:
 
 
 class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
-    """`url` and `api_key` default to FARM_URL and FARM_API_KEY. A request is retried for `retry_seconds`."""
+    """`url` and `api_key` default to FARM_URL and FARM_API_KEY. A request is retried for `retry_seconds`.
+
+    With an admin's key, `account` names another account, whose jobs, batches and files the client then works on.
+    """
 
     async def __aenter__(self) -> Self:
         return self
@@ -84,6 +88,11 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
         if webhook:
             body["webhook"] = webhook
         return Batch(**await self.request("POST", "/v1/batches", json=body, headers=idempotency_header(key)))
+
+    async def estimate(self, /, prompt: str | None = None, **fields: Any) -> Estimate:
+        """Ask what a job would cost and when it would be done. Nothing is submitted or uploaded."""
+        [body] = await self._bodies([{"prompt": prompt, **fields}], key=None)
+        return Estimate(**await self._post("/v1/estimates", body))
 
     async def generate(self, /, prompt: str | None = None, **fields: Any) -> Job:
         """Submit and wait. Raises JobFailed unless the job succeeds."""

@@ -30,12 +30,17 @@ class InputCalls(Session):
         reply = await self.request("POST", "/v1/files", files=files, headers=idempotency_header(key))
         return str(reply["id"])
 
-    async def _bodies(self, requests: Iterable[Mapping[str, Any]], key: str) -> list[dict[str, Any]]:
-        """The requests as the API takes them. A file that many of them name is uploaded once."""
+    async def _bodies(self, requests: Iterable[Mapping[str, Any]], key: str | None) -> list[dict[str, Any]]:
+        """The requests as the API takes them. A file that many of them name is uploaded once.
+
+        With no idempotency key, none is uploaded, and an empty data URL stands for each.
+        """
         uploaded: dict[Location | bytes, str] = {}
 
         async def as_text(name: str, source: Any) -> Any:
             if isinstance(source, os.PathLike | bytes):
+                if key is None:
+                    return "data:,"
                 if source not in uploaded:
                     uploaded[source] = await self.upload(source, idempotency_key=key)
                 return uploaded[source]

@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 from farm.client.retries import FAILURES, Retries
 from farm.client.transport import CONNECT_SECONDS, AsyncTransport, Transport
 from farm.spec import errors
+from farm.spec.admin import ACCOUNT_PATHS
 from farm.spec.errors import FarmError, InvalidRequest, OverLimit, SetupError, Unavailable
 from farm.spec.values import Value
 
@@ -29,6 +30,7 @@ Opener = Callable[[], AbstractAsyncContextManager[httpx2.Response]]
 
 ERRORS_BY_STATUS: dict[int, type[FarmError]] = {
     401: errors.Unauthorized,
+    402: errors.OverBudget,
     403: errors.Forbidden,
     404: errors.NotFound,
     409: errors.Conflict,
@@ -63,7 +65,14 @@ def idempotency_header(key: str | None = None) -> dict[str, str]:
 class Session:
     _new_transport: Callable[[], Transport] = AsyncTransport
 
-    def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 10) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        retry_seconds: float = 10,
+        account: str | None = None,
+    ) -> None:
         url = url or os.environ.get("FARM_URL")
         api_key = api_key or os.environ.get("FARM_API_KEY")
         if not url or not api_key:
@@ -71,6 +80,7 @@ class Session:
         self.url = _checked_url(url)
         self._authorization = {"Authorization": f"Bearer {_checked_key(api_key)}"}
         self._retry_seconds = retry_seconds
+        self._account = account
         self._transport = self._new_transport()
 
     async def close(self) -> None:
@@ -145,6 +155,9 @@ class Session:
     ) -> AbstractAsyncContextManager[httpx2.Response]:
         """Open a reply of the API. This is the only place that adds the key, which must not go to the object store."""
         url = f"{self.url}/{path.removeprefix(self.url).lstrip('/')}"
+        if self._account is not None and url.removeprefix(self.url).startswith(ACCOUNT_PATHS):
+            params = httpx2.URL(url).params.merge(options.get("params"))
+            options["params"] = params.set("account", self._account)
         return self._open(method, url, headers={**self._authorization, **(headers or {})}, **options)
 
     @asynccontextmanager

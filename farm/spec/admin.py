@@ -9,6 +9,9 @@ from farm.spec import limits
 from farm.spec.values import Input, Label, Value
 
 WorkerState = Literal["starting", "idle", "loading", "rendering", "failing", "draining", "drained", "asleep", "stopped"]
+Restricted = Literal["model", "lora"]
+ACCOUNT_PATHS = ("/v1/jobs", "/v1/batches", "/v1/files", "/v1/deliveries", "/v1/estimates")
+"""The routes on which an admin may act for another account, by adding `account=NAME`."""
 
 
 class NewKey(Input):
@@ -38,6 +41,41 @@ class AccountLimits(Input):
     max_queued: int | None = Field(None, ge=0, le=10**9)
     max_running: int | None = Field(None, ge=0, le=10**9, description="Jobs at once; 0 for no cap.")
     requests_per_second: int | None = Field(None, ge=1, le=10**9)
+    budget_gpu_seconds: float | None = Field(
+        None, ge=0, le=10**15, description="For each calendar month in UTC. A null removes the budget."
+    )
+
+
+class Account(Value):
+    name: str
+    max_priority: int
+    max_queued: int
+    max_running: int
+    requests_per_second: int
+    budget_gpu_seconds: float | None
+    used_gpu_seconds: float = Field(description="This month, running jobs included.")
+    committed_gpu_seconds: float = Field(description="What its unfinished jobs should need beyond that.")
+    queued: int
+    running: int
+    erasing: bool
+
+
+class Estimate(Value):
+    gpu_seconds: float | None = Field(description="Null until the model has finished a job.")
+    eta_seconds: float | None = Field(description="Until it would be done. Null too if it couldn't start now.")
+    budget_left_gpu_seconds: float | None = Field(
+        None, description="After the account's unfinished jobs, and before this one. Null with no budget."
+    )
+
+
+class Allowed(Input):
+    accounts: list[Label] = Field(max_length=1000, description="Admins may use it too.")
+
+
+class Restriction(Value):
+    kind: Restricted
+    name: str
+    accounts: list[str]
 
 
 class HeldModel(Value):

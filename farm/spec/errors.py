@@ -32,6 +32,11 @@ class Unauthorized(FarmError):
     status = 401
 
 
+class OverBudget(FarmError):
+    code = "over_budget"
+    status = 402
+
+
 class Forbidden(FarmError):
     code = "forbidden"
     status = 403

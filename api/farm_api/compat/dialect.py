@@ -13,7 +13,7 @@ from farm.spec.request import JobRequest, LoraUse
 from farm.spec.values import FreeForm, Label, invalid, refusal, refused
 from farm_api import forms
 from farm_api.auth import keyed
-from farm_api.context import farm
+from farm_api.context import caller, farm
 
 ARGUMENTS = {"guidance_scale_2", "true_cfg_scale", "flow_shift", "boundary_ratio", "max_sequence_length", "strength"}
 """Fields of the dialect that are `params` here."""
@@ -78,8 +78,8 @@ class Dialect(JobRequest):
             name = self.model or registry.default_name(tx, farm().settings.default_model)
             is_hub_id = name.find("/") > 0  # and not a folder's path, which is for admins alone to know
             if is_hub_id:
-                name = next((model.name for model in registry.configs(tx) if model.source == name), name)
-            return registry.get(tx, name)
+                name = next((model.name for model in registry.configs(tx, caller()) if model.source == name), name)
+            return registry.get(tx, name, caller())
 
     def to_request(self, model: ModelConfig, inputs: dict[str, str], **overrides: Any) -> JobRequest:
         if self.enable_teacache and self.quality == "exact":

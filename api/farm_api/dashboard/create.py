@@ -52,7 +52,7 @@ def _copied_values(job: Job, *, sequel: bool, same_model: bool) -> dict[str, Any
 
 
 def _fitting_loras(tx: Tx, card: Card | None) -> list[Lora]:
-    every = loras.listed(tx)
+    every = loras.listed(tx, caller())
     if card is None:
         return every
     return [lora for lora in every if card.loras == ("experts" if lora.experts else "single")]
@@ -65,8 +65,8 @@ def form() -> Response:
     earlier = job_of(earlier_id) if earlier_id else None
     name = query.model or (earlier and earlier.model)
     with farm().db.read() as tx:
-        models = registry.configs(tx)
-        model = registry.get(tx, name or registry.default_name(tx, farm().settings.default_model))
+        models = registry.configs(tx, caller())
+        model = registry.get(tx, name or registry.default_name(tx, farm().settings.default_model), caller())
         fitting_loras = _fitting_loras(tx, model.card)
     values = {}
     if earlier:
@@ -108,7 +108,7 @@ def submit() -> Response:
     fields = _submitted_fields()
     name = FormQuery(model=fields.get("model")).model
     with farm().db.read() as tx:
-        model = registry.get(tx, name or "")
+        model = registry.get(tx, name or "", caller())
     try:
         job_request = _job_request(fields, model.card)
     except (AttributeError, TypeError):

@@ -1,16 +1,16 @@
-"""/v1/keys and /v1/accounts"""
+"""/v1/keys"""
 
 from flask import Response
 
-from farm.server.accounts import accounts, keys
+from farm.server.accounts import keys
 from farm.server.accounts.callers import wait_out_caches
 from farm.server.db import Tx
-from farm.spec.admin import AccountLimits, IssuedKey, Key, NewKey, Rotation
+from farm.spec.admin import IssuedKey, Key, NewKey, Rotation
 from farm.spec.values import Value
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
 from farm_api.paging import in_pages
-from farm_api.params import ById, ByName
+from farm_api.params import ById
 from farm_api.replies import json_listing, streamed
 
 routes = keyed("keys")
@@ -54,12 +54,3 @@ def revoke_key(path: ById) -> Response:
         revoked = keys.revoke(tx, caller(), path.id)
     wait_out_caches()
     return reply(revoked)
-
-
-@admin_routes.patch("/accounts/<name>", responses={200: AccountLimits})
-def set_limits(path: ByName, body: AccountLimits) -> Response:
-    """Change an account's limits (admin)"""
-    with farm().db.begin() as tx:
-        limits = accounts.set_limits(tx, path.name, body)
-    wait_out_caches()
-    return reply(limits)

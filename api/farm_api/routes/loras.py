@@ -6,7 +6,7 @@ from farm.server.models import loras
 from farm.spec.values import Value
 from farm.spec.weights import Lora, NewLora
 from farm_api.auth import keyed
-from farm_api.context import farm, reply
+from farm_api.context import caller, farm, reply
 from farm_api.params import ByName
 
 routes = keyed("loras")
@@ -21,7 +21,7 @@ class Loras(Value):
 def list_loras() -> Response:
     """List the LoRAs that jobs may name"""
     with farm().db.read() as tx:
-        return reply(Loras(data=loras.listed(tx)))
+        return reply(Loras(data=loras.listed(tx, caller())))
 
 
 @admin_routes.post("/loras", responses={201: Lora})

@@ -8,7 +8,7 @@ from farm.spec.values import Value
 from farm.spec.verdicts import ModelDetails
 from farm.spec.weights import Reload, UploadedModel
 from farm_api.auth import keyed
-from farm_api.context import farm, reply
+from farm_api.context import caller, farm, reply
 from farm_api.model_reads import details_of, shown
 from farm_api.params import ByName
 
@@ -24,7 +24,7 @@ class Models(Value):
 def list_models() -> Response:
     """List the models. One has a card once a worker has loaded it"""
     with farm().db.read() as tx:
-        return reply(Models(data=shown(tx, registry.configs(tx))))
+        return reply(Models(data=shown(tx, registry.configs(tx, caller()))))
 
 
 @routes.get("/models/<name>", responses={200: ModelDetails})

@@ -41,7 +41,9 @@ def _set_paused(model: str, *, paused: bool) -> Response:
 def get_queue() -> Response:
     """The whole farm's demand, and the workers that it calls for"""
     with farm().db.read() as tx:
-        return reply(autoscaling.queue(tx, farm().settings.target_backlog_seconds))
+        queue = autoscaling.queue(tx, farm().settings.target_backlog_seconds)
+        visible = registry.names(tx, caller())
+    return reply(queue.model_copy(update={"models": [each for each in queue.models if each.model in visible]}))
 
 
 @routes.get("/usage", responses={200: UsageList})

@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 from farm.server.db import Tx
 from farm.server.db.schema import accounts
 from farm.spec.admin import AccountLimits
-from farm.spec.errors import NotFound
+from farm.spec.errors import Conflict, NotFound
 
 WEBHOOK_SECRETS = select(
     accounts.c.webhook_secret.label("current"),
@@ -29,23 +29,31 @@ def _new_webhook_secret() -> str:
     return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
+def no_such_account() -> NotFound:
+    return NotFound("There is no such account. `farm accounts list` shows them, and `farm keys create NAME` makes one.")
+
+
 def ensure(tx: Tx, name: str) -> int:
     """The id of the account with this name, which is made if it is new."""
     new = insert(accounts).values(name=name, link_secret=secrets.token_hex(32), webhook_secret=_new_webhook_secret())
     # DO NOTHING would return no row for an account that exists.
-    either = new.on_conflict_do_update(index_elements=["name"], set_={"name": name})
-    return tx.one(int, either.returning(accounts.c.id))
+    either = new.on_conflict_do_update(index_elements=["name"], set_={"name": name}, where=~accounts.c.erasing)
+    account_id = tx.first(int, either.returning(accounts.c.id))
+    if account_id is None:
+        raise Conflict("An account of that name is being erased. Wait until it has gone, or use another name.")
+    return account_id
 
 
 def set_limits(tx: Tx, name: str, limits: AccountLimits) -> AccountLimits:
-    """Change the limits that are given, and return all of them."""
+    """Change the limits that are given, and return all of them. Only the budget can be taken away."""
+    values = limits.model_dump(exclude_none=True)
+    if "budget_gpu_seconds" in limits.model_fields_set:
+        values["budget_gpu_seconds"] = limits.budget_gpu_seconds
     columns = [accounts.c[field] for field in AccountLimits.model_fields]
-    values = {column: func.coalesce(getattr(limits, column.name), column) for column in columns}
-    changed = tx.first(
-        AccountLimits, update(accounts).where(accounts.c.name == name).values(values).returning(*columns)
-    )
+    change = update(accounts).where(accounts.c.name == name).values(name=name, **values)
+    changed = tx.first(AccountLimits, change.returning(*columns))
     if changed is None:
-        raise NotFound("There is no such account. `farm keys create NAME` makes one.")
+        raise no_such_account()
     return changed
 
 

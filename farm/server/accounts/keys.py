@@ -22,19 +22,15 @@ KEYS = select(
     keys.c.id, schema.accounts.c.name, keys.c.admin, keys.c.hint, keys.c.created_at, keys.c.revoked_at
 ).join_from(keys, schema.accounts)
 
-CALLERS = (
-    select(
-        keys.c.id.label("key_id"),
-        keys.c.account_id,
-        keys.c.admin,
-        schema.accounts.c.max_priority,
-        schema.accounts.c.max_queued,
-        schema.accounts.c.requests_per_second,
-        schema.accounts.c.link_secret,
-    )
-    .join_from(keys, schema.accounts)
-    .where(LIVE)
+ACCOUNT_COLUMNS = (
+    schema.accounts.c.id.label("account_id"),
+    schema.accounts.c.max_priority,
+    schema.accounts.c.max_queued,
+    schema.accounts.c.requests_per_second,
+    schema.accounts.c.budget_gpu_seconds.is_not(None).label("has_budget"),
+    schema.accounts.c.link_secret,
 )
+CALLERS = select(keys.c.id.label("key_id"), keys.c.admin, *ACCOUNT_COLUMNS).join_from(keys, schema.accounts).where(LIVE)
 CALLER_BY_DIGEST = CALLERS.where(keys.c.sha256 == bindparam("digest"))
 CALLER_BY_KEY_ID = CALLERS.where(keys.c.id == bindparam("key_id"))
 
@@ -49,6 +45,7 @@ class Caller:
     max_priority: int
     max_queued: int
     requests_per_second: int
+    has_budget: bool
     link_secret: str = field(repr=False)
 
 
@@ -66,6 +63,15 @@ def authenticate(tx: Tx, secret: str) -> Caller | None:
 
 def caller_of(tx: Tx, key_id: str) -> Caller | None:
     return tx.first(Caller, CALLER_BY_KEY_ID, key_id=key_id)
+
+
+def acting_for(tx: Tx, admin: Caller, name: str) -> Caller:
+    """An admin as another account, with that account's limits and no more rights than it has."""
+    named = select(*ACCOUNT_COLUMNS).where(schema.accounts.c.name == name, ~schema.accounts.c.erasing)
+    account = tx.first(dict, named)
+    if account is None:
+        raise accounts.no_such_account()
+    return Caller(key_id=admin.key_id, admin=False, **account)
 
 
 def issue(tx: Tx, account: str, admin: bool, secret: str | None = None) -> IssuedKey:

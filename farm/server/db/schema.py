@@ -74,6 +74,17 @@ accounts = Table(
     required("webhook_secret", Text),
     optional("old_webhook_secret", Text),  # still signs for a while after a rotation
     optional("old_webhook_secret_until", TIME),
+    optional("budget_gpu_seconds", Double),  # for each calendar month in UTC
+    required("erasing", Boolean, default="false"),  # it has no keys, and its rows are being deleted
+)
+
+# The accounts that may use the model or the LoRA of this name. With no row here, all may.
+restrictions = Table(
+    "restrictions",
+    metadata,
+    primary("kind", Text, CheckConstraint("kind IN ('model', 'lora')")),
+    primary("name", Text),
+    required("account_ids", ARRAY(BigInteger)),
 )
 
 keys = Table(
@@ -110,6 +121,7 @@ usage = Table(
     required("succeeded", BigInteger),
     required("folded", Boolean, default="false"),
     partial_index("usage_by_day", "day", "account_id", "model", where="folded", unique=True),
+    partial_index("usage_by_account", "account_id", "day", where="folded"),
     partial_index("usage_to_fold", "day", where="NOT folded"),
 )
 

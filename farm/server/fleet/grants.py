@@ -18,7 +18,7 @@ from farm.server.settings import NO_REDIS, Settings
 from farm.spec.errors import Conflict, Unavailable
 
 RIGHTS = {
-    "SELECT": "alembic_version, loras, models, commands",
+    "SELECT": "alembic_version, loras, models, restrictions, commands",
     "SELECT (id, max_running, max_priority)": "accounts",
     "UPDATE (card)": "models",
     "UPDATE (role)": "artifacts",

@@ -6,10 +6,11 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
-    ColumnElement,
     Date,
+    Double,
     Select,
     Subquery,
+    delete,
     func,
     insert,
     literal_column,
@@ -18,12 +19,24 @@ from sqlalchemy import (
 )
 
 from farm.server.db import Tx
-from farm.server.db.schema import accounts, usage
+from farm.server.db.schema import accounts, jobs, usage
 from farm.spec.fleet import Usage
 
 EVER = "'-infinity'::date"
 """The day of the rows that hold the totals of all time."""
+TODAY = "(now() AT TIME ZONE 'UTC')::date"
+FIRST_OF_MONTH = "date_trunc('month', now() AT TIME ZONE 'UTC')::date"
+OPEN_SECONDS = """CASE WHEN j.status <> 'running' THEN 0 WHEN j.held_parts > 0 THEN j.held_seconds
+                       ELSE coalesce((j.metrics->'gpu_seconds')::float, 0) END"""
+"""What the open attempts of the job `j` have used, as SQL. Each is charged as it ends."""
+USED_THIS_MONTH = f"""(SELECT coalesce(sum(seconds), 0) FROM (
+    SELECT gpu_seconds FROM usage WHERE folded AND account_id = a.id AND day >= {FIRST_OF_MONTH} UNION ALL
+    SELECT gpu_seconds FROM usage WHERE NOT folded AND account_id = a.id AND day >= {FIRST_OF_MONTH} UNION ALL
+    SELECT {OPEN_SECONDS} FROM jobs j WHERE account_id = a.id AND status = 'running') used (seconds))"""
+"""By the account `a`, as SQL."""
+FOLD_LOCK = "fold usage"
 CHARGE = insert(usage)
+CHARGED = select(*usage.c["account_id", "model", "day", "gpu_seconds", "succeeded"])
 FOLD = f"""
 WITH gone AS (DELETE FROM usage WHERE NOT folded RETURNING *)
 INSERT INTO usage AS u (day, account_id, model, gpu_seconds, succeeded, folded)
@@ -48,28 +61,39 @@ def charge(tx: Tx, account_id: int, model: str, gpu_seconds: float, *, succeeded
 
 def fold(tx: Tx) -> None:
     """Add the appended rows into their day's row, and into that of all time."""
-    if tx.try_lock("fold usage"):
+    if tx.try_lock(FOLD_LOCK):
         tx.run(FOLD)
 
 
+def forget_account(tx: Tx, account_id: int) -> None:
+    tx.lock(FOLD_LOCK)  # or a fold could put back rows that this doesn't see
+    tx.run(delete(usage).where(usage.c.account_id == account_id))
+
+
 def totals(tx: Tx) -> list[Total]:
-    rows = _rows(usage.c.folded & (usage.c.day == literal_column(EVER, Date)), ~usage.c.folded)
+    """Of all time, for the attempts that have ended."""
+    of_all_time = usage.c.day == literal_column(EVER, Date)
+    rows = union_all(CHARGED.where(usage.c.folded, of_all_time), CHARGED.where(~usage.c.folded)).subquery()
     return tx.all(Total, _sums(rows))
 
 
 def of(tx: Tx, account_id: int | None, since: date, until: date) -> list[Usage]:
-    """Day by day, with both days included. With no account, everyone's."""
-    wanted: ColumnElement[bool] = usage.c.day.between(since, until)
+    """Day by day, with both days included. Open attempts count for today. With no account, everyone's."""
+    # Folded and unfolded rows each have an index of their own.
+    rows = union_all(CHARGED.where(usage.c.folded), CHARGED.where(~usage.c.folded), _open_attempts()).subquery()
+    wanted = _sums(rows).add_columns(rows.c.day).group_by(rows.c.day).where(rows.c.day.between(since, until))
     if account_id is not None:
-        wanted &= usage.c.account_id == account_id
-    rows = _rows(usage.c.folded & wanted, ~usage.c.folded & wanted)
-    found = tx.all(Usage, _sums(rows).add_columns(rows.c.day).group_by(rows.c.day))
-    return sorted(found, key=lambda row: (row.day, row.account, row.model))
+        wanted = wanted.where(rows.c.account_id == account_id)
+    return sorted(tx.all(Usage, wanted), key=lambda row: (row.day, row.account, row.model))
 
 
-def _rows(folded: ColumnElement[bool], unfolded: ColumnElement[bool]) -> Subquery:
-    """Two selects, since each kind of row has an index of its own."""
-    return union_all(select(usage).where(folded), select(usage).where(unfolded)).subquery()
+def _open_attempts() -> Select[*tuple[Any, ...]]:
+    """The running jobs, in the columns of `CHARGED`."""
+    job = jobs.alias("j")
+    seconds = literal_column(f"({OPEN_SECONDS})", Double)
+    no_successes = literal_column("0::bigint", BigInteger)
+    columns = select(job.c.account_id, job.c.model, literal_column(TODAY, Date), seconds, no_successes)
+    return columns.where(job.c.status == literal_column("'running'"), seconds > 0)
 
 
 def _sums(rows: Subquery) -> Select[*tuple[Any, ...]]:

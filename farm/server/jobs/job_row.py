@@ -8,6 +8,7 @@ from sqlalchemy import bindparam, select
 
 from farm.server.db import Tx
 from farm.server.db.schema import jobs
+from farm.server.fleet.usage import OPEN_SECONDS
 from farm.spec.errors import NotFound
 from farm.spec.job import Status
 
@@ -53,8 +54,7 @@ class JobRow:
 
 COLUMNS = ", ".join(field.name for field in fields(JobRow))
 """For statements in SQL."""
-GPU_SECONDS = """(j.gpu_seconds + CASE WHEN j.status <> 'running' THEN 0 WHEN j.held_parts > 0 THEN j.held_seconds
-                                       ELSE coalesce((j.metrics->'gpu_seconds')::float, 0) END)"""
+GPU_SECONDS = f"(j.gpu_seconds + {OPEN_SECONDS})"
 """The whole cost of the job `j` so far, as SQL."""
 LOCK = (
     select(*(jobs.c[field.name] for field in fields(JobRow)))

@@ -85,7 +85,7 @@ def _submit_again(
     batch_id: str | None,
 ) -> list[NewJob]:
     check_room(tx, caller, len(old_ids))
-    model_named = cache(partial(registry.get, tx))
+    model_named = cache(partial(registry.get, tx, caller=caller))
     latest_retry = cache(partial(_latest_retry, tx))
     binder = Binder(tx, caller.account_id)
     new_jobs = []

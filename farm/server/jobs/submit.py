@@ -14,7 +14,7 @@ from sqlalchemy import update
 from farm.server.accounts.keys import Caller
 from farm.server.db import Tx, as_json
 from farm.server.db.schema import jobs
-from farm.server.jobs import artifacts, job_row, stages
+from farm.server.jobs import artifacts, budgets, job_row, stages
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.inputs import Binder, Bound
 from farm.server.jobs.stored import stored
@@ -82,16 +82,21 @@ class Intake:
 
     def submit(self, tx: Tx, caller: Caller, requests: Sequence[JobRequest], batch_id: str | None) -> list[NewJob]:
         check_room(tx, caller, len(requests))
-        config_of = cache(partial(registry.get, tx))
+        new_jobs = self.prepare(tx, caller, requests, in_batch=batch_id is not None)
+        self.insert(tx, caller, new_jobs, batch_id)
+        return new_jobs
+
+    def prepare(self, tx: Tx, caller: Caller, requests: Sequence[JobRequest], *, in_batch: bool) -> list[NewJob]:
+        """Judge requests and complete them. Nothing is written."""
+        config_of = cache(partial(registry.get, tx, caller=caller))
         default_model = cache(partial(registry.default_name, tx, self.default_model))
         binder = Binder(tx, caller.account_id)
         new_jobs = []
         for index, request in enumerate(tx.paced(requests)):
-            with blaming(index, in_batch=batch_id is not None):
+            with blaming(index, in_batch):
                 self.screen(request, caller)
                 config = config_of(request.model or default_model())
-                new_jobs.append(NewJob(new_id("job"), _complete(tx, binder, request, config), config))
-        self.insert(tx, caller, new_jobs, batch_id)
+                new_jobs.append(NewJob(new_id("job"), _complete(tx, caller, binder, request, config), config))
         return new_jobs
 
     def screen(self, request: JobRequest, caller: Caller) -> None:
@@ -110,10 +115,11 @@ class Intake:
             raise Refused(f"{param}: {error.message}", param) from None
 
     def insert(self, tx: Tx, caller: Caller, new_jobs: Sequence[NewJob], batch_id: str | None) -> None:
-        rows = [_columns(job) for job in tx.paced(new_jobs)]
+        rows = [columns_of(job) for job in tx.paced(new_jobs)]
         tx.run(INSERT, jobs=as_json(rows), account=caller.account_id, batch_id=batch_id, retention=self.retention)
         artifacts.add_many(tx, [(job.id, artifact) for job in new_jobs for artifact in job.bound.artifacts])
         stages.add(tx, [(job.id, wait) for job in new_jobs for wait in job.bound.waits])
+        budgets.check(tx, caller)
 
 
 def reprioritise(tx: Tx, caller: Caller, job_id: str, priority: int) -> None:
@@ -137,7 +143,7 @@ def check_room(tx: Tx, caller: Caller, more: int) -> None:
         raise OverLimit(message, code="queue_full")
 
 
-def _complete(tx: Tx, binder: Binder, request: JobRequest, config: ModelConfig) -> Bound:
+def _complete(tx: Tx, caller: Caller, binder: Binder, request: JobRequest, config: ModelConfig) -> Bound:
     """Give a request its seed and its model's defaults, and tie it to its inputs and LoRAs."""
     seed = _seed(binder, request)
     bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}))
@@ -146,7 +152,7 @@ def _complete(tx: Tx, binder: Binder, request: JobRequest, config: ModelConfig) 
         resolved = sizes.without_size(resolved)
     lora_files = [
         Artifact("lora", 0, lora.key, lora.facts, position)
-        for position, lora in enumerate(loras.bind(tx, resolved, config.card))
+        for position, lora in enumerate(loras.bind(tx, caller, resolved, config.card))
     ]
     return Bound(resolved, bound.artifacts + lora_files, bound.waits)
 
@@ -159,7 +165,8 @@ def _seed(binder: Binder, request: JobRequest) -> int:
     return secrets.randbits(32) if reused_seed is None else reused_seed
 
 
-def _columns(job: NewJob) -> dict[str, Any]:
+def columns_of(job: NewJob) -> dict[str, Any]:
+    """A new job as `INSERT` takes it."""
     request = job.bound.request
     return {
         "id": job.id,

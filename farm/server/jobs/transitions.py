@@ -5,7 +5,7 @@ running -> queued     set_back, expire_leases, finish_part, unsplit
 running -> succeeded  succeed
 running -> failed     fail; set_back or expire_leases, once `retry_policy` allows no more
 queued  -> failed     fail_unservable, advance_stages
-either  -> failed     fail_overdue
+either  -> failed     fail_overdue, fail_locked
 either  -> canceled   cancel, cancel_many
 
 A split job is running while any of its parts is held, and queued while none is. Every part's attempt but the last
@@ -235,6 +235,11 @@ def fail_overdue(tx: Tx) -> list[JobRow]:
     overdue = tx.all(JobRow, LOCK_OVERDUE)
     _finish(tx, overdue, "failed", LATE)
     return overdue
+
+
+def fail_locked(tx: Tx, locked: Sequence[JobRow], failure: Failure) -> None:
+    """Fail unfinished jobs whose rows the caller has locked."""
+    _finish(tx, locked, "failed", failure)
 
 
 def fail_unservable(tx: Tx, model: str, cause: str) -> list[JobRow]:

@@ -6,7 +6,7 @@ import structlog
 
 from farm.server.db.statistics import analyze_grown_tables
 from farm.server.fleet import commands, invites, usage, workers
-from farm.server.jobs import batches, outbox, removal, transitions
+from farm.server.jobs import batches, budgets, erasure, outbox, removal, transitions
 from farm.server.queue import queue_counts, timings
 from farm.server.services import Services
 from farm.server.storage import files, ledger
@@ -46,6 +46,22 @@ class Sweeps:
             self._services.bus.recheck_leases()
             self._services.bus.webhooks_due()
         return len(failed) >= transitions.SWEEP_ROWS
+
+    def budgets(self) -> bool:
+        with self._services.db.begin() as tx:
+            stopped = budgets.stop_overruns(tx)
+        for job in stopped:
+            log.warning("job_over_budget", job=job.id)
+        if stopped:
+            self._services.bus.recheck_leases()
+            self._services.bus.webhooks_due()
+        return bool(stopped)
+
+    def erasures(self) -> None:
+        with self._services.db.read() as tx:
+            account_ids = erasure.pending(tx)
+        for account_id in account_ids:
+            erasure.work_on(self._services.db, account_id)
 
     def stages(self) -> bool:
         with self._services.db.begin() as tx:

@@ -7,6 +7,8 @@ from typing import Any
 from sqlalchemy import bindparam, delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
+from farm.server.accounts.keys import Caller
+from farm.server.accounts.restrictions import is_visible, viewer_of
 from farm.server.db import Database, Tx
 from farm.server.db.schema import loras
 from farm.server.storage import bundles
@@ -17,7 +19,8 @@ from farm.spec.request import JobRequest
 from farm.spec.values import refused
 from farm.spec.weights import ADAPTER_TENSOR, Expert, Lora, NewLora
 
-LOCK_BY_NAME = select(loras).where(loras.c.name == bindparam("name")).with_for_update(read=True)
+VISIBLE = select(loras).where(is_visible("lora", loras.c.name))
+LOCK_BY_NAME = VISIBLE.where(loras.c.name == bindparam("name")).with_for_update(read=True)
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,9 @@ def add(db: Database, bucket: Bucket, lora: NewLora) -> Lora:
         return tx.one(Lora, upsert.returning(loras))
 
 
-def listed(tx: Tx) -> list[Lora]:
-    return tx.all(Lora, select(loras).order_by(loras.c.name))
+def listed(tx: Tx, caller: Caller | None = None) -> list[Lora]:
+    """Given a caller, without those that are private to others."""
+    return tx.all(Lora, VISIBLE.order_by(loras.c.name), viewer=viewer_of(caller))
 
 
 def pin(tx: Tx, name: str, *, pinned: bool) -> Lora:
@@ -92,13 +96,13 @@ class BoundLora:
     facts: dict[str, Any]
 
 
-def bind(tx: Tx, request: JobRequest, card: Card | None) -> list[BoundLora]:
+def bind(tx: Tx, caller: Caller, request: JobRequest, card: Card | None) -> list[BoundLora]:
     """Find a request's LoRAs, in its order, and lock them against removal."""
     bound = []
     for position, use in enumerate(request.loras):
-        row = tx.first(_LoraRow, LOCK_BY_NAME, name=use.name)
+        row = tx.first(_LoraRow, LOCK_BY_NAME, name=use.name, viewer=viewer_of(caller))
         if row is None:
-            raise refused(f"loras.{position}.name", _unknown(tx, use.name))
+            raise refused(f"loras.{position}.name", _unknown(tx, use.name, caller))
         facts = {"name": use.name, "bundle": row.bundle, "experts": row.experts}
         if card:
             check_fit(facts, position, card)
@@ -117,5 +121,5 @@ def check_fit(facts: dict[str, Any], position: int, card: Card) -> None:
         raise refused(param, f"'{name}' is for a model with two experts, and this one has a single denoiser.")
 
 
-def _unknown(tx: Tx, name: str) -> str:
-    return f"There is no LoRA '{name[:100]}'. {suggest(name, [lora.name for lora in listed(tx)])}"
+def _unknown(tx: Tx, name: str, caller: Caller | None = None) -> str:
+    return f"There is no LoRA '{name[:100]}'. {suggest(name, [lora.name for lora in listed(tx, caller)])}"

@@ -8,6 +8,8 @@ from sqlalchemy import bindparam, literal, select, tuple_, update
 from sqlalchemy.dialects.postgresql import insert
 
 from farm.models import presets
+from farm.server.accounts.keys import Caller
+from farm.server.accounts.restrictions import is_visible, viewer_of
 from farm.server.db import ByIndex, Database, Tx
 from farm.server.db.schema import JSONB, models
 from farm.server.fleet import workers
@@ -27,7 +29,8 @@ HUB_SOURCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(/(\w[^/]*/)*[^/]+\.(safetensors|gg
 NEVER_LOADED = (".ckpt", ".pt", ".pth", ".bin")
 
 COLUMNS = models.c["name", "version", "source", "options", "card", "preset"]
-SERVED = select(*COLUMNS).where(~models.c.removed)
+IS_SERVED = ~models.c.removed & is_visible("model", models.c.name)
+SERVED = select(*COLUMNS).where(IS_SERVED)
 NAMED = SERVED.where(models.c.name == bindparam("name"))
 KEEP = NAMED.with_for_update(read=True, key_share=True)
 STAMPS = select(models.c.name, models.c.version, models.c.card.is_not(None).label("has_card")).order_by(models.c.name)
@@ -65,15 +68,23 @@ class _Row:
         )
 
 
-def get(tx: Tx, name: str) -> ModelConfig:
-    """A model that a request names. A lock keeps it from being removed before this transaction's jobs can be seen."""
-    if row := tx.first(_Row, KEEP, name=name):
+def get(tx: Tx, name: str, caller: Caller | None = None) -> ModelConfig:
+    """A model that a request names. A lock keeps it from being removed before this transaction's jobs can be seen.
+
+    Given a caller, a model that is private to others is unknown.
+    """
+    if row := tx.first(_Row, KEEP, name=name, viewer=viewer_of(caller)):
         return row.config()
-    raise refused("model", _unknown(tx, name))
+    raise refused("model", _unknown(tx, name, caller))
 
 
-def configs(tx: Tx) -> list[ModelConfig]:
-    return [row.config() for row in tx.all(_Row, SERVED.order_by(models.c.name))]
+def configs(tx: Tx, caller: Caller | None = None) -> list[ModelConfig]:
+    rows = tx.all(_Row, SERVED.order_by(models.c.name), viewer=viewer_of(caller))
+    return [row.config() for row in rows]
+
+
+def names(tx: Tx, caller: Caller | None = None) -> list[str]:
+    return tx.all(str, select(models.c.name).where(IS_SERVED), viewer=viewer_of(caller))
 
 
 def stamps(tx: Tx) -> list[Stamp]:
@@ -168,11 +179,10 @@ def _put(tx: Tx, model: NewModel, *, preset: bool, key: str | None) -> None:
 
 
 def _lock(tx: Tx, name: str) -> ModelConfig:
-    if row := tx.first(_Row, NAMED.with_for_update(), name=name):
+    if row := tx.first(_Row, NAMED.with_for_update(), name=name, viewer=None):
         return row.config()
     raise NotFound(_unknown(tx, name))
 
 
-def _unknown(tx: Tx, name: str) -> str:
-    names = tx.all(str, select(models.c.name).where(~models.c.removed))
-    return f"There is no model '{name[:100]}'. {suggest(name, names)}"
+def _unknown(tx: Tx, name: str, caller: Caller | None = None) -> str:
+    return f"There is no model '{name[:100]}'. {suggest(name, names(tx, caller))}"

@@ -1,0 +1,105 @@
+"""An account's GPU-seconds for a calendar month in UTC: what it has used, what its jobs will use, and its budget.
+
+A submission is judged by estimates. Those can be wrong or missing, so the keeper also stops what overruns.
+"""
+
+from dataclasses import dataclass
+
+from farm.server.accounts.keys import Caller
+from farm.server.db import ByIndex, Tx
+from farm.server.fleet.usage import USED_THIS_MONTH
+from farm.server.jobs import transitions
+from farm.server.jobs.job_row import COLUMNS, JobRow
+from farm.server.queue.timings import JOB_SECONDS
+from farm.spec.errors import OverBudget
+from farm.spec.job import RENDERING_SHARE, Failure
+
+ROUNDING = 0.001
+"""Of a budget. Five jobs fit a budget that was made five times their estimate."""
+OVERRUN = 0.05
+"""Of a budget. Running jobs may pass it by this much, so that the last to fit isn't stopped just before its end."""
+STOPPED = Failure(
+    code=OverBudget.code,
+    message="The account has used its budget for the month. Retry the job once that is raised, or next month.",
+)
+
+# A retry starts from the windows that it took over.
+_DONE = """greatest(coalesce((progress->'fraction')::float, 0), CASE WHEN retry_of IS NOT NULL THEN (
+    SELECT (old.progress->'fraction')::float FROM jobs old
+    WHERE old.id = u.retry_of AND EXISTS (SELECT FROM artifacts WHERE job_id = u.id AND role = 'stream')) END)"""
+COMMITTED = f"""(SELECT coalesce(sum({JOB_SECONDS}), 0) FROM (
+    SELECT model, shape, sum(work * (1 - {_DONE})) AS work FROM jobs u
+    WHERE account_id = a.id AND status IN ('queued', 'running') GROUP BY 1, 2) j)"""
+"""What the unfinished jobs of the account `a` have yet to use, as SQL. Those of a model with no timings count 0."""
+# One statement, so that a job which ends meanwhile is counted once.
+SPENDING = ByIndex(f"""
+SELECT budget_gpu_seconds AS budget, {USED_THIS_MONTH} AS used, {COMMITTED} AS committed
+FROM accounts a WHERE id = %(account)s AND budget_gpu_seconds IS NOT NULL""")
+EXHAUSTED = ByIndex(f"""
+SELECT * FROM (
+    SELECT id AS account_id, budget_gpu_seconds AS budget, {USED_THIS_MONTH} AS used FROM accounts a
+    WHERE budget_gpu_seconds IS NOT NULL AND id = ANY(ARRAY(
+        SELECT account_id FROM jobs WHERE status = 'running' UNION SELECT account_id FROM tallies)) OFFSET 0) busy
+WHERE used >= budget""")
+LOCK_UNFINISHED = ByIndex(f"""
+SELECT {COLUMNS} FROM jobs WHERE account_id = %(account)s AND status = %(status)s
+   AND coalesce((progress->'fraction')::float, 0) < {RENDERING_SHARE}
+LIMIT {transitions.SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED""")
+
+
+@dataclass(frozen=True)
+class Spending:
+    budget: float
+    used: float
+    committed: float
+
+    @property
+    def left(self) -> float:
+        return max(0, self.budget - self.used - self.committed)
+
+
+@dataclass(frozen=True)
+class _Exhausted:
+    account_id: int
+    budget: float
+    used: float
+
+
+def spending_of(tx: Tx, caller: Caller) -> Spending | None:
+    """None if the account has no budget."""
+    if not caller.has_budget:
+        return None
+    return tx.first(Spending, SPENDING, account=caller.account_id)
+
+
+def check(tx: Tx, caller: Caller) -> None:
+    """Refuse the jobs that this transaction has inserted, if they don't fit the budget.
+
+    The lock is held until it commits, so each of several submissions at once sees those before it.
+    """
+    if not caller.has_budget:
+        return
+    tx.lock("budget", caller.account_id)
+    spending = spending_of(tx, caller)
+    if spending is None:
+        return
+    of_budget = f"This account has used {spending.used:.6g} of its {spending.budget:.6g} GPU-seconds this month"
+    if spending.used >= spending.budget:
+        raise OverBudget(f"{of_budget}. Ask an admin for more, or wait for the next month.")
+    if spending.used + spending.committed > spending.budget * (1 + ROUNDING):
+        needed = f"its unfinished jobs would need {spending.committed:.6g} more with these"
+        raise OverBudget(f"{of_budget}, and {needed}. Ask for less, cancel some jobs, or ask an admin for more.")
+
+
+def stop_overruns(tx: Tx) -> list[JobRow]:
+    """Fail some jobs of accounts that have used their budgets. A job that has only to be published is left alone."""
+    stopped: list[JobRow] = []
+    for account in tx.all(_Exhausted, EXHAUSTED):
+        statuses = ["queued"]
+        if account.used >= account.budget * (1 + OVERRUN):
+            statuses.append("running")
+        for status in statuses:
+            jobs = tx.all(JobRow, LOCK_UNFINISHED, account=account.account_id, status=status)
+            transitions.fail_locked(tx, jobs, STOPPED)
+            stopped += jobs
+    return stopped

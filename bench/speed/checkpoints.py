@@ -23,7 +23,7 @@ from farm_worker.runners.diffusers.lora import Adapters
 from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.regions import Regions, blocks_of, configure_compiler
 
-DEVICE = torch.device("cuda")
+DEVICE = torch.device("cuda:0")
 FORMATS = ("bf16", "FP8", "Q8_0", "Q4_K")
 CONFIG = {"num_layers": 2}
 LATENTS = (1, 16, 21, 60, 104)

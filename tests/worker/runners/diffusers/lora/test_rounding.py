@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from farm_worker.runners.diffusers.lora import Adapters
+from farm_worker.runners.diffusers.lora import Adapters, branches
 from farm_worker.runners.diffusers.lora.rounding import add_keeping_strength, round_fairly
 from tests.support.engine_harness import lora
 
@@ -20,7 +20,8 @@ def strength_of(seen, wanted):
 
 @pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.parametrize(("dtype", "share"), [(torch.bfloat16, 1e-3), (torch.bfloat16, 3e-4), (torch.float16, 1e-4)])
-def test_a_faint_lora_keeps_its_strength(tmp_path, dtype, share, merge):
+def test_a_faint_lora_keeps_its_strength(tmp_path, monkeypatch, dtype, share, merge):
+    monkeypatch.setattr(branches, "MOST_VALUES_AT_ONCE", 100 * WIDTH)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH)).to(dtype).requires_grad_(requires_grad=False)
     up = torch.randn(WIDTH, 8)

@@ -15,6 +15,8 @@ from farm_worker.runners.diffusers.lora.targets import Target
 from farm_worker.runners.diffusers.lora.updates import Update
 
 RANK_STEP = 32
+MOST_VALUES_AT_ONCE = 2**24
+"""Uncompiled, a sum makes several float32 copies, which for a whole video would take gigabytes."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,11 @@ class BranchPlan:
 class Branch(nn.Module):
     """Stands in for a layer, which may itself be a branch."""
 
-    def __init__(self, base_layer: Any, *, fair_rounding: bool) -> None:
+    strength: Tensor
+
+    def __init__(self, base_layer: Any, strength: Tensor, *, fair_rounding: bool) -> None:
         super().__init__()
+        self.register_buffer("strength", strength, persistent=False)
         self.base_layer = base_layer
         self.fair_rounding = fair_rounding
 
@@ -45,14 +50,25 @@ class Branch(nn.Module):
         return self.base_layer.stock_layer() if isinstance(self.base_layer, Branch) else self.base_layer
 
     def addition(self, inputs: Tensor) -> Tensor:
-        """The LoRA's output, in float32."""
+        """The LoRA's output, before `strength`."""
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = self.base_layer(inputs)
+        addition = self.addition(inputs)
+        if torch.compiler.is_compiling() or outputs.numel() <= MOST_VALUES_AT_ONCE:
+            return self._add(outputs, addition)
+        tokens = max(1, outputs.shape[-2] * MOST_VALUES_AT_ONCE // outputs.numel())
+        for start in range(0, outputs.shape[-2], tokens):
+            run = (..., slice(start, start + tokens), slice(None))
+            outputs[run] = self._add(outputs[run], addition[run])
+        return outputs
+
+    def _add(self, outputs: Tensor, addition: Tensor) -> Tensor:
+        addition = addition * self.strength.view(1)  # with an axis, it widens the product to float32
         if self.fair_rounding:
-            return round_fairly(outputs + self.addition(inputs), outputs.dtype)
-        return outputs + self.addition(inputs).to(outputs.dtype)
+            return round_fairly(outputs + addition, outputs.dtype)
+        return outputs + addition.to(outputs.dtype)
 
 
 class LowRankBranch(Branch):
@@ -60,11 +76,10 @@ class LowRankBranch(Branch):
 
     up: Tensor
     down: Tensor
-    strength: Tensor
 
     def __init__(self, base_layer: Any, plan: BranchPlan, *, fair_rounding: bool) -> None:
-        super().__init__(base_layer, fair_rounding=fair_rounding)
         change = plan.change
+        super().__init__(base_layer, change.strength, fair_rounding=fair_rounding)
         up, down = (factor.flatten(1).to(plan.target.compute_dtype) for factor in change.update.factors)
         up = up[change.rows]
         if fair_rounding:  # padding too might change PEFT's last bits
@@ -73,29 +88,26 @@ class LowRankBranch(Branch):
         single_position = [1] * (len(change.shape) - 2)
         self.register_buffer("up", up.view(*up.shape, *single_position), persistent=False)
         self.register_buffer("down", down.reshape(-1, *change.shape[1:]), persistent=False)
-        self.register_buffer("strength", change.strength, persistent=False)
 
     def addition(self, inputs: Tensor) -> Tensor:
         up = self.up.to(inputs.dtype)
         down = self.down.to(inputs.dtype)
         if down.ndim == 2:
-            outputs = functional.linear(functional.linear(inputs, down), up)
-        else:
-            outputs = functional.conv2d(self.stock_layer()._conv_forward(inputs, down, None), up)
-        return outputs * self.strength.view(1)  # with an axis, it widens the product to float32
+            return functional.linear(functional.linear(inputs, down), up)
+        return functional.conv2d(self.stock_layer()._conv_forward(inputs, down, None), up)
 
 
 class FullRankBranch(Branch):
     """Any other kind of adapter, beside a quantized layer. Its matrix is made at each call, to save memory."""
 
     def __init__(self, base_layer: Any, change: Change, *, fair_rounding: bool) -> None:
-        super().__init__(base_layer, fair_rounding=fair_rounding)
+        super().__init__(base_layer, torch.tensor(1.0), fair_rounding=fair_rounding)  # the change has its own
         self.change = change
 
     def addition(self, inputs: Tensor) -> Tensor:
         is_dora = self.change.gain is not None
         weight = linear_weight(self.stock_layer(), inputs.device) if is_dora else None
-        return functional.linear(inputs, self.change(weight).to(inputs.dtype)).float()
+        return functional.linear(inputs, self.change(weight).to(inputs.dtype))
 
 
 def can_branch(target: Target, change: Change) -> bool:

@@ -92,6 +92,7 @@ def test_a_small_gpu_gives_the_results_of_a_large_one_in_any_order_of_qualities_
         jobs = [JOB | {"quality": quality} for quality in ("fast", "exact", "fast", "lossless")]
         jobs += [EXACT | {"loras": [file]}, JOB | {"quality": "fast"}]
         wanted = [gpu.latents(engine, **job) for job in jobs]
+        wanted_with_lora = wanted[jobs.index(EXACT | {"loras": [file]})]
     del engine
     products.clear()
 
@@ -99,6 +100,8 @@ def test_a_small_gpu_gives_the_results_of_a_large_one_in_any_order_of_qualities_
         assert engine.model.runner.traits.offload == "group"
         for job, latents in zip(jobs, wanted, strict=True):
             assert distance(gpu.latents(engine, **job), latents) < (1e-9 if job["quality"] == "exact" else 0.02)
+        with_lora = gpu.latents(engine, **JOB, quality="fast", loras=[file])
+        assert distance(with_lora, wanted_with_lora) < 0.5 * distance(wanted[0], wanted_with_lora)
     assert bool(products) == fp8.runs_on(torch.device("cuda"))
 
 

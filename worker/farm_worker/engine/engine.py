@@ -14,7 +14,7 @@ import torch
 from farm_worker import blame, protocol
 from farm_worker.calls.device import find_arithmetic_fault, free_memory, raise_if_fatal
 from farm_worker.calls.task import Task, next_up
-from farm_worker.engine import self_test
+from farm_worker.engine import rehearsal, self_test
 from farm_worker.engine.model_cache import ModelCache
 from farm_worker.engine.profiler import Profiler
 from farm_worker.engine.render.job import RenderJob
@@ -64,6 +64,8 @@ class Engine:
                 self._profiler.tick(busy=busy)
             busy = self.turn()
             self._pulse()
+            if not self.jobs:
+                self.rehearse(is_wanted=lambda: not commands.empty())
 
     def turn(self) -> bool:
         """Take one turn, and return whether there was anything to do."""
@@ -73,6 +75,11 @@ class Engine:
             self._take_turn(name, ready[name][0])
         self.retire_ended_jobs()
         return bool(ready)
+
+    def rehearse(self, is_wanted: Callable[[], bool]) -> None:
+        """Use idle time to compile the models whose first jobs ran uncompiled."""
+        for model in self.models.loaded.values():
+            rehearsal.rehearse(model, is_wanted)
 
     def obey(self, command: Command) -> None:
         match command:

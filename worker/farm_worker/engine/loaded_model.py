@@ -10,8 +10,9 @@ from farm.spec.model_config import ModelConfig
 from farm_worker.calls import seam
 from farm_worker.calls.batch_sizer import BatchSizer
 from farm_worker.calls.loop import Loop
+from farm_worker.engine.cold_start import EAGER_JOBS, ColdStart
 from farm_worker.engine.probe import probe
-from farm_worker.protocol import Configure, Note, Pulse, Report, Verified
+from farm_worker.protocol import Configure, Note, Pulse, Report, Start, Verified
 from farm_worker.runners.runner import Runner
 from farm_worker.speed.executor import LocalExecutor
 from farm_worker.speed.recipe import STOCK, Recipe
@@ -62,6 +63,10 @@ class LoadedModel:
             compile=compile,
         )
 
+        # A video takes longer than compiling does, and must resume to the same file on any worker.
+        starts_eagerly = settings.compile == "auto" and runner.card.motion is None
+        self.cold_start = ColdStart(EAGER_JOBS if starts_eagerly else 0)
+
         if config.card and config.card.revision == runner.card.revision:
             abilities = config.card.abilities
         else:
@@ -74,6 +79,11 @@ class LoadedModel:
         stacks = abilities.stacks and runner.traits.offload != "model"
         sizer = BatchSizer(settings.max_batch if stacks else 1, compiled=compile)
         self.loop: Loop[Recipe] = Loop(device, sizer, self.executor, note)
+
+    def recipe_for(self, start: Start) -> Recipe:
+        """Choose the recipe of a job that is starting."""
+        usual = self.recipes.resolve(start.request.quality, self.card.abilities, start.memory_mode, start.loras)
+        return self.cold_start.recipe_for(start, usual)
 
     def missing_bytes(self, recipe: Recipe) -> int:
         """What a job with that recipe needs on the device that isn't there yet."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,17 @@ def configure_compiler(on_compiling: Callable[[bool], None]) -> None:
     torch.fx.experimental._config.use_duck_shape = False  # sides that happen to be equal needn't stay so
     torch._dynamo.callback_handler.register_start_callback(lambda _: on_compiling(True))
     torch._dynamo.callback_handler.register_end_callback(lambda _: on_compiling(False))
+
+
+@contextmanager
+def before_each_compile(callback: Callable[[], None]) -> Iterator[None]:
+    """Call back before a graph is traced. A `BaseException` from there passes through torch, and spoils nothing."""
+    handler = torch._dynamo.callback_handler
+    registered = handler.register_start_callback(lambda _: callback())
+    try:
+        yield
+    finally:
+        handler.remove_start_callback(registered)
 
 
 def blocks_of(model: Module) -> dict[str, Module]:

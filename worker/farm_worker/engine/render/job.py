@@ -52,12 +52,7 @@ class RenderJob:
         self._model = model
         self._plan = make_plan(start.request, model.card)
         self._to_render = [number for number in start.part if number not in start.finished]
-        self._recipe = model.recipes.resolve(
-            start.request.quality,
-            model.card.abilities,
-            start.memory_mode,
-            start.loras,
-        )
+        self._recipe = model.recipe_for(start)
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
         journal = Journal(model.device, settings.journal_seconds)
         self.task = Task(

@@ -9,6 +9,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 
 from farm.spec.memory_mode import MemoryMode
 from farm_worker import protocol
+from farm_worker.runners.diffusers import placement
 from farm_worker.speed import fp8, uploader
 from tests.support import gpu, tiny
 from tests.support.distance import distance
@@ -82,27 +83,32 @@ def test_streaming_pins_only_its_buffers(folder, weights_bytes, tmp_path):
         assert pinned_bytes() - before < 1.1 * uploader.BUFFERS * uploader.BUFFER_BYTES < weights_bytes
 
 
-def test_a_small_gpu_gives_the_results_of_a_large_one_in_any_order_of_qualities_and_loras(
-    folder, weights_bytes, spy, tmp_path
+def test_a_streamed_model_gives_the_results_of_a_whole_one_in_any_order_of_qualities_and_loras(
+    folder, held, spy, monkeypatch, tmp_path
 ):
     settings = {"dtype": "bfloat16", "compile": "on"}
-    products = spy(torch, "_scaled_mm", lambda *arguments: None)
-    with gpu.gpu_engine(folder, tmp_path / "large", **settings) as engine:
+    fast = JOB | {"quality": "fast"}
+    with gpu.gpu_engine(folder, tmp_path / "whole", **settings) as engine:
         file = lora(tiny.lora_file(tmp_path / "style.safetensors", {"transformer": engine.pipeline.transformer}))
-        jobs = [JOB | {"quality": quality} for quality in ("fast", "exact", "fast", "lossless")]
-        jobs += [EXACT | {"loras": [file]}, JOB | {"quality": "fast"}]
+        with_lora = EXACT | {"loras": [file]}
+        jobs = [fast, EXACT, with_lora, JOB, fast]
         wanted = [gpu.latents(engine, **job) for job in jobs]
-        wanted_with_lora = wanted[jobs.index(EXACT | {"loras": [file]})]
     del engine
-    products.clear()
 
-    with gpu.memory_limited_to(0.55 * weights_bytes), gpu.gpu_engine(folder, tmp_path / "small", **settings) as engine:
-        assert engine.model.runner.traits.offload == "group"
+    products = spy(torch, "_scaled_mm", lambda *arguments: None)
+    monkeypatch.setattr(placement, "capacity_bytes", lambda device: 0)
+    with gpu.gpu_engine(folder, tmp_path / "streamed", **settings) as engine:
+        held_after = []
         for job, latents in zip(jobs, wanted, strict=True):
-            assert distance(gpu.latents(engine, **job), latents) < (1e-9 if job["quality"] == "exact" else 0.02)
-        with_lora = gpu.latents(engine, **JOB, quality="fast", loras=[file])
-        assert distance(with_lora, wanted_with_lora) < 0.5 * distance(wanted[0], wanted_with_lora)
-    assert bool(products) == fp8.runs_on(torch.device("cuda"))
+            tolerance = 0 if job.get("quality") == "exact" else 0.02
+            assert distance(gpu.latents(engine, **job), latents) <= tolerance
+            held_after.append(held())
+        if fp8.runs_on(torch.device("cuda")):
+            assert products
+            assert held_after[-1] < held_after[-2] - 0.15, "FP8 should have replaced the 16-bit weights"
+        lora_latents = wanted[jobs.index(with_lora)]
+        found = gpu.latents(engine, **fast, loras=[file])
+        assert distance(found, lora_latents) < 0.5 * distance(wanted[0], lora_latents)
 
 
 def test_a_job_that_ran_out_of_memory_offloads_for_itself_alone(folder, wanted, held_in_decoding, tmp_path):

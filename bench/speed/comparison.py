@@ -70,7 +70,9 @@ class Comparison:
 
     def start_worker(self, preload="model"):
         self.worker = f"worker-{len(self.site.programs)}"
-        self.site.start(self.worker, wait=False, preload=preload, TORCHINDUCTOR_CACHE_DIR=self.compile_cache)
+        compiling = "on" if nvidia_smi.HAS_GPU else "auto"  # `auto` would leave the first jobs uncompiled
+        settings = {"preload": preload, "compile": compiling, "TORCHINDUCTOR_CACHE_DIR": self.compile_cache}
+        self.site.start(self.worker, wait=False, **settings)
 
     def close(self):
         if self.worker:

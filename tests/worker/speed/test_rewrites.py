@@ -154,3 +154,12 @@ def test_a_recipe_without_rewrites_keeps_the_models_formulas():
     found, code = rewritten(model, Recipe(), tokens)
     assert "layer_norm(" in code
     assert torch.equal(found, model(tokens)[0])
+
+
+def test_a_layer_norm_of_transposed_tokens_has_the_stock_layout():
+    def model(tokens):
+        return [functional.layer_norm(tokens, (8,))]
+
+    tokens = torch.randn(2, 8, 5).transpose(1, 2)
+    found, _ = rewritten(model, Recipe(rewrites=True), tokens)
+    assert found.stride() == model(tokens)[0].stride()

@@ -16,18 +16,18 @@ pytestmark = pytest.mark.slow
 RULES_THAT_FIRE = {
     "sdxl": {"group_norm", "layer_norm"},
     "sd3": {"layer_norm", "gelu"},
-    "flux.1": {"layer_norm", "gelu", "linear_by_parts"},
-    "flux.2": {"layer_norm", "linear_by_parts"},
+    "flux.1": {"layer_norm", "gelu", "linear_by_parts", "quarter_turn"},
+    "flux.2": {"layer_norm", "linear_by_parts", "quarter_turn"},
     "qwen-image": {"layer_norm", "gelu"},
     "z-image": set(),
-    "ltx": {"gelu"},
+    "ltx": {"gelu", "quarter_turn"},
     "cogvideox": {"layer_norm", "gelu"},
-    "hunyuan-video": {"layer_norm", "gelu", "linear_by_parts"},
+    "hunyuan-video": {"layer_norm", "gelu", "linear_by_parts", "quarter_turn"},
     "wan-vace": {"layer_norm", "gelu"},
     "skyreels-v2": {"layer_norm", "gelu"},
     "stable-audio": {"layer_norm"},
 }
-"""In single precision on a CPU. Z-Image's blocks have only RMS norms and SiLU, for which there is no rule."""
+"""In single precision on a CPU. The only rule for Z-Image's blocks is for a rotary embedding in bfloat16."""
 
 
 @pytest.fixture(autouse=True)

@@ -88,6 +88,12 @@ def attend_to_visible(
     return torch.where(sees_keys[:, :, None, None], output, 0)
 
 
+def quarter_turn(pairs: Tensor, places: Tensor) -> Tensor:
+    """Each pair (x, y) as (-y, x). `places` holds 0 and 1."""
+    swapped = pairs.flip(-1)
+    return torch.where(places == 0, -swapped, swapped)
+
+
 def rotate_pairs(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary embedding of neighbouring bfloat16 channels.
 

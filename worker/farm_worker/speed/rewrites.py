@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from farm_worker.speed.recipe import Recipe
-from farm_worker.speed.rules import attention, in_place, linear, norms, rotary
+from farm_worker.speed.rules import attention, in_place, linear, norms, rotary, sizes
 from farm_worker.speed.rules.nodes import example
 
 Rule = Callable[[Node, Recipe], Any]
@@ -24,6 +25,7 @@ RULES: dict[Any, Rule] = {
     functional.layer_norm: norms.layer_norm,
     functional.group_norm: norms.group_norm,
     "type_as": rotary.rotary,
+    torch.stack: rotary.quarter_turn,
 }
 """Other formulas for the same mathematics. Together they are the recipe's `rewrites`."""
 
@@ -32,6 +34,7 @@ def rewrite(module: GraphModule, recipe: Recipe) -> None:
     """Apply the rules from the last node to the first, so that each sees its inputs as the model wrote them."""
     graph = module.graph
     tables = [KERNEL_RULES, RULES] if recipe.rewrites else [KERNEL_RULES]
+    sizes.fix_head_sizes(graph)
     in_place.mark_changes(graph)
     for node in reversed(list(graph.nodes)):
         for table in tables:

@@ -40,8 +40,8 @@ def gelu(node: Node, recipe: Recipe) -> Any:
     if form != "tanh":
         return None
     if _takes_an_activation(source, recipe):
-        layer = arguments(source, "input", "weight", "bias")
-        return torch.ops.farm.linear_gelu.default(*map(traced, layer))
+        inputs, weight, bias = map(traced, arguments(source, "input", "weight", "bias"))
+        return torch.ops.farm.linear_gelu.default(inputs.contiguous(), weight, bias)
     return formulas.gelu(traced(source))
 
 

@@ -15,7 +15,9 @@ def layer_norm(node: Node, recipe: Recipe) -> Any:
     inputs, shape, weight, bias, eps = arguments(node, "input", "normalized_shape", "weight", "bias", "eps")
     if len(shape) != 1:
         return None
-    return formulas.layer_norm(*map(traced, (inputs, weight, bias, _or_default(eps))))
+    normal = formulas.layer_norm(*map(traced, (inputs, weight, bias, _or_default(eps))))
+    # As from torch's own, each token's channels must come out together: cuBLAS is slow on any other layout.
+    return normal if example(inputs).stride(-1) == 1 else normal.contiguous()
 
 
 def group_norm(node: Node, recipe: Recipe) -> Any:

@@ -20,6 +20,24 @@ def rotary(node: Node, recipe: Recipe) -> Any:
     return _multiplied_as_complex(out, heads)
 
 
+def quarter_turn(node: Node, recipe: Recipe) -> Any:
+    """Matches this part of a rotary embedding, which the compiler would read as two masked halves:
+
+    real, imaginary = pairs.unbind(-1)
+    torch.stack([-imaginary, real], dim=-1)
+    """
+    parts, axis = arguments(node, "tensors", "dim")
+    if axis != -1 or not isinstance(parts, (list, tuple)) or len(parts) != 2:
+        return None
+    match expression(parts[0], depth=2), expression(parts[1], depth=1):
+        case (operator.neg, (operator.getitem, halves, 1)), (operator.getitem, same, 0) if halves is same:
+            pairs, unbound_axis = arguments(halves, "self", "dim")
+            if halves.target == "unbind" and unbound_axis == -1 and example(pairs).shape[-1] == 2:
+                places = node.graph.call_function(torch.arange, (2,), {"device": example(pairs).device})
+                return formulas.quarter_turn(traced(pairs), traced(places))
+    return None
+
+
 def _multiplied_as_complex(out: Node, heads: Node) -> Any:
     """Matches this, for whose complex numbers the compiler makes no kernels:
 

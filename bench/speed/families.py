@@ -3,9 +3,11 @@
 ./run python -m bench.speed.families [NAME ...]
 
 Families compile side by side, in a process each, and take turns to be timed. Tuned is diffusers'
-`compile_repeated_blocks`, for the one shape that it is given.
+`compile_repeated_blocks`, for the one shape that it is given. All but plain are replayed as a CUDA
+graph where they can be, as the farm's short calls are.
 """
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -23,12 +25,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench import command_line, timing
 from bench.speed.few_blocks import FAMILIES
+from farm_worker.calls.call import Call, Denoiser, Position
 from farm_worker.speed import attention, fp8
+from farm_worker.speed.graphs import Graphs
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.regions import Regions, blocks_of, configure_compiler
 from tests.support.distance import distance
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CALLS_TO_CAPTURE = 2
 TIMED_CALLS = 7
 TIMED_SECONDS = 0.6
 MATRIX_SIDE = 8192 if DEVICE.type == "cuda" else 256
@@ -106,35 +111,65 @@ def describe_kernels(call, count):
     return "\n".join([summary, *(f"    {ms:6.2f} ms  {name}" for name, ms in rest.most_common(count))])
 
 
+class Family:
+    def __init__(self, name, options):
+        self._name = name
+        self._kernels = options.kernels
+        self._lock = FileLock(options.lock)
+        self._model, arguments = build(name, toy=options.toy)
+        denoiser = Denoiser(name, type(self._model).__name__, (), DEVICE.type)
+        self._call = Call(denoiser, (), arguments | {"return_dict": False}, None, Position(), 0)
+
+    def measure(self):
+        with self._lock:
+            with FlopCounterMode(display=False) as counter:
+                wanted = self._run(self._call)
+            ways = {"plain": Timed(best_seconds(lambda: self._run(self._call)), distance=0)}
+            torch.cuda.empty_cache()
+        timing.say(f"{self._name}, plain: {1000 * ways['plain'].seconds:.1f} ms")
+        regions = Regions(blocks_of(self._model))
+        for way, recipe in recipes().items():
+            regions.use(recipe)
+            ways[way] = self._measure_compiled(way, wanted)
+        torch.compiler.reset()
+        tune(self._model)
+        ways["tuned"] = self._measure_compiled("tuned", wanted)
+        return Result(counter.get_total_flops(), ways)
+
+    def _run(self, call):
+        return pytree.tree_leaves(self._model(**call.kwargs))[0]
+
+    def _measure_compiled(self, way, wanted):
+        error = distance(self._run(self._call), wanted)  # this compiles
+        with self._lock:
+            torch.cuda.empty_cache()
+            timed = Timed(self._seconds_of_replay(), error)
+            torch.cuda.empty_cache()
+            kernels = describe_kernels(lambda: self._run(self._call), self._kernels) if self._kernels else ""
+            torch.cuda.empty_cache()
+        timing.say(f"{self._name}, {way}: {1000 * timed.seconds:.1f} ms, {error:.1%} from plain. {kernels}")
+        return timed
+
+    def _seconds_of_replay(self):
+        """A call that can't be captured runs as it is."""
+        if DEVICE.type != "cuda":
+            return best_seconds(lambda: self._run(self._call))
+        graphs = Graphs(self._run, timing.say)
+
+        def replay():
+            return graphs.launch(self._call, on_check=lambda error: None)()
+
+        for _ in range(CALLS_TO_CAPTURE):
+            replay()
+        return best_seconds(replay)
+
+
 @torch.no_grad()
 def measure_family(name, options):
     torch.compiler.reset()
-    model, arguments = build(name, toy=options.toy)
-    lock = FileLock(options.lock)
-
-    def call():
-        return pytree.tree_leaves(model(**arguments, return_dict=False))[0]
-
-    def measure(way):
-        error = distance(call(), wanted)  # this compiles
-        with lock:
-            timed = Timed(best_seconds(call), error)
-            kernels = describe_kernels(call, options.kernels) if options.kernels and way != "plain" else ""
-        torch.cuda.empty_cache()
-        timing.say(f"{name}, {way}: {1000 * timed.seconds:.1f} ms, {error:.1%} from plain. {kernels}")
-        return timed
-
-    with lock, FlopCounterMode(display=False) as counter:
-        wanted = call()
-    ways = {"plain": measure("plain")}
-    regions = Regions(blocks_of(model))
-    for way, recipe in recipes().items():
-        regions.use(recipe)
-        ways[way] = measure(way)
-    torch.compiler.reset()
-    tune(model)
-    ways["tuned"] = measure("tuned")
-    return Result(counter.get_total_flops(), ways)
+    gc.collect()  # the family before
+    torch.cuda.empty_cache()
+    return Family(name, options).measure()
 
 
 def table_row(name, result, rate):
@@ -173,7 +208,9 @@ def start_process():
 def read_options():
     parser = command_line.parser(__doc__)
     parser.add_argument("names", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
-    parser.add_argument("--processes", type=int, default=min(6, os.cpu_count()), help="each needs up to 12 GB")
+    parser.add_argument(
+        "--processes", type=int, default=min(6, os.cpu_count()), help="each needs about 4 GB; Hunyuan's, 20"
+    )
     parser.add_argument("--kernels", type=int, default=0, help="also list this many of each call's slowest kernels")
     parser.add_argument("--lock", default=Path(tempfile.gettempdir()) / "gpu.lock", help="is held while timing")
     parser.add_argument("--toy", action="store_true", help="one block and few tokens, to try the script out")

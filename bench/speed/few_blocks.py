@@ -1,6 +1,7 @@
 """A few blocks of each family's denoiser, at full width, and the arguments of a usual call.
 
-Each function builds on torch's default device. A toy has one block and few tokens, to try a script out.
+Each function builds on torch's default device. Blocks of one kind share their weights,
+which saves memory and is no quicker: each is far larger than the GPU's cache. A toy has few tokens.
 """
 
 import diffusers
@@ -28,29 +29,36 @@ def _ids(tokens, axes):
     return torch.randint(64, (tokens, axes)).float()
 
 
-def _wan(name, latents, toy):
-    model = diffusers.WanTransformer3DModel(**WAN_TRANSFORMERS[name] | {"num_layers": 1 if toy else 4})
+def _repeat_first(blocks, depth):
+    while len(blocks) < depth:
+        blocks.insert(0, blocks[0])
+
+
+def _wan(name, latents):
+    model = diffusers.WanTransformer3DModel(**WAN_TRANSFORMERS[name] | {"num_layers": 1})
+    _repeat_first(model.blocks, 4)
     return model, {"hidden_states": latents, "timestep": _timestep(), "encoder_hidden_states": _random(1, 512, 4096)}
 
 
 def small_wan(toy):
     """832x480x81."""
-    return _wan("1.3b", _random(1, 16, 1, 4, 4) if toy else _random(1, 16, 21, 60, 104), toy)
+    return _wan("1.3b", _random(1, 16, 1, 4, 4) if toy else _random(1, 16, 21, 60, 104))
 
 
 def middle_wan(toy):
     """1280x704x121."""
-    return _wan("5b", _random(1, 48, 1, 4, 4) if toy else _random(1, 48, 31, 44, 80), toy)
+    return _wan("5b", _random(1, 48, 1, 4, 4) if toy else _random(1, 48, 31, 44, 80))
 
 
 def large_wan(toy):
     """832x480x81."""
-    return _wan("14b", _random(1, 16, 1, 4, 4) if toy else _random(1, 16, 21, 60, 104), toy)
+    return _wan("14b", _random(1, 16, 1, 4, 4) if toy else _random(1, 16, 21, 60, 104))
 
 
 def hunyuan_video_15(toy):
     """848x480x121, from text. Its mask is tokens by tokens."""
-    model = diffusers.HunyuanVideo15Transformer3DModel(num_layers=1 if toy else 4)
+    model = diffusers.HunyuanVideo15Transformer3DModel(num_layers=1)
+    _repeat_first(model.transformer_blocks, 4)
     return model, {
         "hidden_states": _random(1, 65, 1, 4, 4) if toy else _random(1, 65, 31, 30, 53),
         "timestep": _timestep().bfloat16(),
@@ -65,7 +73,8 @@ def hunyuan_video_15(toy):
 def ltx_2(toy):
     """1280x704x121, with sound."""
     frames, height, width = (2, 2, 2) if toy else (16, 22, 40)
-    model = diffusers.LTX2VideoTransformer3DModel(num_layers=1 if toy else 6, rope_type="split")
+    model = diffusers.LTX2VideoTransformer3DModel(num_layers=1, rope_type="split")
+    _repeat_first(model.transformer_blocks, 8)
     return model, {
         "hidden_states": _random(1, frames * height * width, 128),
         "audio_hidden_states": _random(1, 126, 128),
@@ -85,8 +94,9 @@ def cogvideox(toy):
     """The 5B at 720x480x49."""
     frames, height, width = (1, 4, 4) if toy else (13, 60, 90)
     model = diffusers.CogVideoXTransformer3DModel(
-        num_layers=1 if toy else 4, num_attention_heads=48, use_rotary_positional_embeddings=True
+        num_layers=1, num_attention_heads=48, use_rotary_positional_embeddings=True
     )
+    _repeat_first(model.transformer_blocks, 6)
     angles = _ids(frames * height * width // 4, 32).repeat_interleave(2, 1)
     return model, {
         "hidden_states": _random(1, frames, 16, height, width),
@@ -99,7 +109,9 @@ def cogvideox(toy):
 def flux_1(toy):
     """1024x1024."""
     tokens = 16 if toy else 4096
-    model = diffusers.FluxTransformer2DModel(num_layers=1 if toy else 2, num_single_layers=1 if toy else 4)
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1)
+    _repeat_first(model.transformer_blocks, 4)
+    _repeat_first(model.single_transformer_blocks, 8)
     return model, {
         "hidden_states": _random(1, tokens, 64),
         "encoder_hidden_states": _random(1, 512, 4096),
@@ -114,9 +126,8 @@ def flux_2(toy):
     """1024x1024."""
     tokens = 16 if toy else 4096
     heads = 8 if toy else 48
-    model = diffusers.Flux2Transformer2DModel(
-        num_layers=1, num_single_layers=1 if toy else 2, num_attention_heads=heads
-    )
+    model = diffusers.Flux2Transformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=heads)
+    _repeat_first(model.single_transformer_blocks, 6)
     return model, {
         "hidden_states": _random(1, tokens, 128),
         "encoder_hidden_states": _random(1, 512, 15360),
@@ -130,7 +141,8 @@ def flux_2(toy):
 def qwen_image(toy):
     """1328x1328."""
     side = 4 if toy else 83
-    model = diffusers.QwenImageTransformer2DModel(num_layers=1 if toy else 6)
+    model = diffusers.QwenImageTransformer2DModel(num_layers=1)
+    _repeat_first(model.transformer_blocks, 12)
     return model, {
         "hidden_states": _random(1, side * side, 64),
         "encoder_hidden_states": _random(1, PROMPT_TOKENS, 3584),
@@ -142,7 +154,8 @@ def qwen_image(toy):
 def z_image(toy):
     """1024x1024."""
     side = 8 if toy else 128
-    model = diffusers.ZImageTransformer2DModel(n_layers=1 if toy else 8, n_refiner_layers=1)
+    model = diffusers.ZImageTransformer2DModel(n_layers=1, n_refiner_layers=1)
+    _repeat_first(model.layers, 15)
     return model, {"x": [_random(16, 1, side, side)], "t": _timestep(0.5), "cap_feats": [_random(PROMPT_TOKENS, 2560)]}
 
 
@@ -150,7 +163,8 @@ def krea_2(toy):
     """1024x1024. Its mask hides keys in the middle."""
     tokens = 16 if toy else 4096
     text_blocks = {"num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1}
-    model = diffusers.Krea2Transformer2DModel(num_layers=1 if toy else 4, **text_blocks)
+    model = diffusers.Krea2Transformer2DModel(num_layers=1, **text_blocks)
+    _repeat_first(model.transformer_blocks, 12)
     return model, {
         "hidden_states": _random(1, tokens, 64),
         "encoder_hidden_states": _random(1, 512, 12, 2560),
@@ -164,8 +178,9 @@ def sd_35(toy):
     """The large one at 1024x1024, with guidance."""
     side = 8 if toy else 128
     model = diffusers.SD3Transformer2DModel(
-        num_layers=1 if toy else 8, num_attention_heads=38, caption_projection_dim=2432, qk_norm="rms_norm"
+        num_layers=2, num_attention_heads=38, caption_projection_dim=2432, qk_norm="rms_norm"
     )
+    _repeat_first(model.transformer_blocks, 12)
     return model, {
         "hidden_states": _random(2, 16, side, side),
         "encoder_hidden_states": _random(2, 333, 4096),

@@ -16,7 +16,7 @@ from farm.spec.job import RENDERING_SHARE, Failure
 
 ROUNDING = 0.001
 """Of a budget. Five jobs fit a budget that was made five times their estimate."""
-OVERRUN = 0.05
+OVERRUN = 0.03
 """Of a budget. Running jobs may pass it by this much, so that the last to fit isn't stopped just before its end."""
 STOPPED = Failure(
     code=OverBudget.code,

@@ -24,7 +24,7 @@ def run(services: Services) -> NoReturn:
     repeat(courier.dispatch, 0.5, courier.wake)
     repeat(sweeps.leases, 0.5)
     repeat(sweeps.hopeless_jobs, 0.5)
-    repeat(sweeps.budgets, 0.25)
+    repeat(sweeps.budgets, 0.1)
     repeat(sweeps.erasures, 2)
     repeat(sweeps.stages, 0.25)
     repeat(sweeps.batches, 0.5)

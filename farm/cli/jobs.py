@@ -83,7 +83,7 @@ def _facts(job: Job) -> dict[str, object]:
         "Batch": job.batch,
         "Retry of": job.retry_of,
         "Submitted": ago(job.created_at),
-        "Attempts": [_attempt(attempt) for attempt in job.attempts],
+        "Attempts": [_attempt(attempt) for attempt in (*job.finished_parts, *job.attempts)],
         "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages.items() if seconds >= 0.05),
         "GPU time": job.gpu_seconds and duration(job.gpu_seconds),
         "Stream": job.stream_url,

@@ -117,6 +117,7 @@ class Job(Value):
     stream_url: str | None
     preview_url: str | None = None
     attempts: list[Attempt]
+    finished_parts: tuple[Attempt, ...] = Field((), description="The attempts that finished a part, but not the job.")
     metrics: Metrics | None
     gpu_seconds: float | None = Field(None, description="Its whole cost so far, in all of its attempts.")
 

@@ -22,8 +22,9 @@ def test_two_workers_share_a_job_and_a_killed_ones_part_is_redone_alone(site, fa
 
     assert hashes(done) == hashes(farm.client.wait(on_one_worker))
     lost = [attempt.part for attempt in done.attempts if attempt.outcome == "lost"]
-    succeeded = [attempt.part for attempt in done.attempts if attempt.outcome == "succeeded"]
-    assert lost and sorted(succeeded) == [0, 1, 2, 3]
+    [last] = [attempt for attempt in done.attempts if attempt.outcome == "succeeded"]
+    assert lost
+    assert sorted(attempt.part for attempt in (*done.finished_parts, last)) == [0, 1, 2, 3]
     assert done.metrics.max_gpus == 2
     assert done.metrics.computed_calls + done.metrics.replayed_calls == 4 * 12
     assert done.gpu_seconds >= done.metrics.gpu_seconds - 0.001

@@ -6,7 +6,7 @@ from sqlalchemy import BigInteger, ColumnElement, cast, func, literal
 
 from farm.server.db import Tx, schema
 from farm.server.db.schema import attempts, jobs
-from farm.server.jobs import artifacts, job_row, parts, stream, transitions
+from farm.server.jobs import artifacts, job_row, parts, split, stream
 from farm.server.jobs.artifacts import SEGMENT_ROLES, Artifact, Role
 from farm.server.jobs.job_row import JobRow
 from farm.server.jobs.lease import Lease, hold
@@ -101,7 +101,7 @@ def rewind(tx: Tx, lease: Lease, windows: range, part: int | None) -> None:
     job_row.change(tx, job.id, repairs=jobs.c.repairs + 1, checkpoint=func.least(jobs.c.checkpoint, checkpoint))
     if part is not None:
         parts.change(tx, job.id, part, done=False, checkpoint=func.least(schema.parts.c.checkpoint, checkpoint))
-        transitions.settle(tx, job)
+        split.settle(tx, job)
     job_row.notify(tx, job.id)
 
 
@@ -111,7 +111,7 @@ def keep_input(tx: Tx, lease: Lease, fetched: Artifact, *, changed: bool) -> Non
     artifacts.drop(tx, job.id, ["input"], position=fetched.position)
     artifacts.add(tx, job.id, [fetched])
     if lease.part is not None:
-        transitions.settle(tx, job)  # the other parts may have waited for this
+        split.settle(tx, job)  # the other parts may have waited for this
     if changed:
         rewind(tx, lease, ALL_WINDOWS, lease.part)
         _stop_other_parts(tx, job, lease)
@@ -140,7 +140,7 @@ def _stop_other_parts(tx: Tx, job: JobRow, lease: Lease) -> None:
     The job then has one part, or two workers with different weights would drop each other's work for ever.
     """
     if job.held_parts and any(part.share and part.number != lease.part for part in parts.of(tx, job.id)):
-        transitions.unsplit(tx, job)
+        split.unsplit(tx, job)
 
 
 def _checkpoint(window: int, call: int = 0) -> ColumnElement[int]:

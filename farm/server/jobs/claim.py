@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from farm.server.db import ByIndex, Tx
-from farm.server.jobs import job_row, parts, transitions
+from farm.server.jobs import job_row, parts, split, transitions
 from farm.server.jobs.job_row import JobRow
 from farm.server.jobs.lease import Lease
 from farm.server.queue import lanes
@@ -85,7 +85,7 @@ def _take_parts(tx: Tx, worker: Claimant, lane: Lane, job_id: str, most: int, *,
     if not most:
         return []
     job = tx.one(JobRow, job_row.LOCK, job_id=job_id)
-    leases = transitions.start_parts(tx, job, worker.id, worker.lease_seconds, most)
+    leases = split.start_parts(tx, job, worker.id, worker.lease_seconds, most)
     return [_claim(job, lease, lane) for lease in leases]
 
 

@@ -4,16 +4,17 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, literal, select
 
 from farm.server.db import Tx
-from farm.server.db.schema import jobs
+from farm.server.db.schema import JSONB, jobs
 from farm.server.fleet.usage import OPEN_SECONDS
 from farm.spec.errors import NotFound
 from farm.spec.job import Status
 
 CHANNEL = "farm_jobs"
 """A job's id is sent here by NOTIFY whenever the job changes."""
+QUEUED_PROGRESS = {"stage": "queued", "eta_seconds": None}
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,12 @@ def lock(tx: Tx, account_id: int, job_id: str) -> JobRow:
 def change(tx: Tx, job_id: str, **columns: object) -> None:
     """Write to a job's row, which the caller has locked."""
     tx.run(jobs.update().where(jobs.c.id == job_id).values(**columns))
+
+
+def as_queued() -> dict[str, object]:
+    """The columns of a job that goes back to the queue."""
+    progress = jobs.c.progress.concat(literal(QUEUED_PROGRESS, JSONB))
+    return {"status": "queued", "lease_until": None, "progress": progress}
 
 
 def notify(tx: Tx, job_id: str) -> None:

@@ -36,6 +36,19 @@ def file_name(job_id: str, request: dict[str, Any], output: int) -> tuple[str, s
     return f"{stem}-{output}" if request["n"] > 1 else stem, suffix
 
 
+def _with_finished_parts_apart(record: JobRecord) -> dict[str, Any]:
+    """Of a split job's attempts, only the one that published it is listed as having succeeded, as with any job."""
+
+    def only_finished_a_part(attempt: dict[str, Any]) -> bool:
+        has_succeeded = attempt["outcome"] == "succeeded"
+        return has_succeeded and datetime.fromisoformat(attempt["finished_at"]) != record.finished_at
+
+    return {
+        "attempts": [attempt for attempt in record.attempts if not only_finished_a_part(attempt)],
+        "finished_parts": [attempt for attempt in record.attempts if only_finished_a_part(attempt)],
+    }
+
+
 @dataclass(frozen=True)
 class Presenter:
     bucket: Bucket
@@ -58,6 +71,8 @@ class Presenter:
             "stream_url": self._stream_url(record),
             "preview_url": self._preview_url(record),
         }
+        if record.attempts and record.attempts[0].get("part") is not None:
+            derived |= _with_finished_parts_apart(record)
         return Job.model_validate(vars(record) | derived)
 
     def _stream_url(self, record: JobRecord) -> str | None:

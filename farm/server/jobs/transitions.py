@@ -1,39 +1,37 @@
 """Every change of a job's status. Each locks the job's row, and writes the outbox in the same transaction.
 
-queued  -> running    start, start_parts
-running -> queued     set_back, expire_leases, finish_part, unsplit
+queued  -> running    start
+running -> queued     set_back, expire_leases
 running -> succeeded  succeed
 running -> failed     fail; set_back or expire_leases, once `retry_policy` allows no more
 queued  -> failed     fail_unservable, advance_stages
 either  -> failed     fail_overdue, fail_locked
 either  -> canceled   cancel, cancel_many
 
-A split job is running while any of its parts is held, and queued while none is. Every part's attempt but the last
-ends in `finish_part`; the last assembles the outputs, and ends in `succeed`.
+A split job also moves between `queued` and `running` as its parts are taken and finished: see `split`.
 
 The database itself refuses to leave a final state.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 
-from sqlalchemy import func, insert, literal, update
+from sqlalchemy import func
 
 from farm.server.db import ByIndex, Tx, as_json, planned_once
-from farm.server.db.schema import JSONB, READY, attempts, jobs
+from farm.server.db.schema import READY, jobs
 from farm.server.fleet import usage, workers
-from farm.server.jobs import artifacts, job_row, outbox, parts, retry_policy, roll_up, stages
+from farm.server.jobs import artifacts, job_row, outbox, parts, retry_policy, roll_up, split, stages
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.job_row import CHANNEL, COLUMNS, JobRow
-from farm.server.jobs.lease import Lease, hold
+from farm.server.jobs.lease import Lease, close_attempt, hold
 from farm.server.jobs.retry_policy import RetryState
 from farm.server.queue import timings
 from farm.spec.errors import LeaseLost
-from farm.spec.job import Failure, Metrics, Outcome, Progress, Setback, Status
+from farm.spec.job import Failure, Metrics, Progress, Setback, Status
 from farm.spec.memory_mode import MemoryMode
-from farm.spec.request import sources_in
 
 SWEEP_ROWS = 100
 SPENT = ["journal", "input", "lora", "preview"]
@@ -41,9 +39,7 @@ SPENT = ["journal", "input", "lora", "preview"]
 REUSABLE = ["carry", "piece", "sound"]
 """What it keeps only if it has scenes, for a later job to reuse."""
 LOST = Failure(code="worker_lost", message="The worker stopped renewing its lease.")
-UNSPLIT = "The job started again, on one worker."
 LATE = Failure(code="deadline_exceeded", message="The job did not finish within its deadline_seconds.")
-QUEUED_PROGRESS = {"stage": "queued", "eta_seconds": None}
 
 _IDS = planned_once("ids")
 START = ByIndex(f"""
@@ -80,12 +76,6 @@ LOCK_OVERDUE = ByIndex(_SWEEP.format("finished_at IS NULL AND deadline_at < now(
 LOCK_QUEUED_FOR = ByIndex(_SWEEP.format(f"{READY} AND model = %(model)s"))
 
 
-@dataclass(frozen=True)
-class ClosedAttempt:
-    worker: str
-    checkpoint_before: int
-
-
 def start(tx: Tx, job_ids: list[str], worker: str, lease_seconds: float) -> list[JobRow]:
     """Open an attempt on each of some queued jobs, whose rows the caller has locked."""
     started = tx.all(JobRow, START, ids=job_ids, worker=worker, lease=lease_seconds)
@@ -93,70 +83,6 @@ def start(tx: Tx, job_ids: list[str], worker: str, lease_seconds: float) -> list
         if job.attempt == 1:
             outbox.enqueue(tx, job, "job.started")
     return sorted(started, key=lambda job: job.seq)
-
-
-def start_parts(tx: Tx, job: JobRow, worker: str, lease_seconds: float, most: int) -> list[Lease]:
-    """Open attempts on the first parts that wait, of a split job whose row the caller has locked."""
-    if job.status == "running" and not job.held_parts:  # a worker of an earlier release took all of it
-        job_row.change(tx, job.id, spare_parts=0)
-        return []
-    found = parts.of(tx, job.id) or parts.create(tx, job.id, job.parts)
-    if _lacks_url_copies(tx, job):
-        most = min(most, 1)
-    leases = []
-    for attempt, part in enumerate([part for part in found if part.waits][:most], job.attempt + 1):
-        leases.append(Lease(job.id, attempt, part.number))
-        parts.give(tx, leases[-1], worker, lease_seconds)
-        opened = {"number": attempt, "part": part.number, "worker": worker, "checkpoint_before": part.checkpoint}
-        tx.run(insert(attempts).values(job_id=job.id, **opened))
-    started_at = func.coalesce(jobs.c.started_at, func.clock_timestamp())
-    settle(tx, job, attempt=job.attempt + len(leases), started_at=started_at)
-    if job.attempt == 0:
-        outbox.enqueue(tx, job, "job.started")
-    return leases
-
-
-def finish_part(tx: Tx, lease: Lease, metrics: Metrics) -> bool:
-    """Record that a part is rendered and stored. Returns whether it is the last: its attempt then stays open."""
-    job = hold(tx, lease)
-    parts.change(tx, job.id, lease.part, metrics=metrics.model_dump())
-    if all(part.done or part.number == lease.part for part in parts.of(tx, job.id)):
-        return True
-    _close_attempt(tx, lease, "succeeded", None)
-    _release_parts(tx, job, lease.part)
-    parts.change(tx, job.id, lease.part, done=True)
-    settle(tx, job)
-    return False
-
-
-def unsplit(tx: Tx, job: JobRow) -> None:
-    """End a locked job's attempts at no cost to it, and queue it as one part."""
-    still_open = update(attempts).where(attempts.c.job_id == job.id, attempts.c.finished_at.is_(None))
-    tx.run(still_open.values(finished_at=func.now(), outcome="released", cause=UNSPLIT))
-    _release_parts(tx, job)
-    parts.forget(tx, job.id)
-    job_row.change(tx, job.id, parts=1, held_parts=0, spare_parts=0, **_queued())
-    job_row.notify(tx, job.id)
-
-
-def settle(tx: Tx, job: JobRow, **more: object) -> None:
-    """Make a locked, split job's row say what its parts' rows do. `more` are other columns to write."""
-    found = parts.of(tx, job.id)
-    leases_until = [part.lease_until for part in found if part.lease_until]
-    waiting = sum(part.waits for part in found)
-    progress = roll_up.never_backwards(Progress(**job.progress), roll_up.progress(found)).model_dump()
-    columns: dict[str, object] = {
-        "held_parts": len(leases_until),
-        "held_seconds": roll_up.held_seconds(found),
-        "metrics": roll_up.metrics(found, job.metrics).model_dump(),
-    }
-    if leases_until:
-        columns |= {"status": "running", "lease_until": min(leases_until), "progress": progress}
-        columns["spare_parts"] = 0 if _lacks_url_copies(tx, job) else waiting
-    else:
-        columns |= _queued() | {"progress": progress | QUEUED_PROGRESS, "spare_parts": waiting - 1}
-    job_row.change(tx, job.id, **columns, **more)
-    job_row.notify(tx, job.id)
 
 
 def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics, steps: int | None = None) -> None:
@@ -184,7 +110,7 @@ def fail(tx: Tx, lease: Lease, failure: Failure) -> None:
 def set_back(tx: Tx, lease: Lease, setback: Setback, cause: Failure, *, shared: bool = False) -> None:
     """End the attempt, and queue the job or its part again unless that was the job's last try."""
     job = hold(tx, lease)
-    attempt = _close_attempt(tx, lease, setback, cause.message)
+    attempt = close_attempt(tx, lease, setback, cause.message)
     before = RetryState(job.crashes, job.losses, MemoryMode(job.thrift))
     after = before
     if lease.attempt > job.excused_attempt:
@@ -227,7 +153,7 @@ def expire_leases(tx: Tx, lease_seconds: float) -> list[JobRow]:
         if leases:
             expired.append(job)
         else:  # its parts were renewed while its row was locked
-            settle(tx, job)
+            split.settle(tx, job)
     return expired
 
 
@@ -262,16 +188,6 @@ def advance_stages(tx: Tx) -> list[JobRow]:
     return seen
 
 
-def _close_attempt(tx: Tx, lease: Lease, outcome: Outcome, cause: str | None) -> ClosedAttempt:
-    return tx.one(
-        ClosedAttempt,
-        update(attempts)
-        .where(attempts.c.job_id == lease.job_id, attempts.c.number == lease.attempt)
-        .values(finished_at=func.now(), outcome=outcome, cause=cause)
-        .returning(attempts.c.worker, attempts.c.checkpoint_before),
-    )
-
-
 def _requeue(tx: Tx, job: JobRow, lease: Lease, state: RetryState, **more: object) -> None:
     columns = more | {
         "not_before": func.greatest(jobs.c.not_before, func.now() + timedelta(seconds=state.wait)),
@@ -280,31 +196,13 @@ def _requeue(tx: Tx, job: JobRow, lease: Lease, state: RetryState, **more: objec
         "thrift": int(state.memory_mode),
     }
     if lease.part is not None:
-        _release_parts(tx, job, lease.part)
-        settle(tx, job, **columns)
+        split.release(tx, job, lease.part)
+        split.settle(tx, job, **columns)
         return
     usage.charge(tx, job.account_id, job.model, job.attempt_gpu_seconds, succeeded=False)
-    job_row.change(tx, job.id, gpu_seconds=jobs.c.gpu_seconds + job.attempt_gpu_seconds, **_queued(), **columns)
+    gpu_seconds = jobs.c.gpu_seconds + job.attempt_gpu_seconds
+    job_row.change(tx, job.id, gpu_seconds=gpu_seconds, **job_row.as_queued(), **columns)
     job_row.notify(tx, job.id)
-
-
-def _queued() -> dict[str, object]:
-    """The columns of a job that goes back to the queue."""
-    progress = jobs.c.progress.concat(literal(QUEUED_PROGRESS, JSONB))
-    return {"status": "queued", "lease_until": None, "progress": progress}
-
-
-def _release_parts(tx: Tx, job: JobRow, part: int | None = None) -> None:
-    """Take a part, or all of them, from attempts that are ending, and charge what those used."""
-    used = parts.release(tx, job.id, part)
-    usage.charge(tx, job.account_id, job.model, used, succeeded=False)
-    job_row.change(tx, job.id, gpu_seconds=jobs.c.gpu_seconds + used)
-
-
-def _lacks_url_copies(tx: Tx, job: JobRow) -> bool:
-    """Until one part has stored what the job's URLs give, no other starts: a URL may answer only once."""
-    urls = {name for name, source in sources_in(job.request).items() if source.startswith("http")}
-    return bool(urls and urls - {copy.facts["name"] for copy in artifacts.of(tx, job.id, ["input"])})
 
 
 def _finish(
@@ -331,7 +229,7 @@ def _close(
     """End jobs in one statement, since one may be a stage of another. Returns whether others wait for any of them."""
     for job in ending:
         if job.held_parts:
-            _release_parts(tx, job)
+            split.release(tx, job)
     last_progress = progress.model_dump() if progress else {"eta_seconds": None}
     awaited = tx.all(
         bool,

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from farm.server.db.schema import READY
-from farm.server.jobs import checkpoints, renewals, snapshots, transitions
+from farm.server.jobs import checkpoints, renewals, snapshots, split, transitions
 from farm.server.jobs.renewals import Renewal
 from farm.server.queue import autoscaling, lanes
 from farm.spec.job import Failure, Metrics, Progress
@@ -43,6 +43,16 @@ def test_parts_on_two_workers_show_as_one_job(api_only, fake):
     assert (job.status, job.queue_position, job.gpu_seconds, job.metrics.max_gpus) == ("running", None, 8, 2)
     assert [(attempt.worker, attempt.part) for attempt in job.attempts] == [("a", 0), ("b", 1)]
     assert api_only.client.get(job_id).id == fake.claim().job_id, "its other parts should be in the queue"
+
+
+def test_only_the_attempt_that_published_the_job_is_listed_as_having_succeeded(api_only, fake):
+    job_id = fake.submit(n=3)
+    first, second, third = fake.stack(most=3)
+    assert [fake.do(split.finish_part, lease, Metrics()) for lease in (third, first, second)] == [False, False, True]
+    fake.finish(second)
+    job = api_only.client.get(job_id)
+    assert [(attempt.part, attempt.outcome) for attempt in job.attempts] == [(1, "succeeded")]
+    assert [attempt.part for attempt in job.finished_parts] == [0, 2]
 
 
 @pytest.mark.parametrize(("gpus", "at_once"), [(1, 1), (2, 2), (None, 5), (8, 5)])
@@ -103,9 +113,9 @@ def test_a_frozen_worker_that_has_the_jobs_row_locked_costs_other_parts_no_lease
 def test_an_event_shows_each_attempt_as_it_then_was(fake):
     job_id = fake.submit(n=3)
     first, second, _ = fake.stack(most=3)
-    fake.do(transitions.finish_part, second, Metrics())
+    fake.do(split.finish_part, second, Metrics())
     snapshot = fake.do(snapshots.take, fake.caller.account_id, job_id)
-    fake.do(transitions.finish_part, first, Metrics())
+    fake.do(split.finish_part, first, Metrics())
     fake.do(snapshots.take, fake.caller.account_id, job_id)
     attempts = fake.do(snapshots.restore, snapshot).attempts
     assert [attempt["outcome"] for attempt in attempts] == [None, "succeeded", None]
@@ -119,7 +129,7 @@ def test_the_autoscaler_wants_a_worker_for_each_part_that_is_left(fake):
     assert wanted() == 4
     first, _ = fake.stack(most=2)
     assert wanted() == 4
-    fake.do(transitions.finish_part, first, Metrics())
+    fake.do(split.finish_part, first, Metrics())
     assert wanted() == 3
     fake.submit(n=4, gpus=2)
     assert wanted() == 5

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule, run_state_machine_as_test
 
 from farm.server.db.schema import CLAIMABLE
-from farm.server.jobs import checkpoints, records, renewals, retry, submit, transitions
+from farm.server.jobs import checkpoints, records, renewals, retry, split, submit, transitions
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.submit import Intake
 from farm.server.outbound.policy import Policy
@@ -183,7 +183,7 @@ def machine_for(site):
             job = lease.job_id
             metrics = Metrics(gpu_seconds=self.cost[lease])
             if lease.part is not None:
-                if not self.fenced(transitions.finish_part, lease, metrics):
+                if not self.fenced(split.finish_part, lease, metrics):
                     return
                 if self.parts_left[job] != [lease.part]:
                     self.parts_left[job].remove(lease.part)

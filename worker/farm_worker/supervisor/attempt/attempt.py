@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 import structlog
 
-from farm.server.jobs import checkpoints, transitions
+from farm.server.jobs import checkpoints, split, transitions
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.claim import Claim
 from farm.server.outbound.policy import Policy
@@ -266,7 +266,7 @@ class Attempt:
 
     def _finish_part(self) -> bool:
         """Returns whether the whole job is now rendered, which leaves it to this attempt to publish."""
-        return self.claim.lease.part is None or self._storing.write(transitions.finish_part, self._metrics())
+        return self.claim.lease.part is None or self._storing.write(split.finish_part, self._metrics())
 
     def _publish(self, encoder: Encoder, rendered_here: set[int]) -> None:
         stored_work = StoredWork(self._storing, self.claim, encoder)

@@ -4,12 +4,15 @@ import os
 
 # One thread in every process, so that workers and the reference renders here round alike and share two cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests start hundreds of processes, and each would compile the farm's modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for name in [name for name in os.environ if name.startswith("FARM_") and name != "FARM_SERVERS_DIR"]:
     del os.environ[name]
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from farm.server.startup import importing  # noqa: E402
 from tests.support.harness import Receiver, Servers, Site  # noqa: E402
 
 settings.register_profile(
@@ -18,13 +21,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+LONGEST = ("tests/scenarios/", "tests/cli/local/", "tests/api/test_bad_input.py", "tests/worker/engine/test_demo.py")
+"""Were one of these to start last, the other process would be idle until it ended."""
+
+
 def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put files of few tests last, and those are the long ones
     config.addinivalue_line("markers", "quick: uses the `site` fixture, but starts no process on it")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """Mark as slow the tests that use a whole farm, or a site to start processes on."""
+    """Mark as slow the tests that use a whole farm, or a site to start processes on. Put the longest first."""
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
     for item in items:
         starts_processes = "site" in item.fixturenames and not item.get_closest_marker("quick")
         if starts_processes or "farm" in item.fixturenames:

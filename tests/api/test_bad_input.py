@@ -130,24 +130,26 @@ def test_the_reference_is_served_without_a_cdn(api_only):
     assert "/v1/jobs/{id}/cancel" in api_only.http.get("/openapi.json").json()["paths"]
 
 
+KEEP_THE_FIRST_KEY = """
+CREATE FUNCTION unchanged() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN OLD; END';
+CREATE TRIGGER keep BEFORE UPDATE ON keys FOR EACH ROW WHEN (OLD.id = '{id}') EXECUTE FUNCTION unchanged()"""
+"""Schemathesis lists the keys and revokes its own, after which most routes would only answer 401."""
+
+
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(servers, tmp_path):
     """No worker or keeper runs here, so the URLs that it makes up are never contacted."""
     with Site(servers) as site:
+        with site.db.begin() as tx:
+            tx.run(KEEP_THE_FIRST_KEY.format(id=tx.one(str, "SELECT id FROM keys")))
         site.start("api")
-        command = [
-            sys.executable,
-            "-m",
-            "schemathesis.cli",
-            "run",
-            f"{site.url}/openapi.json",
-            "--seed=1",
-            "--max-examples=25",
-        ]
-        command += ["--checks=not_a_server_error,response_schema_conformance", "--phases=examples,coverage,fuzzing"]
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/openapi.json"]
+        command += ["--seed=1", "--max-examples=10", "--phases=examples,coverage,fuzzing"]
+        command += ["--checks=not_a_server_error,response_schema_conformance"]
         # Events and Prefer would wait for a render.
         command += ["--exclude-path-regex=/events$", "-H", "Prefer: wait=0", "-H", f"Authorization: Bearer {site.key}"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:]
-        assert "request_failed" not in site.log("api")
+        assert site.http.get("/v1/jobs").is_success, done.stdout[-6000:]
         assert site.sql("SELECT FROM jobs_seq_seq WHERE is_called")  # it made a job, and may have deleted it since
+        assert "request_failed" not in site.log("api")

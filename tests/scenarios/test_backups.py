@@ -3,11 +3,10 @@
 import asyncio
 import os
 import re
-import signal
 import subprocess
 import sys
 import textwrap
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import httpx2
@@ -72,13 +71,6 @@ def emptied_site(servers, like):
     return site
 
 
-@contextmanager
-def frozen(site, name):
-    site.send(name, signal.SIGSTOP)
-    yield
-    site.send(name, signal.SIGCONT)
-
-
 def stored(site):
     """The ETag of each object under the site's prefix."""
     with closing(garage.s3_client(site.servers.identity)) as s3:
@@ -102,7 +94,7 @@ def test_a_dump_that_is_older_than_the_bucket_loses_no_job_and_no_newer_object(s
     upload = client.upload(b"picture")
     rendering = client.submit(**LONG_VIDEO, quality="exact", format="frames")
     until(lambda: client.get(rendering).segments)
-    with frozen(site, "worker"):
+    with site.frozen("worker"):
         follow(site, tmp_path, "backup")
         assert client.get(rendering).status == "running"
         in_the_dump = recorded(site)

@@ -1,16 +1,22 @@
 """Jobs that crash, hang, run out of memory or give garbage, and what becomes of them and their neighbours."""
 
+import os
+import shutil
+from pathlib import Path
+
 import pytest
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from tests.support import clips, faulty, tiny
 from tests.support.harness import Site, until
 
 pytestmark = pytest.mark.slow
+HANG_SECONDS = 5
 
 
 @pytest.fixture(scope="module")
 def shaky(servers, faulty_model):
-    with Site(servers, hang_seconds=5, journal_seconds=60) as site:
+    with Site(servers, hang_seconds=HANG_SECONDS, journal_seconds=60) as site:
         site.start("worker", "api", "keeper", **faulty.ENVIRONMENT)
         site.add_model("faulty", faulty_model)
         yield site
@@ -34,7 +40,7 @@ def outcomes(job):
 def test_a_job_that_always_crashes_the_engine_fails_and_its_batch_mates_succeed(shaky, render):
     colours = ["red", "green", "blue"]
     mates = [
-        {"model": "faulty", "prompt": f"a {colour} circle moving up", "num_inference_steps": 20} for colour in colours
+        {"model": "faulty", "prompt": f"a {colour} circle moving up", "num_inference_steps": 12} for colour in colours
     ]
     poison, *others = shaky.client.generate_batch([mates[0] | {"num_inference_steps": faulty.CRASH}, *mates])
     assert poison.status == "failed"
@@ -89,10 +95,26 @@ def test_a_deadline_stops_a_running_job(render):
     assert outcomes(job) == ["failed"]
 
 
+SLOW_COMPILER = """#!/bin/sh
+mkdir "$0.was-slow" 2>/dev/null && sleep {seconds}
+exec {compiler} "$@"
+"""
+
+
 @tiny.needs_compiler
 def test_compiling_costs_neither_the_engine_nor_the_lease(site, tmp_path):
-    site.start("worker", "api", "keeper", compile="on", hang_seconds=6, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache")
+    """The compiler's first run outlasts both. Its cache is the other tests', which saves half a minute."""
+    cache = Path(default_cache_dir())
+    cache.mkdir(exist_ok=True)
+    (site.folder.path / cache.name).symlink_to(cache)
+    compiler = tmp_path / "g++"
+    compiler.write_text(SLOW_COMPILER.format(seconds=HANG_SECONDS + 1, compiler=shutil.which("g++")))
+    compiler.chmod(0o700)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    site.start("worker", "api", "keeper", compile="on", hang_seconds=HANG_SECONDS, PATH=path)
+    assert not (tmp_path / "g++.was-slow").exists()
     site.add_model("wan", tiny.saved(tiny.wan, tmp_path / "wan"))
     job = site.client.generate("red", model="wan", width=32, height=32, num_frames=5, num_inference_steps=2)
     assert outcomes(job) == ["succeeded"]
     assert job.metrics.compiled
+    assert (tmp_path / "g++.was-slow").exists()

@@ -43,7 +43,7 @@ def outcomes(job):
 
 
 def test_without_postgres_the_api_says_503_and_a_running_job_keeps_its_lease(running):
-    job = running.client.submit("red", num_inference_steps=150)
+    job = running.client.submit("red", num_inference_steps=80)
     running.reaches(job, 0.05)
     running.servers.kill("postgres")
     for reply in (running.http.post("/v1/jobs", json={"prompt": "red"}), running.http.get("/readyz")):

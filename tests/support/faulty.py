@@ -18,7 +18,7 @@ __all__ = ["ModelMixin", "SchedulerMixin"]  # diffusers looks here for the base 
 ENVIRONMENT = {"PYTHONPATH": f"{Path(__file__).parent / 'startup'}:{Path(__file__).parents[2]}"}
 """For a worker that is to load it."""
 
-CRASH, HANG, CUDA_FAULT, NAN, BUG, REFUSAL, NEEDS_TILING, NEVER_FITS = range(31, 39)
+CRASH, HANG, CUDA_FAULT, NAN, BUG, REFUSAL, NEEDS_TILING, NEVER_FITS = range(13, 21)
 
 
 class Solver(UniPCMultistepScheduler):

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -72,6 +72,21 @@ class Processes:
         self.send(name, signal.SIGKILL)
         self.process(name).wait()
 
+    def remove(self, name):
+        """End a process for good."""
+        self.children.stop([name])
+        del self.programs[name]
+
+    @contextmanager
+    def frozen(self, *names):
+        for name in names:
+            self.send(name, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for name in names:
+                self.send(name, signal.SIGCONT)
+
     def revive(self):
         """Start again those that have exited."""
         for program in self.children.exited():
@@ -120,6 +135,7 @@ class Servers(Processes):
         return self
 
     def __exit__(self, *details):
+        self.send("garage", signal.SIGKILL)  # it would wait ten seconds for idle connections to close
         self.children.close()
 
 

@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from farm.spec.card import Card, Memory, NewModel, Options
+from farm.spec.filters import filter_card
 
 HERE = Path(__file__).parent
 DEMO = "demo"
 DEMO_SOURCE = "builtin:demo"
 DEMO_FOLDER = HERE / "demo"
 DEMO_CARD = HERE / "demo-card.json"
+SMOOTH = "smooth"
+SMOOTH_SOURCE = "builtin:smooth"
+SMOOTH_CARD = filter_card(revision="1", pipeline="minterpolate", interpolates=True)
+BUILT_IN_SOURCES = (DEMO_SOURCE, SMOOTH_SOURCE)
 FOLDER_OPTIONS = "farm.json"
 MERGED_BY_KEY = ("defaults", "component_dtypes", "needs", "limits")
 

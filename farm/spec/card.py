@@ -139,6 +139,15 @@ class Sound(Value):
     most_seconds: float | None
 
 
+class Filter(Value):
+    """A model that turns a video of any length into another, with no prompt."""
+
+    scale: int
+    """How many times as wide and high its output is."""
+    interpolates: bool
+    """Whether it makes frames between its source's."""
+
+
 class Abilities(Value):
     """What the probe saw the pipeline do with unchanged results."""
 
@@ -170,6 +179,7 @@ class Card(Value):
     ignored: list[str] = []
     """Parameters that have no effect with these weights or this scheduler, and so may only keep their defaults."""
     sound: Sound | None = None
+    filter: Filter | None = None
     loras: Literal["none", "single", "experts"] = "none"
     """`experts`: it has two denoisers, so each file of a LoRA must say which one it is for."""
     schedulers: list[str] = []

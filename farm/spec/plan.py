@@ -4,18 +4,26 @@ import hashlib
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from farm.spec.card import Card, Motion
+from farm.spec.filters import SOURCE_FPS, card_for
 from farm.spec.request import JobRequest, output_seed
 from farm.spec.shots import Shot, count_shots, ending_of, shots_of
 
 MOST_PARTS = 64
 """Each has a row, and an attempt in the job's record. With more shots than this, a part has several."""
+RUNNING_INPUTS = ("video", "control_video", "conditioning_frames", "mask")
+MOST_FADED_FRAMES = 8
+FILTER_WINDOW_SECONDS = 4
+FILTER_WINDOW_PIXELS = 2**26
+"""In all of a window's frames, each of which the engine holds in 12 bytes."""
+INTERPOLATION_MARGIN = 4
+"""Source frames on each side of a window, by which motion and cuts are judged."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,10 @@ class Window:
     """For each other input that the model is given, which of the job's `sources` it is."""
     shot_start: int = 0
     """The frame of the output at which its shot begins."""
+    source: range | None = None
+    """The frames that it is given of each of the plan's `excerpted` inputs."""
+    ahead: int = 0
+    """How many frames after those kept are rendered too, for the next window to fade in from."""
 
     @property
     def opens_shot(self) -> bool:
@@ -65,6 +77,10 @@ class Plan:
     """Rendered frames for each played one."""
     opening: str | None = None
     """Which of the request's own inputs the first window goes on from."""
+    excerpted: tuple[str, ...] = ()
+    """The inputs that are decoded a window at a time."""
+    source_fps: float = 1
+    """The rate at which those are read."""
 
     @property
     def total_windows(self) -> int:
@@ -167,6 +183,20 @@ def opening_input(request: JobRequest, motion: Motion | None) -> str | None:
     return next((name for name in ("video", "image") if name in request.inputs), None)
 
 
+def running_inputs(request: JobRequest, motion: Motion) -> tuple[str, ...]:
+    """The inputs that run along the whole output, of which each window redraws its own stretch."""
+    if motion.continuation and motion.continuation.style != "masked_video":
+        return ()
+    opening = opening_input(request, motion)
+    return tuple(name for name in RUNNING_INPUTS if name in request.inputs and name != opening)
+
+
+def source_rate(request: JobRequest) -> float:
+    """That at which a filter reads its source. Frames that the output has no room for are never decoded."""
+    fps = request.fps or 1
+    return min(fps, float(request.params.get(SOURCE_FPS) or fps))
+
+
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
@@ -180,13 +210,47 @@ def call_frames(wanted: int, motion: Motion) -> int:
 
 def make_plan(request: JobRequest, card: Card) -> Plan:
     width, height = (side and _round_up(side, card.size_multiple) for side in (request.width, request.height))
+    if card.filter:
+        return _filter_plan(request, card)
     if card.motion is None:
         return Plan(width, height, [_only_window(request)], request.n, Fraction(1))
     windows: list[Window] = []
     for shot in shots_of(request):
         windows += _chain(request, shot, card.motion, shot_start=windows[-1].played.stop if windows else 0)
     stride = _stride(request, card.motion)
-    return Plan(width, height, windows, request.n, stride, opening_input(request, card.motion))
+    plan = Plan(width, height, windows, request.n, stride, opening_input(request, card.motion))
+    running = running_inputs(request, card.motion)
+    if not running or len(windows) == 1:
+        return plan
+    return replace(plan, windows=list(map(_with_source, windows)), excerpted=running, source_fps=card.motion.fps)
+
+
+def _with_source(window: Window) -> Window:
+    first = window.fresh.start - window.overlap
+    return replace(window, source=range(first, first + window.frames))
+
+
+def _filter_plan(request: JobRequest, card: Card) -> Plan:
+    """No window of a filter's depends on another, so each is a shot of its own."""
+    name = "video" if card_for(request, card).motion else "image"
+    fps = request.fps or 1
+    stride = frame_rate(source_rate(request)) / frame_rate(fps)
+    margin = INTERPOLATION_MARGIN if stride < 1 else 0
+    pixels = (request.width or 1) * (request.height or 1)
+    length = min(round(FILTER_WINDOW_SECONDS * fps), FILTER_WINDOW_PIXELS // pixels)
+    frames = range(request.num_frames or 1)
+    template = replace(_only_window(request), inputs={name: name})
+    windows = []
+    for start in frames[::length]:
+        played = frames[start : start + length]
+        first = max(0, math.floor(start * stride) - margin)
+        source = range(first, math.floor(played[-1] * stride) + 1 + margin)
+        count = len(played)
+        windows.append(
+            replace(template, frames=count, fresh=range(count), played=played, shot_start=start, source=source)
+        )
+    source_fps = float(frame_rate(source_rate(request)))
+    return Plan(request.width, request.height, windows, 1, Fraction(1), excerpted=(name,), source_fps=source_fps)
 
 
 def _only_window(request: JobRequest) -> Window:
@@ -211,6 +275,9 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
     played = frame_counts(shot.request, motion).played
     opening = opening_input(shot.request, motion)
     inputs = {name: source for name, source in shot.names.items() if name != opening}
+    rendered = frame_counts(shot.request, motion).rendered
+    fades = running_inputs(shot.request, motion) and not motion.continuation
+    faded = min(MOST_FADED_FRAMES, motion.window // 4) if fades else 0
     seed = request.seed or 0
     seed_uses = 0
     windows: list[Window] = []
@@ -224,8 +291,10 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
         scene_start = start
         while start < end:
             overlap = history if start or opening == "video" else 0
-            frames = call_frames(overlap + end - start, motion)
-            stop = min(end, start + frames - overlap)
+            is_last = end == rendered and end - start <= motion.window
+            ahead = 0 if is_last else faded
+            frames = call_frames(overlap + end - start + ahead, motion)
+            stop = min(end, start + frames - overlap - ahead)
             shown = range(math.ceil(start / stride), min(played, math.ceil(stop / stride)))
             window = Window(
                 prompt=scene.prompt if scene else request.prompt,
@@ -241,6 +310,7 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
                 opening=shot.names[opening] if opening and not start else None,
                 inputs=inputs | {"last_image": ending} if ending and stop == end else inputs,
                 shot_start=shot_start,
+                ahead=ahead,
             )
             windows.append(window)
             seed_uses += 1

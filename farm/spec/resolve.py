@@ -9,8 +9,9 @@ from farm.spec import limits
 from farm.spec.card import Card, JsonType, Motion, Sound
 from farm.spec.conditions import check_inputs, check_needs
 from farm.spec.errors import suggest
+from farm.spec.filters import card_for
 from farm.spec.params import check_params
-from farm.spec.plan import call_frames, frame_counts, opening_input, scene_ends
+from farm.spec.plan import call_frames, frame_counts, opening_input, running_inputs, scene_ends
 from farm.spec.request import SOUNDTRACK, ImageFormat, JobRequest, VideoFormat, too_long
 from farm.spec.scene_checks import scene_requests
 from farm.spec.shots import shots_of
@@ -47,6 +48,7 @@ KINDS = {
 
 def resolve(request: JobRequest, card: Card) -> JobRequest:
     """Check a request and fill in its defaults. Resolving a resolved request changes nothing."""
+    card = card_for(request, card)
     _check_arguments(request, card)
     check_params(request.params, card)
     scenes = scene_requests(request, card)
@@ -208,7 +210,9 @@ def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: di
         raise refused(f"inputs.{SOUNDTRACK}", "Latents hold no sound. Leave it out.")
     shots = [shot.request for shot in shots_of(request)]
     _check_length(request, shots, motion, most)
-    if len(shots) > 1 and (cause := _needs_one_window(request, motion, besides="image")):
+    if len(shots) > 1 and (running := running_inputs(request, motion)):
+        raise refused("scenes", f"The shots are those of inputs.{running[0]}. Leave out the cuts.")
+    if len(shots) > 1 and (cause := needs_one_window(request, motion, besides="image")):
         raise refused("scenes", f"With {cause}, {request.model} makes one shot. Leave out the cuts.")
     for shot in shots:
         _check_windows(shot, motion)
@@ -217,7 +221,7 @@ def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: di
 
 def _default_frames(request: JobRequest, motion: Motion, defaults: dict[str, Any]) -> int:
     frames: int = defaults.get("num_frames") or motion.window
-    if _needs_one_window(request, motion):
+    if needs_one_window(request, motion):
         return min(frames, _first_window_frames(request, motion))
     return frames
 
@@ -256,20 +260,21 @@ def _check_windows(request: JobRequest, motion: Motion) -> None:
     advice = "For more, cut between scenes, or use a model that continues from its own frames, such as wan2.2-5b."
     if several_scenes or frame_counts(request, motion).rendered > room:
         limit = f"{request.model} makes at most one scene of {room} frames ({room / motion.fps:.3g} s)"
-        if cause := _needs_one_window(request, motion):
+        if cause := needs_one_window(request, motion):
             raise refused(param, f"With {cause}, {limit}.")
-        if not motion.continuation:
+        if not (motion.continuation or running_inputs(request, motion)):
             raise refused(param, f"{limit}. {advice}")
     if several_scenes and motion.continuation and motion.continuation.style == "native":
         raise refused(param, f"{request.model} makes at most one scene. {advice}")
 
 
-def _needs_one_window(request: JobRequest, motion: Motion, besides: str | None = None) -> str | None:
+def needs_one_window(request: JobRequest, motion: Motion, besides: str | None = None) -> str | None:
     """Name something in the request that belongs to one call of the pipeline, if there is anything."""
     if request.format == "latents":
         return "the format `latents`"
+    of_any_length = {opening_input(request, motion), *running_inputs(request, motion), "last_image", SOUNDTRACK}
     for name in request.inputs:
-        if name not in (opening_input(request, motion), "last_image", SOUNDTRACK, besides):
+        if name not in of_any_length and name != besides:
             return f"inputs.{name}"
     return None
 

@@ -1,7 +1,4 @@
-"""The size of a job that starts from a picture and names no size: that picture's shape, at the model's area.
-
-Only a worker reads pictures. So such a job is queued without a size, and its first attempt records one.
-"""
+"""The size of a job that starts from a picture and names no size: that picture's shape, at the model's area."""
 
 import math
 
@@ -40,10 +37,6 @@ def shaping_input(request: JobRequest, card: Card) -> str | None:
         return None
     sources = request.sources
     return next((name for name in SHAPING_INPUTS if name in sources), None)
-
-
-def without_size(request: JobRequest) -> JobRequest:
-    return request.model_copy(update={"width": None, "height": None})
 
 
 def shaped_like(picture: Size, request: JobRequest, card: Card) -> JobRequest:

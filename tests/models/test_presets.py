@@ -32,7 +32,7 @@ INDEXES = {
     "qwen-image": {"_class_name": "QwenImagePipeline"},
     "sdxl": {"_class_name": "StableDiffusionXLPipeline"},
 }
-PRESETS = {model.name: model.options for model in presets.presets() if model.name != presets.DEMO}
+PRESETS = {model.name: model.options for model in presets.presets() if model.source not in presets.BUILT_IN_SOURCES}
 FAMILIES = tomllib.loads((presets.HERE / "families.toml").read_text())["family"]
 
 

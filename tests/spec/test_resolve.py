@@ -73,7 +73,7 @@ def resolved(model, inputs="", **fields):
         ("chain", "image video", {}, "inputs"),
         ("chain", "image mask_image", {"num_frames": 18}, "num_frames"),
         ("chain", "video", {"num_frames": 13, "format": "latents"}, "num_frames"),
-        ("restyler", "video", {"seconds": 3}, "seconds"),
+        ("restyler", "video image", {"seconds": 3}, "seconds"),
         ("restyler", "", {"format": "latents", "fps": 24}, "fps"),
     ],
 )

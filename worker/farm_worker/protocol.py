@@ -36,6 +36,10 @@ class Workspace:
         """
         return self.path / f"input-{name}.npy"
 
+    def excerpt(self, name: str, window: int) -> Path:
+        """In its place, for an input that is decoded a window at a time. It is there only once it is whole."""
+        return self.path / f"excerpt-{window}-{name}.npy"
+
     def tensors(self, name: str) -> Path:
         """A tensor input, as the user gave it."""
         return self.path / f"input-{name}.safetensors"

@@ -76,7 +76,7 @@ def _shortages(check: str, options: Options) -> Iterator[Finding]:
 def _files(check: str, entry: NewModel) -> Finding:
     from farm.models import presets
 
-    if entry.source == presets.DEMO_SOURCE:
+    if entry.source in presets.BUILT_IN_SOURCES:
         return Finding.passed(check, "It ships in the package.")
     if entry.source.startswith("/"):
         if Path(entry.source).exists():

@@ -23,13 +23,13 @@ from farm.server.outbound.policy import Policy, Refused
 from farm.server.queue import queue_counts
 from farm.server.queue.lanes import NEVER
 from farm.server.queue.timings import work_of
-from farm.spec import sizes
 from farm.spec.card import Card
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.model_config import ModelConfig
 from farm.spec.plan import count_parts
 from farm.spec.request import JobRequest, param_of
-from farm.spec.resolve import resolve, shape_of
+from farm.spec.resolve import shape_of
+from farm.spec.source_fit import resolve_open
 from farm.spec.values import new_id
 
 # One statement and one parameter, for a batch of any size.
@@ -147,9 +147,7 @@ def _complete(tx: Tx, caller: Caller, binder: Binder, request: JobRequest, confi
     """Give a request its seed and its model's defaults, and tie it to its inputs and LoRAs."""
     seed = _seed(binder, request)
     bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}))
-    resolved = resolve(bound.request, config.card) if config.card else bound.request
-    if config.card and sizes.shaping_input(bound.request, config.card):
-        resolved = sizes.without_size(resolved)
+    resolved = resolve_open(bound.request, config.card) if config.card else bound.request
     lora_files = [
         Artifact("lora", 0, lora.key, lora.facts, position)
         for position, lora in enumerate(loras.bind(tx, caller, resolved, config.card))

@@ -123,9 +123,10 @@ def add_uploaded(db: Database, bucket: Bucket, model: UploadedModel) -> ModelCon
 def add_presets(tx: Tx) -> None:
     for model in presets.presets():
         add(tx, model, preset=True)
-    demo = get(tx, presets.DEMO)
-    if demo.source == presets.DEMO_SOURCE:
-        publish_card(tx, demo, presets.demo_card())
+    cards = {presets.DEMO_SOURCE: presets.demo_card(), presets.SMOOTH_SOURCE: presets.SMOOTH_CARD}
+    for config in configs(tx):
+        if config.source in cards:
+            publish_card(tx, config, cards[config.source])
 
 
 def publish_card(tx: Tx, config: ModelConfig, card: Card) -> None:

@@ -17,7 +17,7 @@ def test_every_row_has_only_the_first_options_and_reads_back_whole(api_only):
 def test_an_older_worker_refuses_only_a_preset_that_it_would_render_wrongly(api_only):
     rows = api_only.sql("SELECT name, options FROM models WHERE preset")
     refused = {row["name"] for row in rows if LATER in row["options"].get("defaults", {})}
-    assert refused == {model.name for model in presets.presets() if model.options.sigmas}
+    assert refused == {model.name for model in presets.presets() if model.options.sigmas or model.options.runner}
 
 
 def test_options_that_could_not_be_read_back_are_refused(api_only):

@@ -166,7 +166,7 @@ STAND_INS = {
     "qwen-image": StandIn(_qwen_image),
     "sdxl": StandIn(_sdxl),
 }
-OPTIONS = {model.name: model.options for model in presets.presets() if model.name != presets.DEMO}
+OPTIONS = {model.name: model.options for model in presets.presets() if model.source not in presets.BUILT_IN_SOURCES}
 
 
 def saved_preset(name, folder):

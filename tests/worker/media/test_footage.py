@@ -67,7 +67,7 @@ def test_each_of_the_eight_orientations_is_shown_upright(source, degrees, mirror
         stream = output.add_stream("libx264", 24, width=stored.width, height=stored.height)
         stream.set_display_rotation(degrees, hflip=mirrored)
         write_one_frame(output, stream, stored)
-    assert reader(source.parent, ["video"]).measure("video", source) == shown.size
+    assert reader(source.parent, ["video"]).measure("video", source).size == shown.size
     (frame,) = read("video", source, width=96, height=64)
     assert np.abs(frame[..., 0] - np.asarray(shown, int)).mean() < 2
 

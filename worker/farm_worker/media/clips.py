@@ -1,12 +1,15 @@
 """Opens a user's video or animated picture as frames, each with the time for which it is on the screen."""
 
+import re
 import struct
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
+from statistics import median
 from typing import Protocol
 
 import av
@@ -16,20 +19,24 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 from PIL import Image, UnidentifiedImageError
 
+from farm.spec import limits
 from farm.spec.sizes import Size
-from farm_worker.media import colours, pictures
+from farm_worker.media import colours, frame_zips, pictures
 
 # Named, so that a playlist posing as a video can't make FFmpeg open other files or addresses.
 CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "file"}
 THREADS = 4
 """Each holds frames of its own, so a decoder's memory must not follow the machine's cores."""
 USUAL_RATE = 25
+RATE_FRAMES = 50
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 """FFmpeg's own decoders leave out a WebM's transparency."""
 ANIMATED = ("WEBP", "PNG", "AVIF")
 SHORTEST_DELAY_MS = 10
 USUAL_DELAY_MS = 100
 """As in browsers, it stands in for a delay that is no longer than the shortest."""
+ZIPPED_FRAME = re.compile(r"(?i)(^|/)[^./][^/]*\.(png|jpe?g)$")
+"""It leaves out hidden files: a zip from macOS has one for each frame."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,9 @@ class Clip(Protocol):
     def size(self) -> Size:
         """Upright, and with square pixels."""
 
+    def rate(self) -> float:
+        """Frames a second, or the usual number if that varies."""
+
     def time_span(self) -> tuple[float, float]:
         """About when it starts and ends, as places to seek between."""
 
@@ -51,9 +61,18 @@ class Clip(Protocol):
         """In the order in which they show, from the start or from a keyframe near `seek_to`."""
 
 
-def open_clip(path: Path, shown_at: Size | None) -> Clip:
-    """Its pictures may be scaled down, but still cover the size `shown_at`."""
+def open_clip(path: Path, shown_at: Size | None = None, zip_rate: float = USUAL_RATE) -> Clip:
+    """Its pictures may be scaled down, but still cover the size `shown_at`. `zip_rate` is for a zip that has none."""
+    if zipfile.is_zipfile(path):
+        return _ZippedFrames(path, zip_rate)
     return _Animation(path) if _is_animation(path) else _Video(path, shown_at)
+
+
+def start_of(clip: Clip) -> float:
+    """When its first frame appears."""
+    for frame in clip.frames():
+        return frame.start
+    raise EOFError("It has no frames.")
 
 
 def moves(path: Path) -> bool:
@@ -67,6 +86,41 @@ def _is_animation(path: Path, formats: tuple[str, ...] = ANIMATED) -> bool:
     return False
 
 
+class _ZippedFrames:
+    def __init__(self, path: Path, usual_rate: float) -> None:
+        self._path = path
+        with zipfile.ZipFile(path) as archive:
+            self._rate = frame_zips.stated_rate(archive) or usual_rate
+            self._names = sorted(filter(ZIPPED_FRAME.search, archive.namelist()), key=_counting_order)
+
+    def size(self) -> Size:
+        for frame in self.frames():
+            return frame.picture().size
+        raise EOFError("It has no frames.")
+
+    def rate(self) -> float:
+        return self._rate
+
+    def time_span(self) -> tuple[float, float]:
+        return 0, len(self._names) / self._rate
+
+    def frames(self, seek_to: float | None = None) -> Iterator[TimedFrame]:
+        with zipfile.ZipFile(self._path) as archive:
+            for index in range(int((seek_to or 0) * self._rate), len(self._names)):
+                picture = partial(_unzip, archive, self._names[index])
+                yield TimedFrame(index / self._rate, (index + 1) / self._rate, picture)
+
+
+def _unzip(archive: zipfile.ZipFile, name: str) -> Image.Image:
+    with archive.open(name) as file:
+        return pictures.open_picture(file)
+
+
+def _counting_order(name: str) -> str:
+    """A sort key that puts 9.png before 10.png."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
+
+
 @dataclass(frozen=True)
 class _Animation:
     """Read by Pillow, since FFmpeg has no decoder for an animated WebP."""
@@ -76,6 +130,9 @@ class _Animation:
     def size(self) -> Size:
         with self.path.open("rb") as file:
             return pictures.open_picture(file).size
+
+    def rate(self) -> float:
+        return round(1 / median(frame.end - frame.start for frame in islice(self.frames(), RATE_FRAMES)), 3)
 
     def time_span(self) -> tuple[float, float]:
         return 0, 0  # each frame is drawn over the last, so there is no seeking
@@ -105,6 +162,12 @@ class _Video:
             for frame in _decode_from(container, stream, seek_to=None):
                 return _Converter(stream, frame, shown_at=None).upright_size(frame)
         raise EOFError("It has no frames.")
+
+    def rate(self) -> float:
+        with self._open() as (_, stream):
+            # For a recording whose frames come unevenly, FFmpeg may guess the rate of its clock.
+            rates = (stream.guessed_rate, stream.average_rate)
+            return float(next((rate for rate in rates if rate and rate <= limits.FPS), USUAL_RATE))
 
     def time_span(self) -> tuple[float, float]:
         with self._open() as (container, stream):

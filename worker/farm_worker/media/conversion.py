@@ -1,12 +1,13 @@
 """Turns one input into the array that the engine reads. It runs in a decoder process."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,13 +19,16 @@ from farm.spec.card import Card, InputKind
 from farm.spec.plan import Plan, frame_rate
 from farm.spec.request import SOUNDTRACK, JobRequest, param_of
 from farm.spec.sizes import Size
+from farm.spec.source_fit import Measured
 from farm.spec.values import refused
-from farm_worker.media import clips, footage, masks, pictures, scratch, sound, soundtrack, tensors
+from farm_worker.media import clips, footage, masks, own_sound, pictures, scratch, sound, soundtrack, tensors
 from farm_worker.media.cut_short import is_cut_short
 from farm_worker.media.unreadable import if_damaged
 from farm_worker.protocol import Workspace
 
 ASPECT_TOLERANCE = 0.03
+SoundDecoder = Callable[[Path, int, int], Iterator[sound.Samples]]
+"""It takes a file, a sample rate and the most samples to give."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class MainPicture:
     aspect: float
     fitted_size: Size
     """What every picture of the job is fitted to: the request's size, or else this one's own."""
+    marking: masks.Marking | None = None
+    """That of the mask that is being read."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,10 @@ class Conversion:
             return self.request.width, self.request.height
         return None
 
+    @property
+    def _rendered_size(self) -> tuple[int | None, int | None]:
+        return self.plan.width, self.plan.height
+
     def run(self) -> MainPicture | None:
         """Write the input to the workspace, and remove its source. Returns the job's main picture so far."""
         if self._holds_tensors():
@@ -75,26 +85,27 @@ class Conversion:
             self.source.rename(self.workspace.tensors(self.name))
             return self.main
         self._require_whole()
+        main = self.main
         if self.name == SOUNDTRACK:
-            self._write_soundtrack()
-            main = self.main
+            self._write_soundtrack(sound.decode_blocks)
         elif self._kind == "audio":
             self._write_sound()
-            main = self.main
         else:
             main = self._write_frames()
+            self._keep_own_sound()
         self.source.unlink()
         return main
 
-    def measure(self) -> Size | None:
-        """The upright size of a picture or a video. None for latents that don't show their shape."""
+    def measure(self, zip_rate: float) -> Measured:
         if self._holds_tensors():
-            return tensors.latent_size(self.source)
+            return Measured(tensors.latent_size(self.source))
         self._require_whole()
         with self._reading():
-            if self._kind == "video" or self._format in formats.VIDEOS:
-                return footage.size(self.source)
-            return self._still(shown_at=None).size
+            if self._is_footage():
+                return footage.measure(self.source, zip_rate)
+            if self._format in formats.VIDEOS:
+                return Measured(clips.open_clip(self.source).size())
+            return Measured(self._still(shown_at=None).size)
 
     def _holds_tensors(self) -> bool:
         if self._kind == "tensor":
@@ -120,45 +131,47 @@ class Conversion:
             _write_npy_header(file, samples.shape, samples.dtype)
             file.write(np.ascontiguousarray(samples).data)
 
-    def _write_soundtrack(self) -> None:
+    def _keep_own_sound(self) -> None:
+        """A video that is redrawn keeps its sound, unless the job has a soundtrack."""
+        is_redrawn = self.name == "video" and self.plan.opening != "video"
+        if is_redrawn and self.card.motion and SOUNDTRACK not in self.request.inputs:
+            self._write_soundtrack(own_sound.blocks)
+
+    def _write_soundtrack(self, decode: SoundDecoder) -> None:
         """Write a block at a time, and no more than the video needs."""
         wanted = soundtrack.length(self.plan.windows[-1].played.stop, frame_rate(self.request.fps or 1))
-        blocks = self._sound_blocks(soundtrack.RATE, wanted)
-        first = next(blocks)
-        channels = len(first)
-        scratch.require_room(self.workspace.path, wanted * channels * first.itemsize, self.param)
-        with self.workspace.opening(self.name).open("wb") as file:
-            _write_npy_header(file, (wanted, channels), first.dtype)
-            count = 0
-            for block in chain([first], blocks):
-                file.write(block.T.tobytes())
-                count += block.shape[1]
-            file.seek(0)
-            _write_npy_header(file, (count, channels), first.dtype)
+        self._write_array(self.workspace.opening(SOUNDTRACK), wanted, self._sound_blocks(decode, wanted))
 
-    def _sound_blocks(self, rate: int, most_samples: int) -> Iterator[sound.Samples]:
+    def _sound_blocks(self, decode: SoundDecoder, most_samples: int) -> Iterator[sound.Samples]:
+        """Each is time by channels."""
         with self._reading():
-            yield from sound.decode_blocks(self.source, rate, most_samples)
+            for block in decode(self.source, soundtrack.RATE, most_samples):
+                yield block.T
 
     def _write_frames(self) -> MainPicture:
-        """Write one frame at a time, so that memory doesn't grow with the video's length."""
         with self._reading():
             expected, decoded = self._decode()
             first = footage.first_of(decoded)
-        main = self.main or self._as_main(first)
-        frames = self._fit_all(first, decoded, main)
-        frame = next(frames)
-        scratch.require_room(self.workspace.path, expected * frame.nbytes, self.param)
-        with self.workspace.opening(self.name).open("wb") as file:
-            _write_npy_header(file, (expected, *frame.shape), np.uint8)
-            count = 0
-            for pixels in chain([frame], frames):
-                file.write(pixels.tobytes())
-                count += 1
-            # A short zip has fewer frames. numpy pads a header so that this length can change.
-            file.seek(0)
-            _write_npy_header(file, (count, *frame.shape), np.uint8)
+            main = self.main or self._as_main(first)
+            marked = replace(main, marking=self._marking(first)) if self._kind == "mask" else main
+        self._write_array(self.workspace.opening(self.name), expected, self._fit_all(chain([first], decoded), marked))
         return main
+
+    def _write_array(self, path: Path, expected_rows: int, blocks: Iterator[NDArray[Any]]) -> None:
+        """Write a .npy file a block of rows at a time, so that memory doesn't grow with it. No blocks make no file."""
+        first = next(blocks, None)
+        if first is None:
+            return
+        row_shape = first.shape[1:]
+        scratch.require_room(self.workspace.path, expected_rows * math.prod(row_shape) * first.itemsize, self.param)
+        with path.open("wb") as file:
+            _write_npy_header(file, (expected_rows, *row_shape), first.dtype)
+            rows = 0
+            for block in chain([first], blocks):
+                file.write(block.tobytes())
+                rows += len(block)
+            file.seek(0)  # numpy pads a header so that this length can change
+            _write_npy_header(file, (rows, *row_shape), first.dtype)
 
     def _decode(self) -> tuple[int, Iterator[Image.Image]]:
         """How many pictures the job needs of this input, and those pictures."""
@@ -203,21 +216,19 @@ class Conversion:
             raise refused(self.param, f"It sets the size, and is over {most_pixels} pixels. Scale it down.")
         return MainPicture(self.name, picture.width / picture.height, self._fitted_size or picture.size)
 
-    def _fit_all(
-        self, first: Image.Image, rest: Iterator[Image.Image], main: MainPicture
-    ) -> Iterator[NDArray[np.uint8]]:
+    def _fit_all(self, decoded: Iterator[Image.Image], main: MainPicture) -> Iterator[NDArray[np.uint8]]:
         """Crop each picture to the output's shape, and pad it to the size that the model renders."""
         width, height = main.fitted_size
-        padding = [_margins(height, self.plan.height), _margins(width, self.plan.width), (0, 0)]
+        rendered_width, rendered_height = self._rendered_size
+        padding = [_margins(height, rendered_height), _margins(width, rendered_width), (0, 0)]
         with self._reading():
-            marking = self._marking(first) if self._kind == "mask" else None
-            for picture in chain([first], rest):
-                if marking:
+            for picture in decoded:
+                if self._kind == "mask" and main.marking:
                     self._require_aspect(picture, main)
-                    fitted = masks.as_mask(picture, marking, main.fitted_size)
+                    fitted = masks.as_mask(picture, main.marking, main.fitted_size)
                 else:
                     fitted = pictures.as_colour(picture, main.fitted_size)
-                yield np.pad(np.asarray(fitted, np.uint8), padding, "edge")
+                yield np.pad(np.asarray(fitted, np.uint8), padding, "edge")[None]
 
     def _marking(self, first: Image.Image) -> masks.Marking:
         """A mask that moves and may be transparent is read a second time, so that no frames pile up."""

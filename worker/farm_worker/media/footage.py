@@ -1,38 +1,40 @@
-"""Takes the start or the end of a user's video at the model's rate: what is on the screen at each moment."""
+"""Takes a stretch of a user's video at the model's rate: what is on the screen at each moment."""
 
 import math
-import re
 import zipfile
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import repeat
+from itertools import dropwhile, islice, repeat
 from pathlib import Path
 
 import av
 from PIL import Image
 
 from farm.spec.sizes import Size
-from farm_worker.media.clips import Clip, open_clip
-from farm_worker.media.pictures import open_picture
+from farm.spec.source_fit import Measured
+from farm_worker.media.clips import Clip, open_clip, start_of
 
 MOST_FRAMES_EACH = 16
 """Frames of an input looked at for each frame that is wanted, whatever rate the file claims."""
 TIME_ROUNDING_SECONDS = 0.002
 """Containers round their times, to a millisecond at worst."""
-ZIPPED_FRAME = re.compile(r"(?i)(^|/)[^./][^/]*\.(png|jpe?g)$")
-"""It leaves out hidden files: a zip from macOS has one for each frame."""
 
 Span = tuple[float, float]
 """When a frame appears, and when it leaves the screen."""
 
 
-def size(path: Path) -> Size:
-    """Upright, and with square pixels."""
-    if zipfile.is_zipfile(path):
-        return first_of(_zipped(path, slice(1))).size
-    return open_clip(path, shown_at=None).size()
+def measure(path: Path, zip_rate: float) -> Measured:
+    clip = open_clip(path, zip_rate=zip_rate)
+    _, spans = _find_ending(clip, seconds=0)
+    _, end = spans[-1]
+    return Measured(clip.size(), clip.rate(), end - start_of(clip))
+
+
+def frames_in(seconds: float, fps: float) -> int:
+    """How many frames at this rate fall within so many seconds."""
+    return math.ceil((seconds - TIME_ROUNDING_SECONDS) * fps)
 
 
 def first_of(frames: Iterator[Image.Image]) -> Image.Image:
@@ -44,29 +46,44 @@ def first_of(frames: Iterator[Image.Image]) -> Image.Image:
 
 def beginning(path: Path, count: int, fps: float, shown_at: Size | None) -> Iterator[Image.Image]:
     """The first `count` frames, or as many as there are."""
-    if zipfile.is_zipfile(path):
-        yield from _zipped(path, slice(count))
-        return
-    most_decoded = MOST_FRAMES_EACH * count * max(1, 60 / fps)
-    made = 0
-    start = 0.0
-    for index, frame in enumerate(open_clip(path, shown_at).frames()):
-        if index == 0:
-            start = frame.start
-        due = min(count, math.ceil((frame.end - start - TIME_ROUNDING_SECONDS) * fps))
+    return between(path, range(count), fps, shown_at)
+
+
+def between(path: Path, wanted: range, fps: float, shown_at: Size | None) -> Iterator[Image.Image]:
+    """The frames with these numbers, or as many as there are."""
+    clip = open_clip(path, shown_at, fps)
+    origin = start_of(clip)
+    since = origin + wanted.start / fps
+    most_decoded = math.ceil(MOST_FRAMES_EACH * len(wanted) * max(1, 60 / fps))
+    frames = dropwhile(lambda frame: frame.end <= since, clip.frames(_seek_before(clip, since, origin)))
+    made = wanted.start
+    for frame in islice(frames, most_decoded):
+        due = min(wanted.stop, frames_in(frame.end - origin, fps))
         if due > made:
             yield from repeat(frame.picture(), due - made)
             made = due
-        if made == count or index > most_decoded:
+        if made == wanted.stop:
             return
+
+
+def _seek_before(clip: Clip, moment: float, origin: float) -> float | None:
+    """Where to seek so as to see what is on the screen at a moment, or None for the start."""
+    margin = 0
+    while (seek_to := moment - margin) > origin:
+        with suppress(av.FFmpegError):
+            first = next(clip.frames(seek_to), None)
+            if first and first.start <= moment:
+                return seek_to
+        margin = max(1, 4 * margin)
+    return None
 
 
 def ending(path: Path, count: int, fps: float, shown_at: Size | None) -> Iterator[Image.Image]:
     """The last `count` frames. The end is decoded twice, first for its times, so that no frames pile up."""
-    if zipfile.is_zipfile(path):
-        yield from _zipped(path, slice(-count, None))
-        return
-    clip = open_clip(path, shown_at)
+    clip = open_clip(path, shown_at, fps)
+    if zipfile.is_zipfile(path):  # it goes on frame for frame, at whatever rate it plays
+        fps = clip.rate()
+        count = min(count, frames_in(clip.time_span()[1], fps))
     seek_to, spans = _find_ending(clip, count / fps)
     showings = _last_showings(spans, count, fps)
     for index, frame in enumerate(clip.frames(seek_to)):
@@ -102,17 +119,3 @@ def _find_ending(clip: Clip, seconds: float) -> tuple[float | None, list[Span]]:
 
 def _spans(clip: Clip, seek_to: float | None) -> list[Span]:
     return [(frame.start, frame.end) for frame in clip.frames(seek_to)]
-
-
-def _zipped(path: Path, wanted: slice) -> Iterator[Image.Image]:
-    """Frames from a zip. It has no rate, so it is taken to have the model's."""
-    with zipfile.ZipFile(path) as archive:
-        names = sorted(filter(ZIPPED_FRAME.search, archive.namelist()), key=_counting_order)
-        for name in names[wanted]:
-            with archive.open(name) as file:
-                yield open_picture(file)
-
-
-def _counting_order(name: str) -> str:
-    """A sort key that puts 9.png before 10.png."""
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)

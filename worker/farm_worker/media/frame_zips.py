@@ -1,11 +1,13 @@
-"""The format `frames`: a zip of numbered PNGs, and a WAV if there is sound.
+"""The format `frames`: a zip of numbered PNGs, and a WAV if there is sound. Its comment states its rate.
 
 Entries are undated, so that equal frames give equal files.
 """
 
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 from zipfile import ZipFile, ZipInfo
 
@@ -18,6 +20,8 @@ from farm_worker.media.pictures import encode_picture
 from farm_worker.media.sound import Excerpt
 
 PNG_COMPRESSION = 3
+SOUND_MEMBER = "sound.wav"
+RATE_COMMENT = re.compile(rb"fps=([1-9][0-9]{0,5})(?:/([1-9][0-9]{0,3}))?")
 
 
 def _entry(number: int) -> ZipInfo:
@@ -34,10 +38,13 @@ def write(path: Path, frames: Sequence[NDArray[np.uint8]], numbers: range, check
             archive.writestr(_entry(number), png)
 
 
-def join(path: Path, pieces: Sequence[Path], sounds: Iterator[Excerpt], check: Callable[[], None]) -> int:
+def join(
+    path: Path, pieces: Sequence[Path], sounds: Iterator[Excerpt], rate: Fraction, check: Callable[[], None]
+) -> int:
     """Join zips, and return how many frames were written. They are numbered anew, as a reused one may have moved."""
     written = 0
     with ZipFile(path, "w") as archive:
+        archive.comment = f"fps={rate}".encode()
         for piece in pieces:
             with ZipFile(piece) as source:
                 for name in source.namelist():
@@ -47,7 +54,12 @@ def join(path: Path, pieces: Sequence[Path], sounds: Iterator[Excerpt], check: C
         if first := next(sounds, None):
             wav_path = path.with_suffix(".wav")
             sound.write_wav(wav_path, first, sounds)
-            with wav_path.open("rb") as wav, archive.open(ZipInfo("sound.wav"), "w") as member:
+            with wav_path.open("rb") as wav, archive.open(ZipInfo(SOUND_MEMBER), "w") as member:
                 shutil.copyfileobj(wav, member)
             wav_path.unlink()
     return written
+
+
+def stated_rate(archive: ZipFile) -> float | None:
+    stated = RATE_COMMENT.fullmatch(archive.comment)
+    return int(stated[1]) / int(stated[2] or 1) if stated else None

@@ -8,11 +8,12 @@ from farm.server.storage.formats import kind_of
 from farm.spec.card import Card
 from farm.spec.plan import Plan
 from farm.spec.request import JobRequest, param_of
-from farm.spec.sizes import Size
+from farm.spec.source_fit import Measured, reading_rate
 from farm.spec.values import refused
 from farm_worker.media.conversion import Conversion, MainPicture
 from farm_worker.media.decoders.pool import DECODERS, Result
 from farm_worker.media.decoders.watcher import DecoderFailed
+from farm_worker.media.excerpts import Excerpts
 from farm_worker.protocol import Workspace
 
 
@@ -29,8 +30,11 @@ class InputReader:
     ) -> None:
         """`check` is called many times a second, and may raise to stop the decoding."""
         self._request = request
+        self._plan = plan
         self._card = card
         self._conversion = partial(Conversion, request, plan, card, workspace)
+        self._excerpts = partial(Excerpts, request, plan, card, workspace)
+        self._excerpted: list[Excerpts] = []
         self._account = account
         self._check = check
         self._main: MainPicture | None = None
@@ -47,12 +51,24 @@ class InputReader:
         return sorted(self._request.sources, key=order)
 
     def take(self, name: str, path: Path) -> None:
-        """Put an input in the workspace, in the form that the engine reads. The file is used up."""
-        self._main = self._in_decoder(name, self._conversion(name, path, self._main).run)
+        """Put an input in the workspace, in the form that the engine reads. The file is used up.
 
-    def measure(self, name: str, path: Path) -> Size | None:
-        """The upright size of a picture or a video. None for latents that don't show their shape."""
-        return self._in_decoder(name, self._conversion(name, path, None).measure)
+        One that the plan takes in excerpts is only checked, and must stay for `write_excerpts`.
+        """
+        if name in self._plan.excerpted:
+            self._main = self._in_decoder(name, self._excerpts(name, path, self._main).run)
+            self._excerpted.append(self._excerpts(name, path, self._main))
+        else:
+            self._main = self._in_decoder(name, self._conversion(name, path, self._main).run)
+
+    def write_excerpts(self, number: int) -> None:
+        """Put a window's stretch of each such input in the workspace."""
+        for excerpts in self._excerpted:
+            self._in_decoder(excerpts.name, partial(excerpts.write, number))
+
+    def measure(self, name: str, path: Path) -> Measured:
+        zip_rate = reading_rate(self._request, self._card)
+        return self._in_decoder(name, partial(self._conversion(name, path, None).measure, zip_rate))
 
     def _in_decoder(self, name: str, task: Callable[[], Result]) -> Result:
         try:

@@ -117,7 +117,7 @@ class Encoder:
     def _sound_of(self, number: int, margin: int = 0) -> Excerpt | None:
         """The job's soundtrack during a window, with a margin; or else the model's own sound, if it made any."""
         played = self.plan.window(number).played
-        if SOUNDTRACK in self.request.inputs:
+        if self.workspace.opening(SOUNDTRACK).exists():  # the user's, or that of a video that is redrawn
             return soundtrack.excerpt(self.workspace.opening(SOUNDTRACK), played, self.rate, margin)
         if not self.workspace.sound(number).exists():
             return None
@@ -176,7 +176,7 @@ class Encoder:
         clips = [self.piece(number) for number in numbers]
         sounds = filter(None, map(self._sound_of, numbers))
         if self.format == "frames":
-            frames = frame_zips.join(path, clips, sounds, self.check)
+            frames = frame_zips.join(path, clips, sounds, self.rate, self.check)
         else:
             frames = video.join_clips(path, clips, sounds, self.rate, self.check)
         if frames != self._planned_frames:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -17,7 +17,7 @@ from farm_worker.media import scratch
 Samples = NDArray[np.float32]
 """Channels by time."""
 CONTAINERS = {
-    "format_whitelist": "wav,w64,flac,mp3,ogg,aac,aiff,caf,mov,matroska,avi",
+    "format_whitelist": "wav,w64,flac,mp3,ogg,aac,aiff,caf,mov,matroska,avi,mpegts",
     "protocol_whitelist": "file",
 }
 
@@ -37,10 +37,10 @@ def decode(path: Path, rate: int, most_samples: int) -> Samples:
     return np.concatenate(list(decode_blocks(path, rate, most_samples)), axis=1)
 
 
-def decode_blocks(path: Path, rate: int, most_samples: int) -> Iterator[Samples]:
+def decode_blocks(path: Path | IO[bytes], rate: int, most_samples: int) -> Iterator[Samples]:
     """The same, a little at a time. There is at least one block."""
     length = 0
-    with av.open(path, options=CONTAINERS, metadata_errors="replace") as container:
+    with av.open(path, "r", options=CONTAINERS, metadata_errors="replace") as container:
         stream = container.streams.audio[0]
         resampler = av.AudioResampler("fltp", layout_of(stream.channels), rate)
         for frame in chain(container.decode(stream), [None]):

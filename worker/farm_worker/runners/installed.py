@@ -7,7 +7,9 @@ from farm_worker import blame
 
 RUNNERS = "diffusion_farm.runners"
 PIPELINES = "diffusion_farm.pipelines"
-BUILT_IN_RUNNERS: dict[str, str] = {}
+BUILT_IN_RUNNERS: dict[str, str] = {
+    "smooth": "farm_worker.runners.smooth:SmoothRunner",
+}
 """Each one's module and class, as an entry point gives them."""
 
 

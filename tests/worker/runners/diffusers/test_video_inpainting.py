@@ -42,5 +42,3 @@ def test_a_still_or_a_moving_mask_repaints_as_in_plain_diffusers(harness_of, tmp
     for names in (["mask"], ["mask", "image"]):
         with pytest.raises(InvalidRequest, match=r"^inputs"):
             resolve(JobRequest(**JOB, inputs=dict.fromkeys(names, "file_1")), harness.card)
-    with pytest.raises(InvalidRequest, match="at most one scene"):
-        resolve(JobRequest(prompt="a", seconds=60, inputs={"video": "file_1", "mask": "file_2"}), harness.card)

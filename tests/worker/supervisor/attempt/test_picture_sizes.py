@@ -1,5 +1,7 @@
 """A job that starts from a picture and names no size is rendered in that picture's shape."""
 
+from functools import partial
+
 import pytest
 from PIL import ExifTags, Image
 
@@ -26,7 +28,7 @@ def model_of_any_size(harness, monkeypatch):
     worker.do(registry.add, NewModel(name=JOB["model"], source="/models/any-size"))
     config = worker.do(registry.get, JOB["model"])
     worker.do(registry.publish_card, config, card)
-    monkeypatch.setattr(attempts, "DEMO", Loaded(config, card))
+    monkeypatch.setattr(harness, "claim", partial(harness.claim, model=Loaded(config, card)))
     yield
     worker.do(lambda tx: tx.run("DELETE FROM jobs"))
     worker.do(registry.remove, JOB["model"], None)

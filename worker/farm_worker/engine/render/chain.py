@@ -41,6 +41,18 @@ def ending_on_last(frames: torch.Tensor, window: Window) -> torch.Tensor:
     return frames[[*range(window.overlap), *kept]]
 
 
+def cross_fade(frames: torch.Tensor, window: Window, carry: Carry | None) -> tuple[Pixels, Carry]:
+    """For a model that can't go on from frames: fade in from those that the last window rendered ahead."""
+    kept = len(window.fresh)
+    frames = frames[: kept + window.ahead]
+    if carry:
+        earlier = torch.from_numpy(carry.tail[: len(frames)]).to(frames.device).permute(0, 3, 1, 2) / 255
+        weights = torch.arange(1, len(earlier) + 1, device=frames.device) / (len(carry.tail) + 1)
+        frames[: len(earlier)] = torch.lerp(earlier, frames[: len(earlier)].float(), weights[:, None, None, None])
+    pixels = to_pixels(frames)
+    return pixels[:kept], Carry(pixels[kept:], anchor=torch.empty(0))
+
+
 def advance(
     frames: torch.Tensor,
     window: Window,

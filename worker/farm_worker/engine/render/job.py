@@ -51,6 +51,7 @@ class RenderJob:
         self._workspace = start.workspace
         self._model = model
         self._plan = make_plan(start.request, model.card)
+        self._cross_fades = any(window.ahead for window in self._plan.windows)
         self._to_render = [number for number in start.part if number not in start.finished]
         self._recipe = model.recipe_for(start)
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
@@ -139,6 +140,9 @@ class RenderJob:
 
     def _render_window(self, number: int, carry: Carry | None) -> Carry | None:
         """Render a window and hand it over. Returns what the next one goes on from."""
+        excerpts = {name: self._workspace.excerpt(name, number) for name in self._plan.excerpted}
+        if excerpts:
+            job_thread.pause(until=lambda: all(path.exists() for path in excerpts.values()))
         self._reporter.enter("preparing")
         planned = self._plan.window(number)
         window = WindowRequest(
@@ -147,12 +151,14 @@ class RenderJob:
             width=self._plan.width,
             height=self._plan.height,
             seed=self._plan.seed_of(number),
-            inputs=self._input_files(planned),
-            history=carry.tail if carry else None,
+            inputs=self._input_files(planned) | excerpts,
+            history=carry.tail if carry and not self._cross_fades else None,
         )
         if self._recipe.journalled:
             self._open_journal(number, window)
         output = self._render(number, window)
+        for path in excerpts.values():
+            path.unlink()
         self._reporter.enter(None)
         carry = self._hand_over(number, window, output, carry)
         self.task.journal.close()
@@ -246,6 +252,8 @@ class RenderJob:
                 hold_colour=request.hold_colour,
                 ends_on_picture=ends_on_picture,
             )
+        elif self._cross_fades:
+            pixels, carry = chain.cross_fade(frames, planned, carry)
         else:
             pixels = outputs.to_pixels(frames[: len(planned.fresh)])
             carry = None

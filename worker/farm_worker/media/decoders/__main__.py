@@ -15,7 +15,7 @@ from farm_worker.media.decoders.watcher import watch
 
 
 def preload() -> None:
-    importlib.import_module("farm_worker.media.conversion")
+    importlib.import_module("farm_worker.media.excerpts")
     Image.init()
     gc.freeze()  # or each child's first collection would copy every page
 

@@ -47,7 +47,7 @@ class CallBuilder:
         for name, path in window.inputs.items():
             arguments[name] = self._read_input(name, path, sibling.inputs[name], window.window)
         if window.history is not None:
-            arguments |= self._conditioning(window.history, window.window)
+            arguments |= self._conditioning(window.history, window.window, arguments)
         return sibling.pipeline, arguments
 
     def settings_of(self, window: WindowRequest) -> dict[str, Any]:
@@ -132,10 +132,10 @@ class CallBuilder:
             return pictures * window.frames
         return pictures if kind == "video" or len(pictures) > 1 else pictures[0]
 
-    def _conditioning(self, history: Pixels, window: Window) -> dict[str, Any]:
+    def _conditioning(self, history: Pixels, window: Window, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments that start a window from the frames before.
 
-        Too short a history is held on its first frame.
+        Too short a history is held on its first frame. It replaces the start of a `given` video that is repainted.
         """
         pictures = [Image.fromarray(frame) for frame in history]
         pictures = [pictures[0]] * (window.overlap - len(pictures)) + pictures
@@ -145,8 +145,8 @@ class CallBuilder:
             return {"video": [pictures]}
         if style == "masked_video":
             size = pictures[0].size
-            unknown = window.frames - len(pictures)
-            video = pictures + [Image.new("RGB", size, GRAY)] * unknown
-            mask = [Image.new("L", size, 0)] * len(pictures) + [Image.new("L", size, 255)] * unknown
-            return {"video": video, "mask": mask}
+            video = given.get("video") or [Image.new("RGB", size, GRAY)] * window.frames
+            mask = given.get("mask") or [Image.new("L", size, 255)] * window.frames
+            known = len(pictures)
+            return {"video": pictures + video[known:], "mask": [Image.new("L", size, 0)] * known + mask[known:]}
         return {"image": pictures[-1]}

@@ -24,7 +24,8 @@ def describe(siblings: Siblings, options: Options, revision: str) -> Card:
     for sibling in reversed(siblings.choices):  # so that the main one's defaults win
         taken |= sibling.parameters
     parameters = settable_parameters(taken, options)
-    motion = _motion(main, options, parameters) if "num_frames" in main.parameters else None
+    makes_video = "num_frames" in main.parameters or "video" in main.required_inputs
+    motion = _motion(main, options, parameters) if makes_video else None
     sound = None if motion else _sound(main)
     side = None if sound else _usual_side(pipeline)
     parameters = _with_size_defaults(parameters, side, motion)
@@ -117,7 +118,7 @@ def _with_size_defaults(
     """Fill in a width and height that the pipeline leaves open, and keep the default length within one window."""
     sides = parameters.keys() & {"width", "height"}
     defaults = {name: side for name in sides if parameters[name].default is None}
-    if motion and (parameters["num_frames"].default or 0) > motion.window:
+    if motion and _default_frames(parameters) > motion.window:
         defaults["num_frames"] = motion.window
     return parameters | {name: parameters[name].model_copy(update={"default": defaults[name]}) for name in defaults}
 
@@ -171,11 +172,15 @@ def _size_multiple(pipeline: Pipeline) -> int:
     return math.lcm(8, packed, _latent_scale(pipeline) * patch_width)
 
 
+def _default_frames(parameters: Parameters | dict[str, Parameter]) -> int:
+    """0 if there is none, as in a pipeline that makes as many as its video has."""
+    default = parameters["num_frames"].default if "num_frames" in parameters else None
+    return default if isinstance(default, int) else 0
+
+
 def _motion(main: Sibling, options: Options, parameters: dict[str, Parameter]) -> Motion:
     frame_step = _first(main.pipeline, "vae_scale_factor_temporal", "vae_temporal_compression_ratio") or 1
-    pipelines_default = main.parameters["num_frames"].default
-    usual = pipelines_default if isinstance(pipelines_default, int) else 0
-    window = options.window or max(usual, parameters["num_frames"].default or 0)
+    window = options.window or max(_default_frames(main.parameters), _default_frames(parameters))
     window -= (window - 1) % frame_step
     if window < 1 or (options.continuation and options.continuation.history >= window):
         raise InvalidModel("Say how many frames the model makes at once, beyond its history: --set window=FRAMES")

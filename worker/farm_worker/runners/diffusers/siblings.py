@@ -21,6 +21,7 @@ INPUT_NAMES: dict[InputKind, str] = {
 }
 INPUTS_BY_SUFFIX = {"Img2ImgPipeline": {"image"}, "InpaintPipeline": {"image", "mask_image"}}
 """How diffusers names siblings, and the inputs that each needs, which its signature leaves optional."""
+NEEDED_BY_SUFFIX = INPUTS_BY_SUFFIX | {"VideoToVideoPipeline": {"video"}}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Sibling:
             if name not in options.refused and (kind := _input_kind(parameter)):
                 inputs[name] = kind
         required = {name for name in inputs if parameters[name].default is inspect.Parameter.empty}
-        for suffix, needed in INPUTS_BY_SUFFIX.items():
+        for suffix, needed in NEEDED_BY_SUFFIX.items():
             if type(pipeline).__name__.endswith(suffix):
                 required |= needed & inputs.keys()
         return cls(pipeline, parameters, inputs, frozenset(required))

@@ -39,6 +39,8 @@ def fetch(
 
     Whatever may mend is raised as Unavailable or SetupError. A download stops soon after `is_abandoned` says so.
     """
+    if config.source == presets.SMOOTH_SOURCE:
+        return Snapshot(presets.HERE, {}, presets.SMOOTH_CARD.revision, size=0)
     watcher = hub.Watcher(lambda done, total: send(Downloading(config.name, done, total)), is_abandoned)
     fetcher = _Fetcher(config, watcher)
     if config.options.runner:

@@ -16,7 +16,7 @@ from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.claim import Claim
 from farm.server.outbound.policy import Policy
 from farm.server.services import Services
-from farm.spec import sizes
+from farm.spec import source_fit
 from farm.spec.errors import FarmError, LeaseLost, Unavailable
 from farm.spec.job import Failure, Metrics, Setback
 from farm.spec.plan import Plan, make_plan
@@ -41,7 +41,7 @@ from farm_worker.protocol import (
     Workspace,
 )
 from farm_worker.supervisor.attempt import fingerprints, previews, uploads
-from farm_worker.supervisor.attempt.inputs import InputFetcher
+from farm_worker.supervisor.attempt.inputs import ExcerptFeeder, InputFetcher
 from farm_worker.supervisor.attempt.resume import StoredWork
 from farm_worker.supervisor.attempt.reuse import Reuser
 from farm_worker.supervisor.attempt.transfers import Transfers
@@ -148,22 +148,23 @@ class Attempt:
 
         share = plan.passes(part) / plan.passes(whole)
         earlier = self._preparing.write(checkpoints.begin, request, self.model.model_fingerprint, share)
-        finished = self._prepare(encoder, part, earlier)
+        inputs = self._input_fetcher(request, plan)
+        finished = self._prepare(encoder, inputs, part, earlier)
         ended = Ended(self.attempt_id, "rendered")
         if len(finished) < len(part):
-            ended = self._render(encoder, part, finished)
+            ended = self._render(encoder, inputs.reader, part, finished)
         if ended.how == "rendered" and self._finish_part():
             self._publish(encoder, rendered_here=set(part) - finished)
         return ended
 
-    def _prepare(self, encoder: Encoder, part: range, earlier: list[Artifact]) -> set[int]:
+    def _prepare(self, encoder: Encoder, inputs: InputFetcher, part: range, earlier: list[Artifact]) -> set[int]:
         """Fetch stored work and inputs, and take what can be reused. Returns the windows that need no rendering."""
         request = encoder.request
         plan = encoder.plan
         with self._timing("fetching"):
             finished = StoredWork(self._preparing, self.claim, encoder).restore(earlier, part)
             missing = set(part) - finished
-            self._input_fetcher(request, plan).fetch_all(earlier, {SOUNDTRACK, *plan.sources_of(missing)})
+            inputs.fetch_all(earlier, {SOUNDTRACK, *plan.excerpted, *plan.sources_of(missing)})
         if _stores_windows(encoder):
             self._fingerprints = fingerprints.of_part(
                 self._preparing, request, plan, part, self.model.model_fingerprint
@@ -175,27 +176,29 @@ class Attempt:
                 self._reused.update(reuser.take(request.reuse, missing))
         return finished | self._reused
 
-    def _render(self, encoder: Encoder, part: range, finished: set[int]) -> Ended:
+    def _render(self, encoder: Encoder, reader: InputReader, part: range, finished: set[int]) -> Ended:
+        feeder = ExcerptFeeder(reader, (number for number in part if number not in finished))
         with ExitStack() as lora_locks:
             with self._timing("fetching"):
                 loras = self._fetch_loras(encoder.request, lora_locks)
+                feeder.begin()
             if encoder.request.previews:
                 self._start_previews()
             self._start_engine(encoder.request, part, finished, loras)
-            return self._store_reports(encoder)
+            return self._store_reports(encoder, feeder)
 
     def _resolve(self) -> JobRequest:
-        """Fill in the request's defaults. If it names no size, its picture is fetched for its shape."""
+        """Fill in the request's defaults. Its source is fetched first, if its size or length depend on that."""
         card = self.model.card
         asked = JobRequest.read(self.claim.request)
         request = resolve(asked, card)
-        name = sizes.shaping_input(asked, card)
+        name = source_fit.input_to_measure(asked, card)
         if name is None:
             return request
         earlier = self._preparing.write(checkpoints.held, ["input"])
         with self._timing("fetching"):
-            picture = self._input_fetcher(request, make_plan(request, card)).measure(name, earlier)
-        return sizes.shaped_like(picture, request, card) if picture else request
+            source = self._input_fetcher(request, make_plan(request, card)).measure(name, earlier)
+        return source_fit.resolve_by(source, asked, card)
 
     def _input_fetcher(self, request: JobRequest, plan: Plan) -> InputFetcher:
         reader = InputReader(
@@ -238,7 +241,7 @@ class Attempt:
             self._raise_if_stopped()
             self._engine(start)
 
-    def _store_reports(self, encoder: Encoder) -> Ended:
+    def _store_reports(self, encoder: Encoder, feeder: ExcerptFeeder) -> Ended:
         """Store each journal chunk and each window as the engine makes it, until the job leaves the engine."""
         while True:
             report = self._reports.get()
@@ -248,6 +251,7 @@ class Attempt:
                 self._store_chunk(report)
             else:
                 self._store_window(encoder, report.window)
+                feeder.advance()
 
     def _store_chunk(self, report: Journalled) -> None:
         path = self._workspace.chunk(report.window, report.first_call)

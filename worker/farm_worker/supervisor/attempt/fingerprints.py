@@ -48,6 +48,7 @@ def _own_facts(request: JobRequest, plan: Plan, number: int, contents: Mapping[s
         plan.picks(window),
         contents.get(window.opening or ""),
         {name: contents.get(source) for name, source in window.inputs.items()},
+        window.source and [window.source.start, window.source.stop, window.played.start, window.ahead],
     ]
 
 

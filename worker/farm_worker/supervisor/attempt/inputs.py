@@ -1,9 +1,10 @@
 """Brings a job's inputs to its workspace. What a URL gives is kept in the bucket, so every attempt has the same."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from farm.server.jobs import checkpoints
@@ -12,9 +13,9 @@ from farm.server.outbound import http
 from farm.server.outbound.policy import Policy
 from farm.server.storage.ledger import StoredObject
 from farm.spec import limits
-from farm.spec.errors import InvalidRequest, NotFound
+from farm.spec.errors import InvalidRequest, LeaseLost, NotFound
 from farm.spec.request import JobRequest, param_of
-from farm.spec.sizes import Size
+from farm.spec.source_fit import Measured
 from farm_worker.blame import Rewound
 from farm_worker.media import scratch
 from farm_worker.media.inputs import InputReader
@@ -22,6 +23,7 @@ from farm_worker.protocol import Workspace
 from farm_worker.supervisor.attempt.transfers import Transfers
 
 URL_SECONDS = 300
+WINDOWS_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class InputFetcher:
                 with self._forgetting_if_refused(name):
                     self.reader.take(name, self._path(name))
 
-    def measure(self, name: str, earlier: Sequence[Artifact]) -> Size | None:
-        """Fetch a picture or a video, and return its upright size. The file stays for `fetch_all`."""
+    def measure(self, name: str, earlier: Sequence[Artifact]) -> Measured:
+        """Fetch a picture or a video, and measure it. The file stays for `fetch_all`."""
         self._fetch(name, self._copies(earlier).get(name))
         with self._forgetting_if_refused(name):
             return self.reader.measure(name, self._path(name))
@@ -123,3 +125,22 @@ class InputFetcher:
             if self._is_url(name):
                 self.uploads.write(checkpoints.forget_input, self._position(name))
             raise
+
+
+@dataclass(frozen=True)
+class ExcerptFeeder:
+    """Decodes a long input a few windows ahead of the engine, so that the disk holds no more than those."""
+
+    reader: InputReader
+    windows: Iterator[int]
+    """Those to be rendered, in order."""
+
+    def begin(self) -> None:
+        for number in islice(self.windows, WINDOWS_AHEAD):
+            self.reader.write_excerpts(number)
+
+    def advance(self) -> None:
+        """Decode one more. If the attempt has been stopped, it still has what was rendered to store."""
+        with suppress(LeaseLost):
+            for number in islice(self.windows, 1):
+                self.reader.write_excerpts(number)

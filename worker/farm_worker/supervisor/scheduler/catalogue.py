@@ -54,7 +54,7 @@ class Catalogue:
     def _reason_to_decline(self, config: ModelConfig, other_gpus: Gpus) -> str | None:
         if self._only:
             return None if config.name in self._only else "It is not in their FARM_MODELS."
-        if other_gpus == "none" or config.source == presets.DEMO_SOURCE:
+        if other_gpus == "none" or config.source in presets.BUILT_IN_SOURCES:
             return None
         size_mb = config.card.weights_mb if config.card else 0
         size_mb = size_mb or round((config.options.download_gb or 0) * 1000)

@@ -1,0 +1,78 @@
+"""Cuts an input that runs along the whole output into one array a window. It runs in a decoder process."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import repeat
+
+from PIL import Image
+
+from farm.spec.sizes import Size
+from farm.spec.values import refused
+from farm_worker.media import footage, masks
+from farm_worker.media.conversion import Conversion, MainPicture
+
+
+@dataclass(frozen=True)
+class Excerpts(Conversion):
+    def run(self) -> MainPicture:
+        """Check the whole input, and take its sound. The file stays, for `write`."""
+        self._require_whole()
+        measured = self.measure(self.plan.source_fps)
+        assert measured.size
+        if measured.seconds is not None:
+            self._require_length(measured.seconds)
+        self._keep_own_sound()
+        width, height = measured.size
+        main = self.main or MainPicture(self.name, width / height, self._excerpt_size(measured.size))
+        if self._kind != "mask":
+            return main
+        with self._reading():
+            return replace(main, marking=masks.marking_of(self._frames(range(self._frames_needed))))
+
+    def write(self, number: int) -> None:
+        """Write a window's frames. They appear under their name only when they are all there."""
+        wanted = self.plan.window(number).source
+        assert wanted and self.main
+        path = self.workspace.excerpt(self.name, number)
+        unfinished = path.with_suffix(".part")
+        self._write_array(unfinished, len(wanted), self._fit_all(self._frames(wanted), self.main))
+        unfinished.rename(path)
+
+    @property
+    def _rendered_size(self) -> tuple[int | None, int | None]:
+        return (None, None) if self.card.filter else super()._rendered_size
+
+    @property
+    def _frames_needed(self) -> int:
+        """At the rate that the input is read at."""
+        last = self.plan.windows[-1]
+        if not self.card.filter:
+            return last.fresh.stop
+        return math.floor((last.played.stop - 1) * self.plan.source_fps / (self.request.fps or 1)) + 1
+
+    def _require_length(self, seconds: float) -> None:
+        if footage.frames_in(seconds, self.plan.source_fps) < self._frames_needed:
+            cause = f"It lasts {seconds:.4g} seconds, and the job asks for more."
+            raise refused(self.param, f"{cause} Leave out the job's length, or give a longer video.")
+
+    def _excerpt_size(self, own: Size) -> Size:
+        """A filter gets its source at that source's own scale, unless the output is smaller still."""
+        assert self._fitted_size
+        if not self.card.filter:
+            return self._fitted_size
+        width, height = self._fitted_size
+        scale = min(1, own[0] / width, own[1] / height)
+        return max(1, round(width * scale)), max(1, round(height * scale))
+
+    def _frames(self, wanted: range) -> Iterator[Image.Image]:
+        """Past the input's end, its last frame is held."""
+        if not self._is_footage():
+            yield from repeat(self._still(self._fitted_size), len(wanted))
+            return
+        frames = footage.between(self.source, wanted, self.plan.source_fps, self._fitted_size)
+        picture = footage.first_of(frames)
+        yield picture
+        for _ in wanted[1:]:
+            picture = next(frames, picture)
+            yield picture

@@ -1,12 +1,12 @@
 """The form's controls for a model, by its card. With no card yet, they are what most models take."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from farm.spec import limits
 from farm.spec.card import Card, InputKind, Parameter
-from farm.spec.request import Format
+from farm.spec.request import SOUNDTRACK, Format
 from farm.spec.resolve import DEFAULT_CRF, FIELDS, formats_of
 
 USUAL_INPUTS = ("inputs.image", "inputs.mask_image", "inputs.video")
@@ -43,11 +43,19 @@ class Control:
 class Controls:
     prompt: bool
     scenes: bool
+    continues: bool
+    """Whether a scene can go on from the one before. If not, each is a cut."""
+    scene: list[Control]
+    """What each scene may set for itself."""
     inputs: list[Control]
     common: list[Control]
     more: list[Control]
     arguments: list[Control]
     """The pipeline's other arguments and inputs, of which there may be dozens."""
+
+    @property
+    def first_scene(self) -> list[Control]:
+        return [replace(control, param=f"first.{control.param}") for control in self.scene]
 
 
 SEED = Control("seed", "Seed", kind="digits", hint="Random")
@@ -56,12 +64,15 @@ SEED = Control("seed", "Seed", kind="digits", hint="Random")
 
 def controls_for(card: Card | None, max_priority: int, given: Collection[str]) -> Controls:
     """`given` names the fields that the form is filled with."""
-    continuation = card and card.motion and card.motion.continuation
+    motion = card.motion if card and "prompt" in card.parameters else None
+    continuation = motion and motion.continuation
     inputs = [_input(name, card) for name in _input_names(card, given)]
     shown = [control for control in inputs if control.param in USUAL_INPUTS or control.required]
     return Controls(
         prompt=not card or "prompt" in card.parameters,
-        scenes=bool(continuation and continuation.style != "native"),
+        scenes=bool(motion) and not (continuation and continuation.style == "native"),
+        continues=bool(continuation),
+        scene=_scene(card) if card else [],
         inputs=shown,
         common=[*_size(card), *_length(card), Control("n", "Outputs", 1), SEED],
         more=[*_sampling(card), *_output(card, max_priority)],
@@ -97,6 +108,19 @@ def _input(name: str, card: Card | None) -> Control:
     input_kind = card.input_kinds.get(name, "image") if card else "image"
     required = bool(card and name in card.required_inputs)
     return Control(f"inputs.{name}", label, kind="file", accept=PICKERS[input_kind], required=required)
+
+
+def _scene(card: Card) -> list[Control]:
+    pictures = {"image": "Open on a picture", "last_image": "End on a picture"}
+    controls = [
+        Control(name, label, kind="file", accept=PICKERS["image"])
+        for name, label in pictures.items()
+        if name in card.inputs
+    ]
+    controls.append(Control("seed", "Own seed", kind="digits", hint="The job's"))
+    if "negative_prompt" in card.parameters.keys() - card.ignored:
+        controls.append(Control("negative_prompt", "Own negative prompt", kind="lines", hint="The job's"))
+    return controls
 
 
 def _default(card: Card | None, name: str) -> Any:
@@ -161,6 +185,7 @@ def _output(card: Card | None, max_priority: int) -> list[Control]:
         controls += [
             Control("num_frames", "Frames", _default(card, "num_frames") or card.motion.window),
             Control("fps", "Frames a second", card.motion.fps),
+            Control(f"inputs.{SOUNDTRACK}", "Soundtrack", kind="file", accept="audio/*,video/*"),
             Control("crf", "Compression (CRF)", DEFAULT_CRF),
         ]
     if card is None or (card.motion and card.motion.continuation):

@@ -132,6 +132,7 @@ def job_page(job_id: str) -> Response:
         "job.html",
         job=job,
         parameters=_parameters(job),
+        shots=1 + sum(bool(scene.get("cut") or scene.get("image")) for scene in job.request.get("scenes", [])[1:]),
         stages=_stage_seconds(job),
         deliveries=deliveries,
         retried_as=retried_as,

@@ -35,7 +35,7 @@ def test_a_person_signs_in_submits_watches_plays_downloads_and_extends(page, far
     prompt = f"a red square moving left\n{MARKUP}"
     page.get_by_label("Prompt", exact=True).fill(prompt)
     page.get_by_label("Start from a picture").set_input_files(tmp_path / "start.png")
-    page.get_by_label("Seed").fill(str(2**62 + 1))
+    page.get_by_label("Seed", exact=True).fill(str(2**62 + 1))
     page.get_by_text("More settings").click()
     page.get_by_label("Steps").fill("40")
     page.get_by_label("Webhook").fill(receiver.url)

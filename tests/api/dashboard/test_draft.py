@@ -10,12 +10,11 @@ from tests.support.visitor import render, sign_in
 pytestmark = pytest.mark.slow
 
 LARGEST_SEED = 2**64 - 1
+PICTURE = {"name": "start.png", "mimeType": "image/png", "buffer": picture()}
 
 
 def choose_picture(page):
-    page.locator("[type=file]").first.set_input_files(
-        {"name": "start.png", "mimeType": "image/png", "buffer": picture()}
-    )
+    page.get_by_label("Start from a picture").set_input_files(PICTURE)
 
 
 def add_scene(page, prompt, seconds):
@@ -42,7 +41,7 @@ def test_after_back_a_picture_is_used_only_while_it_shows(page, api_only):
     assert render(page, api_only).request["inputs"] == first.request["inputs"]
 
     page.go_back()
-    page.get_by_role("button", name="Remove").click()
+    page.get_by_role("button", name="Remove", exact=True).click()
     choose_picture(page)
     page.reload()  # a file that was never uploaded can't outlast the page
     expect(page.get_by_label("Prompt", exact=True)).to_have_value("first")
@@ -54,8 +53,8 @@ def test_the_draft_outlasts_back_another_model_and_signing_in_again(page, api_on
     sign_in(page, api_only)
     page.get_by_label("Prompt", exact=True).fill("red")
     page.get_by_label("Seconds").fill("2")
-    page.get_by_label("Seed").fill(str(LARGEST_SEED - 1))
-    page.get_by_label("Seed").press("ArrowUp")
+    page.get_by_label("Seed", exact=True).fill(str(LARGEST_SEED - 1))
+    page.get_by_label("Seed", exact=True).press("ArrowUp")
     add_scene(page, "green", "3")
     page.get_by_text("Fast", exact=True).click()
     page.get_by_text("More settings").click()
@@ -106,3 +105,37 @@ def test_a_model_that_no_worker_has_loaded_may_extend_a_clip(page, api_only):
     choose_model(page, "wan2.2-5b")
     expect(page.locator("form")).not_to_contain_text("can't start from")
     assert render(page, api_only).request["inputs"] == {"video": clip}
+
+
+def test_a_storyboard_is_written_reordered_copied_and_has_one_shot_redone(page, api_only, console_errors):
+    sign_in(page, api_only)
+    page.get_by_label("Prompt", exact=True).fill("red")
+    for prompt in ("blue", "green"):
+        add_scene(page, prompt, "1")
+    page.get_by_text("The first scene's own settings").click()
+    page.locator("#first-scene").get_by_label("Own negative prompt").fill("dull")
+    blue = page.locator(".scene").first
+    blue.get_by_label("How it begins").select_option("Cut")
+    blue.get_by_text("Its own settings").click()
+    blue.get_by_label("Open on a picture").set_input_files(PICTURE)
+    blue.get_by_label("Own seed").fill("seven")
+    page.get_by_role("button", name="Move this scene up").last.click()
+    page.get_by_role("button", name="Render").click()
+    own_seed = page.locator(".scene").last.get_by_label("Own seed")
+    expect(own_seed).to_be_focused()
+    expect(page.locator("#complaint")).to_have_text("It should be a whole number")
+    assert "422" in console_errors.pop()
+    own_seed.fill("7")
+    film = render(page, api_only)
+    first, second, third = film.request["scenes"]
+    assert first["negative_prompt"] == "dull"
+    assert second == {"prompt": "green", "seconds": 1}
+    assert third == {"prompt": "blue", "seconds": 1, "cut": True, "seed": 7, "image": third["image"]}
+
+    api_only.client.cancel(film)
+    page.get_by_role("link", name="Redo this shot").last.click()
+    expect(page.get_by_label("The next scene").last).to_be_focused()
+    redone = render(page, api_only).request
+    new_seed = redone["scenes"][2]["seed"]
+    assert new_seed != 7
+    assert redone == film.request | {"reuse": film.id, "scenes": [first, second, third | {"seed": new_seed}]}

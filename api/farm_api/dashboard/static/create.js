@@ -35,19 +35,25 @@ async function showModel(name) {
   form.elements.model.focus();
 }
 
-/** The control that an error's `param` names. Scene 0 is the main prompt, so added scenes count from 1. */
-function blamedControl(param = "") {
-  const [, scene, member] = param?.match(/^scenes\.([1-9]\d*)\.?(\w*)/) ?? [];
-  const addedScene = form.querySelectorAll(".scene")[scene - 1];
-  if (addedScene) return addedScene.querySelector(`[name$="[${member}]"]`) ?? addedScene.querySelector("[name]");
+/** The control that an error's `param` names. The first scene's are the main prompt, its seconds, and `first.FIELD`. */
+function blamedControl(param) {
+  const [, number, member] = param?.match(/^scenes\.(\d+)\.?(\w*)/) ?? [];
+  const scene = form.querySelectorAll(".scene")[number - 1];
+  if (scene) return controlFor(scene, member) ?? scene.querySelector(`[name$="[${member}]"]`) ?? scene.querySelector("[name]");
+  if (number) return controlFor(form, `first.${member}`) ?? controlFor(form, member || "prompt");
+  return controlFor(form, param);
+}
+
+function controlFor(part, param) {
+  const isOwn = (field) => (field.closest(".scene") ?? form) === part;
   const isBlamed = (field) => field.dataset.param.split(" ").some((name) => `${param}.`.startsWith(`${name}.`));
-  return [...form.querySelectorAll("[data-param]")].find(isBlamed)?.querySelector("input, select, textarea");
+  return [...part.querySelectorAll("[data-param]")].filter(isOwn).find(isBlamed)?.querySelector("input, select, textarea");
 }
 
 /** Show an error under the field that the farm blames, or else above the button. */
 function complain(error) {
   const notice = form.querySelector("#complaint");
-  const control = blamedControl(error.param);
+  const control = error.control ?? blamedControl(error.param);
   notice.textContent = error.message;
   notice.hidden = false;
   if (control) {
@@ -106,6 +112,11 @@ form.addEventListener("click", ({ target }) => {
     drop.querySelector("[type=file]").focus();
   } else if (button.id === "add-scene") {
     addScene().querySelector("textarea").focus();
+  } else if (button.dataset.does === "raise") {
+    const scenes = [...form.querySelectorAll(".scene")];
+    const scene = button.closest(".scene");
+    scenes[scenes.indexOf(scene) - 1]?.before(scene);
+    button.focus();
   } else {
     button.closest(".scene").remove();
     form.querySelector("#add-scene").focus();

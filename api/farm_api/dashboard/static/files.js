@@ -46,7 +46,7 @@ export async function upload(drop) {
   try {
     attachment.source = (await call("POST", "v1/files", { body })).id;
   } catch (error) {
-    throw Object.assign(error, { param: drop.id });
+    throw Object.assign(error, { control: drop.querySelector("[type=file]") });
   }
   showAttachment(drop, attachmentOf(drop));
 }

@@ -64,8 +64,11 @@ def time_searching(site, prompts, jobs):
         tx.run("ANALYZE")
     searches = {f"the word of rank {rank:,}": prompts.words[rank - 1] for rank in (1, 100, 130, 200, 1000, 20_000)}
     searches |= {"two words": " ".join(prompts.words[50:52]), "an absent word": "absent", "absent Chinese": "狐狸"}
-    for label, text in searches.items():
-        search = partial(site.http.get, "/v1/jobs", params={"q": text})
+    queries = {label: {"q": text} for label, text in searches.items()}
+    queries["the word of rank 130, by status"] = {"q": prompts.words[129], "status": "canceled"}
+    queries["a common word, by a rare status"] = {"q": prompts.words[0], "status": "failed"}
+    for label, query in queries.items():
+        search = partial(site.http.get, "/v1/jobs", params=query)
         seconds = sample(partial(seconds_of, search), 11, within_seconds=3)
         say(f"Searching {jobs:,} jobs for {label}: {median_ms(seconds):.0f} ms, {len(search().json()['data'])} shown.")
 

@@ -68,7 +68,7 @@ def _takes_any_steps(client: Client, name: str) -> bool:
 
 def _warm_up(client: Client, request: dict[str, Any]) -> Format:
     """Have the worker load and compile both qualities. Returns the format in which the model's pictures are exact."""
-    for quality in ("lossless", "fast"):
+    for quality in ("fast", "lossless"):  # a worker puts off compiling while its jobs are all lossless
         say(f"Warming up {quality}.")
         brief: dict[str, Any] = request | {"quality": quality}
         if _takes_any_steps(client, request["model"]):

@@ -11,7 +11,8 @@ WORDS = ["Fox", "foxes", "100%", "a_b", "axb", "(c++)", "back\\slash", "ÉTÉ", 
 
 
 def test_every_page_has_the_jobs_with_all_the_words(api_only, monkeypatch):
-    monkeypatch.setattr(search, "RECENT_JOBS", 7)
+    monkeypatch.setattr(search, "STRETCH_JOBS", 7)
+    monkeypatch.setattr(search, "COMMON_MATCHES", 2)
     chance = random.Random(0)
     requests = [{"prompt": " ".join(chance.sample(WORDS, 3)), "name": chance.choice(WORDS)} for _ in range(40)]
     jobs = api_only.client.submit_batch(requests).jobs

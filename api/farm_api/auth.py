@@ -13,7 +13,7 @@ from farm_api import cookie, rate_limit, slots
 from farm_api.context import caller, farm
 from farm_api.errors import RESPONSES
 
-SESSION_PATHS = ("/v1/jobs", "/v1/batches", "/v1/files", "/v1/deliveries", "/v1/workers")
+SESSION_PATHS = ("/v1/jobs", "/v1/batches", "/v1/files", "/v1/deliveries", "/v1/workers", "/v1/accounts")
 """What the dashboard's buttons need. Nothing here gives a secret that would outlast the session."""
 
 

@@ -31,7 +31,7 @@ spec:
             requests: { cpu: "4", memory: 64Gi, ephemeral-storage: 20Gi } # the last is for jobs' scratch files
             limits: { nvidia.com/gpu: 1 }
           volumeMounts: [{ name: cache, mountPath: /home/farm/.cache }]
-      # Weights and compiled kernels. A volume that outlives the pod saves each new worker the download.
+      # Weights and compiled kernels. Each pod has its own, since compiled kernels are code that the worker runs.
       volumes:
         - name: cache
           ephemeral:

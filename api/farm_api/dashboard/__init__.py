@@ -3,7 +3,7 @@
 from flask import Blueprint
 from werkzeug.exceptions import NotFound
 
-from farm_api.dashboard import batches, create, filters, layout, models, pages, sign_in
+from farm_api.dashboard import accounts, batches, create, filters, layout, models, pages, sign_in
 
 
 def blueprint() -> Blueprint:
@@ -13,6 +13,6 @@ def blueprint() -> Blueprint:
     dashboard.app_errorhandler(NotFound)(layout.on_unknown_address)
     for template_filter in filters.FILTERS:
         dashboard.add_app_template_filter(template_filter)
-    for routes in (sign_in.routes, create.routes, pages.routes, batches.routes, models.routes):
+    for routes in (sign_in.routes, create.routes, pages.routes, batches.routes, models.routes, accounts.routes):
         dashboard.register_blueprint(routes)
     return dashboard

@@ -1,18 +1,22 @@
 """The form that makes a job: filling it from an earlier one, and reading it back."""
 
 from flask import Response, request
+from pydantic import ValidationError
 
 from farm.server.db import Tx
+from farm.server.jobs import estimates
 from farm.server.models import loras, registry
 from farm.spec.card import Card
-from farm.spec.errors import InvalidRequest
+from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Job
+from farm.spec.request import JobRequest
 from farm.spec.values import Label, Value
 from farm.spec.weights import Lora
 from farm_api import accept
 from farm_api.context import caller, farm, reply
 from farm_api.dashboard import form_values, pages
 from farm_api.dashboard.controls import controls_for
+from farm_api.dashboard.filters import estimate_line
 from farm_api.dashboard.layout import page, private
 from farm_api.job_reads import job_of
 from farm_api.params import Once
@@ -72,15 +76,30 @@ def form() -> Response:
     )
 
 
-@routes.post("/jobs")
-def submit() -> Response:
+def _submitted_request() -> JobRequest:
     fields = form_values.submitted_fields()
     name = FormQuery(model=fields.get("model")).model
     with farm().db.read() as tx:
         model = registry.get(tx, name or "", caller())
     try:
-        job_request = form_values.to_request(fields, model.card)
+        return form_values.to_request(fields, model.card)
     except (AttributeError, TypeError):
         raise InvalidRequest("This is not the dashboard's form. Programs should use POST /v1/jobs.") from None
+
+
+@routes.post("/jobs")
+def submit() -> Response:
     key = Once.model_validate(dict(request.headers)).idempotency_key
-    return reply({"id": accept.submit([job_request], key).id}, 202)
+    return reply({"id": accept.submit([_submitted_request()], key).id}, 202)
+
+
+@routes.post("/estimate")
+def estimate() -> Response:
+    """A form that is only half filled in has no estimate, which is no error."""
+    try:
+        job_request = _submitted_request()
+        with farm().db.read() as tx:
+            found = estimates.estimate(tx, farm().intake, caller(), job_request)
+    except (InvalidRequest, NotFound, ValidationError):
+        return reply({"text": ""})
+    return reply({"text": estimate_line(found)})

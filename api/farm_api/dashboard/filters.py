@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, get_args
 
 from farm.server.queue.forecast import POSITION_LIMIT
+from farm.spec.admin import Estimate
 from farm.spec.job import BatchSummary, Job, Output, Status
 from farm.spec.verdicts import percent
 
@@ -90,6 +91,17 @@ def queue_place(job: Job) -> str:
 
 def tally(batch: BatchSummary) -> str:
     return ", ".join(f"{batch.counts[status]:,} {status}" for status in get_args(Status) if status in batch.counts)
+
+
+def estimate_line(estimate: Estimate) -> str:
+    facts = []
+    if estimate.gpu_seconds is not None:
+        facts.append(f"About {duration(estimate.gpu_seconds)} of GPU time")
+    if estimate.eta_seconds is not None:
+        facts.append(f"Done in {duration(estimate.eta_seconds)}")
+    if estimate.budget_left_gpu_seconds is not None:
+        facts.append(f"{duration(estimate.budget_left_gpu_seconds)} of budget left")
+    return " · ".join(facts)
 
 
 def medium(output: Output) -> str:

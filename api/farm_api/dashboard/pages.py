@@ -44,18 +44,23 @@ class GalleryQuery(Value):
     """A place in the order of submission. A job's id would name nothing once that job was deleted."""
 
 
-def _newest(tx: Tx, status: Status, limit: int) -> list[JobRecord]:
-    return records.selected(tx, Selection(caller().account_id, status=status), limit)
+def _newest(tx: Tx, account_id: int, status: Status, limit: int) -> list[JobRecord]:
+    return records.selected(tx, Selection(account_id, status=status), limit)
 
 
-def _queued(tx: Tx, limit: int) -> list[JobRecord]:
+def _queued(tx: Tx, account_id: int, limit: int) -> list[JobRecord]:
     """Those that start first; then, if there is room, those that wait for another job or for a retry."""
-    ready = records.next_up(tx, caller().account_id, limit)
+    ready = records.next_up(tx, account_id, limit)
     if len(ready) == limit:
         return ready
     ready_ids = {record.id for record in ready}
-    others = [record for record in reversed(_newest(tx, "queued", limit)) if record.id not in ready_ids]
+    others = [record for record in reversed(_newest(tx, account_id, "queued", limit)) if record.id not in ready_ids]
     return [*ready, *others][:limit]
+
+
+def unfinished(tx: Tx, account_id: int, limit: int) -> list[JobRecord]:
+    running = _newest(tx, account_id, "running", limit)
+    return running + _queued(tx, account_id, limit - len(running))
 
 
 def count_working(worker_states: Mapping[str, int]) -> int:
@@ -64,8 +69,7 @@ def count_working(worker_states: Mapping[str, int]) -> int:
 
 def activity() -> dict[str, list[Job]]:
     with farm().db.read() as tx:
-        active = _newest(tx, "running", RECENT_JOBS)
-        active += _queued(tx, RECENT_JOBS - len(active))
+        active = unfinished(tx, caller().account_id, RECENT_JOBS)
         latest = lately.ended(tx, caller().account_id, ["succeeded"], RECENT_JOBS)
     return {"active": listed(active), "latest": listed(latest)}
 
@@ -78,8 +82,8 @@ def activity_panel() -> Response:
 @routes.get("/queue")
 def queue() -> Response:
     with farm().db.read() as tx:
-        running = _newest(tx, "running", QUEUE_JOBS)
-        queued = _queued(tx, QUEUE_JOBS)
+        running = _newest(tx, caller().account_id, "running", QUEUE_JOBS)
+        queued = _queued(tx, caller().account_id, QUEUE_JOBS)
         ended = lately.ended(tx, caller().account_id, FINAL, RECENT_JOBS)
         counts = browse.unfinished(tx, caller().account_id)
         worker_states = workers.states(tx)

@@ -27,11 +27,17 @@ def console_errors():
 
 
 @pytest.fixture
-def page(browser, console_errors):
+def answers():
+    """What to type into the dialogs that ask for text. Every dialog is accepted."""
+    return []
+
+
+@pytest.fixture
+def page(browser, console_errors, answers):
     with browser.new_context() as context:
         page = context.new_page()
         page.set_default_timeout(60_000)
         page.on("console", lambda message: message.type == "error" and console_errors.append(message.text))
         page.on("pageerror", lambda error: console_errors.append(str(error)))
-        page.on("dialog", lambda dialog: dialog.accept())
+        page.on("dialog", lambda dialog: dialog.accept(answers.pop() if answers else None))
         yield page

@@ -13,7 +13,7 @@ from farm.server.db import migrate
 from tests.support.fake_worker import FakeWorker
 from tests.support.visitor import signed_in
 
-PAGES = ["/", "/activity", "/queue", "/gallery", "/batches", "/models", "/workers"]
+PAGES = ["/", "/activity", "/queue", "/gallery", "/batches", "/models", "/workers", "/accounts", "/account?name=admin"]
 
 
 def follow(api_only, link):
@@ -105,7 +105,7 @@ def test_an_account_sees_only_its_own_and_a_stranger_nothing(api_only, guest):
     about = [f"/jobs/{job_id}", f"/jobs/{job_id}/download/0", f"/?like={job_id}"]
     assert all(asks_to_sign_in(httpx2.get(api_only.url + path)) for path in PAGES + about)
     with signed_in(api_only, guest["key"]) as visitor:
-        assert [visitor.get(path).status_code for path in PAGES + about] == [200] * 6 + [403] + [404] * 3
+        assert [visitor.get(path).status_code for path in PAGES + about] == [200] * 6 + [403] * 3 + [404] * 3
         assert not any("jobs/job_" in visitor.get(path).text for path in PAGES)
 
 

@@ -1,15 +1,11 @@
-// The form: another model's fields, its buttons, and submitting.
+// The form: another model's fields, its buttons, its estimate, and submitting.
 
 import { call, randomKey, read, toast } from "./api.js";
+import { onSubmit } from "./complaints.js";
 import { addScene, restoreDraft, saveDraft } from "./draft.js";
 import { attach, showAttachment, upload } from "./files.js";
 
 const SAVE_MILLISECONDS = 400; // browsers limit how often a page may write to its history
-const PLAINER_WORDS = [
-  [/^(Input|String|Value) should /, "It should "],
-  [/^Field required$/, "Fill this in."],
-  [/ a valid integer.*/, " a whole number"],
-];
 
 const form = document.getElementById("create");
 let idempotencyKey; // lasts until the form changes, so that a second click makes no second job
@@ -20,7 +16,16 @@ function onChange() {
   saving ??= setTimeout(() => {
     saving = undefined;
     saveDraft();
+    showEstimate();
   }, SAVE_MILLISECONDS);
+}
+
+const formBody = () => new URLSearchParams(new FormData(form));
+
+async function showEstimate() {
+  const body = formBody();
+  const estimate = await call("POST", "estimate", { body }).catch(() => null); // Render says what is wrong
+  if (`${body}` === `${formBody()}`) form.querySelector("#estimate").textContent = estimate?.text ?? "";
 }
 
 async function showModel(name) {
@@ -32,40 +37,8 @@ async function showModel(name) {
   if (!fresh) return location.reload(); // signed out, or the model was removed
   form.replaceChildren(...fresh.childNodes);
   restoreDraft();
+  showEstimate();
   form.elements.model.focus();
-}
-
-/** The control that an error's `param` names. The first scene's are the main prompt, its seconds, and `first.FIELD`. */
-function blamedControl(param) {
-  const [, number, member] = param?.match(/^scenes\.(\d+)\.?(\w*)/) ?? [];
-  const scene = form.querySelectorAll(".scene")[number - 1];
-  if (scene) return controlFor(scene, member) ?? scene.querySelector(`[name$="[${member}]"]`) ?? scene.querySelector("[name]");
-  if (number) return controlFor(form, `first.${member}`) ?? controlFor(form, member || "prompt");
-  return controlFor(form, param);
-}
-
-function controlFor(part, param) {
-  const isOwn = (field) => (field.closest(".scene") ?? form) === part;
-  const isBlamed = (field) => field.dataset.param.split(" ").some((name) => `${param}.`.startsWith(`${name}.`));
-  return [...part.querySelectorAll("[data-param]")].filter(isOwn).find(isBlamed)?.querySelector("input, select, textarea");
-}
-
-/** Show an error under the field that the farm blames, or else above the button. */
-function complain(error) {
-  const notice = form.querySelector("#complaint");
-  const control = error.control ?? blamedControl(error.param);
-  notice.textContent = error.message;
-  notice.hidden = false;
-  if (control) {
-    const message = error.message.replace(`${error.param}: `, "");
-    notice.textContent = PLAINER_WORDS.reduce((text, [words, plainer]) => text.replace(words, plainer), message);
-    const field = control.closest("[data-param], .scene");
-    field.classList.add("invalid");
-    field.closest("details")?.setAttribute("open", "");
-    field.after(notice);
-    control.focus();
-  }
-  notice.scrollIntoView({ block: "nearest" });
 }
 
 async function submit() {
@@ -76,21 +49,11 @@ async function submit() {
   } finally {
     saveDraft();
   }
-  const job = await call("POST", "jobs", { body: new URLSearchParams(new FormData(form)), headers });
+  const job = await call("POST", "jobs", { body: formBody(), headers });
   location.assign(new URL(`jobs/${job.id}`, document.baseURI));
 }
 
-form.addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const button = form.querySelector(".primary");
-  if (button.disabled) return;
-  form.querySelector(".invalid")?.classList.remove("invalid");
-  button.parentNode.before(Object.assign(form.querySelector("#complaint"), { hidden: true }));
-  Object.assign(button, { disabled: true, textContent: "Sending…" });
-  await submit().catch(complain);
-  Object.assign(button, { disabled: false, textContent: "Render" });
-});
-
+onSubmit(form, submit);
 form.addEventListener("input", onChange);
 
 form.addEventListener("change", ({ target }) => {
@@ -142,3 +105,4 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 addEventListener("pageshow", () => (idempotencyKey = undefined));
 addEventListener("beforeunload", () => saveDraft());
 restoreDraft();
+showEstimate();

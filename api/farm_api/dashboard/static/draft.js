@@ -13,7 +13,7 @@ export function addScene() {
 
 /** The controls of a scene; or, of the form, those that are in no scene. */
 function controlsOf(part) {
-  const isOwn = (control) => (control.closest(".scene") ?? form) === part && !["model", "reuse"].includes(control.name);
+  const isOwn = (control) => control.closest(".scene, form") === part && !["model", "reuse"].includes(control.name);
   return [...part.querySelectorAll("[name]")].filter(isOwn);
 }
 

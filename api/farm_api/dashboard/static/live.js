@@ -46,6 +46,12 @@ function schedule(seconds = region.dataset.seconds) {
   if (seconds && !document.hidden) timer = setTimeout(refresh, seconds * 1000);
 }
 
+/** Stop until the next `refresh`. A page that is being left must not reload because its subject has gone. */
+export function pause() {
+  turn += 1;
+  clearTimeout(timer);
+}
+
 export async function refresh() {
   if (!region) return;
   const mine = ++turn;

@@ -1,7 +1,7 @@
 // What every page does: buttons that call the API, filters, and tiles that play under the pointer.
 
 import { call, toast } from "./api.js";
-import { refresh } from "./live.js";
+import { pause, refresh } from "./live.js";
 
 /** Where a button leads. After a deletion that is the page of the gallery or the batch that the visitor came from. */
 function destination(then, reply) {
@@ -14,27 +14,34 @@ function destination(then, reply) {
 /** Why a call that was accepted didn't do what its button says. */
 function findLetdown(address, reply) {
   if (reply?.action && reply.status === "failed") return reply.error;
-  const hadEnded = address.endsWith("/cancel") && ["succeeded", "failed"].includes(reply.status);
+  const hadEnded = address.includes("/cancel") && ["succeeded", "failed"].includes(reply.status);
   return hadEnded ? `Too late: it had ${reply.status} already.` : null;
+}
+
+/** What can least be undone asks for a name to be typed again. */
+function isConfirmed({ confirm: question, retype }) {
+  if (retype) return prompt(question) === retype;
+  return !question || confirm(question);
 }
 
 document.addEventListener("click", async ({ target, detail: clicks }) => {
   const button = target.closest("[data-post], [data-delete]");
   if (!button || clicks > 1) return; // a double click's second half would land on the button that took its place
-  const { post, delete: doomed, confirm: question, then } = button.dataset;
-  if (question && !confirm(question)) return;
+  const { post, delete: doomed, then } = button.dataset;
+  if (!isConfirmed(button.dataset)) return;
   const headers = button.closest(".worker") ? { Prefer: "wait=3" } : {}; // a command is carried out in a moment
   button.disabled = true;
+  if (then) pause();
   try {
     const reply = await call(post ? "POST" : "DELETE", post ?? doomed, { headers });
     const letdown = findLetdown(post ?? doomed, reply);
     if (letdown) toast(letdown);
     // On the way to another page it stays disabled, or a double click would make two jobs.
     if (then) return location.assign(destination(then, reply));
-    await refresh();
   } catch (error) {
     toast(error.message);
   }
+  await refresh();
   button.disabled = false;
   if (document.activeElement !== document.body) return;
   (button.isConnected ? button : document.querySelector("main")).focus({ preventScroll: true });

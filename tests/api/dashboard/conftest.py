@@ -34,7 +34,7 @@ def answers():
 
 @pytest.fixture
 def page(browser, console_errors, answers):
-    with browser.new_context() as context:
+    with browser.new_context(ignore_https_errors=True) as context:
         page = context.new_page()
         page.set_default_timeout(60_000)
         page.on("console", lambda message: message.type == "error" and console_errors.append(message.text))

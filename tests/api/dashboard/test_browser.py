@@ -156,15 +156,7 @@ def test_no_page_is_wider_than_a_phone(page, api_only):
     job = api_only.client.submit("w" * 3000, negative_prompt="w" * 3000, metadata={"w" * 200: "w" * 200})
     page.set_viewport_size({"width": 340, "height": 700})
     sign_in(page, api_only)
-    for path in (
-        "",
-        f"?like={job.id}",
-        "queue",
-        "gallery?status=",
-        f"jobs/{job.id}",
-        "models",
-        "models/demo",
-        "workers",
-    ):
+    lists = ["queue", "gallery?status=", "batches", "models", "workers", "accounts"]
+    for path in ["", f"?like={job.id}", f"jobs/{job.id}", "models/demo", "account?name=admin", *lists]:
         page.goto(f"{api_only.url}/{path}")
         assert page.evaluate("document.documentElement.scrollWidth") == 340, path

@@ -49,7 +49,7 @@ def after(job: Job, source: str, *, same_model: bool) -> Values:
 
 def redoing(job: Job, scene: int) -> Values:
     """The values that reuse a job's other shots, and give the one that begins at this scene a new seed."""
-    values = like(job, same_model=True) | {"reuse": job.id}
+    values: Values = like(job, same_model=True) | {"reuse": job.id}
     if not 0 <= scene < len(job.request.get("scenes", [])):
         raise InvalidRequest("The job has no such scene.", "scene")
     seed = secrets.randbits(32)

@@ -56,7 +56,7 @@ def test_plans_that_were_made_for_a_few_jobs_do_not_read_a_backlog(site):
     for _ in range(15):
         worker.submit()
     with site.db.read() as tx:
-        tx.run("UPDATE jobs SET id = 'job_first' WHERE seq = 1")
+        tx.run("DELETE FROM job_texts WHERE seq = 1; UPDATE jobs SET id = 'job_first' WHERE seq = 1")
         tx.run("ALTER TABLE jobs SET (autovacuum_enabled = false); ANALYZE")
     for operation in OPERATIONS * 12:  # often enough for Postgres to settle on one plan for each statement
         worker.do(operation)

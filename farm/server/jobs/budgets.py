@@ -9,15 +9,15 @@ from farm.server.accounts.keys import Caller
 from farm.server.db import ByIndex, Tx
 from farm.server.fleet.usage import USED_THIS_MONTH
 from farm.server.jobs import transitions
-from farm.server.jobs.job_row import COLUMNS, JobRow
+from farm.server.jobs.job_row import COLUMNS, GPU_SECONDS, JobRow
 from farm.server.queue.timings import JOB_SECONDS
 from farm.spec.errors import OverBudget
-from farm.spec.job import RENDERING_SHARE, Failure
+from farm.spec.job import Failure
 
 ROUNDING = 0.001
 """Of a budget. Five jobs fit a budget that was made five times their estimate."""
-OVERRUN = 0.03
-"""Of a budget. Running jobs may pass it by this much, so that the last to fit isn't stopped just before its end."""
+OVERRUN = 0.05
+"""Of a budget. Running jobs that would end within this much more may end, since stopping them wastes what they used."""
 STOPPED = Failure(
     code=OverBudget.code,
     message="The account has used its budget for the month. Retry the job once that is raised, or next month.",
@@ -41,10 +41,14 @@ SELECT * FROM (
     WHERE budget_gpu_seconds IS NOT NULL AND id = ANY(ARRAY(
         SELECT account_id FROM jobs WHERE status = 'running' UNION SELECT account_id FROM tallies)) OFFSET 0) busy
 WHERE used >= budget""")
-LOCK_UNFINISHED = ByIndex(f"""
-SELECT {COLUMNS} FROM jobs WHERE account_id = %(account)s AND status = %(status)s
-   AND coalesce((progress->'fraction')::float, 0) < {RENDERING_SHARE}
-LIMIT {transitions.SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED""")
+# By each job's own pace, since its estimate may be what was wrong.
+RUNNING = ByIndex(f"""
+SELECT id, coalesce({GPU_SECONDS} * (1 - done) / nullif(done, 0), 'infinity') AS seconds_left
+FROM jobs j, LATERAL (SELECT coalesce((progress->'fraction')::float, 0) AS done) d
+WHERE account_id = %(account)s AND status = 'running' AND progress->>'stage' IS DISTINCT FROM 'publishing'""")
+_LOCK = f"SELECT {COLUMNS} FROM jobs WHERE {{}} LIMIT {transitions.SWEEP_ROWS} FOR NO KEY UPDATE SKIP LOCKED"
+LOCK_QUEUED = ByIndex(_LOCK.format("account_id = %(account)s AND status = 'queued'"))
+LOCK_RUNNING = ByIndex(_LOCK.format("id = ANY(%(ids)s::text[]) AND lease_until IS NOT NULL"))
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,12 @@ class _Exhausted:
     account_id: int
     budget: float
     used: float
+
+
+@dataclass(frozen=True)
+class _Running:
+    id: str
+    seconds_left: float
 
 
 def spending_of(tx: Tx, caller: Caller) -> Spending | None:
@@ -92,14 +102,22 @@ def check(tx: Tx, caller: Caller) -> None:
 
 
 def stop_overruns(tx: Tx) -> list[JobRow]:
-    """Fail some jobs of accounts that have used their budgets. A job that has only to be published is left alone."""
+    """Fail some jobs of accounts that have used their budgets."""
     stopped: list[JobRow] = []
     for account in tx.all(_Exhausted, EXHAUSTED):
-        statuses = ["queued"]
-        if account.used >= account.budget * (1 + OVERRUN):
-            statuses.append("running")
-        for status in statuses:
-            jobs = tx.all(JobRow, LOCK_UNFINISHED, account=account.account_id, status=status)
-            transitions.fail_locked(tx, jobs, STOPPED)
-            stopped += jobs
+        jobs = tx.all(JobRow, LOCK_QUEUED, account=account.account_id)
+        jobs += tx.all(JobRow, LOCK_RUNNING, ids=_too_far_from_done(tx, account))
+        transitions.fail_locked(tx, jobs, STOPPED)
+        stopped += jobs
     return stopped
+
+
+def _too_far_from_done(tx: Tx, account: _Exhausted) -> list[str]:
+    """Its running jobs, less those nearest their ends that fit the overrun, and those that are being published."""
+    room = account.budget * (1 + OVERRUN) - account.used
+    too_far = []
+    for job in sorted(tx.all(_Running, RUNNING, account=account.account_id), key=lambda job: job.seconds_left):
+        room -= job.seconds_left
+        if room < 0:
+            too_far.append(job.id)
+    return too_far

@@ -28,8 +28,9 @@ def worker(api_only):
     api_only.sql("DELETE FROM timings RETURNING model")
 
 
-def report(worker, lease, gpu_seconds, fraction):
-    worker.do(renewals.renew, [Renewal(lease, Progress(fraction=fraction), Metrics(gpu_seconds=gpu_seconds))], 60)
+def report(worker, lease, gpu_seconds, fraction, stage="denoising"):
+    progress = Progress(fraction=fraction, stage=stage)
+    worker.do(renewals.renew, [Renewal(lease, progress, Metrics(gpu_seconds=gpu_seconds))], 60)
 
 
 def is_accepted(client):
@@ -101,7 +102,7 @@ def test_an_overrun_fails_queued_jobs_first_and_a_retry_is_judged_by_what_it_has
         lease = worker.claim()
         worker.do(artifacts.add, long.id, [worker.upload(lease, "stream", facts={"seconds": 2})])
         for gpu_seconds, stopped in ((99, []), (101, [queued.id]), (106, [long.id])):
-            report(worker, lease, gpu_seconds, fraction=0.9)
+            report(worker, lease, gpu_seconds, fraction=0.97)
             assert [job.id for job in worker.do(budgets.stop_overruns)] == stopped
         assert client.get(long).error.code == "over_budget"
         assert client.get(long).gpu_seconds == 106
@@ -112,6 +113,18 @@ def test_an_overrun_fails_queued_jobs_first_and_a_retry_is_judged_by_what_it_has
         a_fifth = client.estimate("red", seconds=20).gpu_seconds / 5
         api_only.client.set_limits(client.name, budget_gpu_seconds=106 + a_fifth)
         assert client.retry(long).segments == 1
+
+
+def test_at_the_budget_only_running_jobs_that_are_nearly_done_go_on(api_only, worker):
+    with customer(api_only, budget_gpu_seconds=100) as client:
+        client.submit_batch([{"prompt": "red"}] * 4)
+        leases = worker.stack(4)
+        for lease, fraction in zip(leases, (0, 0.8, 0.9, 0.99), strict=True):
+            report(worker, lease, gpu_seconds=25, fraction=fraction)
+        assert {job.id for job in worker.do(budgets.stop_overruns)} == {lease.job_id for lease in leases[:2]}
+        report(worker, leases[3], gpu_seconds=25, fraction=0.99, stage="publishing")
+        report(worker, leases[2], gpu_seconds=40, fraction=0.9)
+        assert [job.id for job in worker.do(budgets.stop_overruns)] == [leases[2].job_id]
 
 
 def test_a_budget_stays_until_it_is_removed(api_only):

@@ -9,6 +9,7 @@ RUNNERS = "diffusion_farm.runners"
 PIPELINES = "diffusion_farm.pipelines"
 BUILT_IN_RUNNERS: dict[str, str] = {
     "smooth": "farm_worker.runners.smooth:SmoothRunner",
+    "upscaler": "farm_worker.runners.upscaler.runner:Upscaler",
 }
 """Each one's module and class, as an entry point gives them."""
 

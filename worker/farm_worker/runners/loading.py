@@ -19,6 +19,8 @@ def load_runner(config: ModelConfig, snapshot: Snapshot, device: torch.device, n
     try:
         if options.runner:
             return _load_named(options.runner, snapshot, options, device, note)
+        if snapshot.file and not snapshot.index:  # fetching found it to be no pipeline's
+            return _load_named("upscaler", snapshot, options, device, note)
         return DiffusersRunner(snapshot, options, device, note)
     except Exception:
         # Files may have gone since they were fetched. A library's error for that can look like a wrong model.

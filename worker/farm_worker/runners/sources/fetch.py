@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import ModelCard
 
 from farm.models import presets
+from farm.spec.card import Options
 from farm.spec.errors import InvalidRequest, SetupError
 from farm.spec.model_config import UPLOADED, ModelConfig
 from farm.spec.weights import CHECKPOINT_SUFFIXES
@@ -47,7 +48,7 @@ def fetch(
         installed.find_runner(config.options.runner)  # before a download that would be in vain
     try:
         path = fetcher.get_upload(local) if local else fetcher.get_source()
-        if config.options.runner:
+        if config.options.runner or _is_upscaler(path, config.options):
             return fetcher.as_it_is(path)
         snapshot = fetcher.complete_folder(path) if path.is_dir() else fetcher.complete_file(path)
         return fetcher.add_loras(snapshot)
@@ -189,6 +190,10 @@ class _Fetcher:
             folder_selection(self._config.options).check(path)
         else:
             raise SetupError(NOT_MOUNTED)
+
+
+def _is_upscaler(path: Path, options: Options) -> bool:
+    return path.is_file() and not options.config and single_file.is_upscaler(tensor_files.shapes(path))
 
 
 def _not_here(location: str) -> SetupError:

@@ -30,6 +30,7 @@ print(fetch_diffusers_config(tensors)["pretrained_model_name_or_path"])
 LAST_GUESS = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 """What diffusers says of any file that it doesn't know."""
 UNET_INPUT = re.compile(r"input_blocks\.0\.0\.weight$|^conv_in\.weight$")
+PICTURE_CHANNELS = (3, 12, 48)
 WAN_5B = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 WAN_5B_CHANNELS = (3072, 48)
 WAN_EXPERTS = {(5120, 16): "Wan-AI/Wan2.2-T2V-A14B-Diffusers", (5120, 36): "Wan-AI/Wan2.2-I2V-A14B-Diffusers"}
@@ -43,6 +44,13 @@ def refuse_lora(file: Path, shapes: Shapes) -> None:
     has_layers = any(name.endswith(".weight") and not ADAPTER_TENSOR.search(name) for name in shapes)
     if not has_layers and any(ADAPTER_TENSOR.search(name) for name in shapes):
         raise InvalidRequest(f"{file.name} is a LoRA, not a model. Add it with `farm loras add`.")
+
+
+def is_upscaler(shapes: Shapes) -> bool:
+    """Whether it is a network that convolves RGB, as it is or cut into squares, and is no part of a pipeline."""
+    if holds_other_components(shapes) or any(UNET_INPUT.search(name) for name in shapes):
+        return False
+    return any(len(shape) == 4 and shape[1] in PICTURE_CHANNELS for shape in shapes.values())
 
 
 def guess_config(file: Path, shapes: Shapes, *, is_pair: bool) -> str:

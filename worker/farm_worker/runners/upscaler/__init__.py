@@ -1,0 +1,1 @@
+"""Upscalers, in any architecture that spandrel knows."""

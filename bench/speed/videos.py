@@ -26,6 +26,10 @@ class Wan(Case):
         """A request of one step, with no guidance."""
         return self.request(steps=1, guidance_scale=1, **more)
 
+    def two_calls(self):
+        """The least that warms the farm, which verifies its speed-ups at an early step and at a late one."""
+        return self.request(steps=2, guidance_scale=1)
+
 
 class BaselineTimes(NamedTuple):
     short: RenderSeconds
@@ -85,7 +89,7 @@ class LargeWan(Wan):
         self.end_baseline()
 
     def warm_farm(self):
-        self.farm_denoise(self.one_call(), **FP8_ALONE)
+        self.farm_denoise(self.two_calls(), **FP8_ALONE)
 
     def measure(self):
         self.compare_calls(self._plain_calls)
@@ -100,7 +104,7 @@ class MiddleWan(Wan):
 
     def warm_farm(self):
         for quality in self.qualities.values():
-            self.farm_denoise(self.request(steps=1), **quality)
+            self.farm_denoise(self.two_calls(), **quality)
         if self.whole:
             self.farm_render(self.one_call(num_frames=9))  # compiles the VAE
 

@@ -80,7 +80,7 @@ def measure(name, engine, job, runs):
     for part, verdict in verdicts.items():
         for check in verdict.checks:
             print(f"  {part}, {check.title}: {percent(check.error)} of {percent(check.tolerance)}. {check.outcome}")
-    print(end="", flush=True)
+    print(*engine.notes(), sep="\n", flush=True)
 
 
 def main():

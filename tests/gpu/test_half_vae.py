@@ -17,9 +17,9 @@ def precision(vae, latents, *rest):
     return vae.dtype, latents.dtype
 
 
-def overflowing_stable_diffusion():
+def overflowing_flux():
     """Its decoder's first layer passes float16's largest number. The norms after it bring the values back."""
-    pipeline = tiny.stable_diffusion()
+    pipeline = tiny.flux()
     pipeline.vae.decoder.conv_in.weight.data *= 1e5
     return pipeline
 
@@ -38,7 +38,7 @@ def test_frames_are_decoded_in_the_precision_that_the_quality_allows(tmp_path, s
 
 
 def test_a_vae_that_overflows_in_half_precision_decodes_in_its_own(tmp_path, spy):
-    folder = tiny.saved(overflowing_stable_diffusion, tmp_path / "model")
+    folder = tiny.saved(overflowing_flux, tmp_path / "model")
     wanted = gpu.plain_frames(gpu.load_plain(folder), **PICTURE)
     decodes = spy(AutoencoderKL, "decode", precision)
     with gpu.gpu_engine(folder, tmp_path / "work") as engine:

@@ -51,10 +51,10 @@ def test_an_fp8_layer_with_huge_outliers_costs_only_its_block_its_fp8(tmp_path):
 
 
 def test_a_vae_that_overflows_and_stays_finite_decodes_in_its_own_precision(tmp_path):
-    folder = tiny.saved(tiny.stable_diffusion, tmp_path / "model")
+    folder = tiny.saved(tiny.flux, tmp_path / "model")
     with gpu.gpu_engine(folder, tmp_path / "work") as engine:
         planted.overflow_finitely(engine.pipeline.vae)
-        assert np.abs(engine.render(**PICTURE) - engine.render(**PICTURE, quality="exact")).max() <= 1
+        assert np.array_equal(engine.render(**PICTURE), engine.render(**PICTURE, quality="exact"))
         assert dropped(engine, "vae") == {"half_vae": False}
 
 

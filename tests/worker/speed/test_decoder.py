@@ -141,6 +141,33 @@ def test_tiles_are_used_only_while_memory_is_short(monkeypatch):
     assert torch.equal(decode(latents), whole)
 
 
+def test_latents_too_absurd_to_verify_on_are_decoded_the_stock_way():
+    vae = tiny.stable_diffusion().vae
+    overflow_finitely(vae)
+    latents = torch.randn(1, 4, 8, 8) * 1000
+    decode, notes = decoding(vae, HALF)
+    assert torch.equal(decode(latents), vae.decode(latents)[0])
+    assert notes == []
+
+
+def test_a_stock_decode_that_would_need_tiles_drops_nothing(monkeypatch):
+    vae = tiny.stable_diffusion().vae
+    stock_decode = AutoencoderKL.decode
+
+    def decode_in_little_memory(self, latents):
+        if self.dtype == torch.float32 and not self.use_tiling:
+            raise torch.OutOfMemoryError
+        return stock_decode(self, latents)
+
+    latents = torch.randn(1, 4, 32, 32)
+    wanted = vae.decode(latents)[0]
+    monkeypatch.setattr(AutoencoderKL, "decode", decode_in_little_memory)
+    decode, notes = decoding(vae, Recipe(half_vae=True, verifies=True, tiles_if_needed=True))
+    assert 0 < relative_error(decode(latents), wanted) < 0.01
+    [note] = notes
+    assert "unverified" in note
+
+
 def test_wans_vae_decodes_the_same_with_fewer_copies():
     vae = tiny.wan().vae
     latents = torch.randn(1, 16, 4, 4, 4, generator=torch.Generator().manual_seed(0))

@@ -78,7 +78,8 @@ def test_a_family_is_rewritten_and_renders_near_its_exact_result(
     stand_in = Decoder.stand_in
 
     def halved_unless_exact(self, recipe, verifier):
-        return stand_in(self, replace(recipe, half_vae=recipe.compiled and runner.traits.can_halve_vae), verifier)
+        half_vae = recipe.compiled and runner.traits.can_halve_vae
+        return stand_in(self, replace(recipe, half_vae=half_vae, verifies=False), verifier)
 
     monkeypatch.setattr(Decoder, "stand_in", halved_unless_exact)
     job = {"prompt": "a red circle", "num_inference_steps": 2, **family.request}

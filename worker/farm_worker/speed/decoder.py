@@ -21,7 +21,7 @@ from farm_worker.speed.verifying.trials import Work, is_finite
 from farm_worker.speed.verifying.verifier import Case, Verifier, are_plausible, size_class_of
 
 SAMPLE_FRAMES = 3
-SAMPLE_SIDE = 64
+SAMPLE_SIDE = 32
 """How much of the latents is verified on. The stock VAE would take seconds over a whole video."""
 
 
@@ -58,7 +58,11 @@ class Decoder:
         return self._decode_or_fall_back(verifier.vetted(case), ((latents, *args), kwargs))
 
     def _as_work(self, latents: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
-        return Work(self._run, ((latents, *args), kwargs), in_single_precision=False, blocks={})
+        def run_alike(recipe: Recipe, arguments: Any) -> Any:
+            """If only one of two decodes were tiled for want of memory, the tiles would count as its error."""
+            return self._run(recipe.without("tiles_if_needed"), arguments)
+
+        return Work(run_alike, ((latents, *args), kwargs), in_single_precision=False, blocks={})
 
     def _decode_or_fall_back(self, recipe: Recipe, arguments: Any) -> Any:
         """What was verified may still fail on another layout, or overflow on one job's latents."""

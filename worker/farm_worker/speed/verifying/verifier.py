@@ -71,15 +71,16 @@ class Verifier:
                 self._verdicts.setdefault(verdict.key, verdict)
 
     def vetted(self, case: Case) -> Recipe:
-        """The case's recipe, less what has been dropped."""
-        verdict = self._find(case)
-        return ladder.obeying(case.recipe, verdict.checks) if verdict else case.recipe
+        """The case's recipe, less what has been dropped, or less all its speed-ups while they await a verdict."""
+        if not self._phases_of(case) and self.is_due(case, "early"):
+            return case.recipe.without(*case.speed_ups)
+        return self._less_dropped(case)
 
     def is_due(self, case: Case, phase: Phase) -> bool:
-        if not (case.recipe.verifies and case.speed_ups):
+        """Diffusers' block cache keeps state from call to call, which one call more would spoil."""
+        if not (case.recipe.verifies and case.speed_ups) or case.recipe.block_cache:
             return False
-        verdict = self._find(case)
-        if verdict and phase in verdict.phases:
+        if phase in self._phases_of(case):
             return False
         skipped_at = self._out_of_memory_at.get(self._key(case))
         return skipped_at is None or not fallback.is_recent(skipped_at)
@@ -87,9 +88,9 @@ class Verifier:
     def verify(self, case: Case, phase: Phase, work: Work) -> None:
         """Compare what is left of the recipe with the stock path. Work that the stock path fails on raises."""
         started = time.monotonic()
-        recipe = self.vetted(case)
+        recipe = self._less_dropped(case)
         speed_ups = [speed_up for speed_up in case.speed_ups if getattr(recipe, speed_up)]
-        if self._find(case) and "merged_loras" in speed_ups:
+        if self._phases_of(case) and "merged_loras" in speed_ups:
             speed_ups.remove("merged_loras")  # its rounding doesn't depend on the step, and merging takes seconds
         checks = []
         if speed_ups:
@@ -125,6 +126,14 @@ class Verifier:
         if verdict.raised:
             self._raised_at.setdefault(verdict.key, time.monotonic())
         self._publish(verdict)
+
+    def _less_dropped(self, case: Case) -> Recipe:
+        verdict = self._find(case)
+        return ladder.obeying(case.recipe, verdict.checks) if verdict else case.recipe
+
+    def _phases_of(self, case: Case) -> list[Phase]:
+        verdict = self._find(case)
+        return verdict.phases if verdict else []
 
     def _find(self, case: Case) -> Verdict | None:
         key = self._key(case)

@@ -82,7 +82,7 @@ class AttemptHarness:
 
     def claim(self, painter, worker="painter", model=DEMO):
         """An attempt at the next job or part, not yet run."""
-        with self.worker.db.begin() as tx:
+        with self.services.db.begin() as tx:
             (lane,) = lanes.open_to(tx, 0)
             (claimed,) = claim.take(tx, claim.Claimant(worker, 0, lease_seconds=60), lane)
         painter.attempt = Attempt(self.services, claimed, model, painter, self.scratch)

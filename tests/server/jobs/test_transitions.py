@@ -7,7 +7,16 @@ import psycopg
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    multiple,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from farm.server.db.schema import CLAIMABLE
 from farm.server.jobs import checkpoints, records, renewals, retry, split, submit, transitions
@@ -286,7 +295,37 @@ def machine_for(site):
 
 
 def test_every_order_of_events_keeps_the_promises(site):
-    run_state_machine_as_test(machine_for(site), settings=settings(max_examples=100, stateful_step_count=40))
+    run_state_machine_as_test(machine_for(site), settings=settings(max_examples=70, stateful_step_count=40))
+
+
+def parts_machine_for(site):
+    """One split job that nothing ends early, so that its parts get far."""
+
+    class Parts(machine_for(site)):
+        submit = submit_a_stage = reprioritise = fold = journal = fail = cancel = run_out_of_time = retry = None
+
+        @initialize(n=st.integers(2, 3))
+        def submit_one(self, n):
+            self.add(FakeWorker(site).submit(n=n, webhook=WEBHOOK), 0, None, n)
+
+        @precondition(lambda self: self.live)
+        @rule(choice=st.integers(0, 2), publishes=st.booleans())
+        def finish_a_live_part(self, choice, publishes):
+            self.finish(self.a_live_lease(choice), publishes)
+
+        @precondition(lambda self: self.live)
+        @rule(choice=st.integers(0, 2), part=st.integers(0, 2))
+        def find_damage_while_live(self, choice, part):
+            self.find_a_finished_part_damaged(self.a_live_lease(choice), part)
+
+        def a_live_lease(self, choice):
+            return sorted(self.live, key=lambda lease: lease.attempt)[choice % len(self.live)]
+
+    return Parts
+
+
+def test_every_order_of_a_jobs_parts_keeps_the_promises(site):
+    run_state_machine_as_test(parts_machine_for(site), settings=settings(max_examples=40, stateful_step_count=40))
 
 
 def test_the_database_itself_refuses_to_reopen_a_job(api_only):

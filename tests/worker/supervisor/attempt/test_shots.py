@@ -1,6 +1,7 @@
 """Real attempts at a film's shots: their pictures, the order of the stream, and the soundtrack."""
 
 import io
+from contextlib import closing
 
 import av
 import httpx2
@@ -8,13 +9,14 @@ import numpy as np
 import pytest
 
 from farm import FarmError
+from farm.server.jobs.renewals import Renewal, renew
 from farm.server.jobs.submit import Intake
 from farm.server.outbound.policy import Policy, Refused
 from farm.spec.request import JobRequest
 from tests.support import clips, small_files
-from tests.support.attempts import Painter, damage
+from tests.support.attempts import AttemptHarness, Painter, damage
 from tests.support.films import picture, segment_urls, whole_stream
-from tests.support.harness import Receiver
+from tests.support.harness import Receiver, parse_env
 from tests.support.media import write_tone
 
 pytestmark = pytest.mark.slow
@@ -58,6 +60,21 @@ def test_the_stream_never_skips_a_window_that_is_being_redone(harness):
     assert harness.site.client.get(job).segments == 1
     done, painted = harness.finish(job)
     assert (painted, done.segments) == ([1], 6)
+
+
+def test_an_invited_worker_may_render_shots(api_only, tmp_path):
+    invite = api_only.client.request("POST", "/v1/invites", json={"name": "studio"})
+    with closing(
+        AttemptHarness(api_only, tmp_path, database_url=parse_env(invite["env"])["FARM_DATABASE_URL"])
+    ) as guest:
+        job = api_only.client.submit(scenes=SHOTS[:2])
+        first = guest.claim(Painter())
+        with guest.services.db.begin() as tx:
+            assert renew(tx, [Renewal(first.claim.lease)], lease_seconds=60) == []
+        guest.run()
+        first.run()
+    api_only.http.delete(f"/v1/invites/{invite['id']}")
+    assert (api_only.client.get(job).status, api_only.client.get(job).segments) == ("succeeded", 4)
 
 
 def test_a_scenes_picture_is_any_kind_of_source(harness, tmp_path):

@@ -47,7 +47,7 @@ def scene_requests(request: JobRequest, card: Card) -> list[SceneRequest]:
 def _scene_request(request: JobRequest, card: Card, shot: Shot, index: int) -> SceneRequest:
     assert request.scenes
     scene = request.scenes[index]
-    inputs = {}
+    inputs: dict[str, str] = {}
     params = {}
     if index == shot.scenes.start:
         inputs |= shot.request.inputs

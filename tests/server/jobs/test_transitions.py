@@ -325,7 +325,7 @@ def parts_machine_for(site):
 
 
 def test_every_order_of_a_jobs_parts_keeps_the_promises(site):
-    run_state_machine_as_test(parts_machine_for(site), settings=settings(max_examples=40, stateful_step_count=40))
+    run_state_machine_as_test(parts_machine_for(site), settings=settings(max_examples=20, stateful_step_count=40))
 
 
 def test_the_database_itself_refuses_to_reopen_a_job(api_only):

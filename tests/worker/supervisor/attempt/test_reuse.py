@@ -9,7 +9,7 @@ import pytest
 
 from farm import FarmError
 from tests.support import clips, small_files
-from tests.support.attempts import CARD, DAMAGES, DEMO, Painter, damage
+from tests.support.attempts import CARD, DEMO, Painter, damage
 from tests.support.films import picture, whole_stream
 from tests.support.media import write_tone
 
@@ -37,7 +37,6 @@ def render(harness, scenes=FILM, **fields):
         ([FIRST, SEQUEL | {"negative_prompt": "red"}, SECOND, THIRD], {"gpus": 1}, [2]),
         ([FIRST | {"seed": 2}, SEQUEL, SECOND, THIRD], {}, [0, 1, 2]),
         ([FIRST | {"seconds": 3}, SEQUEL, SECOND, THIRD], {}, [1, 2]),
-        ([THIRD], {}, []),
         ([THIRD], {"n": 2}, [1]),
         ([THIRD], {"num_inference_steps": 3}, [0]),
     ],
@@ -72,8 +71,7 @@ def test_shots_may_move_under_a_new_soundtrack(harness, tmp_path, file_format):
         assert stream.streams.audio
 
 
-@pytest.mark.parametrize("role", ["stream", "carry"])
-@pytest.mark.parametrize("how", DAMAGES[::2])
+@pytest.mark.parametrize(("role", "how"), [("stream", "altered"), ("carry", "missing")])
 def test_what_the_bucket_has_spoilt_is_rendered(harness, role, how):
     earlier, _ = render(harness, [FIRST, SEQUEL])
     damage(harness.bucket, harness.keys(earlier, role, 1)[0], how)

@@ -64,9 +64,8 @@ def test_the_stream_never_skips_a_window_that_is_being_redone(harness):
 
 def test_an_invited_worker_may_render_shots(api_only, tmp_path):
     invite = api_only.client.request("POST", "/v1/invites", json={"name": "studio"})
-    with closing(
-        AttemptHarness(api_only, tmp_path, database_url=parse_env(invite["env"])["FARM_DATABASE_URL"])
-    ) as guest:
+    database_url = parse_env(invite["env"])["FARM_DATABASE_URL"]
+    with closing(AttemptHarness(api_only, tmp_path, database_url=database_url)) as guest:
         job = api_only.client.submit(scenes=SHOTS[:2])
         first = guest.claim(Painter())
         with guest.services.db.begin() as tx:

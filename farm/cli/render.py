@@ -10,6 +10,7 @@ import click
 from farm.cli.completion import job_ids, lora_names, model_names
 from farm.cli.connect import Connection, connect
 from farm.cli.estimate import print_estimate
+from farm.cli.finishing import Finishing, finishes_a_file
 from farm.cli.follow import describe, follow
 from farm.cli.output import checked_format, output_option, save
 from farm.cli.shots.cells import lora
@@ -100,6 +101,9 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
     if job is None:
         return "Stopped while submitting. `farm jobs list` shows whether the job was accepted."
     fetch = f"`farm jobs download {job.id}`"
+    if farm.temporary and job.batch:
+        farm.client.cancel_batch(job.batch)
+        return f"{job.batch} is canceled, as its farm is stopping. `farm batches retry {job.batch}` would go on."
     if farm.temporary:
         job = farm.client.cancel(job)
     if job.status == "succeeded":
@@ -129,6 +133,8 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
     "--input", "inputs", multiple=True, callback=_inputs, metavar="NAME=SOURCE", help="Any on the model's card."
 )
 @click.option("--lora", "loras", multiple=True, callback=_loras, shell_complete=lora_names, metavar="NAME[:SCALE]")
+@click.option("--smooth", type=click.FloatRange(1), metavar="FPS", help="Then interpolate it to this frame rate.")
+@click.option("--upscale", shell_complete=model_names, metavar="MODEL", help="Then enlarge it with this upscaler.")
 @click.option("--negative-prompt")
 @click.option("--num-inference-steps", "--steps", "num_inference_steps", type=int)
 @click.option("--guidance-scale", "--guidance", "guidance_scale", type=float)
@@ -159,28 +165,33 @@ def render(output: Path | None, as_json: bool, no_wait: bool, estimate: bool, **
     film = _read_storyboard(fields["prompt"])
     if film:
         fields = _with_storyboard(fields, film)
+    finishing = Finishing(fields.pop("smooth"), fields.pop("upscale"))
     if estimate:
         print_estimate(fields, as_json)
         return
     if not no_wait:
         fields["format"] = checked_format(output, fields["format"])
     with connect(workers=1) as farm:
-        fields["model"] = _introduce_model(farm.client, fields["model"])
+        if not (finishing.is_wanted and finishes_a_file(fields)):
+            fields["model"] = _introduce_model(farm.client, fields["model"])
         job = None
         try:
             with film.naming_the_scene() if film else nullcontext():
-                job = farm.client.submit(**fields)
+                stages = finishing.submit(farm.client, fields)
+            job = stages[-1]
             if no_wait:
                 say(farm.idle_note or plain(f"It is {describe(job).rstrip('.')}."))
                 report(job, as_json, job.id)
                 return
+            for earlier in stages[:-1]:
+                succeeded(follow(farm.client, earlier))
             job = follow(farm.client, job)
             if as_json:
                 print_json(job)
             for path in save(farm.client, succeeded(job), output):
                 click.echo(path, err=as_json)
             if film:
-                say(f"After a change, add `--reuse {job.id}` to render only what changed.")
+                say(f"After a change, add `--reuse {stages[0].id}` to render only what changed.")
         except KeyboardInterrupt:
             say(_after_interrupt(farm, job))
             raise

@@ -11,7 +11,7 @@ from farm.spec.errors import InvalidRequest
 from farm.spec.job import Job
 from farm.spec.request import is_well_formed, param_of, sources_in, with_sources_in
 
-REMOTE = ("file_", "job_", "https://", "http://", "data:")
+REMOTE = ("file_", "job_", "@", "https://", "http://", "data:")
 """How an input begins that is not a local file."""
 
 

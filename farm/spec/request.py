@@ -37,7 +37,7 @@ BLANK = "It is blank. Describe what to make."
 
 
 def _source(value: str) -> str:
-    named = len(value) <= 8192 and value.startswith(("file_", "job_", "https://", "http://"))
+    named = len(value) <= 8192 and value.startswith(("file_", "job_", "@", "https://", "http://"))
     if not (named or value.startswith("data:")):
         raise ValueError("Give a file id, a job id, a URL or a data URL. POST /v1/files uploads a local file.")
     return storable(value)

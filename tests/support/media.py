@@ -49,9 +49,9 @@ def difference_from_upright(frames):
     return np.abs(frames - np.asarray(UPRIGHT.convert("RGB"), int))
 
 
-def write_video(path, frames, container="mp4", codec="libx264", rate=24, options=None, **codec_options):
+def write_video(path, frames, container="mp4", codec="libx264", rate=24, options=None, side=64, **codec_options):
     with av.open(path, "w", container, options=options) as output:
-        stream = output.add_stream(codec, rate, codec_options, width=64, height=64)
+        stream = output.add_stream(codec, rate, codec_options, width=side, height=side)
         for pixels in frames:
             output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         output.mux(stream.encode())

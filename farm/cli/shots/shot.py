@@ -17,6 +17,7 @@ from farm.cli.shots.columns import PROMPT, Column
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest, is_well_formed, param_of, sources_in, with_sources_in
+from farm.spec.sources import with_member_replaced
 from farm.spec.values import invalid
 
 MOST_PROBLEMS = 20
@@ -37,11 +38,17 @@ class Shot:
 
 
 def is_local(source: str) -> bool:
-    return not re.match(r"https?://|data:|(file|job)_[0-9a-f]+$", source)
+    return not re.match(r"https?://|data:|@|file_[0-9a-f]+$|job_[0-9a-f]+(/[0-9]+)?$", source)
 
 
 def local_sources(request: Mapping[str, Any]) -> dict[str, Path]:
     return {name: source for name, source in sources_in(request).items() if isinstance(source, Path)}
+
+
+def with_members_replaced(request: dict[str, Any], by_name: Mapping[str, str]) -> dict[str, Any]:
+    """A request in which each `@NAME` that `by_name` has is replaced."""
+    texts = {name: source for name, source in sources_in(request).items() if isinstance(source, str)}
+    return with_sources_in(request, {name: with_member_replaced(text, by_name) for name, text in texts.items()})
 
 
 def digest(value: Any) -> str:
@@ -116,6 +123,7 @@ class _Builder:
         self._digest_of = cache(file_digest)
         self._takes: Counter[str] = Counter()
         self._places_by_name: dict[str, str] = {}
+        self._keys_by_name: dict[str, str] = {}
 
     def shot(self, row: rows.Row) -> Shot:
         request = self._request(row)
@@ -126,6 +134,8 @@ class _Builder:
             first_place = self._places_by_name.setdefault(name.casefold(), row.place)
             if first_place != row.place:
                 raise ValueError(f"name: It would be saved as '{name}', like {first_place}. Give it another name.")
+        if "name" in request:
+            self._keys_by_name[request["name"]] = key
         return Shot(row.place, request, key, stem)
 
     def _request(self, row: rows.Row) -> dict[str, Any]:
@@ -147,7 +157,7 @@ class _Builder:
         """Equal rows are takes, each with a seed of its own, so the key counts them."""
         essence = {name: value for name, value in request.items() if name not in NO_EFFECT_ON_OUTPUT}
         digests = {name: self._digest_of(path) for name, path in local_sources(request).items()}
-        essence = with_sources_in({"inputs": {}} | essence, digests)
+        essence = with_members_replaced(with_sources_in({"inputs": {}} | essence, digests), self._keys_by_name)
         content = digest(essence)
         self._takes[content] += 1
         return digest([content, self._takes[content]])

@@ -6,18 +6,20 @@ alike. The list's key gives its batch. A job's id gives the keys of its retry an
 
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from farm.cli.shots.collecting import read_jobs
 from farm.cli.shots.folder import OutputFolder
-from farm.cli.shots.shot import Shot, digest, local_sources
+from farm.cli.shots.shot import Shot, digest, local_sources, with_members_replaced
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Job
-from farm.spec.request import with_sources_in
+from farm.spec.request import sources_in, with_sources_in
+from farm.spec.sources import member_named
 
 MOST_RETRIES = 50
 
@@ -26,7 +28,9 @@ def start(client: Client, shots: Sequence[Shot], folder: OutputFolder | None, *,
     """Return a job for each shot. If the farm refuses any of the new ones, none of them is started."""
     jobs = _logged_jobs(client, shots, folder) if folder and not fresh else {}
     if new := [shot for shot in shots if shot.key not in jobs]:
-        key = uuid.uuid4().hex if fresh else _list_key(new)
+        earlier = _earlier_sources(client, shots, new, jobs)
+        new = [replace(shot, request=with_members_replaced(shot.request, earlier)) for shot in new]
+        key = uuid.uuid4().hex if fresh else _list_key(new, earlier)
         for shot, job in zip(new, _batch_jobs(client, new, key), strict=True):
             jobs[shot.key] = job
     try:
@@ -45,9 +49,19 @@ def _logged_jobs(client: Client, shots: Sequence[Shot], folder: OutputFolder) ->
     return {key: found[entry.id] for key, entry in logged.items() if entry.id in found}
 
 
-def _list_key(shots: Sequence[Shot]) -> str:
+def _earlier_sources(
+    client: Client, shots: Sequence[Shot], new: Sequence[Shot], jobs: Mapping[str, Job]
+) -> dict[str, str]:
+    """By name, the ids of earlier runs' jobs whose outputs the new shots take as `@NAME`."""
+    by_name = {shot.request["name"]: jobs[shot.key] for shot in shots if shot.key in jobs and "name" in shot.request}
+    named = {member_named(str(source), by_name) for shot in new for source in sources_in(shot.request).values()}
+    return {name: _retried_if_need_be(client, job).id for name, job in by_name.items() if name in named}
+
+
+def _list_key(shots: Sequence[Shot], earlier_sources: Mapping[str, str]) -> str:
     """The list's idempotency key. A shot's key stands for its inputs, since it counts them by their content."""
-    return f"shots-{digest([(shot.key, _without_paths(shot.request)) for shot in shots])}"
+    requests = [(shot.key, _without_paths(shot.request)) for shot in shots]
+    return f"shots-{digest([*requests, *earlier_sources.values()])}"
 
 
 def _without_paths(request: dict[str, Any]) -> dict[str, Any]:
@@ -67,11 +81,15 @@ def _batch_jobs(client: Client, shots: Sequence[Shot], key: str) -> list[Job]:
     survivors = {job.id: job for job in batch.jobs}
     upload = cache(partial(client.upload, idempotency_key=key))
     jobs = []
+    by_name: dict[str, str] = {}
     for shot, job_id in zip(shots, batch.submitted, strict=True):
         job = survivors.get(job_id) or _earlier_retry(client, job_id)
         if job is None:
             file_ids = {name: upload(path) for name, path in local_sources(shot.request).items()}
-            job = _replacement(client, shot, file_ids, job_id)
+            tied = replace(shot, request=with_members_replaced(shot.request, by_name))
+            job = _replacement(client, tied, file_ids, job_id)
+        if "name" in shot.request:
+            by_name[shot.request["name"]] = job.id
         jobs.append(job)
     return jobs
 

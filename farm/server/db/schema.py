@@ -340,6 +340,7 @@ waits = Table(
     required("source_id", Text),
     optional("outcome", Text),
     optional("error", JSONB),
+    optional("output", Integer),  # null stands for the first
     Index("waits_by_source", "source_id"),
     partial_index("waits_over", "job_id", where="outcome IS NOT NULL"),
 )

@@ -1,6 +1,6 @@
 """Ties a request's inputs to objects, so that deleting their source can't break the job, or to the jobs making them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from farm.server.db.schema import files, jobs
 from farm.server.jobs import artifacts
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.stages import Wait
+from farm.spec.card import Card
 from farm.spec.errors import NotFound
 from farm.spec.request import JobRequest, param_of
+from farm.spec.sources import split_output
 from farm.spec.values import refused
 
 LOCK_FILE = (
@@ -42,10 +44,11 @@ class Bound:
 
 @dataclass(frozen=True)
 class _Source:
-    """A file or a job that an input names. A file has only a key."""
+    """A file or a job that an input names. A file has only one key."""
 
-    key: str | None
-    """None for a job that has no output."""
+    keys: Mapping[int, str]
+    """By output. A job that hasn't succeeded has none."""
+    outputs: int = 1
     status: str | None = None
     model: str | None = None
     width: int | None = None
@@ -68,24 +71,30 @@ class Binder:
         self._sources: dict[str, _Source | None] = {}
         self._seeds: dict[str, int | None] = {}
 
-    def bind(self, request: JobRequest, held: Collection[str] = ()) -> Bound:
+    def bind(self, request: JobRequest, card: Card | None, held: Collection[str] = ()) -> Bound:
         """Tie a request to the files and jobs that it names, less the inputs in `held`.
 
         A job that extends another has that job's size, unless it names one.
         """
         bound = []
         waits = []
-        for position, (name, source_id) in enumerate(request.sources.items()):
-            if name in held or not source_id.startswith(("file_", "job_")):
+        keeps_size = not (card and card.filter)
+        for position, (name, given) in enumerate(request.sources.items()):
+            if name in held or not given.startswith(("file_", "job_")):
                 continue
-            source = self._find(param_of(name), source_id)
-            if source.key:
-                bound.append(Artifact("input", 0, source.key, {"name": name}, position))
+            source_id, output = split_output(given)
+            source = self._find(param_of(name), source_id, output)
+            if output in source.keys:
+                bound.append(Artifact("input", 0, source.keys[output], {"name": name}, position))
             else:
-                waits.append(Wait(position, name, source_id))
-            if source.model == request.model and not (request.width or request.height):
+                waits.append(Wait(position, name, source_id, output))
+            if keeps_size and source.model == request.model and not (request.width or request.height):
                 request = request.model_copy(update={"width": source.width, "height": source.height})
         return Bound(request, bound, waits)
+
+    def add_new(self, job_id: str, request: JobRequest) -> None:
+        """Let later requests wait for a job that this transaction is about to make."""
+        self._sources[job_id] = _Source({}, request.n, "queued", request.model, request.width, request.height)
 
     def seed_of(self, reused_id: str) -> int | None:
         """The seed of the job that a request reuses, which must be the account's own."""
@@ -96,7 +105,7 @@ class Binder:
             self._seeds[reused_id] = job["seed"]
         return self._seeds[reused_id]
 
-    def _find(self, param: str, source_id: str) -> _Source:
+    def _find(self, param: str, source_id: str, output: int) -> _Source:
         if source_id not in self._sources:
             look_up = self._file if source_id.startswith("file_") else self._job
             self._sources[source_id] = look_up(source_id)
@@ -105,17 +114,22 @@ class Binder:
             raise NotFound(f"{param}: There is no such file or job.", param)
         if source.status in ("failed", "canceled"):
             raise refused(param, f"That job has no output: its status is {source.status}. Retry it first.")
+        if output >= source.outputs:
+            raise refused(param, f"There is no such output. Give a number from 0 to {source.outputs - 1}.")
+        if source.status == "succeeded" and output not in source.keys:
+            raise NotFound(f"{param}: The bucket has lost that output. Render it again.", param)
         return source
 
     def _file(self, file_id: str) -> _Source | None:
-        return self._tx.first(_Source, LOCK_FILE, id=file_id, account=self._account_id)
+        key = self._tx.first(str, LOCK_FILE, id=file_id, account=self._account_id)
+        return _Source({0: key}) if key else None
 
     def _job(self, job_id: str) -> _Source | None:
         job = self._tx.first(_SourceJob, LOCK_JOB, id=job_id, account=self._account_id)
         if job is None:
             return None
         # A second statement, so that it sees an output that was committed while the first waited for the lock.
-        outputs = artifacts.of(self._tx, job_id, ["output"], 0)
-        key = outputs[0].key if outputs else None
+        outputs = artifacts.of(self._tx, job_id, ["output"])
+        keys = {output.part: output.key for output in outputs}
         size = outputs[0].facts if outputs else job.request
-        return _Source(key, job.status, job.model, size.get("width"), size.get("height"))
+        return _Source(keys, job.request.get("n", 1), job.status, job.model, size.get("width"), size.get("height"))

@@ -18,6 +18,7 @@ from farm.server.models import registry
 from farm.server.storage import files
 from farm.spec.errors import Conflict, NotFound
 from farm.spec.request import JobRequest
+from farm.spec.sources import split_output
 from farm.spec.values import new_id
 
 RETRIABLE = ("failed", "canceled")
@@ -87,16 +88,28 @@ def _submit_again(
     check_room(tx, caller, len(old_ids))
     model_named = cache(partial(registry.get, tx, caller=caller))
     latest_retry = cache(partial(_latest_retry, tx))
+    retried_now: dict[str, str] = {}
+
+    def source_now(source: str) -> str:
+        if not source.startswith("job_"):
+            return source
+        job_id, _ = split_output(source)
+        latest = latest_retry(job_id)
+        return retried_now.get(latest, latest) + source.removeprefix(job_id)
+
     binder = Binder(tx, caller.account_id)
     new_jobs = []
     for old, kept in tx.paced(_with_artifacts(tx, old_ids)):
         request = JobRequest.read(old.request)
         intake.screen(request, caller)
         held = {artifact.facts["name"] for artifact in kept if artifact.role == "input"}
-        sources = {name: latest_retry(source) for name, source in request.sources.items() if name not in held}
-        bound = binder.bind(request.with_sources(sources), held)
+        sources = {name: source_now(source) for name, source in request.sources.items() if name not in held}
+        config = model_named(old.model)
+        bound = binder.bind(request.with_sources(sources), config.card, held)
         bound = replace(bound, artifacts=bound.artifacts + kept)
-        new_jobs.append(NewJob(new_id("job"), bound, model_named(old.model), old.id, old.model_fingerprint))
+        retried_now[old.id] = new_id("job")
+        binder.add_new(retried_now[old.id], bound.request)
+        new_jobs.append(NewJob(retried_now[old.id], bound, config, old.id, old.model_fingerprint))
     intake.insert(tx, caller, new_jobs, batch_id)
     files.share_with_retries(tx, [new.id for new in new_jobs])
     return new_jobs

@@ -28,6 +28,7 @@ class Wait:
     position: int
     name: str
     source_id: str
+    output: int = 0
 
 
 @dataclass(frozen=True)

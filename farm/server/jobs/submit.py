@@ -17,6 +17,7 @@ from farm.server.db.schema import jobs
 from farm.server.jobs import artifacts, budgets, job_row, stages
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.inputs import Binder, Bound
+from farm.server.jobs.members import Members
 from farm.server.jobs.stored import stored
 from farm.server.models import loras, registry
 from farm.server.outbound.policy import Policy, Refused
@@ -91,12 +92,17 @@ class Intake:
         config_of = cache(partial(registry.get, tx, caller=caller))
         default_model = cache(partial(registry.default_name, tx, self.default_model))
         binder = Binder(tx, caller.account_id)
+        members = Members(requests)
         new_jobs = []
         for index, request in enumerate(tx.paced(requests)):
             with blaming(index, in_batch):
                 self.screen(request, caller)
                 config = config_of(request.model or default_model())
-                new_jobs.append(NewJob(new_id("job"), _complete(tx, caller, binder, request, config), config))
+                job = NewJob(new_id("job"), _complete(tx, caller, binder, members.complete(request), config), config)
+            if request.name:
+                members.add(request.name, job.id)
+                binder.add_new(job.id, job.bound.request)
+            new_jobs.append(job)
         return new_jobs
 
     def screen(self, request: JobRequest, caller: Caller) -> None:
@@ -146,7 +152,7 @@ def check_room(tx: Tx, caller: Caller, more: int) -> None:
 def _complete(tx: Tx, caller: Caller, binder: Binder, request: JobRequest, config: ModelConfig) -> Bound:
     """Give a request its seed and its model's defaults, and tie it to its inputs and LoRAs."""
     seed = _seed(binder, request)
-    bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}))
+    bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}), config.card)
     resolved = resolve_open(bound.request, config.card) if config.card else bound.request
     lora_files = [
         Artifact("lora", 0, lora.key, lora.facts, position)

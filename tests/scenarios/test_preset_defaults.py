@@ -59,7 +59,7 @@ def test_a_preset_renders_with_its_own_defaults(farm, tmp_path, name):
 
     assert job.status == "succeeded", job.error
     assert job.request["num_inference_steps"] == wanted.steps
-    assert job.request["guidance_scale"] == wanted.guidance
+    assert job.request.get("guidance_scale") == wanted.guidance
     size = wanted.rounded_size or wanted.size
     content = io.BytesIO(httpx2.get(job.outputs[0].url).content)
     if wanted.frames is None:

@@ -10,6 +10,7 @@ from farm.server.jobs import artifacts, transitions
 from farm.server.jobs.lease import Lease
 from farm.server.models import registry
 from farm.spec.card import NewModel, Parameter, Sound
+from farm.spec.filters import filter_card
 from farm.spec.job import FILE_TYPES, Metrics
 from tests.support.fake_worker import FakeWorker
 
@@ -32,6 +33,7 @@ CARDS = {
             "use_karras": Parameter(types=["boolean"], default=False),
         },
     },
+    "lens": dict(filter_card("1", "upscaler", scale=2)),
     "choir": STILL
     | {
         "kind": "audio",

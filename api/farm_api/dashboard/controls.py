@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from farm.spec import limits
 from farm.spec.card import Card, InputKind, Parameter
-from farm.spec.request import SOUNDTRACK, Format
+from farm.spec.request import SOUNDTRACK, Format, ImageFormat, VideoFormat
 from farm.spec.resolve import DEFAULT_CRF, FIELDS, formats_of
 
 USUAL_INPUTS = ("inputs.image", "inputs.mask_image", "inputs.video")
@@ -64,6 +64,8 @@ SEED = Control("seed", "Seed", kind="digits", hint="Random")
 
 def controls_for(card: Card | None, max_priority: int, given: Collection[str]) -> Controls:
     """`given` names the fields that the form is filled with."""
+    if card and card.filter:
+        return _filter_controls(card, max_priority, given)
     motion = card.motion if card and "prompt" in card.parameters else None
     continuation = motion and motion.continuation
     inputs = [_input(name, card) for name in _input_names(card, given)]
@@ -77,6 +79,28 @@ def controls_for(card: Card | None, max_priority: int, given: Collection[str]) -
         common=[*_size(card), *_length(card), Control("n", "Outputs", 1), SEED],
         more=[*_sampling(card), *_output(card, max_priority)],
         arguments=[*_arguments(card), *(control for control in inputs if control not in shown)],
+    )
+
+
+def _filter_controls(card: Card, max_priority: int, given: Collection[str]) -> Controls:
+    """A filter takes its size, rate and length from its source, unless it is told otherwise."""
+    assert card.filter
+    is_picture = "inputs.image" in given and "image" in card.inputs
+    size_hint = f"The source's, times {card.filter.scale}" if card.filter.scale > 1 else "The source's"
+    common = [Control(side, _label(side), hint=size_hint) for side in ("width", "height")]
+    if not is_picture:
+        rate_hint = "Twice the source's" if card.filter.interpolates else "The source's"
+        common += [Control("fps", "Frames a second", hint=rate_hint), Control("seconds", "Seconds", hint="All")]
+    formats = get_args(ImageFormat if is_picture else VideoFormat)
+    return Controls(
+        prompt=False,
+        scenes=False,
+        continues=False,
+        scene=[],
+        inputs=[replace(_input(name, card), required=len(card.inputs) == 1) for name in card.inputs],
+        common=common,
+        more=[Control("format", "Format", choices=list(formats)), *_delivery(max_priority)],
+        arguments=_arguments(card),
     )
 
 
@@ -197,9 +221,11 @@ def _output(card: Card | None, max_priority: int) -> list[Control]:
         controls.append(Control("format", "Format", choices=list(get_args(Format))))
     if card and card.abilities.resumes and not card.sound:
         controls.append(Control("previews", "Previews", 0, choices=list(map(str, range(limits.PREVIEWS + 1)))))
+    return [*controls, Control("compute_share", "Share computed (Fast)", hint="Auto"), *_delivery(max_priority)]
+
+
+def _delivery(max_priority: int) -> list[Control]:
     return [
-        *controls,
-        Control("compute_share", "Share computed (Fast)", hint="Auto"),
         Control("priority", f"Priority (up to {max_priority})", 0),
         Control("name", "File name", kind="text", hint="The job's id"),
         Control("webhook.url", "Webhook", kind="url", hint="https://"),

@@ -31,7 +31,7 @@ class FormQuery(Value):
     redo: int | None = None
     """With `like`: the first scene of the shot to render again."""
     after: Label | None = None
-    """A job whose output to start from."""
+    """The output to start from: JOB_ID, or JOB_ID/N."""
 
 
 def _earlier_values(query: FormQuery, earlier: Job, model: str) -> form_values.Values:
@@ -53,7 +53,7 @@ def _fitting_loras(tx: Tx, card: Card | None) -> list[Lora]:
 @routes.get("/")
 def form() -> Response:
     query = FormQuery(**request.args)
-    earlier_id = query.after or query.like
+    earlier_id = query.after.partition("/")[0] if query.after else query.like
     earlier = job_of(earlier_id) if earlier_id else None
     name = query.model or (earlier and earlier.model)
     with farm().db.read() as tx:

@@ -1,21 +1,21 @@
 """The pages that show jobs and workers."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import parse_qs, urlsplit
 
 from flask import Response, request
 from pydantic import Field
 
+from farm.models import presets
 from farm.server.db import Tx
 from farm.server.fleet import workers
 from farm.server.jobs import browse, lately, outbox, records, retry, search
 from farm.server.jobs.records import JobRecord, Selection
 from farm.server.models import registry
 from farm.spec.card import Card
-from farm.spec.errors import InvalidRequest
 from farm.spec.job import FINAL, Job, Status
+from farm.spec.model_config import ModelConfig
 from farm.spec.values import Value
 from farm_api import auth
 from farm_api.context import caller, farm, published
@@ -122,15 +122,27 @@ def _sequel(job: Job, card: Card | None) -> str | None:
     return "Extend" if goes_on and job.request.get("format") != "latents" else None
 
 
+def _finishes(job: Job, models: list[ModelConfig]) -> dict[str, str]:
+    """The filters that take this job's outputs, each with what to call it."""
+    if not job.outputs or job.request.get("format") in ("wav", "latents"):
+        return {}
+    kind = "image" if job.outputs[0].content_type.startswith("image/") else "video"
+    labels = {}
+    for model in models:
+        if model.card and model.card.filter and kind in model.card.inputs:
+            verb = "Smooth" if model.card.filter.interpolates else "Upscale"
+            labels[model.name] = verb if model.name == presets.SMOOTH else f"{verb} with {model.name}"
+    return labels
+
+
 @routes.get("/jobs/<job_id>")
 def job_page(job_id: str) -> Response:
     record = with_request(farm().reader.get(caller().account_id, ById(id=job_id).id))
     with farm().db.read() as tx:
         deliveries = outbox.latest_of(tx, job_id, DELIVERIES)
         retried_as = tx.first(str, retry.LATEST_RETRY, id=job_id)
-        card = None
-        with suppress(InvalidRequest):  # its model may have been removed
-            card = registry.get(tx, record.model).card
+        models = registry.configs(tx, caller())
+    card = next((model.card for model in models if model.name == record.model), None)  # it may have been removed
     job = shown(record)
     return page(
         "job.html",
@@ -141,6 +153,7 @@ def job_page(job_id: str) -> Response:
         deliveries=deliveries,
         retried_as=retried_as,
         sequel=_sequel(job, card),
+        finishes=_finishes(job, models),
     )
 
 

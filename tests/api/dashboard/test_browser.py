@@ -64,6 +64,9 @@ def test_a_person_signs_in_submits_watches_plays_downloads_and_extends(page, far
     assert sequel.status == "succeeded"
     assert sequel.request["inputs"] == {"video": job.id}
     assert sequel.request["prompt"] == prompt
+    page.get_by_role("link", name="Smooth").click()
+    smoothed = farm.client.wait(render(page, farm))
+    assert smoothed.outputs[0].fps == 2 * sequel.outputs[0].fps
     page.get_by_role("link", name="Gallery").click()
     until(lambda: page.locator(f'[href$="{job.id}"] img').evaluate("poster => poster.naturalWidth") == 128)
     page.get_by_role("button", name="Sign out").click()

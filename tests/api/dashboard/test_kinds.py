@@ -47,6 +47,11 @@ def test_each_kind_of_output_is_shown_as_what_it_is(page, api_only, sample_worke
     page.goto(f"{api_only.url}/jobs/{pictures}")
     assert widths(page, ".screen img") == [256] * 3
     assert page.get_by_role("link", name="Download").count() == 3
+    for action in ("Use as input", "Upscale with lens"):
+        page.goto(f"{api_only.url}/jobs/{pictures}")
+        assert page.get_by_role("link", name="Smooth").count() == 0
+        page.get_by_role("link", name=action).last.click()
+        assert render(page, api_only).request["inputs"] == {"image": f"{pictures}/2"}
     page.goto(f"{api_only.url}/jobs/{sound}")
     until(lambda: page.locator("audio").evaluate("audio => audio.duration") == 1)
     for job_id, suffix, posters in zip(files, (".zip", ".safetensors"), ([256], []), strict=True):

@@ -31,7 +31,7 @@ Fields = dict[Column, Any]
 class Film:
     path: Path
     request: dict[str, Any]
-    """The fields that the file gave. A local picture or sound is a Path."""
+    """The fields that the file gave, and any `smooth` and `upscale`. A local picture or sound is a Path."""
     places: list[str]
     """Where each scene is in the file."""
 
@@ -68,7 +68,7 @@ def read_film(path: Path, remark: Callable[[str], None]) -> Film:
         raise InvalidRequest(_located(path, places, cause)) from None
     except OSError as error:
         raise InvalidRequest(f"Can't read the storyboard '{path}': {error.strerror}.") from None
-    return Film(path, request, places)
+    return Film(path, request | sheet.finishing, places)
 
 
 def _located(path: Path, places: Sequence[str], message: str) -> str:

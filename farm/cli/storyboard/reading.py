@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from farm.spec import limits
 FILE_NAME = re.compile(r".+\.(?P<kind>ya?ml|jsonl?|csv)(\.txt)?", re.IGNORECASE)
 """Notepad adds the `.txt`."""
 LISTS = ("scenes", "shots")
+FINISHING = ("smooth", "upscale")
+"""Options of `farm render` that a storyboard may give. They are no fields of a request."""
 TEXTS = ("prompt", "negative_prompt", "name")
 
 
@@ -30,6 +32,7 @@ class Sheet:
     scenes: list[Row]
     cuts: bool
     """Whether a scene is a cut unless it says otherwise."""
+    finishing: dict[str, Any] = field(default_factory=dict)
 
 
 def read(path: Path, remark: Callable[[str], None]) -> Sheet:
@@ -60,7 +63,7 @@ def _parse_json(text: str) -> Any:
 
 
 def _is_key(key: str) -> bool:
-    return key.casefold() in LISTS or columns.find(key) is not None
+    return key.casefold() in (*LISTS, *FINISHING) or columns.find(key) is not None
 
 
 def _holds_text(key: str) -> bool:
@@ -77,8 +80,25 @@ def _sheet(content: Any) -> Sheet:
     if len(keys) != 1 or not isinstance(content[keys[0]], list):
         raise Unreadable("line 1", "It needs one list, under `scenes:` or `shots:`, with a dash before each item.")
     [list_key] = keys
-    film = [_row({key: value}, _place(content, key)) for key, value in content.items() if key != list_key]
-    return Sheet(film, _scene_rows(content[list_key]), cuts=list_key.casefold() != "scenes")
+    film = []
+    finishing = {}
+    for key, value in content.items():
+        if key.casefold() == "smooth":
+            finishing["smooth"] = _frame_rate(value, _place(content, key))
+        elif key.casefold() == "upscale":
+            finishing["upscale"] = value
+        elif key != list_key:
+            film.append(_row({key: value}, _place(content, key)))
+    return Sheet(film, _scene_rows(content[list_key]), cuts=list_key.casefold() != "scenes", finishing=finishing)
+
+
+def _frame_rate(value: Any, place: str) -> Any:
+    """Read it as a shot list's `fps` is read."""
+    fps = Column("fps")
+    try:
+        return cells.fields_of([(fps, value)], decimal_mark=None).get(fps)
+    except ValueError:
+        raise Unreadable(place, "smooth: Give the frame rate to reach, such as 32.") from None
 
 
 def _place(content: dict[str, Any], key: str) -> str:

@@ -149,6 +149,7 @@ shots:
         (CLEAN.replace("seed: 7", "seed: -1"), "story.yaml: seed"),
         (CLEAN.replace("red", "r\xe9d").encode("latin-1"), "line 4: This is not UTF-8"),
         ("shots:\n  - a red circle", "scene 1: A scene needs"),
+        (f"smooth: yes\n{CLEAN}", "line 1: smooth: Give the frame rate"),
         ("shots: []", "has no scenes"),
         ("", "It needs one list"),
         ("shots: &all [*all]", "nested too deeply"),
@@ -174,6 +175,13 @@ def test_the_command_submits_one_job_and_its_options_overrule_the_file(api_only,
     assert first["request"]["inputs"]["soundtrack"].startswith("file_")
     assert [job["request"]["seed"] for job in (first, second)] == [7, 0]
     assert second["request"]["reuse"] == first["id"]
+
+
+def test_a_storyboard_may_ask_for_its_film_to_be_smoothed(api_only, folder):
+    (folder / "story.yaml").write_text(f"Smooth: 32 fps\n{CLEAN}")
+    last = said(api_only, "render", folder / "story.yaml", "--no-wait")
+    drawn, smoothed = api_only.client.get_batch(last["batch"]).jobs
+    assert (len(drawn.request["scenes"]), smoothed.model, smoothed.request["fps"]) == (2, "smooth", 32)
 
 
 def test_the_farms_refusal_names_the_scene(api_only, folder):

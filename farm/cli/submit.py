@@ -13,7 +13,7 @@ from farm.cli.connect import Connection, connect
 from farm.cli.follow import bar
 from farm.cli.shots.collecting import changes, save
 from farm.cli.shots.folder import OutputFolder
-from farm.cli.shots.shot import Shot, read
+from farm.cli.shots.shot import Shot, read, with_their_sources
 from farm.cli.shots.starting import start
 from farm.cli.terminal import json_option, pairs, plain, print_line, print_list, say, tally
 from farm.client import Client
@@ -49,7 +49,7 @@ class Run:
         self.results = {shot.key: Result(shot.place, shot.stem) for shot in shots}
 
     def find_missing(self) -> list[Shot]:
-        """Mark the shots whose files are in the folder as present, and return the others."""
+        """Mark the shots whose files are in the folder as present, and return the others with their sources."""
         missing = []
         for shot in self._shots:
             files = self._folder.present(shot) if self._folder else {}
@@ -61,7 +61,7 @@ class Run:
             for path, state in files.items():
                 if state == "foreign":
                     remark(f"Kept {path}, which is no render of {shot.place} as it is now. Move it to render that.")
-        return missing
+        return with_their_sources(missing, self._shots)
 
     def start(self, client: Client, shots: Sequence[Shot], *, fresh: bool) -> list[Job]:
         jobs = start(client, shots, self._folder, fresh=fresh)

@@ -14,7 +14,7 @@ from farm.spec.job import FILE_TYPES, Job
 from farm.spec.request import Format
 
 LOG = ".farm-shots.jsonl"
-DEFAULT_FORMATS: list[Format] = ["mp4", "png", "wav"]
+DEFAULT_FORMATS: list[Format] = ["mp4", "png", "wav", "frames"]
 FileState = Literal["missing", "saved", "foreign"]
 """`foreign` is a file that the farm didn't write for this shot, and so must not replace."""
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from farm.cli.shots.columns import PROMPT, Column
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest, is_well_formed, param_of, sources_in, with_sources_in
-from farm.spec.sources import with_member_replaced
+from farm.spec.sources import member_named, with_member_replaced
 from farm.spec.values import invalid
 
 MOST_PROBLEMS = 20
@@ -49,6 +49,21 @@ def with_members_replaced(request: dict[str, Any], by_name: Mapping[str, str]) -
     """A request in which each `@NAME` that `by_name` has is replaced."""
     texts = {name: source for name, source in sources_in(request).items() if isinstance(source, str)}
     return with_sources_in(request, {name: with_member_replaced(text, by_name) for name, text in texts.items()})
+
+
+def members_named(shot: Shot, names: Container[str]) -> set[str]:
+    """Which of these names its inputs refer to, as `@NAME`."""
+    return {name for source in sources_in(shot.request).values() if (name := member_named(str(source), names))}
+
+
+def with_their_sources(wanted: Sequence[Shot], shots: Sequence[Shot]) -> list[Shot]:
+    """Some of a list's shots, and those whose outputs they take, in the list's order."""
+    keys_by_name = {shot.request["name"]: shot.key for shot in shots if "name" in shot.request}
+    keys = {shot.key for shot in wanted}
+    for shot in reversed(shots):
+        if shot.key in keys:
+            keys.update(keys_by_name[name] for name in members_named(shot, keys_by_name))
+    return [shot for shot in shots if shot.key in keys]
 
 
 def digest(value: Any) -> str:

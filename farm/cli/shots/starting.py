@@ -14,12 +14,11 @@ from typing import Any
 
 from farm.cli.shots.collecting import read_jobs
 from farm.cli.shots.folder import OutputFolder
-from farm.cli.shots.shot import Shot, digest, local_sources, with_members_replaced
+from farm.cli.shots.shot import Shot, digest, local_sources, members_named, with_members_replaced
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Job
-from farm.spec.request import sources_in, with_sources_in
-from farm.spec.sources import member_named
+from farm.spec.request import with_sources_in
 
 MOST_RETRIES = 50
 
@@ -54,7 +53,7 @@ def _earlier_sources(
 ) -> dict[str, str]:
     """By name, the ids of earlier runs' jobs whose outputs the new shots take as `@NAME`."""
     by_name = {shot.request["name"]: jobs[shot.key] for shot in shots if shot.key in jobs and "name" in shot.request}
-    named = {member_named(str(source), by_name) for shot in new for source in sources_in(shot.request).values()}
+    named = {name for shot in new for name in members_named(shot, by_name)}
     return {name: _retried_if_need_be(client, job).id for name, job in by_name.items() if name in named}
 
 

@@ -68,18 +68,20 @@ def test_a_batchs_retry_keeps_its_members_chained(api_only):
 
 
 def test_a_shot_list_renders_a_row_again_when_it_or_its_source_changes(farm, tmp_path):
-    def submitted(prompt, fps):
+    def run(prompt, fps):
         rows = ["name,prompt,steps,model,video,fps", f"draft,{prompt},1,,,", f"final,,,smooth,@draft,{fps}"]
         (tmp_path / "shots.csv").write_text("\n".join(rows))
-        results = said(farm, "submit", tmp_path / "shots.csv", "-o", tmp_path / "out")
-        draft, final = (farm.client.get(result["job"]) for result in results)
+        return said(farm, "submit", tmp_path / "shots.csv", "-o", tmp_path / "out")
+
+    def submitted(prompt, fps):
+        draft, final = (farm.client.get(result["job"]) for result in run(prompt, fps))
         assert final.request["inputs"] == {"video": draft.id}
         assert final.outputs[0].fps == fps
         return draft.id, final.id
 
-    first = submitted("red", 16)
-    assert submitted("red", 16) == first
-    quicker = submitted("red", 32)
+    first = submitted("red", 8)
+    assert [result["status"] for result in run("red", 8)] == ["present", "present"]
+    quicker = submitted("red", 16)
     assert quicker[0] == first[0]
     assert quicker[1] != first[1]
-    assert set(submitted("blue", 32)).isdisjoint(quicker)
+    assert set(submitted("blue", 16)).isdisjoint(quicker)

@@ -12,7 +12,7 @@ from farm_worker.calls.device import half_dtype, nvidia_capability
 from farm_worker.engine.choose_device import choose_device
 from farm_worker.protocol import Configure
 from farm_worker.runners.diffusers import checkup
-from farm_worker.speed import fp8
+from farm_worker.speed import attention, fp8
 
 GPU = torch.device("cuda", 0)
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
@@ -90,4 +90,5 @@ def test_amds_numbers_are_not_read_as_nvidias(card, monkeypatch, architecture, c
     card.capability = capability
     assert nvidia_capability(GPU) == (0, 0)
     assert not fp8.runs_on(GPU)
+    assert not any(kernel.runs_on(GPU) for kernel in attention.KERNELS.values())
     assert half_dtype(GPU) == dtype

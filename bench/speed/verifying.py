@@ -73,9 +73,7 @@ def measure(name, engine, job, runs):
     job_seconds(engine, job | {"num_inference_steps": 3})
     cost = stock_seconds + sum(runs.quick)
 
-    print(
-        f"{name}, {job['quality']}: first job {first:.1f} s, later job {later:.2f} s, with {later_runs} trials"
-    )
+    print(f"{name}, {job['quality']}: first job {first:.1f} s, later job {later:.2f} s, with {later_runs} trials")
     print(f"  verifying took {cost:.2f} s: {cost / (first - cost):.1%} more on the first job")
     for part, verdict in verdicts.items():
         for check in verdict.checks:

@@ -18,7 +18,7 @@ def constants_of(work: Callable[[], Any]) -> list[UntypedStorage]:
 
 class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.constants: dict[int, UntypedStorage] = {}
         self._made: set[int] = set()
 

@@ -24,7 +24,7 @@ def climb(recipe: Recipe, speed_ups: Sequence[str], trials: Trials, blocks: Mapp
     if together.passed:
         return [_kept(speed_up, together, recipe) for speed_up in speed_ups]
 
-    checks = []
+    checks: list[Check] = []
     for number, speed_up in enumerate(speed_ups, 1):
         rung = recipe.without(*speed_ups[number:])
         if getattr(rung, speed_up):

@@ -18,6 +18,7 @@ from farm_worker.speed.fallback import Fallback
 from farm_worker.speed.graphs import GRAPH_TOLERANCE, Graphs
 from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of
+from farm_worker.speed.sparse.launcher import SparseLauncher
 from farm_worker.speed.verifying import ladder
 from farm_worker.speed.verifying.trials import Trial, Work
 from farm_worker.speed.verifying.verifier import Case, Verifier, are_plausible, size_class_of
@@ -59,6 +60,7 @@ class LocalExecutor:
         self._stock = StockExecutor(denoisers)
         self._regions = {name: Regions(blocks_of(denoiser)) for name, denoiser in denoisers.items()}
         self._compiling = Fallback(note)
+        self._sparse = SparseLauncher(note)
         self._recipe = STOCK
         """The jobs' whose turn it is."""
         self._form: Recipe | None = STOCK
@@ -113,6 +115,10 @@ class LocalExecutor:
         return Launched.done(output)
 
     def _launch(self, recipe: Recipe, call: Call, case: Case, *, replayable: bool) -> Launched:
+        if recipe.sparse_attention:
+            denoiser = self._denoisers[call.denoiser.name]
+            if launched := self._sparse.launch(call, denoiser, partial(self._run, recipe, call)):
+                return launched
         if not (replayable and recipe.cuda_graphs):
             return Launched.done(self._run(recipe, call), compiled=recipe.compiled)
         self._take_form(recipe)

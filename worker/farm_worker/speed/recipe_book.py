@@ -15,6 +15,8 @@ from farm_worker.sharing import sharing_of
 from farm_worker.speed import attention, fp8
 from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.regions import blocks_of
+from farm_worker.speed.sparse import scope as sparse_scope
+from farm_worker.speed.sparse import support as sparse_support
 from farm_worker.speed.streaming import working_bytes
 
 
@@ -67,7 +69,7 @@ class RecipeBook:
         if self._streamed and not options.offload:
             note("The weights don't all fit the GPU, so they stream in layer by layer, and stay while there is room.")
         self._lossless = self._choose_lossless(compile=compile)
-        self._with_fp8: Recipe | None = None
+        self._fast: Recipe | None = None
 
     def resolve(
         self,
@@ -82,7 +84,7 @@ class RecipeBook:
         elif quality == "lossless":
             speed_ups = self._lossless
         else:
-            speed_ups = replace(self._choose_fp8(), block_cache=bool(self._options.block_cache))
+            speed_ups = replace(self._choose_fast(), block_cache=bool(self._options.block_cache))
 
         changes_model = speed_ups.block_cache or self._traits.alters_denoisers or self._traits.offload == "model"
         journalled = abilities.resumes and not speed_ups.block_cache  # which needs to see every call
@@ -143,16 +145,23 @@ class RecipeBook:
             self._note(f"Not using {name}, which is faster on this GPU. {fault}")
         return None
 
-    def _choose_fp8(self) -> Recipe:
-        """The lossless recipe with as much FP8 as can be had.
+    def _choose_fast(self) -> Recipe:
+        """The lossless recipe with sparse attention, and as much FP8 as can be had.
 
         It is chosen at the first job that asks.
         """
-        if self._with_fp8 is None:
+        if self._fast is None:
             linear = self._can_use_fp8()
-            in_attention = linear and self._options.fp8_attention and bool(self._lossless.attention_kernel)
-            self._with_fp8 = replace(self._lossless, fp8_linear=linear, fp8_attention=in_attention)
-        return self._with_fp8
+            sparse = self._can_be_sparse()
+            has_fp8_kernel = sparse or bool(self._lossless.attention_kernel)
+            in_attention = linear and self._options.fp8_attention and has_fp8_kernel
+            self._fast = replace(self._lossless, fp8_linear=linear, fp8_attention=in_attention, sparse_attention=sparse)
+        return self._fast
+
+    def _can_be_sparse(self) -> bool:
+        if not (self._options.sparse_attention and self._lossless.compiled) or self._lossless.attention_backend:
+            return False
+        return sparse_support.runs_on(self._device) and any(map(sparse_scope.has_patches, self._denoisers.values()))
 
     def _can_use_fp8(self) -> bool:
         if not (self._options.fp8 and self._lossless.compiled and (self._steady or self._streamed)):

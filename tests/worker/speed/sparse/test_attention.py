@@ -133,3 +133,21 @@ def test_in_fp8_sparse_and_dense_heads_both_get_their_scales_and_means_back():
         found = attention.attend_in_fp8(query, key, value, scale=SCALE, kernel=None)
     assert 0.5 < tally.density.value < 0.8
     assert errors_by_head(found, exact_attention(query, key, value)).max() < 1.5 * check.BOUND
+
+
+def test_checks_thin_out_while_they_gain_nothing_and_resume_when_one_does(monkeypatch):
+    real_check = check.check
+    checked_layers = []
+
+    def counted_check(*arguments):
+        checked_layers.append(layer)
+        return real_check(*arguments)
+
+    monkeypatch.setattr(check, "check", counted_check)
+    noise = video_heads(GRID, [None])
+    local = video_heads(GRID, [LOCAL])
+    with scope.sparse_over(GRID) as tally:
+        for layer in range(12):
+            attention.attend(*(noise if layer < 9 else local), scale=SCALE, kernel=None)
+    assert checked_layers == [0, 1, 4, 9, 10, 11]
+    assert tally.density.count == 12

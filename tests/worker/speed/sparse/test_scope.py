@@ -28,8 +28,8 @@ def grid(shape, config, step=10, steps=50, **arguments):
         ((2, 13, 16, 60, 90), {"patch_size": 2, "patch_size_t": None, "in_channels": 16}, {}, Grid(13, 30, 45)),
         ((2, 22, 16, 96, 170), {"patch_size": 2, "patch_size_t": 2, "in_channels": 16}, {}, Grid(11, 48, 85)),
         ((2, 16, 256, 256), {"patch_size": 2, "in_channels": 16}, {}, Grid(1, 128, 128)),
-        ((1, 14080, 128), {}, {"num_frames": 16, "height": 22, "width": 40}, Grid(16, 22, 40)),
-        ((1, 16384, 64), {}, {}, Grid(1, 1, 16384)),
+        ((1, 14080, 128), {"patch_size": 1}, {"num_frames": 16, "height": 22, "width": 40}, Grid(16, 22, 40)),
+        ((1, 16384, 64), {"patch_size": 1}, {}, Grid(1, 1, 16384)),
     ],
 )
 def test_the_grid_comes_from_the_latents_and_the_patches(shape, config, arguments, wanted):

@@ -16,18 +16,19 @@ from farm_worker.speed import flash_attention
 from farm_worker.speed.attention import KERNELS
 from farm_worker.speed.flash_attention import Fp8Heads
 from farm_worker.speed.recipe import Recipe
-from farm_worker.speed.sparse import checked, scope
+from farm_worker.speed.sparse import checked, scope, support
 from farm_worker.speed.sparse.heads import Heads, output_dtype
 from farm_worker.speed.sparse.layout import layout_of
 
 CHANNELS = (64, 128)
+DTYPES = (torch.bfloat16, torch.float16)
 FROM_KEYS = flash_attention.FP8_FROM_KEYS
 """Code is compiled anew across this size anyway. The scope decides by the real one."""
 
 
 def choose(recipe: Recipe, query: Tensor, key: Tensor, scale: float | None) -> Callable[..., Tensor] | None:
     """The function to trace in place of an attention, if there is one. The query and key have no values."""
-    if not recipe.sparse_attention or query.dtype not in (torch.bfloat16, torch.float16):
+    if not recipe.sparse_attention or query.dtype not in DTYPES:
         return None
     channels = int(query.shape[-1])
     if channels not in CHANNELS or key.shape[1] < FROM_KEYS:
@@ -90,7 +91,8 @@ class _Inputs:
             return Heads(query, key, value, ones * self.scale, ones, key_counts)
         score_scale = self.in_fp8.query_scale * self.in_fp8.key_scale * (self.scale / channels)
         value_scale = self.in_fp8.value_scale.contiguous()
-        return Heads(query, key, value, score_scale.contiguous(), value_scale, key_counts, self.in_fp8.mean_value)
+        mean_value = self.in_fp8.mean_value.contiguous()
+        return Heads(query, key, value, score_scale.contiguous(), value_scale, key_counts, mean_value)
 
     def attend_densely(self, rows: slice = slice(None), heads: Tensor | None = None) -> Tensor:
         key_counts = None if self.key_counts is None else self.key_counts[rows]
@@ -131,10 +133,15 @@ def sparse_attention(
     allowed = scope.current.get()
     if allowed is None or query.shape != key.shape or not allowed.grid.explains(key.shape[1]):
         return inputs.attend_densely()
+    if allowed.skips_check(heads=key.shape[0] * key.shape[2]):
+        return inputs.attend_densely()
     try:
         with torch.autocast(key.device.type, enabled=False):
+            heads = inputs.for_sparse_kernel()
+            if key.is_cuda:
+                support.try_kernels(key.device, heads.key.dtype, key.shape[-1])
             layout = layout_of(allowed.grid, key.shape[1], key.device)
-            return checked.attend(inputs.for_sparse_kernel(), layout, inputs.attend_densely, allowed.tally)
+            return checked.attend(heads, layout, inputs.attend_densely, allowed)
     except Exception as error:  # Triton's errors share no class with torch's
         raise scope.SparseAttentionFailed from error
 

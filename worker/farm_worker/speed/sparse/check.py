@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from farm_worker.speed.sparse.heads import DENSE, SAMPLES, Blocks, Heads
+from farm_worker.speed.sparse.heads import DENSE, SAMPLES, Blocks, Heads, Sampled
 from farm_worker.speed.sparse.layout import Layout
 
 DENSITIES = (0.08, 0.15, 0.3, 0.5)
@@ -38,8 +38,7 @@ class Verdicts(NamedTuple):
 def check(blocks: Blocks, heads: Heads, layout: Layout) -> Verdicts:
     """Give each head the fewest blocks that keep it within `BOUND`. This never waits for the GPU."""
     counts = _counts(layout.pooled_blocks, heads.query.device)
-    outputs = blocks.sample(sampled_slots(blocks), counts)
-    squared_errors, margins = _estimate(outputs[:, :, :-1], outputs[:, :, -1:], heads.mean_value)
+    squared_errors, margins = _estimate(blocks.sample(sampled_slots(blocks), counts))
     passes = squared_errors + margins <= BOUND**2
     passes &= (heads.key_counts > layout.last_pooled_token)[:, None, None]  # padding can't be pooled
     any_passes, first = passes.max(-1)
@@ -56,11 +55,9 @@ def sampled_slots(blocks: Blocks) -> Tensor:
     return torch.cat([outliers, spread.expand(rows, heads, -1)], dim=-1)
 
 
-def _estimate(found: Tensor, exact: Tensor, mean_value: Tensor | None) -> tuple[Tensor, Tensor]:
+def _estimate(sampled: Sampled) -> tuple[Tensor, Tensor]:
     """The squared relative error of each head at each count, and the margin on that."""
-    whole = exact if mean_value is None else exact + mean_value[:, 0, :, None, None]
-    squared_size = whole[..., OUTLIERS:, :].square().sum(-1).mean(-1, keepdim=True).clamp_min(TINY)
-    by_row = (found - exact).square().sum(-1) / squared_size
+    by_row = sampled.errors / sampled.sizes[..., OUTLIERS:].mean(-1, keepdim=True).clamp_min(TINY)
     deviation, mean = torch.std_mean(by_row[..., OUTLIERS:], dim=-1)
     with_outliers = mean.lerp(by_row[..., :OUTLIERS].mean(-1), OUTLIERS_SHARE)
     return with_outliers, deviation * (STANDARD_ERRORS / math.sqrt(SAMPLES - OUTLIERS))

@@ -1,15 +1,17 @@
 """Runs one attention: the check, then sparse blocks for the heads that pass it and a dense kernel for the others."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from farm_worker.calls.approximation import AttentionTally
+from farm_worker.speed.readback import start_reading
 from farm_worker.speed.sparse import check
 from farm_worker.speed.sparse.heads import DENSE, Blocks, Heads
 from farm_worker.speed.sparse.layout import Layout
 from farm_worker.speed.sparse.reference import ReferenceBlocks
+from farm_worker.speed.sparse.scope import Scope
 
 DenseAttention = Callable[[slice, Tensor | None], Tensor]
 """Attends with some of the rows, and with the heads of the given numbers or all of them."""
@@ -23,15 +25,15 @@ def blocks_of(heads: Heads, layout: Layout) -> Blocks:
     return TritonBlocks(heads, layout)
 
 
-def attend(heads: Heads, layout: Layout, dense: DenseAttention, tally: AttentionTally) -> Tensor:
+def attend(heads: Heads, layout: Layout, dense: DenseAttention, scope: Scope) -> Tensor:
     blocks = blocks_of(heads, layout)
     verdicts = check.check(blocks, heads, layout)
-    read_verdicts = _start_reading(torch.stack([verdicts.counts, verdicts.errors]))
+    read_verdicts = start_reading(torch.stack([verdicts.counts, verdicts.errors]))
     output = blocks.attend(verdicts.counts)  # the GPU has this to do while the host waits
     del blocks
     counts, errors = read_verdicts()
 
-    if all(count == DENSE for row in counts for count in row):
+    if all(count == DENSE for count in chain(*counts)):
         output = dense(slice(None), None)
     else:
         for row, row_counts in enumerate(counts):
@@ -39,24 +41,8 @@ def attend(heads: Heads, layout: Layout, dense: DenseAttention, tally: Attention
                 numbers = verdicts.counts[row].argsort()[:dense_heads]  # `nonzero` would wait for the GPU
                 output[row].index_copy_(1, numbers, dense(slice(row, row + 1), numbers)[0])
 
-    for row_counts, row_errors in zip(counts, errors, strict=True):
-        tally.error.add(sum(row_errors), len(row_errors))
-        tally.density.add(sum(_density(count, layout) for count in row_counts), len(row_counts))
+    scope.record([*chain(*errors)], [_density(count, layout) for count in chain(*counts)])
     return output
-
-
-def _start_reading(values: Tensor) -> Callable[[], list[list[list[float]]]]:
-    """Begin a copy to the host, and return the way to wait for that alone, and not for later work."""
-    if not values.is_cuda:
-        return values.tolist
-    on_host = values.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(values.device).record_event()
-
-    def read() -> list[list[list[float]]]:
-        copied.synchronize()
-        return on_host.tolist()
-
-    return read
 
 
 def _density(count: float, layout: Layout) -> float:

@@ -1,7 +1,7 @@
 """The inputs of one attention, and the interface of the two implementations that take them."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -37,17 +37,23 @@ def output_dtype(query: Tensor) -> torch.dtype:
     return torch.bfloat16 if query.dtype.itemsize == 1 else query.dtype
 
 
+class Sampled(NamedTuple):
+    """Squared lengths, each of rows by heads by counts by samples."""
+
+    errors: Tensor
+    """Of the difference from the exact output."""
+    sizes: Tensor
+    """Of the exact output, with its mean value. It has one count."""
+
+
 class Blocks(Protocol):
     """Heads whose keys have been pooled, and whose blocks have been scored."""
 
     def query_deviations(self) -> Tensor:
         """Each query's squared distance from its block's mean: rows by heads by pooled slots."""
 
-    def sample(self, slots: Tensor, counts: Tensor) -> Tensor:
-        """The outputs of each head's `SAMPLES` slots, for each of several numbers of blocks.
-
-        Returns rows by heads by counts by samples by channels, in single precision.
-        """
+    def sample(self, slots: Tensor, counts: Tensor) -> Sampled:
+        """Compare each head's `SAMPLES` slots at several numbers of blocks with the last, which is all of them."""
 
     def attend(self, counts: Tensor) -> Tensor:
         """The output, given the number of blocks for each row and head. That of a `DENSE` head is undefined."""

@@ -4,6 +4,9 @@ A tile is one block of a head's keys, or of its values transposed, as FP8 produc
 every block of the layout, and then tiles of pooled keys and values. Scores are in base 2.
 """
 
+# Triton reads a kernel's annotations as its own types, so these functions can't have Python's.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+
 import triton
 import triton.language as tl
 
@@ -17,6 +20,7 @@ LOG2_BLOCK = tl.constexpr(layout.BLOCK.bit_length() - 1.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOG2_LARGEST_WEIGHT = tl.constexpr(8.0)
 """Weights go up to 256 and not to 1, so that FP8 keeps the small ones."""
+MOST_SPLITS = tl.constexpr(16)
 NO_SCORE = tl.constexpr(-1e30)
 HIDDEN = tl.constexpr(float("-inf"))
 SIZES = ["tokens", "heads", "all_heads", "blocks", "pooled_blocks", "exact_blocks", "splits"]
@@ -136,7 +140,7 @@ def choose_for_samples(scores, counts, sampled_slots, left_out, blocks, pooled_b
 
 @triton.jit(do_not_specialize=SIZES)
 def choose(scores, counts, chosen_blocks, left_out, blocks, pooled_blocks, WIDTH: tl.constexpr):
-    """List the blocks that one block of queries computes, and mark those that it leaves out."""
+    """List the blocks that one block of queries computes, with the exact ones last, and mark those it leaves out."""
     query_block = tl.program_id(0)
     head = tl.program_id(1)
     count = tl.load(counts + head)
@@ -147,6 +151,8 @@ def choose(scores, counts, chosen_blocks, left_out, blocks, pooled_blocks, WIDTH
     block = tl.arange(0, WIDTH)
     row = (head * blocks + query_block).to(tl.int64) * (blocks // BLOCK) * BLOCK
     tl.store(chosen_blocks + row + tl.cumsum(chosen.to(tl.int32)) - 1, block, chosen)
+    is_exact = (block >= pooled_blocks) & (block < blocks)
+    tl.store(chosen_blocks + row + count + block - pooled_blocks, block, is_exact)
     tl.store(left_out + row + block, (block < pooled_blocks) & ~chosen, block < blocks)
 
 
@@ -157,22 +163,51 @@ def _empty_softmax(ROWS: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
+def _scores(queries, key_tiles, tile):
+    return tl.dot(queries, _load_tile(key_tiles, tile, BLOCK, queries.shape[1]).T)
+
+
+@triton.jit
+def _weights(scores, highest):
+    return tl.exp2(scores - (highest - LOG2_LARGEST_WEIGHT)[:, None])
+
+
+@triton.jit
+def _add_values(output, weights, value_tiles, tile):
+    values = _load_tile(value_tiles, tile, output.shape[1], BLOCK)
+    return tl.dot(_in_operand_order(weights.to(values.dtype)), values.T, output)
+
+
+@triton.jit
 def _add_tile(softmax, queries, scale, key_tiles, value_tiles, tile, bias):
     """One step of the online softmax."""
     highest, total, output = softmax
-    channels: tl.constexpr = queries.shape[1]
-    scores = tl.dot(queries, _load_tile(key_tiles, tile, BLOCK, channels).T)
+    scores = _scores(queries, key_tiles, tile)
     if bias is None:  # scaling and shifting are then one instruction
         new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
         scores = scores * scale
     else:
         scores = scores * scale + bias
         new_highest = tl.maximum(highest, tl.max(scores, 1))
-    weights = tl.exp2(scores - (new_highest - LOG2_LARGEST_WEIGHT)[:, None])
+    weights = _weights(scores, new_highest)
     decay = tl.exp2(highest - new_highest)
-    values = _load_tile(value_tiles, tile, channels, BLOCK)
-    output = tl.dot(_in_operand_order(weights.to(values.dtype)), values.T, output * decay[:, None])
+    output = _add_values(output * decay[:, None], weights, value_tiles, tile)
     return new_highest, total * decay + tl.sum(weights, 1), output
+
+
+@triton.jit
+def _add_two_tiles(softmax, queries, scale, key_tiles, value_tiles, first, second):
+    """One step for both, which rescales the output half as often."""
+    highest, total, output = softmax
+    first_scores = _scores(queries, key_tiles, first)
+    second_scores = _scores(queries, key_tiles, second)
+    new_highest = tl.maximum(highest, tl.max(tl.maximum(first_scores, second_scores), 1) * scale)
+    decay = tl.exp2(highest - new_highest)
+    first_weights = _weights(first_scores * scale, new_highest)
+    output = _add_values(output * decay[:, None], first_weights, value_tiles, first)
+    second_weights = _weights(second_scores * scale, new_highest)
+    output = _add_values(output, second_weights, value_tiles, second)
+    return new_highest, total * decay + tl.sum(first_weights + second_weights, 1), output
 
 
 @triton.jit
@@ -215,7 +250,35 @@ def attend_samples(
     total = tl.maximum(total, 1.0)  # a split may have held none of a query's keys
     place = (trial * SAMPLES + sample) * splits + split
     tl.store(outputs + place[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :], output / total[:, None])
-    tl.store(log_totals + place, (highest + tl.log2(total)) / LOG2_E)
+    tl.store(log_totals + place, highest + tl.log2(total))
+
+
+@triton.jit
+def _joined(outputs, log_totals, trial, sample, splits, CHANNELS: tl.constexpr):
+    """One sampled query's output, from those over each split of the keys."""
+    split = tl.arange(0, MOST_SPLITS)
+    place = (trial * SAMPLES + sample) * splits + split
+    log_total = tl.load(log_totals + place, split < splits, HIDDEN)
+    weight = tl.exp2(log_total - tl.max(log_total))
+    parts = tl.load(outputs + place[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :], (split < splits)[:, None], 0)
+    return tl.sum(parts * weight[:, None], 0) / tl.sum(weight)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def compare_samples(outputs, log_totals, value_scale, mean_value, squares, splits, CHANNELS: tl.constexpr):
+    """The squared length of one sampled query's error at one count. At the last count, that of its exact output."""
+    sample = tl.program_id(0)
+    level = tl.program_id(1)
+    head = tl.program_id(2)
+    last = tl.num_programs(1) - 1
+    first_trial = head * tl.num_programs(1)
+    scale = tl.load(value_scale + head)
+    vector = _joined(outputs, log_totals, first_trial + level, sample, splits, CHANNELS) * scale
+    if level < last:
+        vector -= _joined(outputs, log_totals, first_trial + last, sample, splits, CHANNELS) * scale
+    elif mean_value is not None:
+        vector += tl.load(mean_value + head * CHANNELS + tl.arange(0, CHANNELS))
+    tl.store(squares + (first_trial + level) * SAMPLES + sample, tl.sum(vector * vector))
 
 
 @triton.jit
@@ -231,7 +294,7 @@ def _block_of_program(all_heads, pooled_blocks, exact_blocks):
 @triton.jit(do_not_specialize=SIZES)
 def attend(
     query, key_tiles, value_tiles, score_scale, value_scale, key_counts, order, counts, chosen_blocks, left_out, output,
-    tokens, heads, all_heads, blocks, pooled_blocks, exact_blocks, CHANNELS: tl.constexpr,
+    tokens, heads, all_heads, blocks, pooled_blocks, exact_blocks, CHANNELS: tl.constexpr, IN_PAIRS: tl.constexpr,
 ):  # fmt: skip
     """One block of one head's queries: its chosen blocks, the exact ones, and a pooled key for each of the rest."""
     head, query_block = _block_of_program(all_heads, pooled_blocks, exact_blocks)
@@ -247,10 +310,20 @@ def attend(
     row = (head * blocks + query_block).to(tl.int64) * (blocks // BLOCK) * BLOCK
 
     softmax = _empty_softmax(BLOCK, CHANNELS)
-    for index in range(count):
-        block = tl.load(chosen_blocks + row + index).to(tl.int32)
-        softmax = _add_tile(softmax, queries, scale, key_tiles, value_tiles, first_tile + block, None)
-    for block in range(pooled_blocks, pooled_blocks + exact_blocks):
+    chosen_blocks += row
+    if IN_PAIRS:
+        done = count - count % 2
+        for index in range(0, done, 2):
+            first = first_tile + tl.load(chosen_blocks + index).to(tl.int32)
+            second = first_tile + tl.load(chosen_blocks + index + 1).to(tl.int32)
+            softmax = _add_two_tiles(softmax, queries, scale, key_tiles, value_tiles, first, second)
+    else:
+        done = count
+        for index in range(count):
+            block = tl.load(chosen_blocks + index).to(tl.int32)
+            softmax = _add_tile(softmax, queries, scale, key_tiles, value_tiles, first_tile + block, None)
+    for index in range(done, count + exact_blocks):
+        block = tl.load(chosen_blocks + index).to(tl.int32)
         bias = _padding_bias(order, block, key_count)
         softmax = _add_tile(softmax, queries, scale, key_tiles, value_tiles, first_tile + block, bias)
     for group in range(tl.cdiv(pooled_blocks, BLOCK)):

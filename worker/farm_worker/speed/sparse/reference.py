@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from farm_worker.speed.sparse.heads import DENSE, Heads
+from farm_worker.speed.sparse.heads import DENSE, Heads, Sampled
 from farm_worker.speed.sparse.layout import BLOCK, Layout
 
 
@@ -17,15 +17,20 @@ class ReferenceBlocks:
 
     def query_deviations(self) -> Tensor:
         pooled_tokens = self._layout.order[: self._layout.pooled_slots]
-        blocks = self._heads.query.float()[:, pooled_tokens].unflatten(1, (-1, BLOCK))
+        blocks = torch.unflatten(self._heads.query.float()[:, pooled_tokens], 1, (-1, BLOCK))
         return (blocks - blocks.mean(2, keepdim=True)).square().sum(-1).flatten(1, 2).mT
 
-    def sample(self, slots: Tensor, counts: Tensor) -> Tensor:
-        outputs = [
+    def sample(self, slots: Tensor, counts: Tensor) -> Sampled:
+        by_head = [
             torch.stack([self._attend(row, head, slots[row, head], count) for count in counts.tolist()])
             for row, head in self._each_head()
         ]
-        return torch.stack(outputs).unflatten(0, self._heads.score_scale.shape)
+        outputs = torch.stack(by_head).unflatten(0, self._heads.score_scale.shape)
+        exact = outputs[:, :, -1:]
+        errors = outputs[:, :, :-1] - exact
+        if self._heads.mean_value is not None:
+            exact = exact + self._heads.mean_value[:, 0, :, None, None]
+        return Sampled(errors.square().sum(-1), exact.square().sum(-1))
 
     def attend(self, counts: Tensor) -> Tensor:
         output = torch.zeros_like(self._heads.query, dtype=self._heads.output_dtype)
@@ -63,4 +68,4 @@ class ReferenceBlocks:
         return torch.cat([chosen, chosen.new_ones(self._layout.exact_blocks, len(chosen))])
 
     def _pool(self, tokens: Tensor) -> Tensor:
-        return tokens[: self._layout.pooled_slots].unflatten(0, (-1, BLOCK)).mean(1)
+        return torch.unflatten(tokens[: self._layout.pooled_slots], 0, (-1, BLOCK)).mean(1)

@@ -6,9 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from farm_worker import blame
-from farm_worker.calls.device import nvidia_capability, raise_if_fatal
-from farm_worker.speed import fp8
+from farm_worker.calls.device import nvidia_capability
 from farm_worker.speed.sparse import check
 from farm_worker.speed.sparse.checked import blocks_of
 from farm_worker.speed.sparse.heads import Heads
@@ -26,28 +24,32 @@ def runs_on(device: torch.device) -> bool:
 
 
 @cache
-def find_fault(device: torch.device, *, in_fp8: bool) -> str | None:
-    """Why the kernels can't be used on a GPU that they are made for, if they can't.
+def try_kernels(device: torch.device, dtype: torch.dtype, channels: int) -> None:
+    """Compare the kernels with the reference before their first use, and raise if they differ.
 
-    The check on each head can't tell, since its exact rows come from the same kernels.
+    The check on each head couldn't tell, since its exact rows come from the same kernels.
     """
-    heads = trial_heads(device, fp8.FP8 if in_fp8 else torch.bfloat16)
-    try:
-        error = distance_from_reference(heads, TRIAL_GRID)
-    except Exception as raised:  # noqa: BLE001 - Triton's errors have no common class
-        raise_if_fatal(raised, device)
-        return blame.describe(raised)
-    return None if error < TOLERANCE else f"Its result is {error:.0%} off."
+    error = distance_from_reference(trial_heads(device, dtype, channels), TRIAL_GRID)
+    if not error < TOLERANCE:
+        raise RuntimeError(f"Its kernels' result is {error:.0%} off on this GPU.")
 
 
-def trial_heads(device: torch.device, dtype: torch.dtype, channels: int = 128) -> Heads:
+def trial_heads(device: torch.device, dtype: torch.dtype, channels: int) -> Heads:
     """Two rows of two random heads. The second row's prompt is padded."""
     tokens = TRIAL_GRID.tokens + TRIAL_TEXT_TOKENS
     values = torch.randn(3, 2, tokens, 2, channels, generator=torch.Generator().manual_seed(0))
     query, key, value = values.to(device, dtype)
     ones = torch.ones(2, 2, device=device)
     key_counts = torch.tensor([tokens, tokens - TRIAL_TEXT_TOKENS // 2], dtype=torch.int32, device=device)
-    return Heads(query, key, value, ones * channels**-0.5, ones / 2, key_counts)
+    return Heads(
+        query,
+        key,
+        value,
+        ones * channels**-0.5,
+        ones / 2,
+        key_counts,
+        mean_value=value[:, :1].float().contiguous() / 50,
+    )
 
 
 def distance_from_reference(heads: Heads, grid: Grid) -> float:
@@ -59,10 +61,12 @@ def distance_from_reference(heads: Heads, grid: Grid) -> float:
     found = blocks_of(heads, layout)
     wanted = ReferenceBlocks(heads, layout)
     slots = check.sampled_slots(found)
-    in_deviations = _distance(found.query_deviations(), wanted.query_deviations())
-    in_samples = _distance(found.sample(slots, levels), wanted.sample(slots, levels))
-    in_output = _distance(found.attend(counts), wanted.attend(counts))
-    return float(torch.stack([in_deviations, in_samples, in_output]).max())
+    distances = [
+        _distance(found.query_deviations(), wanted.query_deviations()),
+        *map(_distance, found.sample(slots, levels), wanted.sample(slots, levels)),
+        _distance(found.attend(counts), wanted.attend(counts)),
+    ]
+    return float(torch.stack(distances).max())
 
 
 def _distance(found: Tensor, wanted: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Sparse attention on a GPU: the buffers and launches of `kernels.py`. Importing this needs Triton."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,12 +9,25 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from farm_worker.calls.device import nvidia_capability
 from farm_worker.speed.sparse import kernels
-from farm_worker.speed.sparse.heads import SAMPLES, Heads
+from farm_worker.speed.sparse.heads import SAMPLES, Heads, Sampled
 from farm_worker.speed.sparse.layout import BLOCK, Layout
 
-ATTEND: dict[str, int] = {"num_warps": 4, "num_stages": 2}
-ATTEND_SAMPLES = {"num_warps": 4, "num_stages": 2}
-SAMPLE_PROGRAMS = 384
+
+class _Tuning(NamedTuple):
+    """Launch options of the two kernels that multiply tiles."""
+
+    attend: dict[str, int]
+    attend_samples: dict[str, int]
+
+
+FP8_ON_HOPPER = _Tuning(
+    attend={"IN_PAIRS": True, "num_stages": 2, "maxnreg": 168},
+    attend_samples={"num_stages": 3, "maxnreg": 168},
+)
+"""Three programs then share a multiprocessor."""
+ELSEWHERE = _Tuning(attend={"IN_PAIRS": False, "num_stages": 2}, attend_samples={"num_stages": 2})
+"""It fits the 99 KB of shared memory that the smaller GPUs have."""
+SAMPLE_PROGRAMS = 390
 """The samples' keys are split between about this many programs, which fill an H100 once."""
 
 
@@ -27,6 +40,9 @@ class TritonBlocks:
         self._blocks = len(layout.order) // BLOCK
         self._width = triton.next_power_of_2(self._blocks)
 
+        is_fp8 = heads.key.dtype.itemsize == 1
+        self._tuning = FP8_ON_HOPPER if is_fp8 and has_copy_engine(heads.key.device) else ELSEWHERE
+
         tiles = self._all_heads * (self._blocks + self._blocks // BLOCK)
         key_tiles = heads.key.new_empty(tiles * BLOCK, self._channels)
         value_tiles = heads.value.new_empty(tiles * self._channels, BLOCK)
@@ -35,7 +51,7 @@ class TritonBlocks:
         kernels.arrange[self._blocks, self._all_heads](
             heads.query, heads.key, heads.value, heads.key_counts, layout.order,
             key_tiles, value_tiles, mean_queries, mean_keys, self._query_deviations,
-            self._tokens, self._heads_per_row, self._blocks, self._channels,
+            self._tokens, self._heads_per_row, self._blocks, self._channels, num_warps=2,
         )  # fmt: skip
         self._scores = mean_queries @ mean_keys.mT
         self._key_tiles = _readable(key_tiles, [BLOCK, self._channels])
@@ -44,7 +60,7 @@ class TritonBlocks:
     def query_deviations(self) -> Tensor:
         return self._query_deviations[..., : self._layout.pooled_slots]
 
-    def sample(self, slots: Tensor, counts: Tensor) -> Tensor:
+    def sample(self, slots: Tensor, counts: Tensor) -> Sampled:
         heads = self._heads
         layout = self._layout
         levels = len(counts)
@@ -54,17 +70,21 @@ class TritonBlocks:
             self._blocks, layout.pooled_blocks, self._width, num_warps=1,
         )  # fmt: skip
 
-        splits = max(1, SAMPLE_PROGRAMS // (self._all_heads * levels))
+        splits = min(max(1, SAMPLE_PROGRAMS // (self._all_heads * levels)), kernels.MOST_SPLITS.value)
         log_totals = self._empty(*heads.score_scale.shape, levels, SAMPLES, splits)
         outputs = self._empty(*log_totals.shape, self._channels)
         kernels.attend_samples[levels, splits, self._all_heads](
             heads.query, self._key_tiles, self._value_tiles, heads.score_scale, heads.key_counts,
             layout.order, slots, left_out, outputs, log_totals,
             self._tokens, self._heads_per_row, self._blocks, layout.pooled_blocks, layout.exact_blocks, splits,
-            self._channels, self._width, **ATTEND_SAMPLES,
+            self._channels, self._width, **self._tuning.attend_samples,
         )  # fmt: skip
-        weights = log_totals.softmax(-1) * heads.value_scale[:, :, None, None, None]
-        return (weights[..., None] * outputs).sum(-2)
+
+        squares = self._empty(*log_totals.shape[:-1])
+        kernels.compare_samples[SAMPLES, levels, self._all_heads](
+            outputs, log_totals, heads.value_scale, heads.mean_value, squares, splits, self._channels, num_warps=1
+        )
+        return Sampled(squares[:, :, :-1], squares[:, :, -1:])
 
     def attend(self, counts: Tensor) -> Tensor:
         heads = self._heads
@@ -82,7 +102,7 @@ class TritonBlocks:
             heads.query, self._key_tiles, self._value_tiles, heads.score_scale, heads.value_scale, heads.key_counts,
             layout.order, counts, chosen_blocks, left_out, output,
             self._tokens, self._heads_per_row, self._all_heads, self._blocks, layout.pooled_blocks, layout.exact_blocks,
-            self._channels, **ATTEND,
+            self._channels, **self._tuning.attend,
         )  # fmt: skip
         return output
 

@@ -21,10 +21,10 @@ JOB = {
     "width": 640,
     "height": 640,
     "num_frames": 33,  # 14,400 tokens
-    "num_inference_steps": 5,
+    "num_inference_steps": 8,
     "guidance_scale": 1.0,
     "quality": "fast",
-    "compute_share": 1,
+    "compute_share": 0.75,
 }
 
 
@@ -55,7 +55,8 @@ def test_they_agree_with_it_without_the_copy_engine_as_on_ampere_and_ada(in_fp8,
     if in_fp8:
         skip_without_fp8()
     monkeypatch.setattr("farm_worker.speed.sparse.triton_blocks.has_copy_engine", lambda device: False)
-    assert support.find_fault.__wrapped__(DEVICE, in_fp8=in_fp8) is None
+    heads = support.trial_heads(DEVICE, fp8.FP8 if in_fp8 else torch.bfloat16, 128)
+    assert support.distance_from_reference(heads, support.TRIAL_GRID) < support.TOLERANCE
 
 
 @pytest.mark.parametrize("kernel", [None, *dense_attention.KERNELS])
@@ -87,7 +88,8 @@ def test_a_fast_job_reports_its_checks_and_resumes_to_the_same_file(tmp_path, mo
         take = engine.start(**JOB, format="latents")
         whole = gpu.latents_of(take)
         assert take.metrics().approximation.attention_density == pytest.approx(check.DENSITIES[0], abs=0.01)
-        assert take.task.approximation.attention.density.count == 4 * 2 * 8  # steps, layers and heads
+        assert take.metrics().approximation.cache_error > 0
+        assert take.task.approximation.attention.density.count == 4 * 2 * 8  # computed steps after two, layers, heads
 
         resumed = engine.start(take.chunks()[:3], **JOB, format="latents")
         assert torch.equal(gpu.latents_of(resumed), whole)

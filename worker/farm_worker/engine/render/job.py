@@ -206,7 +206,8 @@ class RenderJob:
             stack.callback(setattr, self.task, "in_window", False)
             stack.enter_context(self._model.rendering(self._recipe))
             if self._recipe.step_cache:
-                cache = StepCache(self._request.compute_share, self._reporter.count_cached_call)
+                errors = self.task.approximation.cache_error
+                cache = StepCache(self._request.compute_share, self._reporter.count_cached_call, errors)
                 stack.enter_context(seam.intercepted_by(cache))
             if self._recipe.journalled and self._request.previews and number == 0:
                 previewer = Previewer(self._request.previews, render, self._handoff.preview)

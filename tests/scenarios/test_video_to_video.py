@@ -15,6 +15,7 @@ from farm.spec.request import JobRequest
 from farm_worker.media import sound
 from farm_worker.media.pictures import encode_picture
 from tests.support import clips, tiny
+from tests.support.harness import until
 
 RATE = 48_000
 
@@ -115,3 +116,21 @@ def test_vace_repaints_a_whole_video_and_goes_on_from_its_own_frames(farm, tmp_p
     second = clips.plain(folder, plan.seed_of(1), **call, video=video, mask=[Image.new("L", (32, 32))] + [mask] * 8)
     # The seam's error is taken out of the window's levels, so only its pattern is the same.
     assert np.corrcoef(frames[9:, ..., 0].ravel(), second[1:7, ..., 0].ravel())[0, 1] > 0.99
+
+
+def stream_keys(farm, job):
+    rows = farm.sql("SELECT key FROM artifacts WHERE job_id = %(id)s AND role IN ('stream', 'unlisted')", id=job.id)
+    return {row["key"] for row in rows}
+
+
+def test_a_retry_renders_only_the_windows_that_were_not_stored(farm):
+    source = video_of(np.tile(NOISE, (4, 1, 1, 1)), fps=1, click_at=50)
+    request = {"model": "smooth", "inputs": {"video": source}, "format": "frames"}
+    job = farm.client.submit(**request)
+    until(lambda: farm.client.get(job).segments >= 2, every=0.01)
+    assert farm.client.cancel(job).status == "canceled"
+    kept = stream_keys(farm, job)
+    done = farm.client.wait(farm.client.retry(job))
+    assert kept < stream_keys(farm, done)
+    assert done.outputs[0].sha256 == farm.client.generate(**request).outputs[0].sha256
+    assert click_of(done) == pytest.approx((50, 60), abs=0.002)

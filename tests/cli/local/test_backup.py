@@ -33,6 +33,7 @@ def services_of(farm):
     services = Services.connect(Settings(**{name: given[name] for name in given.keys() & Settings.model_fields}))
     yield services
     services.db.close()
+    services.bucket._s3.close()  # or Garage would wait ten seconds for it, when the farm stops
 
 
 def finished_job(farm, services, content):

@@ -9,13 +9,18 @@ from tests.support import clips
 from tests.support.engine_harness import EngineHarness
 
 pytestmark = pytest.mark.slow
+STEPS = 6
+"""Half its default, which is harder to get right and saves a third of the time."""
 
 
 def test_the_demo_draws_every_combination_of_its_words(demo):
     wanted = list(
         product(clips.COLOURS, ["circle", "square", "triangle"], ["left", "right", "up", "down"]),
     )
-    takes = [demo.start(prompt="a {} {} moving {}".format(*words), seed=seed) for seed, words in enumerate(wanted)]
+    takes = [
+        demo.start(prompt="a {} {} moving {}".format(*words), seed=seed, num_inference_steps=STEPS)
+        for seed, words in enumerate(wanted)
+    ]
     for take, (colour, shape, way) in zip(takes, wanted, strict=True):
         frames = take.frames()
         assert clips.meaning(frames) == (colour, way)

@@ -170,7 +170,7 @@ class StepCache:
         """Compare an answer with the prediction for it, and return the differences."""
         prediction = history.predict(computed.step, computed.latents, self._gain)
         misses = [leaf - predicted for leaf, predicted in zip(computed.leaves, prediction.leaves, strict=True)]
-        error = misses[0].norm() / computed.leaves[0].norm(dtype=torch.float32)
+        error = misses[0].norm() / computed.leaves[0].float().norm()
         ended_skip = bool(history.skipped_steps)
         self._misses.append(_Miss(computed.step, start_reading(error), history.reach(computed.step), ended_skip))
         if (swerve := prediction.swerve) is not None:

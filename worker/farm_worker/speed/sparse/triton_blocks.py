@@ -1,4 +1,4 @@
-"""Sparse attention on a GPU: the buffers and launches of `kernels.py`. Importing this needs Triton."""
+"""Sparse attention on a GPU: the buffers and launches of `kernels/`. Importing this needs Triton."""
 
 from typing import Any, NamedTuple
 
@@ -8,8 +8,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from farm_worker.calls.device import nvidia_capability
-from farm_worker.speed.sparse import kernels
 from farm_worker.speed.sparse.heads import SAMPLES, Heads, Sampled
+from farm_worker.speed.sparse.kernels import attending, choosing, samples, tiles
+from farm_worker.speed.sparse.kernels.constants import MOST_SPLITS
 from farm_worker.speed.sparse.layout import BLOCK, Layout
 
 
@@ -43,12 +44,12 @@ class TritonBlocks:
         is_fp8 = heads.key.dtype.itemsize == 1
         self._tuning = FP8_ON_HOPPER if is_fp8 and has_copy_engine(heads.key.device) else ELSEWHERE
 
-        tiles = self._all_heads * (self._blocks + self._blocks // BLOCK)
-        key_tiles = heads.key.new_empty(tiles * BLOCK, self._channels)
-        value_tiles = heads.value.new_empty(tiles * self._channels, BLOCK)
+        all_tiles = self._all_heads * (self._blocks + self._blocks // BLOCK)
+        key_tiles = heads.key.new_empty(all_tiles * BLOCK, self._channels)
+        value_tiles = heads.value.new_empty(all_tiles * self._channels, BLOCK)
         mean_queries, mean_keys = self._empty(2, self._all_heads, self._blocks, self._channels)
         self._query_deviations = self._empty(rows, self._heads_per_row, len(layout.order))
-        kernels.arrange[self._blocks, self._all_heads](
+        tiles.arrange[self._blocks, self._all_heads](
             heads.query, heads.key, heads.value, heads.key_counts, layout.order,
             key_tiles, value_tiles, mean_queries, mean_keys, self._query_deviations,
             self._tokens, self._heads_per_row, self._blocks, self._channels, num_warps=2,
@@ -65,15 +66,15 @@ class TritonBlocks:
         layout = self._layout
         levels = len(counts)
         left_out = self._empty(self._all_heads, levels, SAMPLES, self._width, dtype=torch.int8)
-        kernels.choose_for_samples[SAMPLES, levels, self._all_heads](
+        choosing.choose_for_samples[SAMPLES, levels, self._all_heads](
             self._scores, counts, slots, left_out,
             self._blocks, layout.pooled_blocks, self._width, num_warps=1,
         )  # fmt: skip
 
-        splits = min(max(1, SAMPLE_PROGRAMS // (self._all_heads * levels)), kernels.MOST_SPLITS.value)
+        splits = min(max(1, SAMPLE_PROGRAMS // (self._all_heads * levels)), MOST_SPLITS.value)
         log_totals = self._empty(*heads.score_scale.shape, levels, SAMPLES, splits)
         outputs = self._empty(*log_totals.shape, self._channels)
-        kernels.attend_samples[levels, splits, self._all_heads](
+        samples.attend_samples[levels, splits, self._all_heads](
             heads.query, self._key_tiles, self._value_tiles, heads.score_scale, heads.key_counts,
             layout.order, slots, left_out, outputs, log_totals,
             self._tokens, self._heads_per_row, self._blocks, layout.pooled_blocks, layout.exact_blocks, splits,
@@ -81,7 +82,7 @@ class TritonBlocks:
         )  # fmt: skip
 
         squares = self._empty(*log_totals.shape[:-1])
-        kernels.compare_samples[SAMPLES, levels, self._all_heads](
+        samples.compare_samples[SAMPLES, levels, self._all_heads](
             outputs, log_totals, heads.value_scale, heads.mean_value, squares, splits, self._channels, num_warps=1
         )
         return Sampled(squares[:, :, :-1], squares[:, :, -1:])
@@ -92,13 +93,13 @@ class TritonBlocks:
         query_blocks = layout.pooled_blocks + layout.exact_blocks
         chosen_blocks = torch.empty_like(self._scores, dtype=torch.int16)
         left_out = torch.empty_like(self._scores, dtype=torch.int8)
-        kernels.choose[query_blocks, self._all_heads](
+        choosing.choose[query_blocks, self._all_heads](
             self._scores, counts, chosen_blocks, left_out,
             self._blocks, layout.pooled_blocks, self._width, num_warps=1,
         )  # fmt: skip
 
         output = torch.empty_like(heads.query, dtype=heads.output_dtype)
-        kernels.attend[(query_blocks * self._all_heads,)](
+        attending.attend[(query_blocks * self._all_heads,)](
             heads.query, self._key_tiles, self._value_tiles, heads.score_scale, heads.value_scale, heads.key_counts,
             layout.order, counts, chosen_blocks, left_out, output,
             self._tokens, self._heads_per_row, self._all_heads, self._blocks, layout.pooled_blocks, layout.exact_blocks,
@@ -110,11 +111,11 @@ class TritonBlocks:
         return self._heads.query.new_empty(shape, dtype=dtype)
 
 
-def _readable(tiles: Tensor, tile_shape: list[int]) -> Any:
+def _readable(buffer: Tensor, tile_shape: list[int]) -> Any:
     """From Hopper on, the copy engine fetches tiles by a descriptor. Earlier GPUs read through a pointer."""
-    if has_copy_engine(tiles.device):
-        return TensorDescriptor.from_tensor(tiles, tile_shape)
-    return tiles
+    if has_copy_engine(buffer.device):
+        return TensorDescriptor.from_tensor(buffer, tile_shape)
+    return buffer
 
 
 def has_copy_engine(device: torch.device) -> bool:

@@ -1,0 +1,1 @@
+"""The Triton kernels of sparse attention, which `triton_blocks.py` launches."""

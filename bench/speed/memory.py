@@ -26,7 +26,8 @@ GIB = 2**30
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 LOSSLESS = Recipe(compiled=True, rewrites=True, attention_kernel="FlashAttention-3")
 RECIPES = {"lossless": LOSSLESS, "fast": replace(LOSSLESS, fp8_linear=True, fp8_attention=True)}
-TIMED_CALLS = 2
+TIMED_CALLS = 1
+"""After the first, which compiles and uploads. A call takes seconds, so one is steady enough."""
 
 
 class Wan:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from farm.models.presets import DEMO_SOURCE
 from farm_worker.engine.render import handoff
+from farm_worker.speed import step_schedule
 from tests.support import tiny
 from tests.support.engine_harness import EngineHarness
 
@@ -119,3 +120,15 @@ def test_stored_journals_keep_their_header_and_their_signatures(demo, whole):
         metadata = chunk.metadata()
     assert metadata["header"] == hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     assert json.loads(metadata["index"])[0][0] == "transformer [[1, 8, 5, 8, 8], [1, 80], [1, 512, 48]]"
+
+
+def test_a_job_that_skips_steps_is_never_given_another_steps_answer(demo, monkeypatch):
+    job = JOB | {"quality": "fast", "num_inference_steps": 40, "guidance_scale": 1, "compute_share": 0.2}
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(step_schedule, "_plan", lambda steps, count: [0, 1, 2, 10, 20, 30, 35, 39])
+        first = demo.start(**job)
+        first.finish()
+    monkeypatch.setattr(step_schedule, "_plan", lambda steps, count: [0, 1, 3, 10, 20, 30, 35, 39])
+    resumed = demo.start(first.chunks(), **job)
+    resumed.finish()
+    assert resumed.task.replayed == 2

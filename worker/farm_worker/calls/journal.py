@@ -73,7 +73,9 @@ Sink = Callable[[int, list[JournalEntry]], bool]
 class Journal:
     """Records and replays the calls of one window at a time. It does neither until it is opened."""
 
-    def __init__(self, device: torch.device, flush_seconds: float = 0) -> None:
+    def __init__(self, device: torch.device, flush_seconds: float = 0, *, skips_steps: bool = False) -> None:
+        """`skips_steps`: entries name their step, since another worker may skip others, and neighbours look alike."""
+        self._skips_steps = skips_steps
         self._device = device
         self._flush_seconds = flush_seconds
         self.close()
@@ -95,7 +97,7 @@ class Journal:
         After one miss, the rest is useless.
         """
         entry = next(self._earlier, None)
-        if entry is None or not _matches(entry, call):
+        if entry is None or entry.signature != self._signature(call) or not _has_inputs_of(entry, call):
             self._earlier = iter(())
             return None
         self._calls += 1
@@ -111,7 +113,7 @@ class Journal:
             return
         # Copies, since pipelines change the output in place.
         copies = [None if leaf is None else leaf.clone() for leaf in leaves]
-        self._buffer.append(_OnDevice(_signature(call), _sample(call), copies, structure))
+        self._buffer.append(_OnDevice(self._signature(call), _sample(call), copies, structure))
         self._buffered_bytes += _bytes_of(copies)
         self._calls += 1
         due = time.monotonic() - self._flushed_at >= self._flush_seconds
@@ -130,6 +132,10 @@ class Journal:
                 self._sink = None
         self._empty_buffer()
 
+    def _signature(self, call: Call) -> str:
+        signature = f"{call.denoiser.name} {[list(shape) for shape in call.shapes]}"
+        return f"{signature} at step {call.position.step}" if self._skips_steps else signature
+
     def _empty_buffer(self) -> None:
         self._buffer: list[_OnDevice] = []
         self._buffered_bytes = 0
@@ -138,10 +144,6 @@ class Journal:
 
 def _bytes_of(leaves: Iterable[torch.Tensor | None]) -> int:
     return sum(leaf.nbytes for leaf in leaves if leaf is not None)
-
-
-def _signature(call: Call) -> str:
-    return f"{call.denoiser.name} {[list(shape) for shape in call.shapes]}"
 
 
 @lru_cache(256)
@@ -157,9 +159,7 @@ def _on_host(samples: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([row.cpu().float() for row in samples]).nan_to_num(0, 1e9, -1e9)
 
 
-def _matches(entry: JournalEntry, call: Call) -> bool:
-    if entry.signature != _signature(call):
-        return False
+def _has_inputs_of(entry: JournalEntry, call: Call) -> bool:
     distances = (entry.samples - _on_host(_sample(call))).norm(dim=1)
     return bool((distances <= TOLERANCE * entry.samples.norm(dim=1) + 1e-6).all())
 

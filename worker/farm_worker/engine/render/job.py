@@ -55,7 +55,7 @@ class RenderJob:
         self._to_render = [number for number in start.part if number not in start.finished]
         self._recipe = model.recipe_for(start)
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
-        journal = Journal(model.device, settings.journal_seconds)
+        journal = Journal(model.device, settings.journal_seconds, skips_steps=self._recipe.step_cache)
         self.task = Task(
             JobThread(self._run, model.device),
             journal,

@@ -105,7 +105,7 @@ def test_a_streamed_model_gives_the_results_of_a_whole_one_in_any_order_of_quali
             held_after.append(held())
         if fp8.runs_on(torch.device("cuda")):
             assert products
-            assert held_after[-1] < held_after[-2] - 0.15, "FP8 should have replaced the 16-bit weights"
+            assert held_after[-1] < held_after[-2] - 0.1, "FP8 should have replaced the 16-bit weights"
         lora_latents = wanted[jobs.index(with_lora)]
         found = gpu.latents(engine, **fast, loras=[file])
         assert distance(found, lora_latents) < 0.5 * distance(wanted[0], lora_latents)

@@ -144,7 +144,7 @@ def test_a_row_that_the_farm_refuses_is_named_and_nothing_is_submitted(api_only,
 
 
 def test_a_failed_shot_sets_the_exit_code_and_the_others_are_saved(farm, tmp_path):
-    (tmp_path / "broken.png").write_text("not a picture")
+    (tmp_path / "broken.png").write_bytes(b"\x89PNG\r\n\x1a\n and no more")  # only a worker sees that it is damaged
     shots = write(tmp_path / "shots.csv", "name,prompt,image,n,steps", "bad,red,broken.png,,1", "good,red,,2,1")
     bad, good = said(farm, "submit", shots, "-o", "out", code=3)
     assert bad["status"] == "failed"

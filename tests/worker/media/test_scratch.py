@@ -103,17 +103,18 @@ def test_an_input_on_a_full_disk_reports_the_disk(disk, workspace, name, left):
 def test_wherever_the_disk_fills_an_output_is_whole_or_the_error_says_why(disk, workspace, file_format):
     job = media.encoder(workspace, file_format)
     _, undisturbed, _ = media.encode_all(job).assemble(0)
-    last_part = job.plan.total_windows - 1
+    last_window = job.plan.total_windows - 1
     pages = undisturbed.bytes // PAGE
     endings = set()
     for left in sorted({0, 1, 2, 3, pages // 4, *range(max(0, pages - 1), pages + 4), 3 * pages + 20}):
-        for path in [*workspace.glob("output-*"), *workspace.glob("poster-*"), *workspace.glob(f"part-{last_part}.*")]:
-            path.unlink()
+        for pattern in ("output-*", "poster-*", f"window-{last_window}.*"):
+            for path in workspace.glob(pattern):
+                path.unlink()
         disk.free()
-        media.render(job, last_part)
+        media.render(job, last_window)
         try:
             disk.fill(leave=left * PAGE)
-            job.encode(last_part)
+            job.encode(last_window)
             disk.fill(leave=left * PAGE)
             _, facts, poster = job.assemble(0)
         except OSError as error:

@@ -80,7 +80,7 @@ class LocalExecutor:
         if not (recipe.denoiser_speed_ups and call.tensors):
             return Launched.done(self._run(recipe, call))
         case = Case(call.denoiser.name, recipe, recipe.denoiser_speed_ups, size_class_of(call.tensors[0]))
-        if self._verifier.is_due(case, _phase_of(call)) and _can_verify(call, recipe):
+        if self._verifier.is_due(case, _phase_of(call)) and are_plausible(call.tensors[0]):
             self._verifier.verify(case, _phase_of(call), self._as_work(call))
         return self._launch_or_fall_back(call, case, replayable=replayable)
 
@@ -143,7 +143,7 @@ class LocalExecutor:
             run,
             arguments=(call.args, call.kwargs),
             in_single_precision=dtypes == {torch.float32} and call.autocast is None,
-            blocks={name: type(block).__name__ for name, block in self._regions[name].blocks.items()},
+            blocks={path: type(block).__name__ for path, block in self._regions[name].blocks.items()},
         )
 
     def _record_graph_check(self, case: Case, error: float) -> None:
@@ -194,11 +194,6 @@ class LocalExecutor:
 def _phase_of(call: Call) -> Phase:
     position = call.position
     return "late" if position.step and position.step >= LATE_FROM * (position.steps - 1) else "early"
-
-
-def _can_verify(call: Call, recipe: Recipe) -> bool:
-    """Diffusers' block cache keeps state from call to call, which one call more would spoil."""
-    return not recipe.block_cache and are_plausible(call.tensors[0])
 
 
 def _rewritten(call: Call, recipe: Recipe) -> Call:

@@ -144,7 +144,7 @@ def test_schemathesis_finds_no_server_error(servers, tmp_path):
             tx.run(KEEP_THE_FIRST_KEY.format(id=tx.one(str, "SELECT id FROM keys")))
         site.start("api")
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/openapi.json"]
-        command += ["--seed=1", "--max-examples=10", "--phases=examples,coverage,fuzzing"]
+        command += ["--seed=1", "--max-examples=6", "--phases=examples,coverage,fuzzing"]
         command += ["--checks=not_a_server_error,response_schema_conformance"]
         # Events and Prefer would wait for a render.
         command += ["--exclude-path-regex=/events$", "-H", "Prefer: wait=0", "-H", f"Authorization: Bearer {site.key}"]

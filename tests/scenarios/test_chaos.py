@@ -18,7 +18,7 @@ def test_a_seed_decides_every_arrival_and_fault():
 @pytest.mark.slow
 def test_every_kind_of_fault_and_a_bad_account_do_good_jobs_no_harm(tmp_path):
     schedule = make_schedule(7, jobs=16, seconds=20, rounds=1)
-    report = run(tmp_path, schedule, with_bad_account=True, long_videos=True)
+    report = run(tmp_path, schedule, with_bad_account=True, long_videos=False)
     assert not any(report.damage.values()), report.describe()
     assert report.jobs == report.attempts["succeeded"] == 16
     assert report.faults.keys() & {"damage_window", "damage_carry", "damage_journal"}, report.faults

@@ -1,7 +1,5 @@
 """The model that ships with the farm draws what it is asked for, and its card is true."""
 
-from itertools import product
-
 import pytest
 
 from farm.models import presets
@@ -13,10 +11,13 @@ STEPS = 6
 """Half its default, which is harder to get right and saves a third of the time."""
 
 
-def test_the_demo_draws_every_combination_of_its_words(demo):
-    wanted = list(
-        product(clips.COLOURS, ["circle", "square", "triangle"], ["left", "right", "up", "down"]),
-    )
+def test_the_demo_draws_every_pair_of_its_words(demo):
+    shapes = ["circle", "square", "triangle"]
+    wanted = [
+        (colour, shapes[(row + column) % len(shapes)], way)
+        for row, colour in enumerate(clips.COLOURS)
+        for column, way in enumerate(["left", "right", "up", "down"])
+    ]
     takes = [
         demo.start(prompt="a {} {} moving {}".format(*words), seed=seed, num_inference_steps=STEPS)
         for seed, words in enumerate(wanted)

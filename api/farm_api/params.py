@@ -14,6 +14,12 @@ WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,20})', re.IGNORECASE)
 Text = Annotated[str, AfterValidator(storable)]
 
 
+def wait_seconds(prefer: str) -> int:
+    """How long a Prefer header asks to wait."""
+    found = WAIT.search(prefer)
+    return min(int(found[1]), LONGEST_WAIT) if found else 0
+
+
 class Param(BaseModel):
     @classmethod
     @cache
@@ -41,8 +47,7 @@ class PreferWait(Param):
 
     @property
     def seconds(self) -> int:
-        found = WAIT.search(self.prefer)
-        return min(int(found[1]), LONGEST_WAIT) if found else 0
+        return wait_seconds(self.prefer)
 
 
 class Once(Param):

@@ -1,6 +1,7 @@
 """/v1/jobs"""
 
-from flask import Response, redirect
+from flask import Response, redirect, request
+from flask_openapi.utils import parse_header
 from werkzeug import Response as Redirect
 
 from farm.server.jobs import retry, submit
@@ -11,7 +12,7 @@ from farm_api import accept, ending
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply, root
 from farm_api.job_reads import JobListing, job_of, output_of, reserve_wait
-from farm_api.params import ById, JobFilter, Once, PreferWait, Submission, WhichOutput
+from farm_api.params import ById, JobFilter, Once, PreferWait, Submission, WhichOutput, wait_seconds
 from farm_api.replies import json_listing, streamed
 
 routes = keyed("jobs")
@@ -36,9 +37,13 @@ def list_jobs(query: JobFilter) -> Response:
 
 
 @routes.get("/jobs/<id>", responses={200: Job})
-def get_job(path: ById, header: PreferWait) -> Response:
+def get_job(path: ById) -> Response:
     """Read a job"""
-    return reply(job_of(path.id, header.seconds))
+    return reply(job_of(path.id, wait_seconds(request.headers.get("Prefer", ""))))
+
+
+# As a parameter of that function, the header would have flask-openapi copy all of a request's for each status read.
+routes.paths["/v1/jobs/{id}"].get.parameters += parse_header(PreferWait)[0]
 
 
 @routes.patch("/jobs/<id>", responses={200: Job})

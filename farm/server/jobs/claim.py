@@ -65,6 +65,15 @@ def take(tx: Tx, worker: Claimant, lane: Lane, joining: str | None = None, most:
         if not tx.try_lock(f"cap {lane.account_id}"):
             return []
         most = max(0, min(most, lane.cap - lanes.running(tx, lane.account_id)))
+    wants_first_job = most == 1 and joining is None and not lane.spare_parts
+    if wants_first_job:  # which is usually still free, and then needs no search
+        job = transitions.start_if_free(tx, lane.job_id, worker.id, worker.lease_seconds, worker.gpu_mb)
+        if job:
+            return [_claim(job, Lease(job.id, job.attempt), lane)]
+    return _search(tx, worker, lane, joining, most)
+
+
+def _search(tx: Tx, worker: Claimant, lane: Lane, joining: str | None, most: int) -> list[Claim]:
     claims: list[Claim] = []
     whole_ids: list[str] = []
     for locked in tx.all(_Locked, TAKE, **vars(lane), gpu_mb=worker.gpu_mb, joining=joining, most=most):

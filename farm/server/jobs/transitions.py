@@ -42,17 +42,26 @@ LOST = Failure(code="worker_lost", message="The worker stopped renewing its leas
 LATE = Failure(code="deadline_exceeded", message="The job did not finish within its deadline_seconds.")
 
 _IDS = planned_once("ids")
-START = ByIndex(f"""
+_START = f"""
 WITH started AS (
     UPDATE jobs SET status = 'running', attempt = attempt + 1, metrics = NULL,
                     started_at = coalesce(started_at, clock_timestamp()),
                     lease_until = now() + make_interval(secs => %(lease)s),
-                    progress = progress || '{{"stage": "preparing"}}'
-    WHERE id = ANY({_IDS}) RETURNING {COLUMNS}),
+                    progress = progress || '{{{{"stage": "preparing"}}}}'
+    WHERE {{which}} RETURNING {COLUMNS}),
 opened AS (
     INSERT INTO attempts (job_id, number, worker, checkpoint_before)
     SELECT id, attempt, %(worker)s, checkpoint FROM started)
-SELECT *, pg_notify('{CHANNEL}', id) FROM started""")
+SELECT *, pg_notify('{CHANNEL}', id) FROM started"""
+START = ByIndex(_START.format(which=f"id = ANY({_IDS})"))
+# This says "queued" in words that match no partial index, for the reason that claim.py gives.
+START_IF_FREE = ByIndex(
+    _START.format(
+        which="""id = (SELECT id FROM jobs WHERE id = %(id)s AND finished_at IS NULL AND lease_until IS NULL
+                       AND not_before <= now() AND needs_mb <= %(gpu_mb)s AND parts = 1
+                       FOR NO KEY UPDATE SKIP LOCKED)"""
+    )
+)
 CLOSE = ByIndex(f"""
 WITH closed AS (
     UPDATE attempts SET finished_at = now(), outcome = %(status)s, cause = %(cause)s
@@ -78,7 +87,16 @@ LOCK_QUEUED_FOR = ByIndex(_SWEEP.format(f"{READY} AND model = %(model)s"))
 
 def start(tx: Tx, job_ids: list[str], worker: str, lease_seconds: float) -> list[JobRow]:
     """Open an attempt on each of some queued jobs, whose rows the caller has locked."""
-    started = tx.all(JobRow, START, ids=job_ids, worker=worker, lease=lease_seconds)
+    return _announce_starts(tx, tx.all(JobRow, START, ids=job_ids, worker=worker, lease=lease_seconds))
+
+
+def start_if_free(tx: Tx, job_id: str, worker: str, lease_seconds: float, gpu_mb: int) -> JobRow | None:
+    """Lock and start a job of one part in one statement, unless it is no longer due or another is taking it."""
+    started = tx.all(JobRow, START_IF_FREE, id=job_id, worker=worker, lease=lease_seconds, gpu_mb=gpu_mb)
+    return _announce_starts(tx, started)[0] if started else None
+
+
+def _announce_starts(tx: Tx, started: list[JobRow]) -> list[JobRow]:
     for job in started:
         if job.attempt == 1:
             outbox.enqueue(tx, job, "job.started")

@@ -24,6 +24,11 @@ def claim_one(tx):
     assert claim.take(tx, claim.Claimant("worker", 0, 60), lane)
 
 
+def claim_two(tx):
+    [lane] = lanes.open_to(tx, 0)
+    assert claim.take(tx, claim.Claimant("worker", 0, 60), lane, most=2)
+
+
 def read_status(tx):
     assert records.by_id(tx, ["job_first"])
 
@@ -41,7 +46,7 @@ def sweep(tx):
     transitions.fail_overdue(tx)
 
 
-OPERATIONS = [claim_one, read_status, list_newest, list_next_up, sweep]
+OPERATIONS = [claim_one, claim_two, read_status, list_newest, list_next_up, sweep]
 
 
 def rows_read_by(site, operation):
@@ -53,7 +58,7 @@ def rows_read_by(site, operation):
 
 def test_plans_that_were_made_for_a_few_jobs_do_not_read_a_backlog(site):
     worker = FakeWorker(site)
-    for _ in range(15):
+    for _ in range(40):
         worker.submit()
     with site.db.read() as tx:
         tx.run("DELETE FROM job_texts WHERE seq = 1; UPDATE jobs SET id = 'job_first' WHERE seq = 1")

@@ -49,7 +49,7 @@ def set_limits(path: ByName, body: AccountLimits) -> Response:
     with farm().db.begin() as tx:
         limits = accounts.set_limits(tx, path.name, body)
     wait_out_caches()
-    return reply(limits)
+    return reply(limits.model_dump(exclude_none=True))  # 0.2.0's client refuses a field that it doesn't know
 
 
 @routes.delete("/accounts/<path:name>", responses={204: None, 202: None})

@@ -135,3 +135,9 @@ def test_a_budget_stays_until_it_is_removed(api_only):
         assert "Ask an admin" in refused.output
         assert said(api_only, "accounts", "set", client.name, "--no-budget")["budget_gpu_seconds"] is None
         assert is_accepted(client)
+
+
+def test_the_limits_of_an_account_with_no_budget_have_only_the_fields_that_older_clients_know(api_only):
+    with customer(api_only) as client:
+        limits = api_only.http.patch(f"/v1/accounts/{client.name}", json={"max_running": 2}).json()
+    assert limits.keys() == {"max_priority", "max_queued", "max_running", "requests_per_second"}

@@ -60,7 +60,7 @@ def test_an_account_erased_in_mid_render_leaves_nothing_in_the_database_or_the_b
         farm.client.erase_account(client.name)
 
     until(lambda: not tables_that_mention(farm, words))
-    assert keys_in_bucket(farm) <= before
+    until(lambda: keys_in_bucket(farm) <= before)  # the keeper deletes them one sweep at a time
     assert farm.sql("SELECT * FROM usage WHERE account_id = %(id)s", **account) == []
     assert farm.client.generate("a red circle", model="demo", num_inference_steps=2)
 

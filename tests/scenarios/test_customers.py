@@ -1,11 +1,12 @@
 """Budgets and erasing, with a real worker and keeper."""
 
 import io
+from contextlib import closing
 
-import boto3
 import numpy as np
 from PIL import Image
 
+from farm.cli.local import garage
 from farm.server.db import schema
 from tests.support import clips, small_files
 from tests.support.customers import customer
@@ -16,15 +17,9 @@ LONG = {"model": "demo", "seconds": 60, "num_inference_steps": 2, "seed": 1}
 
 
 def keys_in_bucket(site):
-    settings = site.settings
-    s3 = boto3.client(
-        "s3",
-        endpoint_url=settings.s3_endpoint,
-        region_name=settings.s3_region,
-        aws_access_key_id=settings.s3_access_key,
-        aws_secret_access_key=settings.s3_secret_key.get_secret_value(),
-    )
-    pages = s3.get_paginator("list_objects_v2").paginate(Bucket=settings.s3_bucket, Prefix=f"{settings.s3_prefix}/")
+    with closing(garage.s3_client(site.servers.identity)) as s3:
+        listing = s3.get_paginator("list_objects_v2")
+        pages = list(listing.paginate(Bucket=site.settings.s3_bucket, Prefix=f"{site.settings.s3_prefix}/"))
     return {found["Key"] for page in pages for found in page.get("Contents", []) if "/probes/" not in found["Key"]}
 
 

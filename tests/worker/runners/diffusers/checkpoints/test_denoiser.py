@@ -21,6 +21,7 @@ from farm_worker.runners.diffusers.lora import Adapters
 from farm_worker.runners.runner import InvalidModel
 from tests.support import tiny
 from tests.support.checkpoints import write_fp8, write_gguf
+from tests.support.distance import distance
 from tests.support.engine_harness import lora
 from tests.support.lora_layouts import Trainer
 from tests.support.tiny import original
@@ -63,10 +64,6 @@ def with_values(model, checkpoint):
 
 def read(model, file, dtype=torch.float32):
     return read_denoiser(type(model), file.parent, file, dtype)
-
-
-def distance(seen, wanted):
-    return float((seen - wanted).norm() / wanted.norm())
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 2e-2)])

@@ -151,7 +151,7 @@ def test_a_job_that_an_older_worker_took_whole_is_left_to_it(api_only, fake):
 
 def test_an_older_workers_claims_still_use_the_lanes_index(fake):
     def explain(tx):
-        tx.run("SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off")
+        tx.run("SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off; SET LOCAL enable_incremental_sort = off")
         return tx.all(str, f"EXPLAIN SELECT id FROM jobs WHERE {READY} ORDER BY model, account_id, priority DESC, seq")
 
     assert "jobs_lanes" in fake.do(explain)[0]

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ class WeightsCache:
             with self._lock(f"{name}.fill", fcntl.LOCK_EX):
                 if not self._is_as_downloaded(folder):
                     self._download(folder, plan_download())
-            os.utime(folder)
+            now = time.time_ns()  # the file system's own clock ticks only every few milliseconds
+            os.utime(folder, ns=(now, now))
             yield folder
 
     def _is_as_downloaded(self, folder: Path) -> bool:

@@ -79,6 +79,10 @@ class Configure:
     compile: Literal["auto", "on", "off"]
     max_batch: int
     journal_seconds: float
+    socket: Path | None = None
+    """Where the engine listens for helpers, in a folder that only this user may enter. With None it takes none."""
+    split_seconds: float = 0.1
+    """A shorter call isn't shared between GPUs. With 0 any call is, even where that measures slower."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,8 @@ class Start:
     loras: tuple[LoraFile, ...] = ()
     finished: frozenset[int] = frozenset()
     """Those of the part's windows that are stored already. The workspace has each carry that the others go on from."""
+    max_helpers: int | None = None
+    """How many other GPUs may work on it at once. With None, as many as it can use."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +187,30 @@ class SelfTest:
     model: str
 
 
-Command = Load | Unload | Sleep | Profile | Start | Stop | Promote | SelfTest
+@dataclass(frozen=True)
+class LimitHelpers:
+    """Give a job that is in the engine another `max_helpers`. Those over it are sent away."""
+
+    attempt_id: str
+    max_helpers: int | None
+
+
+@dataclass(frozen=True)
+class Help:
+    """Compute calls for a job in another engine of this host, until `HelpEnded`. The model must be held."""
+
+    socket: Path
+    """The other engine's."""
+    attempt_id: str
+    model: str
+
+
+@dataclass(frozen=True)
+class StopHelping:
+    """Leave after the call in flight. `Start`, `Load`, `Unload`, `Sleep` and another `Help` do that too."""
+
+
+Command = Load | Unload | Sleep | Profile | Start | Stop | Promote | SelfTest | LimitHelpers | Help | StopHelping
 
 
 @dataclass(frozen=True)
@@ -278,6 +307,32 @@ class Stepped:
     batch_size: int
     """How many jobs of this shape are worth running at once; 0 until a call has been timed."""
     sharing: Sharing
+    helper_seconds: float = 0
+    """What other GPUs have spent on this attempt's calls so far, all together."""
+    gpus: int = 1
+    """How many work on it just now. The most so far is in `metrics`."""
+
+
+@dataclass(frozen=True)
+class HelpWanted:
+    """How many helpers a job can use. It is sent when a count changes, and holds until the job has `Left`."""
+
+    attempt_id: str
+    wanted: int
+    """In all, counting those that have joined. With 0, none should come."""
+    joined: int
+    call_seconds: float
+    """What one of its calls takes on one GPU; 0 until one has been timed."""
+
+
+@dataclass(frozen=True)
+class HelpEnded:
+    """The one answer to each `Help`. The engine is idle again, and keeps nothing of the job."""
+
+    attempt_id: str
+    cause: str
+    lasting: bool = False
+    """Helping that attempt again would be in vain: the models differ, say, or it measured no faster."""
 
 
 @dataclass(frozen=True)
@@ -329,7 +384,8 @@ class Ended:
 
 JobReport = Stepped | Journalled | Rendered | Previewed | Ended
 ModelReport = Loaded | LoadFailed | SelfTested | Verified | Holding | Downloading
-Report = Hello | Profiled | Note | Pulse | Left | ModelReport | JobReport
+HelpReport = HelpWanted | HelpEnded
+Report = Hello | Profiled | Note | Pulse | Left | ModelReport | JobReport | HelpReport
 
 
 class Sender:

@@ -158,23 +158,18 @@ class Loop(Generic[R]):
         short = self.sizer.is_short(workload)
 
         stopwatch = Stopwatch(self._device)
-        launched = self._executor.launch(
-            stacking.stack(calls),
-            replayable=short and not leader.alone,
-        )
+        executor = leader.executor if leader.executor and len(batch) == 1 else self._executor
+        launched = executor.launch(stacking.stack(calls), replayable=short and not leader.alone)
         if short:
             self._resume_all(working)
         outputs = stacking.split(launched.output(), calls)
         stopwatch.stop()
-        self._in_flight.append(_InFlight(workload, len(batch), stopwatch))
+        if launched.gpus == 1:  # the sizer knows what calls take on this GPU alone
+            self._in_flight.append(_InFlight(workload, len(batch), stopwatch))
 
         for (task, call), output in zip(batch.items(), outputs, strict=True):
             task.state = self._record(task, call, output)
-            task.computed += 1
-            task.max_batch = max(task.max_batch, len(batch))
-            task.compiled = launched.compiled
-            if launched.attention:
-                task.approximation.attention.add(launched.attention)
+            task.count_computed(launched, len(batch))
         self.tasks.sort(key=lambda task: task in batch)  # they go to the back of the line
         self._wait_for_device(calls_ahead=1 if short else 0)
         if not short:

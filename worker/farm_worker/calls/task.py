@@ -9,13 +9,23 @@ from typing import Generic, TypeVar
 from farm_worker.calls.approximation import ApproximationTally
 from farm_worker.calls.batch_sizer import Workload
 from farm_worker.calls.call import Call
-from farm_worker.calls.executor import RecipeKey
+from farm_worker.calls.executor import Executor, Launched, RecipeKey
 from farm_worker.calls.job_thread import Answer, Finished, JobThread, Pause
 from farm_worker.calls.journal import Journal
 from farm_worker.sharing import Sharing
 
 R = TypeVar("R", bound=RecipeKey)
 _arrivals = itertools.count()
+
+
+@dataclass
+class HelpTally:
+    """What other GPUs have done for a job."""
+
+    seconds: float = 0
+    gpus: int = 1
+    """How many worked on its latest call, counting its own."""
+    max_gpus: int = 1
 
 
 @dataclass(eq=False)
@@ -38,6 +48,9 @@ class Task(Generic[R]):
     compiled: bool = False
     """Whether its latest call ran on compiled code."""
     approximation: ApproximationTally = field(default_factory=ApproximationTally)
+    executor: Executor[R] | None = None
+    """Runs those of its calls that aren't stacked, and may share them with other GPUs."""
+    help: HelpTally = field(default_factory=HelpTally)
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -67,6 +80,16 @@ class Task(Generic[R]):
 
     def workload_of(self, call: Call) -> Workload:
         return Workload(size=(self.recipe.without_loras, call.size), shapes=call.shapes)
+
+    def count_computed(self, launched: Launched, batch_size: int) -> None:
+        self.computed += 1
+        self.max_batch = max(self.max_batch, batch_size)
+        self.compiled = launched.compiled
+        if launched.attention:
+            self.approximation.attention.add(launched.attention)
+        self.help.gpus = launched.gpus
+        if launched.gpus > self.help.max_gpus:
+            self.help.max_gpus = launched.gpus
 
 
 def next_up(tasks: Sequence[Task[R]]) -> list[Task[R]]:

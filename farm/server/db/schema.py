@@ -180,6 +180,7 @@ jobs = Table(
     required("account_id", BigInteger, ForeignKey("accounts.id")),
     optional("batch_id", Text),
     optional("retry_of", Text),
+    optional("request_id", Text),  # of the call to the API that made it
     # What was asked for
     required("model", Text, ForeignKey("models.name")),
     required("request", JSON),
@@ -193,6 +194,7 @@ jobs = Table(
     required("status", Text, default="'queued'"),
     required("created_at", TIME, default="now()"),
     required("not_before", TIME, default="now()"),  # the year 9000 while it waits for another job
+    optional("unblocked_at", TIME),  # when it stopped waiting for other jobs, if it did wait
     optional("started_at", TIME),
     optional("finished_at", TIME),
     optional("expires_at", TIME),
@@ -274,6 +276,7 @@ attempts = Table(
     optional("finished_at", TIME),
     optional("outcome", Text),
     optional("cause", Text),
+    optional("marks", JSONB),  # [seconds since it started, phase] for each change; null until its worker says
     CheckConstraint("(finished_at IS NULL) = (outcome IS NULL)"),
     partial_index("one_open_attempt", "job_id", text("coalesce(part, -1)"), where="finished_at IS NULL", unique=True),
 )
@@ -371,9 +374,31 @@ timings = Table(
     required("observed_at", TIME, default="now()"),
 )
 
+# Monitoring. These name no account, and outlive the jobs.
+
+# A row for each job that has just ended. The keeper folds them into `ending_counts`.
+endings = Table(
+    "endings",
+    metadata,
+    required("model", Text),
+    optional("error_code", Text),
+    optional("wait_seconds", Double),  # null if it never started
+    optional("render_seconds", Double),  # null unless it succeeded
+)
+
+ending_counts = Table(
+    "ending_counts",
+    metadata,
+    primary("model", Text),
+    primary("measure", Text),  # 'failures', 'wait' or 'render'
+    primary("label", Text),  # an error's code, or the upper bound of a histogram's bucket
+    required("jobs", BigInteger),
+    required("seconds", Double),
+)
+
 # The fleet
 
-# Each worker writes its own row, with every heartbeat.
+# Each worker writes its own row, with every heartbeat. The trigger `time_load` keeps `loading_since`.
 workers = Table(
     "workers",
     metadata,
@@ -390,6 +415,7 @@ workers = Table(
     required("unfit_versions", JSONB),  # by model, the version that it couldn't load
     required("notes", JSONB),
     optional("download", JSONB),
+    optional("loading_since", TIME),
     required("jobs", JSONB, default="'[]'"),
     required("profiling", Boolean, default="false"),
     optional("busy_seconds", Double),  # until it should be free
@@ -512,6 +538,7 @@ deliveries = Table(
     required("url", Text),
     required("lanes", ARRAY(Text)),  # its receiver: the account, that with the host, and that with the path
     required("record", JSON),
+    optional("request_id", Text),  # its job's, or that of its batch's jobs
     required("status", Text, default="'pending'"),
     required("created_at", TIME, default="clock_timestamp()"),
     required("trying_since", TIME, default="now()"),

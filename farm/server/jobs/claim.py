@@ -40,6 +40,7 @@ class Claim:
     seq: int
     parts: int = 1
     """How many the job has."""
+    request_id: str | None = None
 
     @property
     def account_id(self) -> int:
@@ -108,4 +109,5 @@ def _claim(job: JobRow, lease: Lease, lane: Lane) -> Claim:
         rank=Rank(job.account_id, job.priority, lane.ceiling),
         seq=job.seq,
         parts=job.parts,
+        request_id=job.request_id,
     )

@@ -24,6 +24,7 @@ class JobRow:
     id: str
     seq: int
     account_id: int
+    request_id: str | None
     model: str
     request: dict[str, Any]
     priority: int

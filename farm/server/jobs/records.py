@@ -24,6 +24,7 @@ from farm.spec.job import Status
 SMALL_REQUEST_BYTES = 4096
 """As stored. A request can be megabytes, so a statement that reads many records leaves larger ones out."""
 VIDEO_MODELS = "ARRAY(SELECT name FROM models WHERE NOT removed AND coalesce(card->>'kind', 'video') = 'video')"
+ATTEMPT_COLUMNS = "number, worker, part, started_at, finished_at, outcome, cause"
 
 SELECT_RECORDS = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j.started_at, j.finished_at,
@@ -43,7 +44,8 @@ SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j
                                     ORDER BY part), '[]')
            FROM artifacts WHERE job_id = j.id AND role IN ('output', 'poster', 'preview')) END AS published,
        CASE WHEN j.attempt = 0 THEN '[]' ELSE (
-           SELECT coalesce(json_agg(t ORDER BY number), '[]') FROM attempts t WHERE job_id = j.id) END AS attempts
+           SELECT coalesce(json_agg(t ORDER BY number), '[]')
+           FROM (SELECT {ATTEMPT_COLUMNS} FROM attempts WHERE job_id = j.id) t) END AS attempts
 FROM jobs j"""
 """`forecast` completes the records of queued jobs, and `with_request` those with large requests."""
 BY_ID = ByIndex(f"{SELECT_RECORDS} WHERE j.id = ANY({planned_once('ids')})")

@@ -11,13 +11,13 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from farm.server.db import ByIndex, Row, Tx
 from farm.server.db.schema import delivery_parts
 from farm.server.jobs import records
-from farm.server.jobs.records import RECORD_FIELDS, JobRecord
+from farm.server.jobs.records import ATTEMPT_COLUMNS, RECORD_FIELDS, JobRecord
 
 RECORD = TypeAdapter(JobRecord)
 ABSENT = dict.fromkeys(RECORD_FIELDS) | {"account_id": 0, "seq": 0}
 """What stands for a field that an earlier release's snapshot lacks. A new field that may be None needs nothing here."""
 
-STORE_PARTS = """
+STORE_PARTS = f"""
 WITH request AS (
     SELECT 'request ' || encode(sha256(convert_to(request::text, 'UTF8')), 'hex') AS name, request AS content
     FROM jobs WHERE id = %(id)s),
@@ -25,8 +25,8 @@ stored AS (
     INSERT INTO delivery_parts (subject, job_id, name, content)
     SELECT %(id)s, %(id)s, name, content FROM request
     UNION ALL
-    SELECT job_id, job_id, 'attempt ' || number, to_json(a) FROM attempts a
-    WHERE job_id = %(id)s AND finished_at IS NOT NULL
+    SELECT %(id)s, %(id)s, 'attempt ' || number, to_json(a)
+    FROM (SELECT {ATTEMPT_COLUMNS} FROM attempts WHERE job_id = %(id)s AND finished_at IS NOT NULL) a
     ON CONFLICT DO NOTHING)
 SELECT name FROM request"""
 

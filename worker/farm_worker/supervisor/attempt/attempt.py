@@ -42,6 +42,7 @@ from farm_worker.protocol import (
 )
 from farm_worker.supervisor.attempt import fingerprints, previews, uploads
 from farm_worker.supervisor.attempt.inputs import ExcerptFeeder, InputFetcher
+from farm_worker.supervisor.attempt.phases import PhaseLog
 from farm_worker.supervisor.attempt.resume import StoredWork
 from farm_worker.supervisor.attempt.reuse import Reuser
 from farm_worker.supervisor.attempt.transfers import Transfers
@@ -71,10 +72,13 @@ class Attempt:
         self.model = model
         self.attempt_id = f"{claim.lease.job_id}-{claim.lease.attempt}"
         self.latest: Stepped | None = None
+        self.phases = PhaseLog(claim.lease)
+        self.log = structlog.get_logger().bind(
+            job=claim.lease.job_id, attempt=claim.lease.attempt, request_id=claim.request_id
+        )
         self._services = services
         self._engine = engine
         self._workspace = Workspace(spool / self.attempt_id)
-        self._log = structlog.get_logger().bind(job=claim.lease.job_id, attempt=claim.lease.attempt)
 
         self._reports: SimpleQueue[Journalled | Rendered | Ended] = SimpleQueue()
         self._preview_numbers: SimpleQueue[int | None] = SimpleQueue()
@@ -103,9 +107,9 @@ class Attempt:
         self._preview_numbers.put(None)
         try:
             self._record(ended)
-        except Exception:  # noqa: BLE001 - the task boundary. An attempt that never closed would be renewed for ever.
-            self._log.exception("ending_not_recorded", effect="the lease runs out")
-        self._log.info("attempt_ended", how=ended.how, cause=ended.cause and ended.cause.message)
+        except Exception:  # The task boundary. An attempt that never closed would be renewed for ever.
+            self.log.exception("ending_not_recorded", effect="the lease runs out")
+        self.log.info("attempt_ended", how=ended.how, cause=ended.cause and ended.cause.message)
         shutil.rmtree(self._workspace.path, ignore_errors=True)
         return ended
 
@@ -301,7 +305,7 @@ class Attempt:
 
     def _judge(self, error: Exception) -> Ended:
         if not isinstance(error, FarmError | OSError):
-            self._log.exception("attempt_failed")
+            self.log.exception("attempt_failed")
         verdict = blame.judge(error, self._workspace.path)
         return Ended(self.attempt_id, verdict.how, verdict.cause)
 

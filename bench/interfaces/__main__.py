@@ -13,6 +13,7 @@ from pathlib import Path
 
 from bench import command_line
 from bench.interfaces import history
+from bench.interfaces.customers import customers
 from bench.interfaces.feature import Feature
 from bench.interfaces.interfaces import Interfaces
 from bench.interfaces.reads import overviews, reads, waits
@@ -23,7 +24,7 @@ from tests.support.harness import Servers, Site
 from tests.support.visitor import signed_in
 
 COLUMNS = {"http": "HTTP", "client": "Client", "cli": "CLI", "dashboard": "Dashboard"}
-GROUPS = {group.__name__: group for group in (renders, reads, overviews, waits, changes, transfers, batches)}
+GROUPS = {group.__name__: group for group in (renders, reads, overviews, waits, changes, transfers, batches, customers)}
 MOST_SAMPLES = 21
 CELL_SECONDS = 0.4
 

@@ -1,5 +1,7 @@
 """Features that end in a render. This is the only group that has a worker."""
 
+import json
+
 from bench.interfaces import sample_files
 from bench.interfaces.feature import Feature
 from bench.interfaces.interfaces import PROMPT, WAIT, upload
@@ -26,6 +28,8 @@ def renders(farm):
         http=lambda _: farm.http("/v1/images/generations", json=pictures | FEW_STEPS),
         client=lambda _: farm.openai.images.generate(**pictures, extra_body=FEW_STEPS),
     )
+    yield from _storyboard(farm, shots=2 * scale)
+    yield _smooth(farm, seconds=4 * scale)
     farm.site.kill("worker")
 
 
@@ -60,6 +64,44 @@ def _render(farm, name, size, unit, inputs, **fields):
 
     return Feature(
         name, size, unit, http=through_http, client=through_client, cli=through_cli, dashboard=through_dashboard
+    )
+
+
+def _storyboard(farm, shots):
+    """A film of two-second shots, and then the same with its last shot changed."""
+    scenes = [{"prompt": PROMPT, "seconds": 2, "cut": True} for _ in range(shots)]
+    film = {"scenes": scenes, "seed": 1, **FEW_STEPS}
+    yield _request(farm, "Render a storyboard", shots, "shots", film, _storyboard_arguments(farm, "film.json", film))
+    earlier = farm.client.generate(**film).id
+    changed = film | {"scenes": [*scenes[:-1], scenes[-1] | {"prompt": "a blue square moving up"}]}
+    arguments = [*_storyboard_arguments(farm, "changed.json", changed), "--reuse", earlier]
+    yield _request(farm, "Change one shot", shots, "shots", changed | {"reuse": earlier}, arguments)
+
+
+def _storyboard_arguments(farm, name, film):
+    return ["render", farm.write(name, json.dumps(film).encode())]
+
+
+def _smooth(farm, seconds):
+    source = farm.client.generate(PROMPT, seconds=seconds, **FEW_STEPS).id
+    request = {"model": "smooth", "inputs": {"video": source}, "fps": 16}
+    return _request(farm, "Smooth a video", seconds, "s", request, ["render", "--video", source, "--smooth", 16])
+
+
+def _request(farm, name, size, unit, request, cli_arguments):
+    """A job that has one output, and no file to upload."""
+
+    def through_http(_):
+        job_id = farm.http("/v1/jobs", json=request, headers=WAIT).json()["id"]
+        farm.download(farm.http, f"/v1/jobs/{job_id}/content")
+
+    return Feature(
+        name,
+        size,
+        unit,
+        http=through_http,
+        client=lambda _: farm.client.download_all(farm.client.generate(**request), farm.folder),
+        cli=lambda _: farm.cli(*cli_arguments),
     )
 
 

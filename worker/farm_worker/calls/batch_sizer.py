@@ -90,6 +90,11 @@ class BatchSizer:
     def has_timed(self, workload: Workload) -> bool:
         return self._timings[workload.size].calls > 0
 
+    def call_seconds(self, workload: Workload) -> float | None:
+        """What one job's call takes, or None until two have been timed, since the first may have compiled."""
+        timings = self._timings[workload.size]
+        return timings.best if timings.calls > 1 else None
+
     def is_short(self, workload: Workload) -> bool:
         return self._timings[workload.size].best < CALL_SECONDS
 

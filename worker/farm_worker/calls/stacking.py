@@ -90,6 +90,38 @@ def split(output: Any, calls: Sequence[Call]) -> list[Any]:
     return [pytree.tree_unflatten(share, structure) for share in zip(*columns, strict=True)]
 
 
+def halve(call: Call) -> tuple[Call, Call] | None:
+    """Two calls whose stack is this one, or None if its rows are odd."""
+    flat = _flatten(call)
+    if not flat.rows or flat.rows % 2:
+        return None
+
+    def with_rows(rows: slice) -> Call:
+        leaves = [leaf[rows] if _has_rows(leaf, flat.rows) else leaf for leaf in flat.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, flat.structure)
+        return replace(call, args=args, kwargs=kwargs)
+
+    middle = flat.rows // 2
+    return with_rows(slice(middle)), with_rows(slice(middle, None))
+
+
+def join_halves(first: Any, second: Any, call: Call) -> Any:
+    """The output of a call, from those of its halves."""
+    rows = _flatten(call).rows // 2
+    in_lists = _row_list_of(call) is not None
+
+    def join(one: Any, other: Any) -> Any:
+        if isinstance(one, list):
+            return one + other
+        return torch.cat([one, other]) if isinstance(one, torch.Tensor) else one
+
+    return pytree.tree_map(join, first, second, is_leaf=lambda value: in_lists and _is_row_list(value, rows))
+
+
+def _has_rows(leaf: Any, rows: int) -> bool:
+    return isinstance(leaf, list) or (isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (rows,))
+
+
 def _flatten(call: Call) -> _Flat:
     latents = _row_list_of(call)
     if latents is None:

@@ -1,8 +1,11 @@
 """One model, loaded by a baseline's process and by a farm's worker, and the ways to time each."""
 
+import os
+import signal
 import statistics
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx2
 from safetensors.torch import load
@@ -13,7 +16,8 @@ from bench.speed.baseline import Denoised
 from farm.client.client import succeeded
 from tests.support.harness import Site
 
-TIMEOUT_SECONDS = 240
+TIMEOUT_SECONDS = 900
+STARTUP = Path(__file__).parent / "startup"
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,6 @@ class Comparison:
         self.name = name
         self.toy = toy
         self.whole = whole
-        self.compile_cache = models_folder / "compiled"
         self.dtype = models.dtype_of(name)
         self.folder = models_folder / name
         self.site = Site(servers)
@@ -71,8 +74,12 @@ class Comparison:
     def start_worker(self, preload="model"):
         self.worker = f"worker-{len(self.site.programs)}"
         compiling = "on" if nvidia_smi.HAS_GPU else "auto"  # `auto` would leave the first jobs uncompiled
-        settings = {"preload": preload, "compile": compiling, "TORCHINDUCTOR_CACHE_DIR": self.compile_cache}
-        self.site.start(self.worker, wait=False, **settings)
+        path = os.pathsep.join([str(STARTUP), self.site.environment()["PYTHONPATH"]])
+        self.site.start(self.worker, wait=False, preload=preload, compile=compiling, PYTHONPATH=path)
+
+    def force_sparse_density(self):
+        """From the worker's next job on, overrule sparse attention's check."""
+        self.site.engine(self.worker).send_signal(signal.SIGUSR1)
 
     def close(self):
         if self.worker:

@@ -61,7 +61,7 @@ class Sd15Queue(Case):
         super().warm_farm()
         for batch_size in COMPILED_BATCH_SIZES:
             if batch_size <= self.largest_batch:
-                request = self.request(steps=batch_size // 2 + 4, model="model")
+                request = self.request(steps=batch_size + 4, model="model")
                 self.client.generate_batch([request] * batch_size)
 
     def measure(self):

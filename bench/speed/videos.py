@@ -10,6 +10,7 @@ from bench import models
 from bench.speed import baseline, nvidia_smi
 from bench.speed.baseline import Denoised, RenderSeconds
 from bench.speed.case import FAST, FP8_ALONE, Case
+from bench.speed.sparse import FORCED_DENSITY
 from bench.timing import job_seconds
 from farm.client.client import succeeded
 
@@ -63,6 +64,11 @@ class SmallWan(Wan):
             self.report(f"{title}, lossless, scaled up", seconds, plain=plain.long, tuned=tuned.long)
         fast = long | FAST | {"prompt": "a red square"}  # a prompt that the worker hasn't encoded yet
         self.compare_job(f"{title}, fast", fast, plain=plain.long, tuned=tuned.long)
+
+        self.force_sparse_density()
+        self.farm_denoise(self.two_calls(), **FP8_ALONE)
+        forced = f"{title}, fast, at a FORCED {FORCED_DENSITY:.0%} of blocks"
+        self.compare_job(forced, fast | {"prompt": "a white square"}, plain=plain.long, tuned=tuned.long)
 
     def _time_baseline(self, short_request, long_request):
         short = self.baseline("render", [short_request])

@@ -31,10 +31,17 @@ COMMITTED = f"""(SELECT coalesce(sum({JOB_SECONDS}), 0) FROM (
     SELECT model, shape, sum(work * (1 - {_DONE})) AS work FROM jobs u
     WHERE account_id = a.id AND status IN ('queued', 'running') GROUP BY 1, 2) j)"""
 """What the unfinished jobs of the account `a` have yet to use, as SQL. Those of a model with no timings count 0."""
+_COMMITTED_AT_MOST = """(SELECT coalesce(sum(work * (SELECT max(rate) FROM timings WHERE model = j.model)), 0) FROM (
+    SELECT model, CASE WHEN sum(blocked) > 0 THEN 'infinity' ELSE sum(work) END AS work FROM tallies
+    WHERE account_id = a.id GROUP BY 1
+    UNION ALL SELECT model, work FROM jobs WHERE account_id = a.id AND status = 'running') j)"""
+"""All of their work at each model's slowest rate, which reads no queued job. Tallies lack blocked jobs' work."""
 # One statement, so that a job which ends meanwhile is counted once.
-SPENDING = ByIndex(f"""
-SELECT budget_gpu_seconds AS budget, {USED_THIS_MONTH} AS used, {COMMITTED} AS committed
-FROM accounts a WHERE id = %(account)s AND budget_gpu_seconds IS NOT NULL""")
+_SPENDING = """
+SELECT budget_gpu_seconds AS budget, {used} AS used, {committed} AS committed
+FROM accounts a WHERE id = %(account)s AND budget_gpu_seconds IS NOT NULL"""
+SPENDING = ByIndex(_SPENDING.format(used=USED_THIS_MONTH, committed=COMMITTED))
+SPENDING_AT_MOST = ByIndex(_SPENDING.format(used=USED_THIS_MONTH, committed=_COMMITTED_AT_MOST))
 EXHAUSTED = ByIndex(f"""
 SELECT * FROM (
     SELECT id AS account_id, budget_gpu_seconds AS budget, {USED_THIS_MONTH} AS used FROM accounts a
@@ -90,14 +97,17 @@ def check(tx: Tx, caller: Caller) -> None:
     if not caller.has_budget:
         return
     tx.lock("budget", caller.account_id)
+    at_most = tx.first(Spending, SPENDING_AT_MOST, account=caller.account_id)
+    if at_most is None or at_most.left > 0:
+        return
     spending = spending_of(tx, caller)
     if spending is None:
         return
-    of_budget = f"This account has used {spending.used:.6g} of its {spending.budget:.6g} GPU-seconds this month"
+    of_budget = f"This account has used {spending.used:,.1f} of its {spending.budget:,.1f} GPU-seconds this month"
     if spending.used >= spending.budget:
         raise OverBudget(f"{of_budget}. Ask an admin for more, or wait for the next month.")
     if spending.used + spending.committed > spending.budget * (1 + ROUNDING):
-        needed = f"its unfinished jobs would need {spending.committed:.6g} more with these"
+        needed = f"its unfinished jobs would need {spending.committed:,.1f} more with these"
         raise OverBudget(f"{of_budget}, and {needed}. Ask for less, cancel some jobs, or ask an admin for more.")
 
 

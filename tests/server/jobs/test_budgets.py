@@ -65,6 +65,14 @@ def test_of_fifty_submissions_at_once_the_five_that_fit_are_accepted(api_only, w
         assert not is_accepted(client)
 
 
+def test_a_budget_counts_jobs_that_wait_for_other_jobs(api_only, worker):
+    with customer(api_only, budget_gpu_seconds=2.5 * JOB_SECONDS) as client:
+        source = client.submit("red")
+        client.submit("red", inputs={"image": source})
+        with pytest.raises(OverBudget, match=r"used 0\.0 of its 8\.3 .* need 10\.0 more"):
+            client.submit("red", inputs={"image": source})
+
+
 def test_a_budget_counts_queued_and_running_jobs_and_gets_back_what_is_canceled(api_only, worker):
     with customer(api_only, budget_gpu_seconds=3 * JOB_SECONDS) as client:
         with pytest.raises(OverBudget) as refused:

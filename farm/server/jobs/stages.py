@@ -58,7 +58,8 @@ def settle_waits(tx: Tx, job_id: str) -> Failure | None:
             return _cause(wait)
     if ended:
         still_waits = exists().where(waits.c.job_id == job_id)
-        tx.run(update(jobs).where(jobs.c.id == job_id, ~still_waits).values(not_before=func.now()))
+        unblocked = update(jobs).where(jobs.c.id == job_id, ~still_waits)
+        tx.run(unblocked.values(not_before=func.now(), unblocked_at=func.now()))
         job_row.notify(tx, job_id)
     return None
 

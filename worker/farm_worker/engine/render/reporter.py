@@ -96,6 +96,7 @@ class Reporter:
             replayed_calls=task.replayed,
             cached_calls=self._cached_calls,
             max_batch=task.max_batch,
+            max_gpus=task.help.max_gpus,
             compiled=task.compiled,
             approximation=task.approximation.report() if task.recipe.approximates else None,
         )
@@ -106,6 +107,8 @@ class Reporter:
                 metrics,
                 batch_size,
                 task.recipe.sharing,
+                helper_seconds=task.help.seconds,
+                gpus=task.help.gpus,
             ),
         )
         self._reported_at = time.monotonic()

@@ -22,10 +22,16 @@ model_argument = click.argument("model", shell_complete=model_names)
 no_wait_option = click.option("--no-wait", is_flag=True, help="Only give the order.")
 
 
+def _state(worker: Worker) -> str:
+    return "helping" if worker.helping and worker.state == "idle" else worker.state
+
+
 def _notes(worker: Worker) -> str:
     notes = [*worker.notes, *(f"Unfit for {model}: {cause}" for model, cause in worker.unfit.items())]
     if download := worker.download:
         notes.append(f"Downloading {download.model}: {size(download.done_bytes)} of {size(download.total_bytes)}.")
+    if worker.helping:
+        notes.append(f"Helping with {worker.helping}.")
     if worker.profiling:
         notes.append("Profiling.")
     return " ".join(notes)
@@ -54,7 +60,7 @@ def list_workers(client: Client, as_json: bool) -> None:
     """List the live workers, with any fallback or trouble that they report."""
     columns = {
         "WORKER": lambda worker: worker.id,
-        "STATE": lambda worker: worker.state,
+        "STATE": _state,
         "DEVICE": lambda worker: worker.device,
         "MEMORY": _memory,
         "JOBS": lambda worker: len(worker.jobs),

@@ -61,6 +61,7 @@ class Settings(DatabaseSettings):
     turn_seconds: float = Field(10, gt=0)
     model_wait_seconds: float = Field(86400, ge=0)
     max_batch: int = Field(16, ge=1)
+    split_seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
     compile: Literal["auto", "on", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     preload: str = "demo"

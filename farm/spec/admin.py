@@ -103,6 +103,7 @@ class Worker(Value):
     memory_mb: int = Field(0, description="In use on the device.")
     download: Download | None = None
     jobs: list[str] = []
+    helping: str | None = Field(None, description="Another worker's job that it computes for while it is idle.")
     profiling: bool = False
 
 

@@ -64,6 +64,7 @@ class ModelDemand(Demand):
 
 
 class Queue(Demand):
+    helping_workers: int = Field(0, description="Those of `workers` that help with others' jobs. They are spare.")
     models: list[ModelDemand]
 
 

@@ -63,6 +63,9 @@ class Metrics(Value):
     reused_windows: int = Field(0, description="Those taken from the job that `reuse` names.")
     max_batch: int = 0
     max_gpus: int = Field(1, description="The most GPUs that worked on it at once.")
+    helpers: list[str] = Field([], description="The idle workers that helped with its latest step.")
+    helper_seconds: float = Field(0, description="The part of `gpu_seconds` that helpers spent.")
+    saved_seconds: float = Field(0, description="How much longer its own GPU would have taken with no helpers.")
     compiled: bool = False
     approximation: Approximation | None = None
 

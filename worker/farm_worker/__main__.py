@@ -12,7 +12,7 @@ with importing():
     from farm.server.services import Services
     from farm.server.settings import Settings, load
     from farm.spec.errors import SetupError
-    from farm_worker.supervisor.health.spool import open_spool
+    from farm_worker.supervisor.health.spool import engine_socket, open_spool
     from farm_worker.supervisor.supervisor import Supervisor
 
 configure_logs("worker")
@@ -20,8 +20,8 @@ status = 1
 try:
     services = Services.connect(load(Settings))
     services.check()
-    with open_spool() as spool:
-        Supervisor(services, spool, gpu=int(sys.argv[1])).run()
+    with open_spool() as spool, engine_socket(spool) as socket:
+        Supervisor(services, spool, socket, gpu=int(sys.argv[1])).run()
     status = 0
 except SetupError as error:
     print(f"Error: {error.message}", file=sys.stderr, flush=True)

@@ -19,7 +19,7 @@ from farm.server.prepare import prepare_database
 from farm.spec.errors import SetupError
 
 READY_SECONDS = 600
-FARM_WIDE = ("FARM_S3_PREFIX", "FARM_LEASE_SECONDS", "FARM_OUTBOUND_ALLOW")
+FARM_WIDE = ("FARM_S3_PREFIX", "FARM_LEASE_SECONDS", "FARM_OUTBOUND_ALLOW", "FARM_SPLIT_SECONDS")
 """The settings, beside the servers' addresses, that a worker which joins later must share."""
 
 

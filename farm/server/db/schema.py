@@ -417,6 +417,7 @@ workers = Table(
     optional("download", JSONB),
     optional("loading_since", TIME),
     required("jobs", JSONB, default="'[]'"),
+    optional("helping", Text),  # another worker's job
     required("profiling", Boolean, default="false"),
     optional("busy_seconds", Double),  # until it should be free
     # Who has its GPU

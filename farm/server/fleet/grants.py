@@ -25,7 +25,7 @@ RIGHTS = {
     "UPDATE (finished_at, error, file_id)": "commands",
     "SELECT, UPDATE": "jobs",
     "SELECT, INSERT": "tallies",
-    "INSERT": "usage, delivery_parts",
+    "INSERT": "usage, delivery_parts, endings",
     "SELECT, INSERT, UPDATE": "attempts, files, objects, timings, workers",
     "SELECT, INSERT, UPDATE, DELETE": "parts, verdicts",
     "SELECT, UPDATE, DELETE": "waits",

@@ -123,6 +123,19 @@ def taking(tx: Tx) -> int:
     return tx.one(int, COUNT_TAKING)
 
 
+def helping(tx: Tx) -> int:
+    """How many of those are helping with other workers' jobs."""
+    return tx.one(int, COUNT_TAKING.where(w.c.helping.is_not(None)))
+
+
+def most_idle_on_one_host(tx: Tx, model: str) -> int:
+    """The most idle workers with the model on their device that could work on one job together."""
+    host = func.regexp_replace(w.c.id, "-[0-9]+-[0-9a-f]+$", "")  # an id is HOST-PID-RANDOM
+    is_warm = w.c.models[model]["place"].astext == "device"
+    groups = select(func.count()).where(_could_serve(model), w.c.state == "idle", is_warm).group_by(host, w.c.device)
+    return max(tx.all(int, groups), default=0)
+
+
 def other_takers(tx: Tx, worker_id: str, model: str, *, idle: bool = False) -> bool:
     """Whether another worker would take a job of the model; with `idle`, one that has nothing to do."""
     state = w.c.state == "idle" if idle else text(TAKING)

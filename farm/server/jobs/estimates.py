@@ -6,7 +6,7 @@ from farm.server.accounts.keys import Caller
 from farm.server.db import Tx
 from farm.server.jobs import budgets
 from farm.server.jobs.submit import Intake, columns_of
-from farm.server.queue import forecast
+from farm.server.queue import forecast, timings
 from farm.server.queue.forecast import PRIORITY_STEP, QueuedJob
 from farm.server.queue.timings import JOB_SECONDS
 from farm.spec.admin import Estimate
@@ -25,14 +25,17 @@ def estimate(tx: Tx, intake: Intake, caller: Caller, request: JobRequest) -> Est
     spending = budgets.spending_of(tx, caller)
     return Estimate(
         gpu_seconds=seconds,
-        eta_seconds=_eta(tx, caller, row, seconds),
+        eta_seconds=_eta(tx, caller, row, seconds, request.gpus),
         budget_left_gpu_seconds=spending.left if spending else None,
     )
 
 
-def _eta(tx: Tx, caller: Caller, row: dict[str, Any], seconds: float | None) -> float | None:
+def _eta(tx: Tx, caller: Caller, row: dict[str, Any], seconds: float | None, gpus: int | None) -> float | None:
     if row["blocked"]:  # it would wait for another job's output
         return None
+    helped = timings.helped_seconds(tx, row["model"], row["shape"], row["work"], parts=row["parts"], gpus=gpus)
+    if seconds and helped:
+        seconds = min(seconds, helped)
     queued = QueuedJob(
         id=row["id"],
         account_id=caller.account_id,

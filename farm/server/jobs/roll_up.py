@@ -98,7 +98,9 @@ def metrics(parts: Sequence[Part], before: dict[str, Any] | None) -> Metrics:
     for own in reported:
         for stage, seconds in own.stage_seconds.items():
             stage_seconds[stage] += seconds
-    workers = {part.worker for part in parts if part.is_held}
+    held = [part for part in parts if part.is_held]
+    helpers = {helper for part in held for helper in Metrics(**part.metrics or {}).helpers}
+    workers = helpers | {part.worker for part in held}
     return Metrics(
         stage_seconds={stage: round(seconds, 3) for stage, seconds in stage_seconds.items()},
         gpu_seconds=round(sum(own.gpu_seconds for own in reported), 4),
@@ -108,7 +110,10 @@ def metrics(parts: Sequence[Part], before: dict[str, Any] | None) -> Metrics:
         cached_calls=sum(own.cached_calls for own in reported),
         reused_windows=sum(own.reused_windows for own in reported),
         max_batch=max((own.max_batch for own in reported), default=0),
-        max_gpus=max(Metrics(**before or {}).max_gpus, len(workers)),
+        max_gpus=max(Metrics(**before or {}).max_gpus, len(workers), *(own.max_gpus for own in reported)),
+        helpers=sorted(helpers),
+        helper_seconds=round(sum(own.helper_seconds for own in reported), 4),
+        saved_seconds=round(sum(own.saved_seconds for own in reported), 4),
         compiled=any(own.compiled for own in reported),
         approximation=_mean([own.approximation for own in reported if own.approximation]),
     )

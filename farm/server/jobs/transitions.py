@@ -115,7 +115,7 @@ def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics,
     artifacts.add(tx, job.id, outputs)
     did_all_the_work = job.attempt == job.parts and not metrics.reused_windows
     if did_all_the_work:
-        timings.observe(tx, job.model, job.shape, job.work, metrics.gpu_seconds)
+        timings.observe_job(tx, job.model, job.shape, job.work, metrics, job.parts)
     steps = steps or job.progress.get("total_steps")
     whole = Progress(fraction=1, step=steps or 0, total_steps=steps, eta_seconds=0)
     _finish(tx, [job], "succeeded", progress=whole)

@@ -63,13 +63,17 @@ def queue(tx: Tx, target_seconds: float) -> Queue:
         backlog_gpu_seconds=sum(demand.backlog_gpu_seconds for demand in models),
         oldest_wait_seconds=max((demand.oldest_wait_seconds for demand in models), default=0),
         workers=workers.taking(tx),
+        helping_workers=workers.helping(tx),
         wanted_workers=sum(demand.wanted_workers for demand in models),
         models=models,
     )
 
 
 def _demand(load: ModelLoad, target_seconds: float) -> ModelDemand:
-    """Wanted: enough workers to clear the backlog in the target time; at most one a part, at least the busy ones."""
+    """Wanted: enough workers to clear the backlog in the target time; at most one a part, at least the busy ones.
+
+    A worker that only helps with another's job is not busy, and the backlog is counted as if none did.
+    """
     capacity = Capacity(**load.capacity)
     backlog = load.running_seconds
     if load.queued:

@@ -106,7 +106,7 @@ class CommandRunner:
     def _drain(self) -> Steps:
         if self._mode == "working":
             self._mode = "drained"
-        while self._admission.attempts():
+        while self._admission.attempts() or self._engine.helping:
             yield from self._wait_in(self._mode)
         return None
 

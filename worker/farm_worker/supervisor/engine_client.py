@@ -25,6 +25,7 @@ from farm_worker.protocol import (
     Profiled,
     Report,
     Start,
+    StopHelping,
     Unload,
     Verified,
 )
@@ -56,6 +57,16 @@ class Loading:
     sent_at: float | None = None
 
 
+@dataclass(frozen=True)
+class Helping:
+    """Another worker's attempt, from `Help` until `HelpEnded`."""
+
+    job_id: str
+    attempt_id: str
+    config: ModelConfig
+    is_leaving: bool = False
+
+
 class EngineClient:
     def __init__(
         self,
@@ -79,6 +90,7 @@ class EngineClient:
         self.is_up = False
         self.profiling = False
         self.loading: Loading | None = None
+        self.helping: Helping | None = None
         self.download: Download | None = None
         self.places: dict[str, Literal["device", "host"]] = {}
         self.memory_mb = 0
@@ -150,6 +162,11 @@ class EngineClient:
         self.latest_model = start.request.model
         self.send(start)
 
+    def stop_helping(self) -> None:
+        if self.helping and not self.helping.is_leaving:
+            self.helping = replace(self.helping, is_leaving=True)
+            self.send(StopHelping())
+
     def load(self, config: ModelConfig, *, preempting: bool) -> None:
         """Fetch a model's files. `send_load` follows when they are here and the engine is free."""
         if cause := self._find_shortage(config):
@@ -189,6 +206,10 @@ class EngineClient:
             self._loaded.pop(model, None)
             self.send(Unload(model))
 
+    def note_once(self, text: str) -> None:
+        if text not in self.notes:
+            self._note(text)
+
     def on_report(self, report: Report | Fetched) -> None:
         match report:
             case Hello():
@@ -223,6 +244,7 @@ class EngineClient:
         self.is_up = False
         self.profiling = False
         self.loading = None
+        self.helping = None
         self.places = {}
         self.memory_mb = 0
         if restart:

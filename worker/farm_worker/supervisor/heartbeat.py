@@ -13,6 +13,7 @@ from farm.server.jobs.renewals import Renewal, renew
 from farm.server.services import Services, repeat
 from farm.spec.admin import Worker
 from farm_worker.protocol import Stepped
+from farm_worker.supervisor.attempt import phases
 from farm_worker.supervisor.attempt.attempt import Attempt
 
 BEAT_SECONDS = 0.2
@@ -95,6 +96,7 @@ class Heartbeat:
             if not answers:
                 tx.run("SET LOCAL synchronous_commit = off")  # a beat that a crash loses is soon made again
             lost = renew(tx, renewals, lease_seconds) if renewals else []
+            phases.write_changes(tx, (attempt.phases for attempt in steps))
             for answer in answers:
                 commands.answer(tx, answer)
             if status:

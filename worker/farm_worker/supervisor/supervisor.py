@@ -26,6 +26,8 @@ from farm_worker.protocol import (
     Configure,
     Ended,
     Hello,
+    HelpEnded,
+    HelpWanted,
     Journalled,
     Left,
     Loaded,
@@ -48,12 +50,17 @@ from farm_worker.supervisor.health.machine import MachineHealth
 from farm_worker.supervisor.health.models import ModelHealth
 from farm_worker.supervisor.health.self_test import SelfTests
 from farm_worker.supervisor.heartbeat import Heartbeat, Orders, Status
+from farm_worker.supervisor.helping import defaults
+from farm_worker.supervisor.helping.board import Board
+from farm_worker.supervisor.helping.helper import Helper
+from farm_worker.supervisor.helping.owner import Owner
 from farm_worker.supervisor.model_fetcher import Fetched
 from farm_worker.supervisor.scheduler import idle_loads
 from farm_worker.supervisor.scheduler.admission import Admission
 from farm_worker.supervisor.scheduler.catalogue import Catalogue
 from farm_worker.supervisor.scheduler.fair_share import FairShare
 from farm_worker.supervisor.scheduler.poller import Poller
+from farm_worker.supervisor.timekeeper import Timekeeper
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 7
@@ -74,7 +81,7 @@ Event = Report | Died | Fetched | Start | Stop | Closed | Orders | Literal["wake
 
 
 class Supervisor:
-    def __init__(self, services: Services, spool: Path, gpu: int) -> None:
+    def __init__(self, services: Services, spool: Path, engine_socket: Path | None, gpu: int) -> None:
         settings = services.settings
         self._services = services
         self._spool = spool
@@ -89,14 +96,26 @@ class Supervisor:
         self._machine = MachineHealth(services, spool)
         self._models = ModelHealth(settings.model_wait_seconds)
         self._self_tests = SelfTests(self._models)
-        config = Configure(settings.device, gpu, settings.compile, settings.max_batch, settings.journal_seconds)
+        config = Configure(
+            device=settings.device,
+            gpu=gpu,
+            compile=settings.compile,
+            max_batch=settings.max_batch,
+            journal_seconds=settings.journal_seconds,
+            socket=engine_socket,
+            split_seconds=defaults.split_seconds(settings),
+        )
         self._engine = EngineClient(services, config, self._events.put, self._models)
 
         shares = FairShare(settings.turn_seconds)
         self._catalogue = Catalogue(settings.models, self._models)
         self._admission = Admission(self._engine, shares)
+        self._timekeeper = Timekeeper(self._engine, self._admission)
         self._poller = Poller(services, self._id, self._engine, self._admission, self._catalogue, shares)
         self._commands = CommandRunner(services, self._engine, self._admission, self._catalogue, self._models, spool)
+        board = Board.of_this_host()
+        self._owner = Owner(services, self._id, self._engine, self._admission, board, engine_socket)
+        self._helper = Helper(services, self._id, self._engine, self._catalogue, self._models, board)
         self._heartbeat = Heartbeat(services, self._admission.attempts, self._status, self._events.put)
         self._consumer = Consumer(services.bus, self._id, lambda: self._events.put("wake"), self._heartbeat.recheck)
 
@@ -109,6 +128,7 @@ class Supervisor:
             self._drain()
         finally:
             self._ending = "stopped"
+            self._owner.withdraw_all()
             self._engine.process.kill()
             with suppress(Unavailable):
                 self._heartbeat.beat()
@@ -120,6 +140,7 @@ class Supervisor:
     def _act(self) -> None:
         self._engine.set_slow_load_aside()
         self._admission.admit()
+        self._owner.update()
         if self._engine.available and (model := self._self_tests.begin_next(self._engine.on_device())):
             self._engine.send(SelfTest(model))
         for answer in self._commands.advance():
@@ -131,8 +152,10 @@ class Supervisor:
             self._give_up_jobs_if_cut_off()
             if self._may_claim() and self._poller.poll(self._begin):
                 self._load_if_idle()
+        self._helper.update(is_free=self._is_free())
         listening = self._may_claim() and self._poller.has_room()
         self._consumer.listen(*map(model_queue, self._engine.places if listening else ()))
+        self._timekeeper.observe()
 
     def _take_events(self) -> None:
         with suppress(Empty):
@@ -140,7 +163,7 @@ class Supervisor:
             while True:
                 self._handle(self._events.get_nowait())
         is_rendering = self._admission.in_phase("in_engine") or self._self_tests.running
-        if is_rendering or self._engine.mid_load:
+        if is_rendering or self._engine.mid_load or self._engine.helping:
             self._engine.process.kill_if_hung(self._services.settings.hang_seconds)
         else:
             self._engine.process.reset_silence()
@@ -152,7 +175,7 @@ class Supervisor:
             case "wake":
                 self._poller.hurry()
             case Start():
-                self._admission.on_start_request(event)
+                self._admission.on_start_request(self._owner.with_limit(event))
             case Stop():
                 self._admission.on_stop_request(event)
             case Stepped() | Journalled() | Previewed() | Ended():
@@ -164,24 +187,40 @@ class Supervisor:
                 self._admission.on_left(attempt_id)
             case Closed(ended):
                 self._on_close(ended)
+            case HelpWanted():
+                self._owner.on_help_wanted(event)
+            case HelpEnded():
+                self._helper.on_help_ended(event)
             case Orders(pending):
                 self._commands.accept(pending)
             case SelfTested(_, fault):
                 self._self_tests.finish(fault)
                 self._poller.hurry()
             case Died(cause):
-                self._self_tests.on_death(cause, had_jobs=bool(self._admission.in_phase("in_engine")))
-                self._admission.on_death(cause)
-                self._engine.on_death(cause, restart=not self._ending)
+                self._on_death(cause)
             case _:
                 self._engine.on_report(event)
                 if isinstance(event, Hello | Fetched | Loaded | LoadFailed):
                     self._poller.hurry()
 
+    def _on_death(self, cause: str) -> None:
+        helping = self._engine.helping
+        self._self_tests.on_death(cause, had_jobs=bool(helping or self._admission.in_phase("in_engine")))
+        if helping:
+            self._self_tests.suspect(helping.config)
+        self._helper.on_death()
+        self._admission.on_death(cause)
+        self._engine.on_death(cause, restart=not self._ending)
+
+    def _may_work(self) -> bool:
+        return self._commands.allows_claims and self._machine.is_fit and not self._self_tests.running
+
     def _may_claim(self) -> bool:
-        is_fit = self._machine.is_fit and not self._self_tests.running
-        has_room = self._engine.available and not self._admission.is_swamped()
-        return self._commands.allows_claims and is_fit and has_room
+        return self._may_work() and self._engine.available and not self._admission.is_swamped()
+
+    def _is_free(self) -> bool:
+        """Whether it may help other workers."""
+        return self._admission.is_empty() and self._may_work() and not self._models.resting()
 
     def _begin(self, claim: Claim, *, preempting: bool) -> None:
         model = self._engine.held()[claim.model]
@@ -243,6 +282,7 @@ class Supervisor:
         admission = self._admission
         log.info("draining", jobs=len(admission.attempts()))
         self._consumer.listen()
+        self._helper.update(is_free=False)
         for attempt in admission.attempts():
             attempt.stop()
         while admission.in_phase("in_engine") and not (self._engine.process.compiling or self._engine.mid_load):
@@ -263,6 +303,7 @@ class Supervisor:
         held = engine.shown()
         loading = engine.model_on_its_way(is_idle=not job_ids)
         fault = self._fault(is_idle=not job_ids)
+        helping = engine.helping
         worker = Worker(
             id=self._id,
             state=self._state(is_failing=bool(fault), is_loading=bool(loading), has_jobs=bool(job_ids)),
@@ -276,6 +317,7 @@ class Supervisor:
             memory_mb=engine.memory_mb,
             download=engine.download,
             jobs=job_ids,
+            helping=helping.job_id if helping else None,
             profiling=engine.profiling,
         )
         return Status(worker, self._models.hopeless_versions(), self._admission.busy_seconds(), self._turn())

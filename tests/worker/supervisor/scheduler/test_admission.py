@@ -23,7 +23,7 @@ class Worker:
         self.now = 0
         for module in (admission, attempt_state):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.engine = Mock(loading=None, mid_load=False)
+        self.engine = Mock(loading=None, mid_load=False, helping=None)
         self.shares = FairShare(turn_seconds=10)
         self.admission = admission.Admission(self.engine, self.shares)
         self._sharing = {}

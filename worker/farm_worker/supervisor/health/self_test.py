@@ -39,7 +39,11 @@ class SelfTests:
             self._suspects.pop(config.name, None)
             self._health.rendered(config.name)
         elif ended.cause and ended.cause.code in SUSPICIOUS and self._health.may_try(config):
-            self._suspects[config.name] = config
+            self.suspect(config)
+
+    def suspect(self, config: ModelConfig) -> None:
+        """Test the model when it is next on the device."""
+        self._suspects[config.name] = config
 
     def begin_next(self, on_device: Collection[str]) -> str | None:
         """The model to test now, if any."""

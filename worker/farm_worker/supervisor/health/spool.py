@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,6 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PREFIX = "farm-worker-"
+SOCKET_NAME = "engine.sock"
+LONGEST_SOCKET_PATH = 100
+"""In bytes. Linux allows 107."""
+SHORT_FOLDER = Path("/tmp")
 
 
 @contextmanager
@@ -23,12 +28,27 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_spool() -> Iterator[Path]:
+def open_spool(parent: Path | None = None) -> Iterator[Path]:
     """Folders that killed workers left are removed. A live worker's is locked, or too new to have been."""
-    for old in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
+    for old in (parent or Path(tempfile.gettempdir())).glob(f"{PREFIX}*"):
         with suppress(OSError):
             if old.stat().st_uid == os.geteuid() and time.time() - old.stat().st_mtime > 10:
                 with _locked(old):
                     shutil.rmtree(old)
-    with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as name, _locked(Path(name)):
+    folder = tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True)
+    with folder as name, _locked(Path(name)):
         yield Path(name)
+
+
+@contextmanager
+def engine_socket(spool: Path) -> Iterator[Path | None]:
+    """Where the engine may listen for helpers: in the spool, unless that makes too long a path for a socket."""
+    if sys.platform != "linux":
+        yield None
+    elif len(bytes(spool / SOCKET_NAME)) < LONGEST_SOCKET_PATH:
+        yield spool / SOCKET_NAME
+    elif os.access(SHORT_FOLDER, os.W_OK):
+        with open_spool(SHORT_FOLDER) as folder:
+            yield folder / SOCKET_NAME
+    else:
+        yield None

@@ -4,8 +4,6 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-import structlog
-
 from farm.spec.job import Failure
 from farm_worker.protocol import Ended, JobReport, Promote, Rendered, Start, Stepped, Stop
 from farm_worker.sharing import Sharing
@@ -22,7 +20,6 @@ MOST_PUBLISHING = 8
 KNOWN_SHAPES = 1000
 CRASH_SECONDS = 60
 """What restarting the engine and loading its models again is taken to cost the other accounts."""
-log = structlog.get_logger()
 
 
 class Admission:
@@ -161,7 +158,7 @@ class Admission:
 
     def on_death(self, cause: str) -> None:
         """End every attempt. Only those that had the GPU can be to blame, and one that had ended ignores this."""
-        suspects = [] if self._engine.mid_load else foremost(self.in_phase("in_engine"))
+        suspects = [] if self._engine_is_elsewhere() else foremost(self.in_phase("in_engine"))
         accounts = {state.rank.account_id for state in suspects}
         if len(accounts) == 1:
             self._shares.penalise(accounts.pop(), CRASH_SECONDS)
@@ -233,7 +230,7 @@ class Admission:
         state.phase = "in_engine"
         state.had_gpu_at = time.monotonic()
         self._engine.start(replace(state.start, precedence=state.precedence))
-        log.info("attempt_started", job=state.attempt.claim.lease.job_id, model=state.model)
+        state.attempt.log.info("attempt_started", model=state.model)
 
     def _can_join(self, state: AttemptState, batch: list[AttemptState]) -> bool:
         if state.sharing is not Sharing.STACKS_CALLS or room_in(batch) == 0:
@@ -244,7 +241,7 @@ class Admission:
         return alike and all(other.can_pause for other in self.in_phase("in_engine"))
 
     def _on_step(self, state: AttemptState, report: Stepped) -> Stepped:
-        """Returns the report with the GPU time that was metered here."""
+        """Returns the report with the GPU time that was metered here, and its helpers'."""
         self._meter()
         state.decoding = report.progress.step == report.progress.total_steps
         state.sharing = report.sharing
@@ -253,8 +250,11 @@ class Admission:
             self._batch_sizes[state.batch_key] = report.batch_size
         if len(self._batch_sizes) > KNOWN_SHAPES:
             del self._batch_sizes[next(iter(self._batch_sizes))]
-        metrics = report.metrics.model_copy(update={"gpu_seconds": round(state.gpu_seconds, 4)})
-        return replace(report, metrics=metrics)
+        metered = {
+            "gpu_seconds": round(state.gpu_seconds + report.helper_seconds, 4),
+            "helper_seconds": round(report.helper_seconds, 4),
+        }
+        return replace(report, metrics=report.metrics.model_copy(update=metered))
 
     def _meter(self) -> None:
         """Share the time since the last call equally among the jobs that had the GPU."""
@@ -264,7 +264,7 @@ class Admission:
         wanting = self._wanting_gpu()
         for state in foremost(wanting):
             state.had_gpu_at = now
-        if self._engine.mid_load:
+        if self._engine_is_elsewhere():
             return
         in_engine = self.in_phase("in_engine")
         payers = [state for state in in_engine if state.decoding] or foremost(in_engine)
@@ -272,6 +272,10 @@ class Admission:
         for state in payers:
             state.gpu_seconds += seconds / len(payers)
             self._shares.charge(state.rank.account_id, seconds / len(payers), holding=accounts)
+
+    def _engine_is_elsewhere(self) -> bool:
+        """Whether its jobs wait for a load, or for the last call that it makes for another worker."""
+        return self._engine.mid_load or self._engine.helping is not None
 
     def _note_turn(self) -> None:
         front = foremost(self._wanting_gpu())

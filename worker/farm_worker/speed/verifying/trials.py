@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from farm_worker import blame
 from farm_worker.calls.device import raise_if_device_error
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.regions import SPEED_ERRORS
 
@@ -107,8 +108,7 @@ def distance(found: Any, wanted: Any) -> float:
     for one, other in zip(_tensors_of(found), _tensors_of(wanted), strict=True):
         if one.shape != other.shape or not is_finite(one):
             return math.inf
-        length = other.float().norm().clamp_min(torch.finfo(torch.float32).tiny)
-        furthest = max(furthest, float((one.float() - other.float()).norm() / length))
+        furthest = max(furthest, relative_l2(one, other))
     return furthest
 
 

@@ -1,5 +1,6 @@
 # ./deploy/make-env
-# docker compose --profile gpu up -d --scale worker=2     one worker for each GPU
+# docker compose --profile all-gpus up -d                 one container for all GPUs, so idle ones help with a job
+# docker compose --profile gpu up -d --scale worker=2     one container for each GPU
 # docker compose --profile cpu up -d                      no GPU
 name: diffusion-farm
 
@@ -131,7 +132,7 @@ services:
     healthcheck: *alive
 
   # Compose can't give each replica another GPU. So each sees them all, and takes the first that no other has locked.
-  worker:
+  worker: &gpu-worker
     <<: *worker
     profiles: [gpu]
     command: [farm, worker, --gpu-locks, /home/farm/.cache/gpu-locks]
@@ -139,11 +140,19 @@ services:
       <<: *settings
       FARM_ALIVE_FILE: /tmp/farm-alive
       FARM_DEVICE: cuda
+      FARM_SPLIT_SECONDS: ${FARM_SPLIT_SECONDS:-}
       HF_TOKEN: ${HF_TOKEN:-}
     deploy:
       resources:
         reservations:
           devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
+
+  # Workers help one another only within a container.
+  all-gpus-worker:
+    <<: *gpu-worker
+    profiles: [all-gpus]
+    command: [farm, worker, --gpus, all]
+    shm_size: 8gb # NCCL passes data between GPUs through /dev/shm, of which a container otherwise gets 64 MB
 
   cpu-worker:
     <<: *worker

@@ -113,7 +113,7 @@ class Supervisor:
         self._timekeeper = Timekeeper(self._engine, self._admission)
         self._poller = Poller(services, self._id, self._engine, self._admission, self._catalogue, shares)
         self._commands = CommandRunner(services, self._engine, self._admission, self._catalogue, self._models, spool)
-        board = Board.of_this_host()
+        board = Board.in_folder(spool.parent)
         self._owner = Owner(services, self._id, self._engine, self._admission, board, engine_socket)
         self._helper = Helper(services, self._id, self._engine, self._catalogue, self._models, board)
         self._heartbeat = Heartbeat(services, self._admission.attempts, self._status, self._events.put)

@@ -8,7 +8,6 @@ import fcntl
 import os
 import shutil
 import stat
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,9 +69,9 @@ class Board:
     path: Path
 
     @classmethod
-    def of_this_host(cls) -> Self:
+    def in_folder(cls, temporary: Path) -> Self:
         """Every farm of this user's shares it. A helper asks its own database whether a notice is of its farm."""
-        return cls(Path(tempfile.gettempdir()) / f"farm-helping-{os.geteuid()}")
+        return cls(temporary / f"farm-helping-{os.geteuid()}")
 
     def post(self, notice: Notice) -> None:
         """Add a notice, or renew it. Raises OSError if the board can't be used."""

@@ -4,30 +4,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from farm.server.fleet import commands, workers
 from farm.server.fleet.commands import Answer, Order
-from farm.server.fleet.workers import Turn
 from farm.server.jobs.renewals import Renewal, renew
 from farm.server.services import Services, repeat
-from farm.spec.admin import Worker
 from farm_worker.protocol import Stepped
 from farm_worker.supervisor.attempt import phases
 from farm_worker.supervisor.attempt.attempt import Attempt
+from farm_worker.supervisor.status import Status
 
 BEAT_SECONDS = 0.2
 """The most often that progress is written."""
-
-
-@dataclass(frozen=True)
-class Status:
-    """The worker's row. A change in the fields that are compared is written at once."""
-
-    worker: Worker
-    hopeless_versions: dict[str, int]
-    busy_seconds: float | None = field(compare=False)
-    turn: Turn | None = field(compare=False)
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,10 @@ import structlog
 
 from farm.server.bus import Consumer, model_queue
 from farm.server.fleet import workers
-from farm.server.fleet.workers import Turn
 from farm.server.jobs import transitions
 from farm.server.jobs.claim import Claim
 from farm.server.models import registry
 from farm.server.services import Services
-from farm.spec.admin import Worker, WorkerState
 from farm.spec.errors import LeaseLost, Unavailable
 from farm_worker.protocol import (
     Configure,
@@ -49,7 +47,7 @@ from farm_worker.supervisor.engine_process import Died
 from farm_worker.supervisor.health.machine import MachineHealth
 from farm_worker.supervisor.health.models import ModelHealth
 from farm_worker.supervisor.health.self_test import SelfTests
-from farm_worker.supervisor.heartbeat import Heartbeat, Orders, Status
+from farm_worker.supervisor.heartbeat import Heartbeat, Orders
 from farm_worker.supervisor.helping import defaults
 from farm_worker.supervisor.helping.board import Board
 from farm_worker.supervisor.helping.helper import Helper
@@ -60,6 +58,7 @@ from farm_worker.supervisor.scheduler.admission import Admission
 from farm_worker.supervisor.scheduler.catalogue import Catalogue
 from farm_worker.supervisor.scheduler.fair_share import FairShare
 from farm_worker.supervisor.scheduler.poller import Poller
+from farm_worker.supervisor.status import Status, StatusReader
 from farm_worker.supervisor.timekeeper import Timekeeper
 
 TICK_SECONDS = 0.1
@@ -116,6 +115,9 @@ class Supervisor:
         board = Board.in_folder(spool.parent)
         self._owner = Owner(services, self._id, self._engine, self._admission, board, engine_socket)
         self._helper = Helper(services, self._id, self._engine, self._catalogue, self._models, board)
+        self._status_reader = StatusReader(
+            self._id, self._engine, self._admission, self._catalogue, self._machine, self._models, settings.turn_seconds
+        )
         self._heartbeat = Heartbeat(services, self._admission.attempts, self._status, self._events.put)
         self._consumer = Consumer(services.bus, self._id, lambda: self._events.put("wake"), self._heartbeat.recheck)
 
@@ -295,52 +297,6 @@ class Supervisor:
                 with suppress(LeaseLost), self._services.db.begin() as tx:
                     transitions.set_back(tx, attempt.claim.lease, "released", HANDED_BACK)
 
-    # The worker's row. The heartbeat's thread calls these.
-
     def _status(self) -> Status:
-        engine = self._engine
-        job_ids = list(dict.fromkeys(attempt.claim.lease.job_id for attempt in self._admission.attempts()))
-        held = engine.shown()
-        loading = engine.model_on_its_way(is_idle=not job_ids)
-        fault = self._fault(is_idle=not job_ids)
-        helping = engine.helping
-        worker = Worker(
-            id=self._id,
-            state=self._state(is_failing=bool(fault), is_loading=bool(loading), has_jobs=bool(job_ids)),
-            device=engine.hello.device if engine.hello else None,
-            gpu_memory_mb=engine.gpu_mb,
-            model=loading or (engine.latest_model if engine.latest_model in held else None),
-            notes=[*engine.notes, fault] if fault else engine.notes,
-            unfit={model: trouble.cause for model, trouble in self._models.troubles().items()},
-            declined=self._catalogue.declined,
-            models=held,
-            memory_mb=engine.memory_mb,
-            download=engine.download,
-            jobs=job_ids,
-            helping=helping.job_id if helping else None,
-            profiling=engine.profiling,
-        )
-        return Status(worker, self._models.hopeless_versions(), self._admission.busy_seconds(), self._turn())
-
-    def _fault(self, *, is_idle: bool) -> str | None:
-        """Why the worker shows as failing."""
-        if fault := self._machine.fault:
-            return fault.cause
-        return self._models.resting() if is_idle else None
-
-    def _state(self, *, is_failing: bool, is_loading: bool, has_jobs: bool) -> WorkerState:
-        if out_of_work := self._ending or self._commands.state:
-            return out_of_work
-        if is_failing:
-            return "failing"
-        if is_loading:
-            return "loading"
-        if not (self._engine.is_up and self._has_preloaded):
-            return "starting"
-        return "rendering" if has_jobs else "idle"
-
-    def _turn(self) -> Turn | None:
-        work = self._admission.work()
-        if work is None:
-            return None
-        return Turn(work.ranks[0].account_id, work.tier, self._services.settings.turn_seconds)
+        """The heartbeat's thread calls this."""
+        return self._status_reader.read(self._ending or self._commands.state, has_preloaded=self._has_preloaded)

@@ -15,15 +15,12 @@ from farm.spec.memory_mode import MemoryMode
 LOOKAHEAD = 256
 """How far down a lane a worker looks for jobs of the shape that it is rendering."""
 
-# The inner test says "queued" in words that match no partial index. A planner that believed one of those
-# to be empty would scan it, in place of looking the id up.
 TAKE = ByIndex(f"""
 SELECT j.id, j.parts FROM (SELECT id, shape, thrift, priority FROM jobs
                   WHERE {DUE} AND model = %(model)s AND account_id = %(account_id)s AND priority >= %(priority)s
                   ORDER BY priority DESC, seq LIMIT {LOOKAHEAD}) q,
 LATERAL (SELECT id, parts FROM jobs
-         WHERE id = q.id AND finished_at IS NULL AND (lease_until IS NULL OR spare_parts + 0 > 0)
-           AND not_before <= now() FOR NO KEY UPDATE SKIP LOCKED) j
+         WHERE id = q.id AND {transitions.FREE} FOR NO KEY UPDATE SKIP LOCKED) j
 WHERE %(joining)s::text IS NULL OR (q.shape = %(joining)s AND q.thrift = 0) LIMIT %(most)s""")
 
 

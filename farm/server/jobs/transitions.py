@@ -54,12 +54,16 @@ opened AS (
     SELECT id, attempt, %(worker)s, checkpoint FROM started)
 SELECT *, pg_notify('{CHANNEL}', id) FROM started"""
 START = ByIndex(_START.format(which=f"id = ANY({_IDS})"))
-# This says "queued" in words that match no partial index, for the reason that claim.py gives.
+FREE = "finished_at IS NULL AND (lease_until IS NULL OR spare_parts + 0 > 0) AND not_before <= now()"
+"""That a job, or a part of it, may start now.
+
+Its words match no partial index. A planner that believed one of those to be empty would scan it, in place of looking
+the id up.
+"""
 START_IF_FREE = ByIndex(
     _START.format(
-        which="""id = (SELECT id FROM jobs WHERE id = %(id)s AND finished_at IS NULL AND lease_until IS NULL
-                       AND not_before <= now() AND needs_mb <= %(gpu_mb)s AND parts = 1
-                       FOR NO KEY UPDATE SKIP LOCKED)"""
+        which=f"""id = (SELECT id FROM jobs WHERE id = %(id)s AND {FREE} AND needs_mb <= %(gpu_mb)s AND parts = 1
+                        FOR NO KEY UPDATE SKIP LOCKED)"""
     )
 )
 CLOSE = ByIndex(f"""

@@ -2,17 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 
+import structlog
 from flask import request
 
 from farm.server.db import Tx
 from farm.server.jobs import batches, input_formats
 from farm.server.jobs.idempotency import Idempotency, Submitted
 from farm.server.jobs.inline_files import InlineFiles
-from farm.server.jobs.submit import NewJob, blaming
+from farm.server.jobs.submit import Intake, NewJob, blaming
 from farm.spec.request import JobRequest
+from farm_api import request_ids
 from farm_api.context import caller, farm
 from farm_api.pacing import paced
+
+log = structlog.get_logger()
+
+
+def intake() -> Intake:
+    """The farm's, for this request's jobs."""
+    return replace(farm().intake, request_id=request_ids.current())
 
 
 def once(key: str | None, requests: Sequence[JobRequest] = ()) -> Idempotency | None:
@@ -33,6 +43,8 @@ def commit(
         jobs = make(tx)
         if idempotency:
             idempotency.remember(tx, jobs[0].id)
+    made = {"batch": batch_id, "jobs": len(jobs)} if batch_id else {"job": jobs[0].id}
+    log.info("accepted", request_id=request_ids.current(), **made)
     farm().bus.jobs_queued((job.model, job.id) for job in jobs)
     if any(job.priority > 0 for job in jobs):  # a busy worker consumes no queue, but may make way for these
         farm().bus.look_for_work()
@@ -63,7 +75,7 @@ def submit(
             if batch_id and url:
                 batches.watch(tx, caller().account_id, batch_id, url)
             inline_files.add(tx, caller().account_id, context.intake.retention)
-            jobs = context.intake.submit(tx, caller(), with_file_ids, batch_id)
+            jobs = intake().submit(tx, caller(), with_file_ids, batch_id)
             input_formats.check(tx, jobs, in_batch=batch_id is not None)
             inline_files.tie_to(tx, [job.id for job in jobs])
             return jobs

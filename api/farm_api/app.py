@@ -20,7 +20,8 @@ from farm.server.outbound.policy import Policy
 from farm.server.services import Services
 from farm.server.settings import Settings, load
 from farm.spec import limits
-from farm_api import compat, dashboard, errors, routes
+from farm.spec.request_id import REQUEST_ID_HEADER
+from farm_api import compat, dashboard, errors, request_ids, routes
 from farm_api.bodies import BoundedRequest
 from farm_api.context import Context, reply
 from farm_api.database import FairDatabase
@@ -35,10 +36,12 @@ def _with_default_headers(app: WSGIApplication) -> WSGIApplication:
     """Middleware, since a Flask hook costs a status read 2% more."""
 
     def respond(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        request_id = (REQUEST_ID_HEADER, request_ids.assign(environ))
+
         def start(status: str, headers: list[tuple[str, str]], error: Any = None, /) -> Any:
             given = dict(headers)
             missing = [(name, value) for name, value in DEFAULT_HEADERS if name not in given]
-            return start_response(status, headers + missing, error)
+            return start_response(status, [*headers, *missing, request_id], error)
 
         return app(environ, start)
 

@@ -10,6 +10,7 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from farm.spec.errors import FarmError, Unauthorized
 from farm.spec.values import Value, invalid
+from farm_api import request_ids
 
 log = structlog.get_logger()
 
@@ -39,6 +40,8 @@ def on_invalid(error: ValidationError) -> Response:
 
 def on_error(error: Exception) -> Response:
     if isinstance(error, FarmError):
+        if error.status >= 500:
+            log.warning("request_refused", request_id=request_ids.current(), cause=error.message)
         response = _response(error.status, error.code, error.message, error.param)
         if error.retry_after:
             response.headers["Retry-After"] = str(error.retry_after)
@@ -52,5 +55,5 @@ def on_error(error: Exception) -> Response:
         response = _response(error.code or 500, error.name.lower().replace(" ", "_"), error.description or error.name)
         response.headers.extend(header for header in error.get_headers() if header[0] == "Allow")
         return response
-    log.error("request_failed", route=str(request.url_rule), exc_info=error)
+    log.error("request_failed", request_id=request_ids.current(), route=str(request.url_rule), exc_info=error)
     return _response(500, "internal_error", "The farm hit a fault of its own. Its log has the details.")

@@ -78,6 +78,10 @@ def _seconds(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds:,.1f}"
 
 
+def _budget(seconds: float | None) -> str:
+    return "no budget" if seconds is None else f"{_seconds(seconds)} a month"
+
+
 def _name(account: Account) -> str:
     return f"{account.name} (being erased)" if account.erasing else account.name
 
@@ -91,9 +95,9 @@ def list_accounts(client: Client, as_json: bool) -> None:
         "ACCOUNT": _name,
         "QUEUED": lambda account: account.queued,
         "RUNNING": lambda account: account.running,
-        "USED": lambda account: _seconds(account.used_gpu_seconds),
-        "COMMITTED": lambda account: _seconds(account.committed_gpu_seconds),
-        "BUDGET": lambda account: _seconds(account.budget_gpu_seconds),
+        "GPU-S USED": lambda account: _seconds(account.used_gpu_seconds),
+        "GPU-S COMMITTED": lambda account: _seconds(account.committed_gpu_seconds),
+        "GPU-S BUDGET": lambda account: _seconds(account.budget_gpu_seconds),
     }
     print_list(client.accounts(), as_json, columns, "There are no accounts.")
 
@@ -119,7 +123,8 @@ def set_limits(client: Client, /, account: str, no_budget: bool, as_json: bool, 
     if as_json:
         print_json(now)
     else:
-        print_facts(now.model_dump())
+        in_words = {"max_running": now.max_running or "no cap", "budget_gpu_seconds": _budget(now.budget_gpu_seconds)}
+        print_facts(now.model_dump() | in_words)
 
 
 @accounts.command()

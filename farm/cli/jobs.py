@@ -19,6 +19,7 @@ from farm.cli.terminal import (
     print_json,
     print_line,
     print_list,
+    print_table,
     report,
     say,
     size,
@@ -26,6 +27,7 @@ from farm.cli.terminal import (
 from farm.client import Client
 from farm.client.client import succeeded
 from farm.spec.job import Attempt, Job, Output, Status
+from farm.spec.timeline import MEANINGS, Timeline
 
 job_argument = click.argument("job_id", metavar="JOB", shell_complete=job_ids)
 
@@ -82,6 +84,7 @@ def _facts(job: Job) -> dict[str, object]:
         "Request": _other_fields(job),
         "Batch": job.batch,
         "Retry of": job.retry_of,
+        "Request id": job.request_id,
         "Submitted": ago(job.created_at),
         "Attempts": [_attempt(attempt) for attempt in (*job.finished_parts, *job.attempts)],
         "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages.items() if seconds >= 0.05),
@@ -122,6 +125,48 @@ def get(client: Client, job_id: str, as_json: bool) -> None:
         print_json(job)
     else:
         print_facts(_facts(job))
+
+
+@jobs.command()
+@job_argument
+@click.option("--spans", is_flag=True, help="List each stretch of time in order, in place of the totals.")
+@json_option
+@connected
+def timeline(client: Client, job_id: str, spans: bool, as_json: bool) -> None:
+    """Show where a job's time went."""
+    found = client.timeline(job_id)
+    if as_json:
+        print_json(found)
+        return
+    if spans:
+        _print_spans(found)
+    else:
+        _print_totals(found)
+    if found.retry_of:
+        say(f"It is a retry. `farm jobs timeline {found.retry_of}` shows the time before it.")
+
+
+def _print_totals(found: Timeline) -> None:
+    rows = [
+        [phase, f"{seconds:,.2f}", f"{seconds / found.seconds:.0%}", MEANINGS[phase]]
+        for phase, seconds in found.totals.items()
+        if seconds
+    ]
+    print_table(["PHASE", "SECONDS", "SHARE", "MEANING"], [*rows, ["in all", f"{found.seconds:,.2f}", "", ""]])
+
+
+def _print_spans(found: Timeline) -> None:
+    rows = [
+        [
+            f"{span.started_at.astimezone():%F %T}",
+            span.phase,
+            f"{span.seconds:,.2f}",
+            " ".join(span.workers),
+            span.cause,
+        ]
+        for span in found.spans
+    ]
+    print_table(["FROM", "PHASE", "SECONDS", "WORKERS", "AFTER"], rows)
 
 
 @jobs.command()

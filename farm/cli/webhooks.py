@@ -18,7 +18,7 @@ from farm.spec.errors import SetupError, Unauthorized
 if TYPE_CHECKING:
     from http.server import ThreadingHTTPServer
 
-PASSED_ON = ("content-type", "webhook-id", "webhook-timestamp", "webhook-signature")
+PASSED_ON = ("content-type", "webhook-id", "webhook-timestamp", "webhook-signature", "x-request-id")
 
 
 def _detail(event: WebhookEvent) -> str:

@@ -74,6 +74,7 @@ class Client:
     generate = _blocking(AsyncClient.generate)
     generate_batch = _blocking(AsyncClient.generate_batch)
     get = _blocking(AsyncClient.get)
+    timeline = _blocking(AsyncClient.timeline)
     jobs = _blocking_generator(AsyncClient.jobs)
     wait = _blocking(AsyncClient.wait)
     stream = _blocking_generator(AsyncClient.stream)

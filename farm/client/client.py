@@ -12,12 +12,13 @@ from farm.client.accounts import AccountCalls
 from farm.client.fleet import FleetCalls
 from farm.client.inputs import InputCalls
 from farm.client.retries import FAILURES, OUTAGE_SECONDS, Retries
-from farm.client.session import Location, idempotency_header, route
+from farm.client.session import Location, idempotency_header, route, submission_headers
 from farm.client.weights import WeightCalls
 from farm.spec.admin import Estimate
 from farm.spec.batch_list import BatchPage, ListedBatch
 from farm.spec.errors import NotFound, OverLimit, RenderFailed, Unavailable
 from farm.spec.job import FILE_TYPES, Batch, BatchSummary, Delivery, Job, JobPage, Status
+from farm.spec.timeline import Timeline
 
 PAGE = 200
 
@@ -66,28 +67,39 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
     async def __aexit__(self, *details: object) -> None:
         await self.close()
 
-    async def submit(self, /, prompt: str | None = None, *, idempotency_key: str | None = None, **fields: Any) -> Job:
+    async def submit(
+        self,
+        /,
+        prompt: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+        request_id: str | None = None,
+        **fields: Any,
+    ) -> Job:
         """Submit a job. `fields` are those of a request.
 
         As an input, a `Path` or bytes are uploaded, and a `Job` means its output.
         """
         key = idempotency_key or uuid.uuid4().hex
+        headers = submission_headers(key, request_id)
         [body] = await self._bodies([{"prompt": prompt, **fields}], key)
-        return Job(**await self.request("POST", "/v1/jobs", json=body, headers=idempotency_header(key)))
+        return Job(**await self.request("POST", "/v1/jobs", json=body, headers=headers))
 
     async def submit_batch(
         self,
         requests: Iterable[Mapping[str, Any]],
         *,
         idempotency_key: str | None = None,
+        request_id: str | None = None,
         webhook: Mapping[str, Any] | None = None,
     ) -> Batch:
         """Submit many jobs. All are accepted, or none."""
         key = idempotency_key or uuid.uuid4().hex
+        headers = submission_headers(key, request_id)
         body: dict[str, Any] = {"jobs": await self._bodies(requests, key)}
         if webhook:
             body["webhook"] = webhook
-        return Batch(**await self.request("POST", "/v1/batches", json=body, headers=idempotency_header(key)))
+        return Batch(**await self.request("POST", "/v1/batches", json=body, headers=headers))
 
     async def estimate(self, /, prompt: str | None = None, **fields: Any) -> Estimate:
         """Ask what a job would cost and when it would be done. Nothing is submitted or uploaded."""
@@ -107,6 +119,10 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
 
     async def get(self, job: Job | str) -> Job:
         return Job(**await self.request("GET", route("/v1/jobs/{}", _id(job))))
+
+    async def timeline(self, job: Job | str) -> Timeline:
+        """Read where a job's time went, from its submission to its end or to now."""
+        return Timeline(**await self.request("GET", route("/v1/jobs/{}/timeline", _id(job))))
 
     async def jobs(
         self,
@@ -198,10 +214,10 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
     async def cancel(self, job: Job | str) -> Job:
         return Job(**await self._post(route("/v1/jobs/{}/cancel", _id(job))))
 
-    async def retry(self, job: Job | str, *, idempotency_key: str | None = None) -> Job:
+    async def retry(self, job: Job | str, *, idempotency_key: str | None = None, request_id: str | None = None) -> Job:
         """Make a new job from a failed or canceled one."""
         path = route("/v1/jobs/{}/retry", _id(job))
-        return Job(**await self.request("POST", path, headers=idempotency_header(idempotency_key)))
+        return Job(**await self.request("POST", path, headers=submission_headers(idempotency_key, request_id)))
 
     async def set_priority(self, job: Job | str, priority: int) -> Job:
         """Change a queued job's priority."""

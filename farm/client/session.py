@@ -21,7 +21,8 @@ from farm.client.transport import CONNECT_SECONDS, AsyncTransport, Transport
 from farm.spec import errors
 from farm.spec.admin import ACCOUNT_PATHS
 from farm.spec.errors import FarmError, InvalidRequest, OverLimit, SetupError, Unavailable
-from farm.spec.values import Value
+from farm.spec.request_id import REQUEST_ID_HEADER, SANE_REQUEST_ID
+from farm.spec.values import Value, refused
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
@@ -60,6 +61,15 @@ def route(template: str, *names: str) -> str:
 def idempotency_header(key: str | None = None) -> dict[str, str]:
     """With a new key, unless one is given."""
     return {"Idempotency-Key": key or uuid.uuid4().hex}
+
+
+def submission_headers(key: str | None, request_id: str | None) -> dict[str, str]:
+    headers = idempotency_header(key)
+    if request_id is not None:
+        if not SANE_REQUEST_ID.fullmatch(request_id):
+            raise refused("request_id", "Use up to 128 ASCII letters, digits and any of _.:;=+/@-")
+        headers[REQUEST_ID_HEADER] = request_id
+    return headers
 
 
 class Session:
@@ -238,4 +248,5 @@ def _error_of(response: httpx2.Response, content: bytes) -> FarmError:
         message = f"{response.url.host} answered {response.status_code} {response.reason_phrase}."
         error = kind(message, code="http_error")
     error.status = response.status_code
+    error.request_id = response.headers.get(REQUEST_ID_HEADER)
     return error

@@ -9,6 +9,8 @@ class FarmError(Exception):
     status = 500
     retry_after: int | None = None
     """Seconds after which the same call may succeed; None where trying again can't help."""
+    request_id: str | None = None
+    """In the client, the id by which the API's log knows the call."""
 
     def __init__(self, message: str, param: str | None = None, *, code: str | None = None) -> None:
         super().__init__(message)

@@ -31,6 +31,28 @@ FILE_TYPES: dict[Format, tuple[str, str]] = {
 }
 """Each format's file suffix and content type."""
 
+FAILURE_CODES = (
+    "content_filtered",
+    "deadline_exceeded",
+    "engine_crashed",
+    "invalid_request",
+    "model_unavailable",
+    "non_finite_output",
+    "not_found",
+    "out_of_memory",
+    "over_budget",
+    "render_failed",
+    "too_large",
+    "unreachable",
+    "unsupported_output",
+    "upstream_failed",
+    "weights_missing",
+    "worker_lost",
+    "worker_unfit",
+    "wrong_size",
+)
+"""Those that the farm gives a failed job. A user's own runner may raise others."""
+
 
 class Failure(Value):
     code: str
@@ -105,6 +127,7 @@ class Job(Value):
     model: str
     batch: str | None
     retry_of: str | None
+    request_id: str | None = Field(None, description="The X-Request-Id of the call that made it.")
     request: dict[str, Any]
     metadata: dict[str, Any]
     created_at: datetime

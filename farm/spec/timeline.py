@@ -42,7 +42,7 @@ class Span(Value):
     finished_at: datetime
     seconds: float
     workers: list[str] = Field(description="Those that had the job in this phase.")
-    cause: str | None = Field(description="Why the job went back to the queue, if it just did.")
+    cause: str | None = Field(description="Of the setback that ended an attempt just before it, if one did.")
 
 
 class Timeline(Value):

@@ -1,4 +1,4 @@
-"""Where a job's time went, which request made it, and counts of how jobs ended."""
+"""Where a job's time went, which request made it, counts of how jobs ended, and searching in any script."""
 
 from alembic import op
 
@@ -22,8 +22,8 @@ CREATE TRIGGER time_load BEFORE INSERT OR UPDATE ON workers
 CREATE TABLE endings (
     model text NOT NULL,
     error_code text,
-    wait_seconds float,
-    render_seconds float
+    wait_seconds numeric,
+    render_seconds numeric
 ) WITH (autovacuum_vacuum_scale_factor = 0, vacuum_truncate = false);
 
 CREATE TABLE ending_counts (
@@ -31,9 +31,41 @@ CREATE TABLE ending_counts (
     measure text,
     label text,
     jobs bigint NOT NULL,
-    seconds float NOT NULL,
+    seconds numeric NOT NULL,
     PRIMARY KEY (model, measure, label)
 );
+
+CREATE FUNCTION count_ending() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO endings VALUES (
+        NEW.model,
+        NEW.error ->> 'code',
+        extract(epoch FROM NEW.started_at - least(coalesce(NEW.unblocked_at, NEW.created_at), NEW.started_at)),
+        CASE WHEN NEW.status = 'succeeded'
+             THEN extract(epoch FROM greatest(NEW.finished_at, NEW.started_at) - NEW.started_at) END);
+    RETURN NULL;
+END $$;
+CREATE TRIGGER count_ending AFTER UPDATE OF finished_at ON jobs
+    FOR EACH ROW WHEN (OLD.finished_at IS NULL AND NEW.finished_at IS NOT NULL) EXECUTE FUNCTION count_ending();
+
+-- Each run of one, two or three characters with no space, as a number. farm/server/jobs/search.py makes the same.
+CREATE FUNCTION grams_of(words text) RETURNS bigint[] LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE COST 5000 AS $$
+DECLARE
+    characters text[] := string_to_array(lower(words COLLATE "C"), NULL);
+BEGIN
+    RETURN (
+        SELECT array_agg(a) || array_agg(a | (b << 21)) FILTER (WHERE b <> 32)
+               || array_agg(a | (b << 21) | (c << 42)) FILTER (WHERE b <> 32 AND c <> 32 AND greatest(a, b, c) < 11904)
+        FROM (SELECT ascii(unnest(characters))::bigint AS a, ascii(unnest(characters[2:]))::bigint AS b,
+                     ascii(unnest(characters[3:]))::bigint AS c) runs
+        WHERE a <> 32);
+END $$;
+CREATE FUNCTION shelf_of(account_id bigint, seq bigint) RETURNS bigint LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT -((account_id << 32) | (seq >> 14))
+$$;
+DROP INDEX IF EXISTS job_texts_by_trigram;
+CREATE INDEX job_texts_by_gram ON job_texts USING gin ((grams_of(words) || shelf_of(account_id, seq)))
+    WITH (gin_pending_list_limit = 512);
+ALTER INDEX job_texts_by_gram ALTER 1 SET STATISTICS 0;
 """
 
 

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from farm.server.queue.forecast import POSITION_LIMIT
 from farm.spec.admin import Estimate
 from farm.spec.job import BatchSummary, Job, Output, Status
+from farm.spec.timeline import Phase, Timeline
 from farm.spec.verdicts import percent
 
 CAPTION_CHARACTERS = 300
@@ -110,6 +111,16 @@ def medium(output: Output) -> str:
     return family if family in ("image", "audio") or output.content_type == "video/mp4" else "file"
 
 
+def outline(timeline: Timeline, phase: Phase) -> str:
+    """An SVG path with a box for each of a phase's spans, a unit wide for each second."""
+    origin = timeline.spans[0].started_at
+    return "".join(
+        f"M{(span.started_at - origin).total_seconds()} 0h{span.seconds}v1h-{span.seconds}z"
+        for span in timeline.spans
+        if span.phase == phase
+    )
+
+
 FILTERS: list[Callable[..., str]] = [
     duration,
     ago,
@@ -120,5 +131,6 @@ FILTERS: list[Callable[..., str]] = [
     queue_place,
     tally,
     medium,
+    outline,
     percent,
 ]

@@ -10,12 +10,13 @@ from pydantic import Field
 from farm.models import presets
 from farm.server.db import Tx
 from farm.server.fleet import workers
-from farm.server.jobs import browse, lately, outbox, records, retry, search
+from farm.server.jobs import browse, lately, outbox, records, retry, search, timeline
 from farm.server.jobs.records import JobRecord, Selection
 from farm.server.models import registry
 from farm.spec.card import Card
 from farm.spec.job import FINAL, Job, Status
 from farm.spec.model_config import ModelConfig
+from farm.spec.timeline import MEANINGS
 from farm.spec.values import Value
 from farm_api import auth
 from farm_api.context import caller, farm, published
@@ -142,6 +143,7 @@ def job_page(job_id: str) -> Response:
         deliveries = outbox.latest_of(tx, job_id, DELIVERIES)
         retried_as = tx.first(str, retry.LATEST_RETRY, id=job_id)
         models = registry.configs(tx, caller())
+        its_timeline = timeline.of(tx, caller().account_id, job_id)
     card = next((model.card for model in models if model.name == record.model), None)  # it may have been removed
     job = shown(record)
     return page(
@@ -150,6 +152,8 @@ def job_page(job_id: str) -> Response:
         parameters=_parameters(job),
         shots=1 + sum(bool(scene.get("cut") or scene.get("image")) for scene in job.request.get("scenes", [])[1:]),
         stages=_stage_seconds(job),
+        timeline=its_timeline,
+        meanings=MEANINGS,
         deliveries=deliveries,
         retried_as=retried_as,
         sequel=_sequel(job, card),

@@ -89,7 +89,7 @@ def retry_batch(path: ById, header: Once) -> Response:
     new_batch_id = new_id("batch")
 
     def make(tx: Tx) -> list[NewJob]:
-        return retry.batch(tx, farm().intake, caller(), path.id, new_batch_id)
+        return retry.batch(tx, accept.intake(), caller(), path.id, new_batch_id)
 
     made = accept.commit(accept.once(header.idempotency_key), make, new_batch_id)
     return _batch_reply(made.batch_id or new_batch_id, 202)

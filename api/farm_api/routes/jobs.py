@@ -4,10 +4,11 @@ from flask import Response, redirect, request
 from flask_openapi.utils import parse_header
 from werkzeug import Response as Redirect
 
-from farm.server.jobs import retry, submit
+from farm.server.jobs import retry, submit, timeline
 from farm.server.jobs.records import Selection
 from farm.spec.job import Job, JobChange, JobPage
 from farm.spec.request import JobRequest
+from farm.spec.timeline import Timeline
 from farm_api import accept, ending
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply, root
@@ -46,6 +47,13 @@ def get_job(path: ById) -> Response:
 routes.paths["/v1/jobs/{id}"].get.parameters += parse_header(PreferWait)[0]
 
 
+@routes.get("/jobs/<id>/timeline", responses={200: Timeline})
+def get_timeline(path: ById) -> Response:
+    """Where a job's time went, from its submission to its end or to now"""
+    with farm().db.read() as tx:
+        return reply(timeline.of(tx, caller().account_id, path.id))
+
+
 @routes.patch("/jobs/<id>", responses={200: Job})
 def change_job(path: ById, body: JobChange) -> Response:
     """Change a queued job's priority"""
@@ -71,7 +79,8 @@ def cancel_job(path: ById) -> Response:
 @routes.post("/jobs/<id>/retry", responses={202: Job})
 def retry_job(path: ById, header: Once) -> Response:
     """Make a new job from a failed or canceled one, keeping its finished segments"""
-    new = accept.commit(accept.once(header.idempotency_key), lambda tx: retry.job(tx, farm().intake, caller(), path.id))
+    idempotency = accept.once(header.idempotency_key)
+    new = accept.commit(idempotency, lambda tx: retry.job(tx, accept.intake(), caller(), path.id))
     return reply(job_of(new.id), 202)
 
 

@@ -20,6 +20,7 @@ from sqlalchemy import (
     Integer,
     Interval,
     MetaData,
+    Numeric,
     Table,
     Text,
     text,
@@ -172,6 +173,7 @@ loras = Table(
 
 # Triggers: `final_is_final` refuses to change the status of a job that has ended. `tally_new`, `tally_change` and
 # `tally_gone` keep `tallies`. `end_waits` tells `waits` that a job has ended, and hands its output on.
+# `count_ending` adds a row to `endings`.
 jobs = Table(
     "jobs",
     metadata,
@@ -253,7 +255,7 @@ batches = Table(
     Index("batches_by_account", "account_id", "seq"),
 )
 
-# Where the server has pg_trgm, `words` also has the index `job_texts_by_trigram`.
+# It also has the index `job_texts_by_gram`, on functions that a migration defines. See jobs/search.py.
 job_texts = Table(
     "job_texts",
     metadata,
@@ -382,8 +384,8 @@ endings = Table(
     metadata,
     required("model", Text),
     optional("error_code", Text),
-    optional("wait_seconds", Double),  # null if it never started
-    optional("render_seconds", Double),  # null unless it succeeded
+    optional("wait_seconds", Numeric),  # null if it never started
+    optional("render_seconds", Numeric),  # null unless it succeeded
 )
 
 ending_counts = Table(
@@ -393,7 +395,7 @@ ending_counts = Table(
     primary("measure", Text),  # 'failures', 'wait' or 'render'
     primary("label", Text),  # an error's code, or the upper bound of a histogram's bucket
     required("jobs", BigInteger),
-    required("seconds", Double),
+    required("seconds", Numeric),  # a sum of floats could fall when it is folded, which Prometheus takes for a restart
 )
 
 # The fleet

@@ -7,17 +7,20 @@ from farm.server.db import ByIndex, Tx, as_json, planned_once
 from farm.server.jobs.lease import Lease
 from farm.spec.timeline import Phase
 
-# An attempt that was given up for lost keeps the mark that says so, even if its worker comes back.
+# An attempt that was given up for lost keeps the mark that says so, even if its worker comes back. Marks are only
+# ever added, so a shorter list is an older one.
 WRITE = ByIndex(f"""
 UPDATE attempts SET marks = new.marks
 FROM json_to_recordset(%(changes)s) AS new (id text, attempt int, part int, marks jsonb),
 LATERAL (SELECT FROM attempts WHERE (job_id, number) = (new.id, new.attempt) AND outcome IS DISTINCT FROM 'lost'
          FOR NO KEY UPDATE SKIP LOCKED) locked
 WHERE (job_id, number) = (new.id, new.attempt) AND job_id = ANY({planned_once("ids")})
+  AND jsonb_array_length(new.marks) >= coalesce(jsonb_array_length(attempts.marks), 0)
 RETURNING job_id, new.attempt, new.part""")
 ADD_LOST = """
 UPDATE attempts a SET marks = coalesce(marks, '[]') || jsonb_build_array(jsonb_build_array(
-    round((extract(epoch FROM coalesce(p.lease_until, j.lease_until) - a.started_at) - %(lease)s)::numeric, 3), 'lost'))
+    greatest(date_part('epoch', coalesce(p.lease_until, j.lease_until) - a.started_at) - %(lease)s,
+             (marks -> -1 -> 0)::float, 0), 'lost'))
 FROM jobs j LEFT JOIN parts p ON p.job_id = j.id AND p.attempt = %(attempt)s
 WHERE j.id = %(id)s AND a.job_id = %(id)s AND a.number = %(attempt)s AND a.finished_at IS NULL"""
 

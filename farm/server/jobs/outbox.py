@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from sqlalchemy import ColumnElement, case, delete, func, insert, literal, or_, select, tuple_, update
 
 from farm.server.db import ByIndex, Tx
-from farm.server.db.schema import JSONB, batch_webhooks, deliveries
+from farm.server.db.schema import JSONB, batch_webhooks, deliveries, jobs
 from farm.server.jobs import snapshots
 from farm.server.jobs.job_row import JobRow
 from farm.spec.errors import NotFound
@@ -41,12 +41,15 @@ def enqueue(tx: Tx, job: JobRow, event: str) -> None:
         _drop_progress(tx, job.id)
     if event in webhook["events"]:
         snapshot = snapshots.take(tx, job.account_id, job.id)
-        _add(tx, job.account_id, webhook["url"], type=event, subject=job.id, job_id=job.id, record=snapshot)
+        about = {"subject": job.id, "job_id": job.id, "request_id": job.request_id}
+        _add(tx, job.account_id, webhook["url"], type=event, record=snapshot, **about)
 
 
 def enqueue_batch_finished(tx: Tx, account_id: int, url: str, summary: BatchSummary) -> None:
     batch_id = select(batch_webhooks.c.batch_id).where(batch_webhooks.c.batch_id == summary.id).scalar_subquery()
-    _add(tx, account_id, url, type="batch.finished", subject=summary.id, batch_id=batch_id, record=summary)
+    request_id = select(jobs.c.request_id).where(jobs.c.batch_id == summary.id).limit(1).scalar_subquery()
+    about = {"subject": summary.id, "batch_id": batch_id, "request_id": request_id}
+    _add(tx, account_id, url, type="batch.finished", record=summary, **about)
 
 
 def _drop_progress(tx: Tx, job_id: str) -> None:

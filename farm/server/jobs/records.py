@@ -30,7 +30,7 @@ SELECT_RECORDS = f"""
 SELECT j.id, j.status, j.model, j.batch_id AS batch, j.retry_of, j.created_at, j.started_at, j.finished_at,
        CASE WHEN pg_column_size(j.request) <= {SMALL_REQUEST_BYTES} THEN j.request END AS request,
        j.expires_at, j.error, j.progress, j.metrics, j.account_id, j.seq, j.priority, j.needs_mb,
-       j.spare_parts, {GPU_SECONDS} AS gpu_seconds,
+       j.request_id, j.spare_parts, {GPU_SECONDS} AS gpu_seconds,
        CASE WHEN j.status = 'queued' THEN date_part('epoch', j.not_before - now()) END AS due_in,
        NULL AS queue_position, false AS loading, {READY} AS ready,
        CASE WHEN j.status = 'queued' THEN {JOB_SECONDS} END AS seconds,
@@ -66,6 +66,7 @@ class JobRecord:
     model: str
     batch: str | None
     retry_of: str | None
+    request_id: str | None
     request: dict[str, Any] | None
     """None while a large one has not been read."""
     created_at: datetime

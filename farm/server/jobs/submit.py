@@ -33,16 +33,17 @@ from farm.spec.resolve import shape_of
 from farm.spec.source_fit import resolve_open
 from farm.spec.values import new_id
 
-# One statement and one parameter, for a batch of any size.
 INSERT = f"""
 INSERT INTO jobs (id, model, shape, work, needs_mb, request, priority, deadline_at, not_before, retry_of, edition,
-                  parts, spare_parts, account_id, batch_id, retention)
+                  parts, spare_parts, account_id, batch_id, retention, request_id)
 SELECT id, model, shape, work, needs_mb, request::json, priority, now() + make_interval(secs => deadline),
        CASE WHEN blocked THEN {NEVER} ELSE now() END, retry_of, edition, parts, parts - 1,
-       %(account)s, %(batch_id)s, %(retention)s
+       %(account)s, %(batch_id)s, %(retention)s, %(request_id)s
 FROM json_to_recordset(%(jobs)s) AS new (id text, model text, shape text, work float, needs_mb int, request text,
                                          priority int, deadline float, blocked bool, retry_of text, edition text,
                                          parts int)"""
+INSERTED_AT_ONCE = 1000
+"""Indexing the prompts of the largest batch would take one statement past its deadline."""
 ANY_GPU_MB = 1
 
 
@@ -80,6 +81,8 @@ class Intake:
     policy: Policy
     default_model: str | None
     retention: timedelta | None
+    request_id: str | None = None
+    """Of the call to the API that the jobs come from."""
 
     def submit(self, tx: Tx, caller: Caller, requests: Sequence[JobRequest], batch_id: str | None) -> list[NewJob]:
         check_room(tx, caller, len(requests))
@@ -122,7 +125,15 @@ class Intake:
 
     def insert(self, tx: Tx, caller: Caller, new_jobs: Sequence[NewJob], batch_id: str | None) -> None:
         rows = [columns_of(job) for job in tx.paced(new_jobs)]
-        tx.run(INSERT, jobs=as_json(rows), account=caller.account_id, batch_id=batch_id, retention=self.retention)
+        for start in range(0, len(rows), INSERTED_AT_ONCE):
+            tx.run(
+                INSERT,
+                jobs=as_json(rows[start : start + INSERTED_AT_ONCE]),
+                account=caller.account_id,
+                batch_id=batch_id,
+                retention=self.retention,
+                request_id=self.request_id,
+            )
         artifacts.add_many(tx, [(job.id, artifact) for job in new_jobs for artifact in job.bound.artifacts])
         stages.add(tx, [(job.id, wait) for job in new_jobs for wait in job.bound.waits])
         budgets.check(tx, caller)

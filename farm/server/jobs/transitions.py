@@ -23,7 +23,7 @@ from sqlalchemy import func
 from farm.server.db import ByIndex, Tx, as_json, planned_once
 from farm.server.db.schema import READY, jobs
 from farm.server.fleet import usage, workers
-from farm.server.jobs import artifacts, job_row, outbox, parts, retry_policy, roll_up, split, stages
+from farm.server.jobs import artifacts, job_row, marks, outbox, parts, retry_policy, roll_up, split, stages
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.job_row import CHANNEL, COLUMNS, JobRow
 from farm.server.jobs.lease import Lease, close_attempt, hold
@@ -170,6 +170,7 @@ def expire_leases(tx: Tx, lease_seconds: float) -> list[JobRow]:
     for job in tx.all(JobRow, LOCK_LAPSED, lease=lease_seconds):
         leases = parts.lapsed(tx, job.id) if job.held_parts else [Lease(job.id, job.attempt)]
         for lease in leases:
+            marks.add_lost(tx, lease, lease_seconds)
             with suppress(LeaseLost):  # the one before was the job's last try
                 set_back(tx, lease, "lost", LOST)
         if leases:

@@ -19,6 +19,7 @@ from farm.server.webhooks.receivers import Branch, Reserved, Turns
 from farm.server.webhooks.schedule import next_wait
 from farm.spec.errors import FarmError, Unavailable
 from farm.spec.job import DeliveryTry
+from farm.spec.request_id import REQUEST_ID_HEADER
 
 TIMEOUT_SECONDS = 15
 RESERVATION_SECONDS = TIMEOUT_SECONDS + 5
@@ -56,10 +57,9 @@ class Courier:
         try:
             tried, retry_after = self._send(delivery, secrets)
             retry_in = None
-            if tried.error:
-                log.info("webhook_failed", job=delivery.job_id, delivery=delivery.id, cause=tried.error)
-                if delivery.type != "job.progress" and tried.status_code != GONE:
-                    retry_in = next_wait(delivery.failures + 1, delivery.age_seconds, retry_after)
+            if tried.error and delivery.type != "job.progress" and tried.status_code != GONE:
+                retry_in = next_wait(delivery.failures + 1, delivery.age_seconds, retry_after)
+            _log(delivery, tried)
             with self._db.begin() as tx:
                 outbox.settle(tx, delivery.id, tried, retry_in)
         except Unavailable:
@@ -79,6 +79,8 @@ class Courier:
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": " ".join(signatures),
         }
+        if delivery.request_id:
+            headers[REQUEST_ID_HEADER] = delivery.request_id
         try:
             reply = http.post(self._policy, delivery.url, headers, body, TIMEOUT_SECONDS)
         except FarmError as error:
@@ -97,3 +99,11 @@ class Courier:
                 record = snapshots.restore(tx, delivery.record)
             data = presenter.job(record)
         return to_json({"type": delivery.type, "timestamp": delivery.created_at, "data": data})
+
+
+def _log(delivery: Reserved, tried: DeliveryTry) -> None:
+    own = log.bind(job=delivery.job_id, request_id=delivery.request_id, delivery=delivery.id, type=delivery.type)
+    if tried.error:
+        own.info("webhook_failed", cause=tried.error)
+    elif delivery.type != "job.progress":
+        own.info("webhook_delivered")

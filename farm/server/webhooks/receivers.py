@@ -35,7 +35,7 @@ UPDATE deliveries SET sending_until = now() + make_interval(secs => %(seconds)s)
                              AND created_at < d.created_at AND due_at <= d.due_at OFFSET 0)
              FOR UPDATE SKIP LOCKED) free
     LIMIT 1)
-RETURNING id, account_id, job_id, type, url, record, created_at, failures,
+RETURNING id, account_id, job_id, request_id, type, url, record, created_at, failures,
           extract(epoch FROM now() - trying_since)::float AS age_seconds,
           (SELECT link_secret FROM accounts WHERE id = account_id)""")
 """A job's events go one at a time, and each is first tried after those before it."""
@@ -49,6 +49,7 @@ class Reserved:
     id: str
     account_id: int
     job_id: str | None
+    request_id: str | None
     type: str
     url: str
     record: Row

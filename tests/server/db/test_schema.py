@@ -23,7 +23,7 @@ CATALOGS = {
     "indexes": f"""
         SELECT replace(pg_get_indexdef(indexrelid), ' ON ' || current_schema() || '.', ' ON ')
         FROM {TABLES} t JOIN pg_index ON indrelid = t.oid
-        WHERE indexrelid::regclass::text <> 'job_texts_by_trigram'""",
+        WHERE indexrelid::regclass::text <> 'job_texts_by_gram'""",
 }
 
 

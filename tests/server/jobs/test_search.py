@@ -8,14 +8,19 @@ from tests.support.command import said
 from tests.support.fake_worker import FakeWorker
 
 WORDS = ["Fox", "foxes", "100%", "a_b", "axb", "(c++)", "back\\slash", "ÉTÉ", "été", "Лиса", "狐狸", "it's", "[x]", "."]
+WORDS += ["雪の中の狐です", "🦊", "a🦊b", "여우", "ثعلب", "\x01", "x", "Supercalifragilisticexpialidocious"]
+SKIP_SEQS = "SELECT setval(id, nextval(id) + %(count)s) FROM pg_get_serial_sequence('jobs', 'seq') id"
 
 
 def test_every_page_has_the_jobs_with_all_the_words(api_only, monkeypatch):
-    monkeypatch.setattr(search, "STRETCH_JOBS", 7)
-    monkeypatch.setattr(search, "COMMON_MATCHES", 2)
+    monkeypatch.setattr(search, "NEWEST_JOBS", 3)
     chance = random.Random(0)
     requests = [{"prompt": " ".join(chance.sample(WORDS, 3)), "name": chance.choice(WORDS)} for _ in range(40)]
-    jobs = api_only.client.submit_batch(requests).jobs
+    jobs = []
+    for start in range(0, len(requests), 10):  # each ten in an era of their own, with an empty one between
+        jobs += api_only.client.submit_batch(requests[start : start + 10]).jobs
+        FakeWorker(api_only).account("neighbour").submit(name=" ".join(WORDS))
+        api_only.sql(SKIP_SEQS, count=2 << search.ERA_BITS)
     canceled = {api_only.client.cancel(job).id for job in jobs[::3]}
     account_id = FakeWorker(api_only).caller.account_id
 
@@ -27,7 +32,7 @@ def test_every_page_has_the_jobs_with_all_the_words(api_only, monkeypatch):
                 before = page[-1].seq
         return ids
 
-    for text in [*WORDS, "ox", "fOX été", "лиса", "狐", "%", "_", "absent", " "]:
+    for text in [*WORDS, "ox", "fOX été", "лиса", "狐", "%", "_", "absent", " ", "中の狐", "狸狐", "🐺", "É", "x ."]:
         texts = {job.id: f"{job.request['name']} {job.request['prompt']}".lower() for job in reversed(jobs)}
         expected = [job_id for job_id, words in texts.items() if all(word in words for word in text.lower().split())]
         assert found(text, None) == expected, text
@@ -40,7 +45,3 @@ def test_scenes_are_searched_and_other_accounts_jobs_are_not(api_only):
     assert [job["id"] for job in said(api_only, "jobs", "list", "--search", "OTTER")] == [story.id]
     api_only.client.delete(story)
     assert api_only.sql("SELECT words FROM job_texts") == [{"words": "otter red"}]
-
-
-def test_the_index_exists_where_the_server_has_the_extension(api_only):
-    assert api_only.sql("SELECT FROM pg_indexes WHERE indexname = 'job_texts_by_trigram'")

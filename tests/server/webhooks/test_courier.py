@@ -5,7 +5,7 @@ import threading
 import pytest
 from standardwebhooks.webhooks import WebhookVerificationError
 
-from farm.server.jobs import renewals
+from farm.server.jobs import batches, renewals
 from farm.spec.job import Progress
 from tests.support.harness import Receiver
 
@@ -103,3 +103,12 @@ def test_the_final_event_outlives_a_deleted_job(api_only, courier, fake_worker, 
     api_only.client.request("DELETE", f"/v1/jobs/{job}")
     courier.send_until(lambda: receiver.posts)
     assert [(event["type"], event["data"]["id"]) for event in receiver.events()] == [("job.canceled", job)]
+
+
+def test_a_batchs_events_carry_the_id_of_the_request_that_made_it(api_only, courier, fake_worker, receiver):
+    webhook = {"url": receiver.url, "events": ["job.succeeded", "batch.finished"]}
+    api_only.client.submit_batch([{"prompt": "red"}], webhook=webhook, request_id="order-7")
+    fake_worker.finish()
+    fake_worker.do(batches.announce_finished)
+    courier.send_until(lambda: len(receiver.posts) == 2)
+    assert [headers["X-Request-Id"] for headers, _, _ in receiver.posts] == ["order-7"] * 2

@@ -274,9 +274,12 @@ class Attempt:
 
     def _finish_part(self) -> bool:
         """Returns whether the whole job is now rendered, which leaves it to this attempt to publish."""
-        return self.claim.lease.part is None or self._storing.write(split.finish_part, self._metrics())
+        return self.claim.lease.part is None or self._storing.write(
+            self.phases.written_with(split.finish_part), self._metrics()
+        )
 
     def _publish(self, encoder: Encoder, rendered_here: set[int]) -> None:
+        self.phases.enter("publishing")
         stored_work = StoredWork(self._storing, self.claim, encoder)
         with self._timing("fetching"):
             stored_work.fetch_finished(at_hand=rendered_here)
@@ -294,7 +297,7 @@ class Attempt:
             with self._timing("uploading"):
                 published += uploads.upload_output(self._storing, output, path, media, poster)
         total_steps = self.latest.progress.total_steps if self.latest else None
-        self._storing.write(transitions.succeed, published, self._metrics(), total_steps)
+        self._storing.write(self.phases.written_with(transitions.succeed), published, self._metrics(), total_steps)
 
     def _metrics(self) -> Metrics:
         """The engine's, with the times of this process added."""
@@ -314,11 +317,11 @@ class Attempt:
         recording = Transfers(self._services, self.claim.lease, self._raise_if_lost)
         try:
             if ended.how == "failed" and ended.cause:
-                recording.write(transitions.fail, ended.cause)
+                recording.write(self.phases.written_with(transitions.fail), ended.cause)
             elif ended.how != "rendered":
                 setback = SETBACKS.get(ended.how, "released")
                 cause = ended.cause or HANDED_BACK
-                recording.write(transitions.set_back, setback, cause, shared=ended.shared)
+                recording.write(self.phases.written_with(transitions.set_back), setback, cause, shared=ended.shared)
         except LeaseLost:
             self._storing.abandon()
 

@@ -2,13 +2,17 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec, TypeVar
 
 from farm.server.db import Tx
 from farm.server.jobs import marks
 from farm.server.jobs.lease import Lease
 from farm.server.jobs.marks import Mark
 from farm.spec.timeline import Phase
+
+Result = TypeVar("Result")
+Rest = ParamSpec("Rest")
 
 
 class PhaseLog:
@@ -34,6 +38,18 @@ class PhaseLog:
         if began < ended:
             with self._changing:
                 self.marks = (Mark(began, "loading"), Mark(ended, "queued"), *self.marks)
+
+    def written_with(
+        self, ending: Callable[Concatenate[Tx, Lease, Rest], Result]
+    ) -> Callable[Concatenate[Tx, Lease, Rest], Result]:
+        """Extend a change that may end the attempt, so that its transaction writes the marks too."""
+
+        def end(tx: Tx, lease: Lease, /, *args: Rest.args, **kwargs: Rest.kwargs) -> Result:
+            result = ending(tx, lease, *args, **kwargs)  # first, since the job's row is always locked first
+            marks.write(tx, {lease: self.marks})
+            return result
+
+        return end
 
     def _since_start(self, moment: float) -> float:
         return round(moment - self._began_at, 3)

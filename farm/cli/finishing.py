@@ -1,5 +1,6 @@
 """Turns one render into a batch that also smooths and upscales it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -11,7 +12,7 @@ from farm.spec.request import SOUNDTRACK, ImageFormat
 
 OF_THE_RESULT = ("name", "format", "crf", "webhook")
 """Fields that go to the last stage only."""
-OF_EVERY_STAGE = ("priority", "deadline_seconds", "metadata")
+OF_EVERY_STAGE = ("priority", "deadline_seconds", "metadata", "gpus")
 FIRST_STAGE = "jobs.0."
 
 
@@ -27,14 +28,22 @@ class Finishing:
     def submit(self, client: Client, fields: dict[str, Any]) -> list[Job]:
         """Submit a request's stages. Each takes the output of the one before, and the last has the result."""
         if not self.is_wanted:
-            return [client.submit(**fields)]
+            [only] = _reusing(client, [fields])
+            return [client.submit(**only)]
         if (fields.get("n") or 1) > 1:
             raise InvalidRequest("n: Only one output can be smoothed or upscaled at a time. Leave it out.", "n")
+        stages = _reusing(client, self._stages(fields, _kind_of_result(client, fields)))
         try:
-            return client.submit_batch(self._stages(fields, _kind_of_result(client, fields))).jobs
+            return client.submit_batch(stages).jobs
         except (InvalidRequest, NotFound) as error:
             param = error.param and error.param.removeprefix(FIRST_STAGE)
             raise type(error)(error.message.removeprefix(FIRST_STAGE), param, code=error.code) from None
+
+    def first_stage(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The only one that can be estimated, as the others' sources don't exist yet."""
+        if not (self.is_wanted and finishes_a_file(fields)):
+            return fields
+        return self._stages(fields, _kind_of_file(fields))[0]
 
     def _stages(self, fields: dict[str, Any], kind: str) -> list[dict[str, Any]]:
         if self.smooth_fps and kind == "image":
@@ -62,10 +71,43 @@ def finishes_a_file(fields: dict[str, Any]) -> bool:
     return not draws and set(fields.get("inputs") or {}) - {SOUNDTRACK} in ({"video"}, {"image"})
 
 
+def _reusing(client: Client, stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """`reuse` may name any stage of an earlier render. Have each stage reuse the one that had its model."""
+    named = stages[0].get("reuse")
+    earlier = {}
+    if named:
+        with suppress(NotFound):  # the submission says so, and names the field
+            earlier = {job.model: job.id for job in _chain_of(client, client.get(named))}
+    return [stage | {"reuse": earlier.get(stage["model"], stage.get("reuse"))} for stage in stages]
+
+
+def _chain_of(client: Client, job: Job) -> list[Job]:
+    """The jobs of its batch that filter its video or whose video it filters, at any remove. It comes last itself."""
+    members = client.get_batch(job.batch).jobs if job.batch else []
+    source_ids = {member.id: _filtered_source(member) for member in members}
+    first_id = job.id
+    while (source_id := source_ids.get(first_id)) in source_ids:
+        first_id = source_id
+    chain = {first_id}
+    for member in members:  # a source comes before what filters it
+        if source_ids[member.id] in chain:
+            chain.add(member.id)
+    return [*(member for member in members if member.id in chain), job]
+
+
+def _filtered_source(job: Job) -> str | None:
+    draws = job.request.get("prompt") is not None or job.request.get("scenes")
+    return None if draws else job.request.get("inputs", {}).get("video")
+
+
+def _kind_of_file(fields: dict[str, Any]) -> str:
+    return "image" if "image" in fields["inputs"] else "video"
+
+
 def _kind_of_result(client: Client, fields: dict[str, Any]) -> str:
     """The input of a filter's that takes it. For a model that has no card yet, the format has to say."""
     if finishes_a_file(fields):
-        return "image" if "image" in fields["inputs"] else "video"
+        return _kind_of_file(fields)
     if fields.get("format"):
         return "image" if fields["format"] in get_args(ImageFormat) else "video"
     card = client.model(fields["model"]).card

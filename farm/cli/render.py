@@ -49,6 +49,17 @@ def _loras(context: click.Context, option: click.Parameter, given: Sequence[str]
         raise click.BadParameter(f"{error} Give NAME or NAME:SCALE.") from None
 
 
+def _seconds(context: click.Context, option: click.Parameter, given: str | None) -> list[float] | None:
+    if given is None:
+        return None
+    if given.casefold() == "none":
+        return []
+    try:
+        return [float(seconds) for seconds in given.split(",")]
+    except ValueError:
+        raise click.BadParameter("Give seconds with commas between them, such as 2,4.5, or `none`.") from None
+
+
 def _introduce_model(client: Client, name: str | None) -> str | None:
     """Tell of a model that the user didn't choose, or that the farm has yet to download. Returns its name."""
     for model in client.models():
@@ -135,6 +146,7 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
 @click.option("--lora", "loras", multiple=True, callback=_loras, shell_complete=lora_names, metavar="NAME[:SCALE]")
 @click.option("--smooth", type=click.FloatRange(1), metavar="FPS", help="Then interpolate it to this frame rate.")
 @click.option("--upscale", shell_complete=model_names, metavar="MODEL", help="Then enlarge it with this upscaler.")
+@click.option("--source-cuts", callback=_seconds, metavar="S,S,…", help="When --video has cuts, in seconds; or `none`.")
 @click.option("--negative-prompt")
 @click.option("--num-inference-steps", "--steps", "num_inference_steps", type=int)
 @click.option("--guidance-scale", "--guidance", "guidance_scale", type=float)
@@ -167,7 +179,9 @@ def render(output: Path | None, as_json: bool, no_wait: bool, estimate: bool, **
         fields = _with_storyboard(fields, film)
     finishing = Finishing(fields.pop("smooth"), fields.pop("upscale"))
     if estimate:
-        print_estimate(fields, as_json)
+        print_estimate(finishing.first_stage(fields), as_json)
+        if finishing.is_wanted and not finishes_a_file(fields):
+            say("That leaves out smoothing and upscaling.")
         return
     if not no_wait:
         fields["format"] = checked_format(output, fields["format"])
@@ -191,7 +205,7 @@ def render(output: Path | None, as_json: bool, no_wait: bool, estimate: bool, **
             for path in save(farm.client, succeeded(job), output):
                 click.echo(path, err=as_json)
             if film:
-                say(f"After a change, add `--reuse {stages[0].id}` to render only what changed.")
+                say(f"After a change, add `--reuse {job.id}` to render only what changed.")
         except KeyboardInterrupt:
             say(_after_interrupt(farm, job))
             raise

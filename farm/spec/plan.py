@@ -3,16 +3,17 @@
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from farm.spec import source_cuts
 from farm.spec.card import Card, Motion
 from farm.spec.filters import SOURCE_FPS, card_for
-from farm.spec.request import JobRequest, output_seed
+from farm.spec.request import JobRequest, output_seed, rejoin_name
 from farm.spec.shots import Shot, count_shots, ending_of, shots_of
 
 MOST_PARTS = 64
@@ -22,8 +23,6 @@ MOST_FADED_FRAMES = 8
 FILTER_WINDOW_SECONDS = 4
 FILTER_WINDOW_PIXELS = 2**26
 """In all of a window's frames, each of which the engine holds in 12 bytes."""
-INTERPOLATION_MARGIN = 4
-"""Source frames on each side of a window, by which motion and cuts are judged."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Window:
     negative_prompt: str | None = None
     """Its scene's own."""
     opening: str | None = None
-    """Which of the job's `sources` it goes on from, if it opens a shot."""
+    """Which of the job's inputs it goes on from, in place of the window before."""
     inputs: Mapping[str, str] = field(default_factory=dict)
     """For each other input that the model is given, which of the job's `sources` it is."""
     shot_start: int = 0
@@ -56,10 +55,17 @@ class Window:
     """The frames that it is given of each of the plan's `excerpted` inputs."""
     ahead: int = 0
     """How many frames after those kept are rendered too, for the next window to fade in from."""
+    phase: Fraction = Fraction(0)
+    """Where among its `source` frames a filter's first frame lies."""
+    after_cut: bool = False
+    """Whether the picture changes to another shot at its first frame."""
+    rejoins: str | None = None
+    """The input with the frames at which it rejoins the reused job. The next window has that as its `opening`."""
 
     @property
     def opens_shot(self) -> bool:
-        return self.fresh.start == 0
+        """Whether it needs nothing of the window before."""
+        return self.fresh.start == 0 or self.after_cut or self.opening is not None
 
 
 @dataclass(frozen=True)
@@ -81,10 +87,24 @@ class Plan:
     """The inputs that are decoded a window at a time."""
     source_fps: float = 1
     """The rate at which those are read."""
+    knows_cuts: bool = True
+    """False if it follows a video whose cuts nobody has named."""
+
+    @property
+    def cuts(self) -> list[int] | None:
+        """The frames of an output that are the first after a cut, if that is known."""
+        if not self.knows_cuts:
+            return None
+        return sorted({window.played.start for window in self.windows if window.after_cut})
 
     @property
     def total_windows(self) -> int:
         return self.outputs * len(self.windows)
+
+    @cached_property
+    def cross_fades(self) -> bool:
+        """Whether windows fade into each other. Each is then rendered with nothing of the one before."""
+        return any(window.ahead for window in self.windows)
 
     @cached_property
     def shots(self) -> list[range]:
@@ -96,7 +116,12 @@ class Plan:
         return self.windows[number % len(self.windows)]
 
     def part(self, part: int, parts: int) -> range:
-        """The windows of one of so many parts, each of about as many whole shots."""
+        """The windows of one of so many parts, each of about as many whole shots.
+
+        A plan that cross-fades may have more parts than shots. They then have about as many windows.
+        """
+        if parts > len(self.shots):
+            return range(part * self.total_windows // parts, (part + 1) * self.total_windows // parts)
         first = part * len(self.shots) // parts
         last = (part + 1) * len(self.shots) // parts - 1
         return range(self.shots[first].start, self.shots[last].stop)
@@ -108,7 +133,15 @@ class Plan:
         return self.shots[bisect_right(self.shots, number, key=lambda shot: shot.start) - 1]
 
     def shots_in(self, part: range) -> list[range]:
-        return [shot for shot in self.shots if shot.start in part]
+        """As much of each as the part has."""
+        overlaps = (range(max(shot.start, part.start), min(shot.stop, part.stop)) for shot in self.shots)
+        return [overlap for overlap in overlaps if overlap]
+
+    def lead_in(self, part: range, finished: Container[int]) -> int | None:
+        """Another part's window that this one must render too, for the frames that it fades in from."""
+        if part.start in finished or self.window(part.start).opens_shot:
+            return None
+        return part.start - 1
 
     def passes(self, numbers: Iterable[int]) -> int:
         """How much work some windows are."""
@@ -220,14 +253,22 @@ def make_plan(request: JobRequest, card: Card) -> Plan:
     stride = _stride(request, card.motion)
     plan = Plan(width, height, windows, request.n, stride, opening_input(request, card.motion))
     running = running_inputs(request, card.motion)
-    if not running or len(windows) == 1:
+    if not running:
         return plan
-    return replace(plan, windows=list(map(_with_source, windows)), excerpted=running, source_fps=card.motion.fps)
+    plan = replace(plan, knows_cuts=request.source_cuts is not None)
+    if len(windows) == 1:
+        return plan
+    cuts = [window.fresh.start for window in windows if window.after_cut]
+    windows = [_with_source(window, cuts) for window in windows]
+    return replace(plan, windows=windows, excerpted=running, source_fps=card.motion.fps)
 
 
-def _with_source(window: Window) -> Window:
+def _with_source(window: Window, cuts: Sequence[int]) -> Window:
+    """A window that would reach past a cut is given fewer frames, of which the last is held."""
     first = window.fresh.start - window.overlap
-    return replace(window, source=range(first, first + window.frames))
+    next_cut = bisect_right(cuts, window.fresh.start)
+    stop = min([first + window.frames, *cuts[next_cut : next_cut + 1]])
+    return replace(window, source=range(first, stop))
 
 
 def _filter_plan(request: JobRequest, card: Card) -> Plan:
@@ -235,22 +276,27 @@ def _filter_plan(request: JobRequest, card: Card) -> Plan:
     name = "video" if card_for(request, card).motion else "image"
     fps = request.fps or 1
     stride = frame_rate(source_rate(request)) / frame_rate(fps)
-    margin = INTERPOLATION_MARGIN if stride < 1 else 0
+    source_fps = float(frame_rate(source_rate(request)))
     pixels = (request.width or 1) * (request.height or 1)
     length = min(round(FILTER_WINDOW_SECONDS * fps), FILTER_WINDOW_PIXELS // pixels)
-    frames = range(request.num_frames or 1)
-    template = replace(_only_window(request), inputs={name: name})
-    windows = []
-    for start in frames[::length]:
-        played = frames[start : start + length]
-        first = max(0, math.floor(start * stride) - margin)
-        source = range(first, math.floor(played[-1] * stride) + 1 + margin)
-        count = len(played)
-        windows.append(
-            replace(template, frames=count, fresh=range(count), played=played, shot_start=start, source=source)
+    frames = request.num_frames or 1
+    cuts = source_cuts.cut_frames(request.source_cuts, source_fps, math.floor((frames - 1) * stride) + 1)
+    template = replace(_only_window(request), inputs={name: name}, seed=0)
+    windows = [
+        replace(
+            template,
+            frames=len(stretch.played),
+            fresh=range(len(stretch.played)),
+            played=stretch.played,
+            shot_start=stretch.played.start,
+            source=stretch.source,
+            phase=stretch.played.start * stride - stretch.source.start,
+            after_cut=stretch.after_cut,
         )
-    source_fps = float(frame_rate(source_rate(request)))
-    return Plan(request.width, request.height, windows, 1, Fraction(1), excerpted=(name,), source_fps=source_fps)
+        for stretch in source_cuts.stretches(frames, stride, cuts, longest=length)
+    ]
+    plan = Plan(request.width, request.height, windows, outputs=1, stride=Fraction(1))
+    return replace(plan, excerpted=(name,), source_fps=source_fps, knows_cuts=request.source_cuts is not None)
 
 
 def _only_window(request: JobRequest) -> Window:
@@ -278,8 +324,10 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
     rendered = frame_counts(shot.request, motion).rendered
     fades = running_inputs(shot.request, motion) and not motion.continuation
     faded = min(MOST_FADED_FRAMES, motion.window // 4) if fades else 0
+    cuts = source_cuts.cut_frames(request.source_cuts, motion.fps, rendered)
     seed = request.seed or 0
     seed_uses = 0
+    opening_name = shot.names[opening] if opening else None
     windows: list[Window] = []
     start = 0
     for index, end in zip(shot.scenes, scene_ends(shot.request, motion), strict=True):
@@ -288,13 +336,20 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
             seed = scene.seed
             seed_uses = 0
         ending = ending_of(request, index)
+        rejoins = rejoin_name(index) if scene and scene.rejoin else None
         scene_start = start
         while start < end:
-            overlap = history if start or opening == "video" else 0
-            is_last = end == rendered and end - start <= motion.window
+            at_source_cut = start in cuts
+            if at_source_cut:
+                seed_uses = 0
+            goes_on = not at_source_cut if start else opening == "video"
+            overlap = history if goes_on else 0
+            next_cut = next((cut for cut in cuts if cut > start), rendered)
+            limit = min(end, next_cut)
+            is_last = limit == next_cut and limit - start <= motion.window
             ahead = 0 if is_last else faded
-            frames = call_frames(overlap + end - start + ahead, motion)
-            stop = min(end, start + frames - overlap - ahead)
+            frames = call_frames(overlap + limit - start + ahead, motion)
+            stop = min(limit, start + frames - overlap - ahead)
             shown = range(math.ceil(start / stride), min(played, math.ceil(stop / stride)))
             window = Window(
                 prompt=scene.prompt if scene else request.prompt,
@@ -302,17 +357,20 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
                 overlap=overlap,
                 fresh=range(start, stop),
                 played=range(shot_start + shown.start, shot_start + shown.stop),
-                opens_scene=start == scene_start,
+                opens_scene=start == scene_start or at_source_cut,
                 passes=1 + max(0, math.ceil((frames - motion.window) / max(1, motion.window - history))),
                 seed=seed,
                 seed_uses=seed_uses,
                 negative_prompt=scene.negative_prompt if scene else None,
-                opening=shot.names[opening] if opening and not start else None,
+                opening=opening_name,
                 inputs=inputs | {"last_image": ending} if ending and stop == end else inputs,
                 shot_start=shot_start,
                 ahead=ahead,
+                after_cut=at_source_cut if start else shot_start > 0,
+                rejoins=rejoins if stop == end else None,
             )
             windows.append(window)
+            opening_name = window.rejoins
             seed_uses += 1
             start = stop
     return windows

@@ -64,6 +64,11 @@ def picture_name(scene: int, field: str) -> str:
     return f"scenes.{scene}.{field}"
 
 
+def rejoin_name(scene: int) -> str:
+    """What the frames at which a scene rejoins the reused job are called among the job's inputs."""
+    return f"scenes.{scene}.rejoin"
+
+
 def param_of(name: str) -> str:
     """Where a request gives one of its `sources`."""
     return name if name.startswith("scenes.") else f"inputs.{name}"
@@ -115,6 +120,11 @@ class Scene(Input):
     last_image: Source | None = Field(None, description="End on this picture.", exclude_if=_is_none)
     seed: int | None = Field(None, ge=0, le=limits.SEED, exclude_if=_is_none)
     negative_prompt: Prompt | None = Field(None, description="In place of the request's.", exclude_if=_is_none)
+    rejoin: bool = Field(
+        default=False,
+        description="End where the next scene began in the job that `reuse` names, so that what follows is kept.",
+        exclude_if=operator.not_,
+    )
 
     @property
     def starts_afresh(self) -> bool:
@@ -153,6 +163,12 @@ class JobRequest(Input):
     )
     reuse: Annotated[str, Field(pattern=r"^job_\w+$", max_length=100)] | None = Field(
         None, description="An earlier job's id. Windows that would come out the same are taken from it."
+    )
+    source_cuts: list[Annotated[float, Field(ge=0, le=limits.SECONDS)]] | None = Field(
+        None,
+        max_length=limits.SOURCE_CUTS,
+        description="The seconds at which a video that is filtered or redrawn has cuts. By default, its job's.",
+        exclude_if=_is_none,
     )
     generator_device: Literal["cpu", "cuda"] = "cpu"
     format: Format | None = None
@@ -219,6 +235,22 @@ class JobRequest(Input):
             raise refusal("scenes.0.image", "The video already starts from one of its inputs. Give only one of them.")
         if self.scenes[last].last_image and "last_image" in self.inputs:
             raise refusal(f"scenes.{last}.last_image", "The video already ends on inputs.last_image. Give only one.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_rejoin(self) -> Self:
+        scenes = self.scenes or []
+        for index, scene in enumerate(scenes):
+            if not scene.rejoin:
+                continue
+            if not self.reuse:
+                raise refusal(rejoin_name(index), "Give `reuse`, the job to rejoin, or leave this out.")
+            if index + 1 == len(scenes) or scenes[index + 1].starts_afresh:
+                raise refusal(rejoin_name(index), "No scene carries on from this one. Leave it out.")
+            if scene.last_image:
+                raise refusal(rejoin_name(index), "The scene already ends on its last_image. Give only one.")
+            if self.n > 1:
+                raise refusal(rejoin_name(index), "Only a job of one output can rejoin another. Leave out n.")
         return self
 
     @model_validator(mode="after")

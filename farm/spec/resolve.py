@@ -12,7 +12,7 @@ from farm.spec.errors import suggest
 from farm.spec.filters import card_for
 from farm.spec.params import check_params
 from farm.spec.plan import call_frames, frame_counts, opening_input, running_inputs, scene_ends
-from farm.spec.request import SOUNDTRACK, ImageFormat, JobRequest, VideoFormat, too_long
+from farm.spec.request import SOUNDTRACK, ImageFormat, JobRequest, VideoFormat, rejoin_name, too_long
 from farm.spec.scene_checks import scene_requests
 from farm.spec.shots import shots_of
 from farm.spec.values import refused
@@ -38,7 +38,7 @@ class ModelKind:
     unused_fields: tuple[str, ...]
 
 
-VIDEO_ONLY = ("scenes", "hold_colour", "reuse")
+VIDEO_ONLY = ("scenes", "hold_colour", "reuse", "source_cuts")
 KINDS = {
     "image": ModelKind("pictures", get_args(ImageFormat), ("num_frames", "seconds", "fps", *VIDEO_ONLY)),
     "video": ModelKind("video", get_args(VideoFormat), ()),
@@ -208,6 +208,11 @@ def _resolve_video(request: JobRequest, card: Card, motion: Motion, defaults: di
             raise refused(side, f"It must be even for {request.format}. The format `frames` takes any size.")
     if request.format == "latents" and SOUNDTRACK in request.inputs:
         raise refused(f"inputs.{SOUNDTRACK}", "Latents hold no sound. Leave it out.")
+    if request.source_cuts and not footage_input(request, card):
+        raise refused("source_cuts", "It applies to a video that is filtered, or redrawn in windows. Leave it out.")
+    for index, scene in enumerate(request.scenes or []):
+        if scene.rejoin and running_inputs(request, motion):
+            raise refused(rejoin_name(index), "A video that is redrawn can't rejoin another. Leave it out.")
     shots = [shot.request for shot in shots_of(request)]
     _check_length(request, shots, motion, most)
     if len(shots) > 1 and (running := running_inputs(request, motion)):
@@ -266,6 +271,15 @@ def _check_windows(request: JobRequest, motion: Motion) -> None:
             raise refused(param, f"{limit}. {advice}")
     if several_scenes and motion.continuation and motion.continuation.style == "native":
         raise refused(param, f"{request.model} makes at most one scene. {advice}")
+
+
+def footage_input(request: JobRequest, card: Card) -> str | None:
+    """The video that the job filters or redraws window by window, and whose cuts it keeps."""
+    if card.filter:
+        return "video" if "video" in request.inputs else None
+    if card.motion is None or needs_one_window(request, card.motion):
+        return None
+    return next(iter(running_inputs(request, card.motion)), None)
 
 
 def needs_one_window(request: JobRequest, motion: Motion, besides: str | None = None) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest
-from farm.spec.request import SOUNDTRACK, JobRequest, param_of
+from farm.spec.request import SOUNDTRACK, JobRequest, param_of, rejoin_name
 from farm.spec.shots import Shot, ending_of, shots_of
 from farm.spec.values import refused
 
@@ -55,7 +55,10 @@ def _scene_request(request: JobRequest, card: Card, shot: Shot, index: int) -> S
         inputs["image"] = "the last frame so far"
     if index or scene.image:
         params["inputs.image"] = f"scenes.{index}.image"
-    if ending := ending_of(request, index):
+    if scene.rejoin:
+        inputs["last_image"] = "the reused job's frame"
+        params["inputs.last_image"] = rejoin_name(index)
+    elif ending := ending_of(request, index):
         inputs["last_image"] = scene.last_image or request.inputs["last_image"]
         params["inputs.last_image"] = param_of(ending)
     fields: dict[str, object] = {"scenes": [scene], "inputs": inputs}

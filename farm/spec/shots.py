@@ -40,8 +40,8 @@ def count_shots(request: JobRequest) -> int:
 
 
 def ending_of(request: JobRequest, scene: int) -> str | None:
-    """Which of the job's `sources` a scene ends on, if any."""
-    if request.scenes and request.scenes[scene].last_image:
+    """Which of the job's pictures a scene ends on, if any."""
+    if request.scenes and (request.scenes[scene].last_image or request.scenes[scene].rejoin):
         return picture_name(scene, "last_image")
     is_last = not request.scenes or scene == len(request.scenes) - 1
     return "last_image" if is_last and "last_image" in request.inputs else None

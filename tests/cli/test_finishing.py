@@ -43,8 +43,19 @@ def test_a_file_with_no_prompt_is_only_finished(api_only, upscaler, tmp_path):
     (tmp_path / "picture").write_bytes(PNG)
     requests = chain_of(api_only, "--video", tmp_path / "video", "--smooth", 32, "--upscale", upscaler)
     assert [request["model"] for request in requests] == ["smooth", upscaler]
+    (request,) = chain_of(api_only, "--video", tmp_path / "video", "--smooth", 32, "--source-cuts", "2,4.5")
+    assert request["source_cuts"] == [2, 4.5]
     (request,) = chain_of(api_only, "--image", tmp_path / "picture", "--upscale", upscaler)
     assert request["format"] == "png"
+
+
+@pytest.mark.parametrize("named", [0, 2])
+def test_each_stage_reuses_its_like_whichever_stage_is_named(api_only, upscaler, named):
+    arguments = ["red", "--smooth", 32, "--upscale", upscaler]
+    last = api_only.client.get(said(api_only, "render", *arguments, "--no-wait")["id"])
+    earlier = [job.id for job in api_only.client.get_batch(last.batch).jobs]
+    assert [request["reuse"] for request in chain_of(api_only, *arguments, "--reuse", earlier[named])] == earlier
+    assert chain_of(api_only, "red", "--reuse", earlier[named])[0]["reuse"] == earlier[0]
 
 
 def test_a_refusal_names_the_field_as_for_one_job(api_only):

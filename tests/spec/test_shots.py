@@ -37,7 +37,7 @@ def described(plan, numbers):
     """What each window renders and shows, whatever its place in the video."""
     windows = {number: plan.window(number) for number in numbers}
     return [
-        (replace(window, played=None, shot_start=0), plan.seed_of(number), plan.picks(window))
+        (replace(window, played=None, shot_start=0, after_cut=False), plan.seed_of(number), plan.picks(window))
         for number, window in windows.items()
     ]
 

@@ -89,13 +89,13 @@ def _value(column: Column, text: str, decimal_mark: str | None) -> Any:
         return argument(text, decimal_mark) if field == "params" else text
     if field == "size":
         return text
-    if field == "cut":
+    if field in ("cut", "rejoin"):
         return text.lower()
     if field == "loras" and not text.startswith("["):
         return [lora(use, decimal_mark) for use in LORA_SEPARATOR.split(text) if use.strip()]
     if field == "webhook" and not text.startswith("{"):
         return {"url": text}
-    if field in GROUPS or field in ("scenes", "loras"):
+    if field in GROUPS or field in ("scenes", "loras", "source_cuts"):
         return _parsed(text)
     if _json_type(field) in ("integer", "number"):
         return _number(field, text, decimal_mark)

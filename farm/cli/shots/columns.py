@@ -33,7 +33,7 @@ FIELD_ALIASES = {
 }
 NOTES = ("id", "shot", "scene", "take", "note", "notes", "comment", "comments", "remark", "remarks", "title")
 KNOWN: dict[str, Column] = {
-    **{name: Column(name) for name in [*JobRequest.model_fields, "size", "cut"]},
+    **{name: Column(name) for name in [*JobRequest.model_fields, "size", "cut", "rejoin"]},
     **{alias: Column(name) for alias, name in FIELD_ALIASES.items()},
     **{name: Column("inputs", name) for name in ("image", "mask_image", "last_image", "video", "audio", "soundtrack")},
     "music": Column("inputs", "soundtrack"),

@@ -34,7 +34,7 @@ class InlineFiles:
         for name, source in request.sources.items():
             if source.startswith("data:"):
                 file_id = new_id("file")
-                self._written[file_id] = files.write(self._db, self._bucket, _decode(name, source))
+                self._written[file_id] = files.write(self._db, self._bucket, decode(name, source))
                 self._request_index[file_id] = index
                 file_ids[name] = file_id
         if not file_ids:
@@ -58,7 +58,7 @@ class InlineFiles:
                 ledger.offer_to_sweep(tx, (file.key for file in self._written.values()))
 
 
-def _decode(name: str, url: str) -> IO[bytes]:
+def decode(name: str, url: str) -> IO[bytes]:
     try:
         header, payload = url.split(",", 1)
         content = _unquote(payload)

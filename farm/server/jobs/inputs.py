@@ -10,7 +10,7 @@ from farm.server.db import Tx
 from farm.server.db.schema import files, jobs
 from farm.server.jobs import artifacts
 from farm.server.jobs.artifacts import Artifact
-from farm.server.jobs.stages import Wait
+from farm.server.jobs.stages import Wait, as_input
 from farm.spec.card import Card
 from farm.spec.errors import NotFound
 from farm.spec.request import JobRequest, param_of
@@ -44,9 +44,9 @@ class Bound:
 
 @dataclass(frozen=True)
 class _Source:
-    """A file or a job that an input names. A file has only one key."""
+    """A file or a job that an input names. A file is like a job of one output."""
 
-    keys: Mapping[int, str]
+    made: Mapping[int, Artifact]
     """By output. A job that hasn't succeeded has none."""
     outputs: int = 1
     status: str | None = None
@@ -84,8 +84,8 @@ class Binder:
                 continue
             source_id, output = split_output(given)
             source = self._find(param_of(name), source_id, output)
-            if output in source.keys:
-                bound.append(Artifact("input", 0, source.keys[output], {"name": name}, position))
+            if output in source.made:
+                bound.append(as_input(source.made[output], name, position))
             else:
                 waits.append(Wait(position, name, source_id, output))
             if keeps_size and source.model == request.model and not (request.width or request.height):
@@ -116,13 +116,13 @@ class Binder:
             raise refused(param, f"That job has no output: its status is {source.status}. Retry it first.")
         if output >= source.outputs:
             raise refused(param, f"There is no such output. Give a number from 0 to {source.outputs - 1}.")
-        if source.status == "succeeded" and output not in source.keys:
+        if source.status == "succeeded" and output not in source.made:
             raise NotFound(f"{param}: The bucket has lost that output. Render it again.", param)
         return source
 
     def _file(self, file_id: str) -> _Source | None:
         key = self._tx.first(str, LOCK_FILE, id=file_id, account=self._account_id)
-        return _Source({0: key}) if key else None
+        return _Source({0: Artifact("output", 0, key)}) if key else None
 
     def _job(self, job_id: str) -> _Source | None:
         job = self._tx.first(_SourceJob, LOCK_JOB, id=job_id, account=self._account_id)
@@ -130,6 +130,6 @@ class Binder:
             return None
         # A second statement, so that it sees an output that was committed while the first waited for the lock.
         outputs = artifacts.of(self._tx, job_id, ["output"])
-        keys = {output.part: output.key for output in outputs}
+        made = {output.part: output for output in outputs}
         size = outputs[0].facts if outputs else job.request
-        return _Source(keys, job.request.get("n", 1), job.status, job.model, size.get("width"), size.get("height"))
+        return _Source(made, job.request.get("n", 1), job.status, job.model, size.get("width"), size.get("height"))

@@ -1,6 +1,6 @@
 """The rows of a split job's parts, which any workers render at once.
 
-A part is one or more whole shots; `Plan.part` says which. It waits, is held by an open attempt, or is done. A job of
+`Plan.part` says which windows a part has. It waits, is held by an open attempt, or is done. A job of
 one part has no rows here: its own row holds its lease. Only `renew` may be called without the job's row locked.
 """
 

@@ -4,18 +4,24 @@ Every part's attempt but the last ends in `finish_part`. The last assembles the 
 an attempt or the job to end, is in `transitions`.
 """
 
-from sqlalchemy import func, insert, update
+from sqlalchemy import func, insert, select, update
 
 from farm.server.db import Tx
 from farm.server.db.schema import attempts, jobs
-from farm.server.fleet import usage
+from farm.server.fleet import usage, workers
 from farm.server.jobs import artifacts, job_row, outbox, parts, roll_up
 from farm.server.jobs.job_row import QUEUED_PROGRESS, JobRow
 from farm.server.jobs.lease import Lease, close_attempt, hold
 from farm.spec.job import Metrics, Progress
-from farm.spec.request import sources_in
+from farm.spec.plan import MOST_PARTS, Plan
+from farm.spec.request import JobRequest, sources_in
 
 UNSPLIT = "The job started again, on one worker."
+PARTS_PER_WORKER = 2
+LEAST_PARTS = 4
+"""For a job that is divided. Each part fetches the whole source, so there are few, but enough for late workers."""
+LEAST_FADED_WINDOWS = 3
+"""In a part that renders one more to fade in from."""
 
 
 def start_parts(tx: Tx, job: JobRow, worker: str, lease_seconds: float, most: int) -> list[Lease]:
@@ -37,6 +43,42 @@ def start_parts(tx: Tx, job: JobRow, worker: str, lease_seconds: float, most: in
     if job.attempt == 0:
         outbox.enqueue(tx, job, "job.started")
     return leases
+
+
+def divide(tx: Tx, lease: Lease, request: JobRequest, plan: Plan) -> int:
+    """Split a job whose length was unknown until this attempt measured its source. Returns how many parts it has.
+
+    The attempt then holds the first. The others wait for `open_parts`, by when its worker renews the part's lease.
+    """
+    job = hold(tx, lease)
+    if job.parts > 1:  # an earlier try committed, and only its reply was lost
+        return job.parts
+    may_have_been_unsplit = job.attempt > 1 and job.edition is not None
+    count = min(_useful_parts(tx, plan), request.gpus or MOST_PARTS, MOST_PARTS)
+    if may_have_been_unsplit or count == 1:
+        return 1
+    this_attempt = update(attempts).where(attempts.c.job_id == job.id, attempts.c.number == lease.attempt)
+    worker = tx.one(str, this_attempt.values(part=0).returning(attempts.c.worker))
+    lease_until = select(jobs.c.lease_until).where(jobs.c.id == job.id).scalar_subquery()
+    parts.create(tx, job.id, count)
+    parts.change(tx, job.id, 0, attempt=lease.attempt, worker=worker, lease_until=lease_until)
+    job_row.change(tx, job.id, parts=count, held_parts=1)
+    return count
+
+
+def _useful_parts(tx: Tx, plan: Plan) -> int:
+    """Dividing a shot costs a window, so that is done only for workers that are idle."""
+    fleet = workers.taking(tx)
+    at_cuts = min(len(plan.shots), max(LEAST_PARTS, PARTS_PER_WORKER * fleet))
+    if not plan.cross_fades:
+        return at_cuts
+    at_hand = min(fleet, 1 + workers.states(tx).get("idle", 0))
+    return max(at_cuts, min(at_hand, plan.total_windows // LEAST_FADED_WINDOWS))
+
+
+def open_parts(tx: Tx, lease: Lease) -> None:
+    """Let other attempts take the rest of a job that was just divided."""
+    settle(tx, hold(tx, lease))
 
 
 def finish_part(tx: Tx, lease: Lease, metrics: Metrics) -> bool:

@@ -8,7 +8,8 @@ from sqlalchemy import delete, exists, func, update
 
 from farm.server.db import ByIndex, Tx, as_json
 from farm.server.db.schema import jobs, waits
-from farm.server.jobs import job_row
+from farm.server.jobs import artifacts, job_row
+from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.job_row import COLUMNS, JobRow
 from farm.spec.job import Failure, Status
 
@@ -33,9 +34,18 @@ class Wait:
 
 @dataclass(frozen=True)
 class EndedWait:
+    position: int
+    name: str
     source_id: str
+    output: int | None
     outcome: Status
     error: dict[str, Any] | None
+
+
+def as_input(output: Artifact, name: str, position: int) -> Artifact:
+    """One job's output as another's input. It takes its cuts along, since its own job may be deleted."""
+    cuts = {"cuts": output.facts["cuts"]} if "cuts" in output.facts else {}
+    return Artifact("input", 0, output.key, {"name": name} | cuts, position)
 
 
 def add(tx: Tx, waits_by_job: Sequence[tuple[str, Wait]]) -> None:
@@ -56,12 +66,21 @@ def settle_waits(tx: Tx, job_id: str) -> Failure | None:
     for wait in ended:
         if wait.outcome != "succeeded":
             return _cause(wait)
+        _hand_on_cuts(tx, job_id, wait)
     if ended:
         still_waits = exists().where(waits.c.job_id == job_id)
         unblocked = update(jobs).where(jobs.c.id == job_id, ~still_waits)
         tx.run(unblocked.values(not_before=func.now(), unblocked_at=func.now()))
         job_row.notify(tx, job_id)
     return None
+
+
+def _hand_on_cuts(tx: Tx, job_id: str, wait: EndedWait) -> None:
+    """The trigger hands on the object alone. Invited workers may replace an artifact, but not change one."""
+    for output in artifacts.of(tx, wait.source_id, ["output"], wait.output or 0):
+        if "cuts" in output.facts:
+            artifacts.drop(tx, job_id, ["input"], position=wait.position)
+            artifacts.add(tx, job_id, [as_input(output, wait.name, wait.position)])
 
 
 def _cause(wait: EndedWait) -> Failure:

@@ -14,7 +14,7 @@ from sqlalchemy import update
 from farm.server.accounts.keys import Caller
 from farm.server.db import Tx, as_json
 from farm.server.db.schema import jobs
-from farm.server.jobs import artifacts, budgets, job_row, stages
+from farm.server.jobs import artifacts, budgets, job_row, reuse, stages
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.inputs import Binder, Bound
 from farm.server.jobs.members import Members
@@ -55,6 +55,8 @@ class NewJob:
     retry_of: str | None = None
     model_fingerprint: str | None = None
     """Of the stored work that a retry takes over."""
+    share: float = 1
+    """How much of its request's work it is expected to do. It takes the rest from the job that it reuses."""
 
     @property
     def model(self) -> str:
@@ -101,7 +103,9 @@ class Intake:
             with blaming(index, in_batch):
                 self.screen(request, caller)
                 config = config_of(request.model or default_model())
-                job = NewJob(new_id("job"), _complete(tx, caller, binder, members.complete(request), config), config)
+                bound = _complete(tx, caller, binder, members.complete(request), config)
+            share = reuse.share_to_render(tx, bound.request, config.card, bound.artifacts)
+            job = NewJob(new_id("job"), bound, config, share=share)
             if request.name:
                 members.add(request.name, job.id)
                 binder.add_new(job.id, job.bound.request)
@@ -169,7 +173,8 @@ def _complete(tx: Tx, caller: Caller, binder: Binder, request: JobRequest, confi
         Artifact("lora", 0, lora.key, lora.facts, position)
         for position, lora in enumerate(loras.bind(tx, caller, resolved, config.card))
     ]
-    return Bound(resolved, bound.artifacts + lora_files, bound.waits)
+    carries = reuse.rejoined_carries(tx, resolved, config.card)
+    return Bound(resolved, bound.artifacts + lora_files + carries, bound.waits)
 
 
 def _seed(binder: Binder, request: JobRequest) -> int:
@@ -187,7 +192,7 @@ def columns_of(job: NewJob) -> dict[str, Any]:
         "id": job.id,
         "model": job.model,
         "shape": _shape(request, job.config.card),
-        "work": work_of(request, job.config.card),
+        "work": job.share * work_of(request, job.config.card),
         "needs_mb": ANY_GPU_MB if request.generator_device == "cuda" else 0,
         "request": stored(request),
         "priority": request.priority,

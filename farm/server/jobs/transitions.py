@@ -37,7 +37,7 @@ SWEEP_ROWS = 100
 SPENT = ["journal", "input", "lora", "preview"]
 """What a job that has succeeded needs no more."""
 REUSABLE = ["carry", "piece", "sound"]
-"""What it keeps only if it has scenes, for a later job to reuse."""
+"""What it keeps only if it has scenes or follows a video with cuts, for a later job to reuse."""
 LOST = Failure(code="worker_lost", message="The worker stopped renewing its lease.")
 LATE = Failure(code="deadline_exceeded", message="The job did not finish within its deadline_seconds.")
 
@@ -117,7 +117,7 @@ def succeed(tx: Tx, lease: Lease, outputs: Sequence[Artifact], metrics: Metrics,
         steps = roll_up.progress(found).total_steps
     job = replace(job, metrics=metrics.model_dump())
     artifacts.add(tx, job.id, outputs)
-    did_all_the_work = job.attempt == job.parts and not metrics.reused_windows
+    did_all_the_work = job.attempt == job.parts and not (metrics.reused_windows or job.request.get("reuse"))
     if did_all_the_work:
         timings.observe_job(tx, job.model, job.shape, job.work, metrics, job.parts)
     steps = steps or job.progress.get("total_steps")
@@ -276,4 +276,5 @@ def _spent_roles(ending: Sequence[JobRow], status: Status) -> list[str]:
     """A job that didn't succeed keeps its work for a retry. One that does ends by itself."""
     if status != "succeeded":
         return ["journal"]
-    return SPENT if ending[0].request.get("scenes") else SPENT + REUSABLE
+    request = ending[0].request
+    return SPENT if request.get("scenes") or request.get("source_cuts") else SPENT + REUSABLE

@@ -42,7 +42,7 @@ def test_cuts_are_found_between_dark_shots(shots, cuts):
 
 def test_no_frame_has_something_of_both_sides_of_a_cut():
     source = np.concatenate([shot(6, RED), shot(6, BLUE, start=36)])
-    frames = np.stack(list(interpolate(source, 0, Fraction(1, 4), range(48))))
+    frames = np.stack(list(interpolate(source, 0, Fraction(1, 4), range(48), find_cuts(source))))
     assert np.array_equal(frames[::4], source)
     assert frames[:24, ..., 2].max() < 60
     assert frames[24:, ..., 0].max() < 60
@@ -54,5 +54,5 @@ def test_no_frame_has_something_of_both_sides_of_a_cut():
 def test_each_frame_shows_its_own_moment_wherever_the_window_starts(stride, first):
     source = np.stack([np.full((8, 8, 3), 20 * index, np.uint8) for index in range(10)])
     wanted = range(int(first / stride) + 1, int((first + 9) / stride))
-    levels = [frame.mean() for frame in interpolate(source, first, stride, wanted)]
+    levels = [frame.mean() for frame in interpolate(source, first, stride, wanted, cuts=[])]
     assert levels == pytest.approx([float(20 * (number * stride - first)) for number in wanted], abs=2)

@@ -13,13 +13,12 @@ import av
 from PIL import Image
 
 from farm.spec.sizes import Size
+from farm.spec.source_cuts import TIME_ROUNDING_SECONDS, frames_in
 from farm.spec.source_fit import Measured
 from farm_worker.media.clips import Clip, open_clip, start_of
 
 MOST_FRAMES_EACH = 16
 """Frames of an input looked at for each frame that is wanted, whatever rate the file claims."""
-TIME_ROUNDING_SECONDS = 0.002
-"""Containers round their times, to a millisecond at worst."""
 
 Span = tuple[float, float]
 """When a frame appears, and when it leaves the screen."""
@@ -30,11 +29,6 @@ def measure(path: Path, zip_rate: float) -> Measured:
     _, spans = _find_ending(clip, seconds=0)
     _, end = spans[-1]
     return Measured(clip.size(), clip.rate(), end - start_of(clip))
-
-
-def frames_in(seconds: float, fps: float) -> int:
-    """How many frames at this rate fall within so many seconds."""
-    return math.ceil((seconds - TIME_ROUNDING_SECONDS) * fps)
 
 
 def first_of(frames: Iterator[Image.Image]) -> Image.Image:

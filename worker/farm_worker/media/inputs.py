@@ -35,9 +35,14 @@ class InputReader:
         self._conversion = partial(Conversion, request, plan, card, workspace)
         self._excerpts = partial(Excerpts, request, plan, card, workspace)
         self._excerpted: list[Excerpts] = []
+        self._excerpt_hashes: dict[int, dict[str, str]] = {}
         self._account = account
         self._check = check
         self._main: MainPicture | None = None
+
+    @property
+    def rendered_size(self) -> tuple[int | None, int | None]:
+        return self._plan.width, self._plan.height
 
     @property
     def names(self) -> list[str]:
@@ -63,8 +68,16 @@ class InputReader:
 
     def write_excerpts(self, number: int) -> None:
         """Put a window's stretch of each such input in the workspace."""
-        for excerpts in self._excerpted:
-            self._in_decoder(excerpts.name, partial(excerpts.write, number))
+        self._excerpt_hashes[number] = self._each_excerpt(Excerpts.write, number)
+
+    def excerpt_hashes(self, number: int) -> dict[str, str]:
+        """By input, a hash of a window's stretch of it. One that was written isn't decoded again."""
+        if number not in self._excerpt_hashes:
+            self._excerpt_hashes[number] = self._each_excerpt(Excerpts.hash, number)
+        return self._excerpt_hashes[number]
+
+    def _each_excerpt(self, task: Callable[[Excerpts, int], str], number: int) -> dict[str, str]:
+        return {each.name: self._in_decoder(each.name, partial(task, each, number)) for each in self._excerpted}
 
     def measure(self, name: str, path: Path) -> Measured:
         zip_rate = reading_rate(self._request, self._card)

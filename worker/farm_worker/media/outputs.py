@@ -44,6 +44,13 @@ class Encoder:
     def rate(self) -> Fraction:
         return frame_rate(self.request.fps or 1)
 
+    @property
+    def cuts(self) -> list[float] | None:
+        """The seconds at which an output has cuts. None if it is no video, or they aren't known."""
+        if not self.request.fps or self.plan.cuts is None:
+            return None
+        return [round(float(frame / self.rate), 6) for frame in self.plan.cuts if frame < self._planned_frames]
+
     def piece(self, number: int) -> Path:
         if self.format == "mp4":
             return self.segment(number)

@@ -6,11 +6,10 @@ import wave
 from pathlib import Path
 from zipfile import ZipFile
 
-import av
 from PIL import Image
 
 from farm_worker.media.transport_stream import HAS_ADAPTATION, PACKET_BYTES, STARTS_PAYLOAD
-from farm_worker.media.video import frame_packets
+from farm_worker.media.video import frame_packets, open_encoded
 
 TS_CLOCK_BYTES = 7
 
@@ -31,7 +30,7 @@ def count_frames(piece: Path) -> int:
 
 
 def _count_in_clip(clip: Path) -> int:
-    with av.open(clip) as source:
+    with open_encoded(clip) as source:
         if clip.suffix == ".ts" and not _surely_ends_whole(clip):
             source.streams.video[0].codec_context.options = {"err_detect": "explode"}
             return sum(not frame.is_corrupt for frame in source.decode(video=0))
@@ -67,7 +66,7 @@ def measure_wav(path: Path) -> tuple[int, int]:
 
 def first_picture(piece: Path) -> Image.Image:
     if piece.suffix in (".ts", ".mov"):
-        with av.open(piece) as clip:
+        with open_encoded(piece) as clip:
             return Image.fromarray(next(clip.decode(video=0)).to_ndarray(format="rgb24"))
     if piece.suffix == ".zip":
         with ZipFile(piece) as archive:

@@ -4,7 +4,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 from av.container import OutputContainer
 
@@ -22,7 +21,7 @@ MARGIN_SAMPLES = 3 * AAC_SAMPLES
 def write(path: Path, clip: Path, played: range, rate: Fraction, excerpt: Excerpt | None) -> None:
     """Copy a clip's frames, and time them as the frames `played` of the whole video."""
     lead_frames = round(LEAD_SECONDS * rate)
-    with scratch.open_container(path, "mpegts") as container, av.open(clip) as source:
+    with scratch.open_container(path, "mpegts") as container, video.open_encoded(clip) as source:
         stream = container.add_stream_from_template(source.streams.video[0], opaque=True)
         sound_packets = _encode_sound(container, excerpt, played, rate, lead_frames / rate) if excerpt else []
         for number, packet in enumerate(video.frame_packets(source), lead_frames + played.start):

@@ -80,6 +80,11 @@ def _to_yuv(reformatter: VideoReformatter, pixels: NDArray[np.uint8], codec: Cod
     return frame
 
 
+def open_encoded(clip: Path) -> InputContainer:
+    """Open a clip that was encoded here. A transport stream of a frame or two is too short for FFmpeg to recognise."""
+    return av.open(clip, format="mpegts" if clip.suffix == ".ts" else None)
+
+
 def frame_packets(clip: InputContainer) -> "Iterator[av.Packet[VideoStream]]":
     """One packet for each frame of a clip that was encoded here."""
     return (packet for packet in clip.demux(clip.streams.video[0]) if packet.size)
@@ -109,7 +114,7 @@ def join_clips(
     with scratch.open_container(path, options=options) as container:
         for index, clip in enumerate(clips):
             excerpt = next(sounds, None)
-            with av.open(clip) as source:
+            with open_encoded(clip) as source:
                 if index == 0:
                     stream = container.add_stream_from_template(source.streams.video[0], opaque=True)
                     if excerpt:

@@ -1,7 +1,7 @@
 """The model `smooth`: raises a video's frame rate by FFmpeg's motion interpolation, and never blends across a cut."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from itertools import chain, pairwise
@@ -48,7 +48,9 @@ class SmoothRunner(Runner):
         stride = frame_rate(source_rate(window.request)) / frame_rate(window.request.fps)
         frames = torch.empty(len(planned.played), window.height, window.width, 3, dtype=torch.uint8)
         steps.begin(len(frames))
-        for index, pixels in enumerate(interpolate(source, planned.source.start, stride, planned.played)):
+        knows_cuts = window.request.source_cuts is not None  # no window then has one inside it
+        cuts = [] if knows_cuts else find_cuts(source)
+        for index, pixels in enumerate(interpolate(source, planned.source.start, stride, planned.played, cuts)):
             resized = Image.fromarray(pixels).resize((window.width, window.height), Image.Resampling.LANCZOS)
             frames[index] = torch.from_numpy(np.array(resized))
             steps.advance()
@@ -57,7 +59,7 @@ class SmoothRunner(Runner):
 
     def render_sample(self, sample: Sample, recipe: Recipe, steps: Steps) -> Output:
         source = np.zeros((2, LEAST_SIDE, LEAST_SIDE, 3), np.uint8)
-        frames = np.stack(list(interpolate(source, 0, Fraction(1, 2), range(2))))
+        frames = np.stack(list(interpolate(source, 0, Fraction(1, 2), range(2), cuts=[])))
         return Output(frames=torch.from_numpy(frames).permute(0, 3, 1, 2) / 255)
 
     def settings_of(self, window: WindowRequest) -> Mapping[str, Any]:
@@ -70,24 +72,26 @@ class SmoothRunner(Runner):
         """It has no weights."""
 
 
-def interpolate(source: Pixels, first: int, stride: Fraction, wanted: range) -> Iterator[Pixels]:
+def interpolate(source: Pixels, first: int, stride: Fraction, wanted: range, cuts: Sequence[int]) -> Iterator[Pixels]:
     """The wanted frames. Frame n lies at n * `stride` among the source's, of which these are those from `first`.
 
-    One that falls on a source frame is that frame exactly. A shot's last frame is held until the cut.
+    One that falls on a source frame, or between two that are equal, is that frame exactly. A shot's last frame is
+    held until the cut. `cuts` count from `first`.
     """
-    for start, stop in pairwise([0, *find_cuts(source), len(source)]):
+    for start, stop in pairwise([0, *cuts, len(source)]):
         shown = range(math.ceil((first + start) / stride), math.ceil((first + stop) / stride))
         between = _motion_interpolated(source[start:stop], first + start, stride)
         for number in range(max(shown.start, wanted.start), min(shown.stop, wanted.stop)):
             place = number * stride - first
-            if place.denominator == 1 or place > stop - 1:
-                yield source[math.floor(place)]
+            before = source[math.floor(place)]
+            if place > stop - 1 or np.array_equal(before, source[math.ceil(place)]):
+                yield before
             else:
                 yield _to_pixels(next(frame for frame in between if frame.pts == number), like=source[0])
 
 
 def find_cuts(frames: Pixels) -> list[int]:
-    """Which frames open a new shot.
+    """Guess which frames open a new shot.
 
     A change is measured against the second largest of the four around it, so that neither a shot of one frame
     nor animation that holds each drawing twice misleads.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from farm import FarmError
+from farm.server.queue import timings
 from tests.support import clips, small_files
 from tests.support.attempts import CARD, DEMO, Painter, damage
 from tests.support.films import picture, whole_stream
@@ -104,3 +105,18 @@ def test_another_accounts_job_cannot_be_reused(harness):
     theirs = harness.worker.account("another-studio").submit()
     with pytest.raises(FarmError, check=lambda error: (error.code, error.param) == ("not_found", "reuse")):
         harness.site.client.submit(scenes=FILM, reuse=theirs)
+
+
+def test_an_estimate_and_a_budget_count_only_what_will_be_rendered(harness):
+    client = harness.site.client
+    earlier, _ = render(harness)
+    harness.worker.do(timings.observe, "demo", "any", work=1, gpu_seconds=1)
+    whole = client.estimate(scenes=FILM).gpu_seconds
+    changed = [FIRST, SEQUEL | {"prompt": "black"}, SECOND, THIRD]
+
+    assert client.estimate(scenes=changed, reuse=earlier).gpu_seconds == pytest.approx(whole / 5)
+    assert client.estimate(scenes=FILM, reuse=earlier).gpu_seconds == pytest.approx(0, abs=0.001)
+    assert client.estimate(scenes=FILM, reuse=earlier, guidance_scale=2).gpu_seconds == pytest.approx(whole)
+    job = client.submit(scenes=changed, reuse=earlier)
+    assert harness.worker.do(timings.expected_seconds, job.id) * 3 == pytest.approx(whole / 5)
+    harness.site.sql("DELETE FROM timings RETURNING model")

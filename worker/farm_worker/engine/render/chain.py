@@ -46,7 +46,7 @@ def cross_fade(frames: torch.Tensor, window: Window, carry: Carry | None) -> tup
     kept = len(window.fresh)
     frames = frames[: kept + window.ahead]
     if carry:
-        earlier = torch.from_numpy(carry.tail[: len(frames)]).to(frames.device).permute(0, 3, 1, 2) / 255
+        earlier = torch.from_numpy(carry.tail[:kept]).to(frames.device).permute(0, 3, 1, 2) / 255
         weights = torch.arange(1, len(earlier) + 1, device=frames.device) / (len(carry.tail) + 1)
         frames[: len(earlier)] = torch.lerp(earlier, frames[: len(earlier)].float(), weights[:, None, None, None])
     pixels = to_pixels(frames)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import structlog
+import torch
 
 from farm.spec.errors import InvalidRequest
 from farm.spec.plan import Window, make_plan
@@ -51,7 +52,6 @@ class RenderJob:
         self._workspace = start.workspace
         self._model = model
         self._plan = make_plan(start.request, model.card)
-        self._cross_fades = any(window.ahead for window in self._plan.windows)
         self._to_render = [number for number in start.part if number not in start.finished]
         self._recipe = model.recipe_for(start)
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
@@ -119,7 +119,8 @@ class RenderJob:
         if self._request.generator_device == "cuda" and self._model.device.type != "cuda":
             raise InvalidRequest("generator_device: This worker has no GPU. Use cpu.")
         self._reporter.begin()
-        carry = None
+        lead_in = self._plan.lead_in(self._start.part, self._start.finished)
+        carry = None if lead_in is None else self._render_lead_in(lead_in)
         for number in self._to_render:
             # A job that runs alone lets others in between its windows.
             gives_way = self.task.alone and number != self._to_render[0]
@@ -133,37 +134,54 @@ class RenderJob:
         self._reporter.enter(None)
 
     def _opening(self, window: Window) -> Carry | None:
-        """The user's frames that a shot goes on from, if any."""
+        """The user's frames that a shot goes on from, or the reused job's, if any."""
         if window.opening is None:
             return None
         return Carry(np.load(self._workspace.opening(window.opening)))
 
     def _render_window(self, number: int, carry: Carry | None) -> Carry | None:
         """Render a window and hand it over. Returns what the next one goes on from."""
+        with self._excerpts(number) as excerpts:
+            self._reporter.enter("preparing")
+            window = self._window_request(number, carry, excerpts)
+            if self._recipe.journalled:
+                self._open_journal(number, window)
+            output = self._render(window, self._reporter.new_steps(), previews=number == 0)
+        self._reporter.enter(None)
+        carry = self._hand_over(number, window, output, carry)
+        self.task.journal.close()
+        self._reporter.finish_window()
+        return carry
+
+    def _render_lead_in(self, number: int) -> Carry:
+        """Render another part's last window, and keep only the frames that this part fades in from."""
+        with self._excerpts(number) as excerpts:
+            window = self._window_request(number, None, excerpts)
+            output = self._render(window, Steps(), previews=False)
+        _, carry = chain.cross_fade(self._checked_frames(output, window.window), window.window, None)
+        return carry
+
+    @contextmanager
+    def _excerpts(self, number: int) -> Iterator[dict[str, Path]]:
+        """Wait for a window's stretch of each long input, and delete those once they are used."""
         excerpts = {name: self._workspace.excerpt(name, number) for name in self._plan.excerpted}
         if excerpts:
             job_thread.pause(until=lambda: all(path.exists() for path in excerpts.values()))
-        self._reporter.enter("preparing")
+        yield excerpts
+        for path in excerpts.values():
+            path.unlink()
+
+    def _window_request(self, number: int, carry: Carry | None, excerpts: dict[str, Path]) -> WindowRequest:
         planned = self._plan.window(number)
-        window = WindowRequest(
+        return WindowRequest(
             request=self._request_for(planned),
             window=planned,
             width=self._plan.width,
             height=self._plan.height,
             seed=self._plan.seed_of(number),
             inputs=self._input_files(planned) | excerpts,
-            history=carry.tail if carry and not self._cross_fades else None,
+            history=carry.tail if carry and not self._plan.cross_fades else None,
         )
-        if self._recipe.journalled:
-            self._open_journal(number, window)
-        output = self._render(number, window)
-        for path in excerpts.values():
-            path.unlink()
-        self._reporter.enter(None)
-        carry = self._hand_over(number, window, output, carry)
-        self.task.journal.close()
-        self._reporter.finish_window()
-        return carry
 
     def _request_for(self, window: Window) -> JobRequest:
         if window.negative_prompt is None:
@@ -196,7 +214,7 @@ class RenderJob:
             partial(self._handoff.chunk, number, header),
         )
 
-    def _render(self, number: int, window: WindowRequest) -> Output:
+    def _render(self, window: WindowRequest, steps: Steps, *, previews: bool) -> Output:
         def render(steps: Steps) -> Output:
             with seam.following(steps):
                 return self._model.runner.render(window, self._recipe, steps)
@@ -209,21 +227,19 @@ class RenderJob:
                 errors = self.task.approximation.cache_error
                 cache = StepCache(self._request.compute_share, self._reporter.count_cached_call, errors)
                 stack.enter_context(seam.intercepted_by(cache))
-            if self._recipe.journalled and self._request.previews and number == 0:
+            if self._recipe.journalled and self._request.previews and previews:
                 previewer = Previewer(self._request.previews, render, self._handoff.preview)
                 stack.enter_context(seam.intercepted_by(previewer))
             stack.enter_context(_blaming_tensors(window))
-            output = render(self._reporter.new_steps())
+            output = render(steps)
         wait_for_stream(self._model.device)
         return output
 
-    def _hand_over(
-        self,
-        number: int,
-        window: WindowRequest,
-        output: Output,
-        carry: Carry | None,
-    ) -> Carry | None:
+    def _checked_frames(self, output: Output, planned: Window) -> torch.Tensor:
+        count = planned.overlap + len(planned.fresh)
+        return outputs.checked_frames(output, count, self._request.width, self._request.height)
+
+    def _hand_over(self, number: int, window: WindowRequest, output: Output, carry: Carry | None) -> Carry | None:
         card = self._model.card
         request = self._request
         if request.format == "latents":
@@ -234,12 +250,7 @@ class RenderJob:
             return None
 
         planned = window.window
-        frames = outputs.checked_frames(
-            output,
-            planned.overlap + len(planned.fresh),
-            request.width,
-            request.height,
-        )
+        frames = self._checked_frames(output, planned)
         ends_on_picture = "last_image" in window.inputs
         if ends_on_picture:
             frames = chain.ending_on_last(frames, planned)
@@ -253,18 +264,15 @@ class RenderJob:
                 hold_colour=request.hold_colour,
                 ends_on_picture=ends_on_picture,
             )
-        elif self._cross_fades:
+        elif self._plan.cross_fades:
             pixels, carry = chain.cross_fade(frames, planned, carry)
         else:
             pixels = outputs.to_pixels(frames[: len(planned.fresh)])
             carry = None
+        if planned.rejoins:  # what follows goes on from these, and so will a job that rejoins this one
+            carry = Carry(np.load(self._workspace.opening(planned.rejoins)), anchor=torch.empty(0))
         sound = outputs.soundtrack(output, planned, card.motion)
-        self._handoff.window(
-            number,
-            outputs.crop(pixels, request.width, request.height),
-            carry,
-            sound,
-        )
+        self._handoff.window(number, outputs.crop(pixels, request.width, request.height), carry, sound)
         return carry
 
 

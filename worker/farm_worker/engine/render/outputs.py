@@ -59,8 +59,15 @@ def soundtrack(output: Output, window: Window, motion: Motion | None) -> Sound |
 
 
 def to_pixels(frames: torch.Tensor) -> Pixels:
-    """Round as diffusers does for PIL, but on the device, where it is several times as fast."""
-    return frames.mul(255).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    """Round as diffusers does for PIL, but on the device, where it is several times as fast.
+
+    It goes frame by frame, since a second copy of five seconds at 720p would take 1.3 GB.
+    """
+    channels_last = frames.permute(0, 2, 3, 1)
+    pixels = torch.empty(channels_last.shape, dtype=torch.uint8, device=frames.device)
+    for frame, rounded in zip(channels_last, pixels, strict=True):
+        rounded.copy_(frame.mul(255).round_().clamp_(0, 255).byte())
+    return pixels.cpu().numpy()
 
 
 def crop(pixels: Pixels, width: int | None, height: int | None) -> Pixels:

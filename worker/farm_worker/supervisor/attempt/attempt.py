@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -14,6 +15,7 @@ import structlog
 from farm.server.jobs import checkpoints, split, transitions
 from farm.server.jobs.artifacts import Artifact
 from farm.server.jobs.claim import Claim
+from farm.server.jobs.fingerprints import Fingerprints
 from farm.server.outbound.policy import Policy
 from farm.server.services import Services
 from farm.spec import source_fit
@@ -21,7 +23,7 @@ from farm.spec.errors import FarmError, LeaseLost, Unavailable
 from farm.spec.job import Failure, Metrics, Setback
 from farm.spec.plan import Plan, make_plan
 from farm.spec.request import SOUNDTRACK, JobRequest
-from farm.spec.resolve import resolve
+from farm.spec.resolve import footage_input, resolve
 from farm_worker import blame
 from farm_worker.blame import DamagedPiece
 from farm_worker.media.inputs import InputReader
@@ -40,8 +42,8 @@ from farm_worker.protocol import (
     Stop,
     Workspace,
 )
-from farm_worker.supervisor.attempt import fingerprints, previews, uploads
-from farm_worker.supervisor.attempt.inputs import ExcerptFeeder, InputFetcher
+from farm_worker.supervisor.attempt import previews, uploads
+from farm_worker.supervisor.attempt.inputs import ExcerptFeeder, InputFetcher, with_source_cuts
 from farm_worker.supervisor.attempt.phases import PhaseLog
 from farm_worker.supervisor.attempt.resume import StoredWork
 from farm_worker.supervisor.attempt.reuse import Reuser
@@ -83,7 +85,7 @@ class Attempt:
         self._reports: SimpleQueue[Journalled | Rendered | Ended] = SimpleQueue()
         self._preview_numbers: SimpleQueue[int | None] = SimpleQueue()
         self._last_rendered = -1
-        self._fingerprints: dict[int, str] = {}
+        self._fingerprints: Fingerprints | None = None
         self._reused: set[int] = set()
         self._stage_seconds: dict[str, float] = defaultdict(float)
 
@@ -91,9 +93,7 @@ class Attempt:
         self._lost = False
         self._postponed: Failure | None = None
         self._start_or_stop = threading.Lock()
-        # A stop breaks off what prepares the render. What is already rendered is still stored.
-        self._preparing = Transfers(services, claim.lease, self._raise_if_stopped)
-        self._storing = Transfers(services, claim.lease, self._raise_if_lost_or_postponed)
+        self._open_transfers()
 
     def run(self) -> Ended:
         """Take the job as far as it goes, and record how that ended."""
@@ -140,10 +140,17 @@ class Attempt:
         self._lost = True
         self.stop()
 
+    def _open_transfers(self) -> None:
+        """A stop breaks off what prepares the render. What is already rendered is still stored."""
+        self._preparing = Transfers(self._services, self.claim.lease, self._raise_if_stopped)
+        self._storing = Transfers(self._services, self.claim.lease, self._raise_if_lost_or_postponed)
+
     def _work(self) -> Ended:
         self._workspace.path.mkdir(parents=True)
         request = self._resolve()
         plan = make_plan(request, self.model.card)
+        if plan.excerpted and plan.total_windows > 1 and self.claim.lease.part is None:
+            self._divide(request, plan)
         encoder = Encoder(request, plan, self._workspace, check=self._storing.check)
 
         whole = range(plan.total_windows)
@@ -161,6 +168,17 @@ class Attempt:
             self._publish(encoder, rendered_here=set(part) - finished)
         return ended
 
+    def _divide(self, request: JobRequest, plan: Plan) -> None:
+        """Split a job whose source has just been measured, and go on as its first part."""
+        parts = self._storing.write(split.divide, request, plan)
+        if parts == 1:
+            return
+        self.claim = replace(self.claim, lease=replace(self.claim.lease, part=0), parts=parts)
+        self._open_transfers()
+        self._storing.write(split.open_parts)
+        for _ in range(parts - 1):
+            self._services.bus.job_queued(self.claim.model, self.claim.lease.job_id)
+
     def _prepare(self, encoder: Encoder, inputs: InputFetcher, part: range, earlier: list[Artifact]) -> set[int]:
         """Fetch stored work and inputs, and take what can be reused. Returns the windows that need no rendering."""
         request = encoder.request
@@ -170,18 +188,18 @@ class Attempt:
             missing = set(part) - finished
             inputs.fetch_all(earlier, {SOUNDTRACK, *plan.excerpted, *plan.sources_of(missing)})
         if _stores_windows(encoder):
-            self._fingerprints = fingerprints.of_part(
-                self._preparing, request, plan, part, self.model.model_fingerprint
-            )
+            ingredients = inputs.ingredients(self.model.model_fingerprint)
+            self._fingerprints = Fingerprints(request, plan, ingredients, inputs.reader.excerpt_hashes)
+            self._fingerprints.recall([artifact for artifact in earlier if artifact.part in finished])
         self._reused = finished & {artifact.part for artifact in earlier if artifact.facts.get("reused")}
-        if request.reuse and missing:
+        if request.reuse and missing and self._fingerprints:
             with self._timing("reusing"):
                 reuser = Reuser(self._preparing, self._storing, encoder, self._fingerprints)
                 self._reused.update(reuser.take(request.reuse, missing))
         return finished | self._reused
 
     def _render(self, encoder: Encoder, reader: InputReader, part: range, finished: set[int]) -> Ended:
-        feeder = ExcerptFeeder(reader, (number for number in part if number not in finished))
+        feeder = ExcerptFeeder(reader, encoder.plan, part, finished)
         with ExitStack() as lora_locks:
             with self._timing("fetching"):
                 loras = self._fetch_loras(encoder.request, lora_locks)
@@ -197,9 +215,12 @@ class Attempt:
         asked = JobRequest.read(self.claim.request)
         request = resolve(asked, card)
         name = source_fit.input_to_measure(asked, card)
-        if name is None:
+        if name is None and footage_input(asked, card) is None:
             return request
         earlier = self._preparing.write(checkpoints.held, ["input"])
+        asked = with_source_cuts(asked, card, earlier)
+        if name is None:
+            return resolve(asked, card)
         with self._timing("fetching"):
             source = self._input_fetcher(request, make_plan(request, card)).measure(name, earlier)
         return source_fit.resolve_by(source, asked, card)
@@ -267,9 +288,9 @@ class Attempt:
     def _store_window(self, encoder: Encoder, number: int) -> None:
         with self._timing("encoding"):
             encoder.encode(number)
-        if _stores_windows(encoder):
+        if self._fingerprints:
             with self._timing("uploading"):
-                uploads.store_window(self._storing, encoder, number, self._fingerprints[number], reused=False)
+                uploads.store_window(self._storing, encoder, number, self._fingerprints, reused=False)
             self._workspace.carry(number).unlink(missing_ok=True)
 
     def _finish_part(self) -> bool:
@@ -295,7 +316,7 @@ class Attempt:
                     raise rewound from None
                 raise
             with self._timing("uploading"):
-                published += uploads.upload_output(self._storing, output, path, media, poster)
+                published += uploads.upload_output(self._storing, output, path, media, poster, encoder.cuts)
         total_steps = self.latest.progress.total_steps if self.latest else None
         self._storing.write(self.phases.written_with(transitions.succeed), published, self._metrics(), total_steps)
 

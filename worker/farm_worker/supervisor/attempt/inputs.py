@@ -7,15 +7,22 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from farm.server.jobs import checkpoints
+import numpy as np
+
+from farm.server.jobs import checkpoints, fingerprints
 from farm.server.jobs.artifacts import Artifact
+from farm.server.jobs.fingerprints import Ingredients
 from farm.server.outbound import http
 from farm.server.outbound.policy import Policy
 from farm.server.storage.ledger import StoredObject
 from farm.spec import limits
+from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest, LeaseLost, NotFound
-from farm.spec.request import JobRequest, param_of
+from farm.spec.plan import Plan
+from farm.spec.request import JobRequest, param_of, picture_name, rejoin_name
+from farm.spec.resolve import footage_input
 from farm.spec.source_fit import Measured
+from farm.spec.values import refused
 from farm_worker.blame import Rewound
 from farm_worker.media import scratch
 from farm_worker.media.inputs import InputReader
@@ -24,6 +31,15 @@ from farm_worker.supervisor.attempt.transfers import Transfers
 
 URL_SECONDS = 300
 WINDOWS_AHEAD = 3
+
+
+def with_source_cuts(request: JobRequest, card: Card, held: Sequence[Artifact]) -> JobRequest:
+    """Give a request the cuts of the job that made its video, unless it names its own."""
+    name = footage_input(request, card)
+    for artifact in held:
+        if artifact.facts["name"] == name and request.source_cuts is None:
+            return request.model_copy(update={"source_cuts": artifact.facts.get("cuts")})
+    return request
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,15 @@ class InputFetcher:
                 self._fetch(name, copies.get(name))
                 with self._forgetting_if_refused(name):
                     self.reader.take(name, self._path(name))
+        for index, scene in enumerate(self.request.scenes or []):
+            if scene.rejoin and wanted & {rejoin_name(index), picture_name(index, "last_image")}:
+                self._fetch_rejoined(index, copies[rejoin_name(index)])
+
+    def ingredients(self, model_fingerprint: str) -> Ingredients:
+        """What the job's fingerprints are made of. It must have its copy of every input that they need."""
+        has_files = self.request.sources or self.request.loras or self.request.reuse
+        held = self.downloads.write(checkpoints.held, ["input", "lora"]) if has_files else []
+        return Ingredients(model_fingerprint, held, fingerprints.contents_of(held, self.downloads.look_up(held)))
 
     def measure(self, name: str, earlier: Sequence[Artifact]) -> Measured:
         """Fetch a picture or a video, and measure it. The file stays for `fetch_all`."""
@@ -77,6 +102,20 @@ class InputFetcher:
             raise NotFound(f"{param_of(name)}: {cause}")
         self._download_url(name)
         self._keep(name, lost_copy=copy)
+
+    def _fetch_rejoined(self, scene: int, carry: StoredObject) -> None:
+        """Write the frames that the next scene goes on from, and the last of them for this one to end on."""
+        name = rejoin_name(scene)
+        if not self._download_copy(name, carry):
+            raise NotFound(f"{name}: The bucket has lost or damaged the reused job's frame. Leave this out.")
+        with np.load(self._path(name)) as saved:
+            tail = saved["tail"]
+        self._path(name).unlink()
+        _, height, width, _ = tail.shape
+        if (width, height) != self.reader.rendered_size:
+            raise refused(name, "The reused job has another size. Ask for that size, or leave this out.")
+        np.save(self.workspace.opening(name), tail)
+        np.save(self.workspace.opening(picture_name(scene, "last_image")), tail[-1:])
 
     def _download_copy(self, name: str, copy: StoredObject) -> bool:
         """Returns False if the job's own copy is missing or damaged."""
@@ -127,20 +166,25 @@ class InputFetcher:
             raise
 
 
-@dataclass(frozen=True)
 class ExcerptFeeder:
     """Decodes a long input a few windows ahead of the engine, so that the disk holds no more than those."""
 
-    reader: InputReader
-    windows: Iterator[int]
-    """Those to be rendered, in order."""
+    def __init__(self, reader: InputReader, plan: Plan, part: range, finished: Collection[int]) -> None:
+        self._reader = reader
+        self._lead_in = plan.lead_in(part, finished)
+        self._windows = (number for number in part if number not in finished)
+        self._faded_from = [number for number in finished if plan.window(number).ahead and number + 1 not in finished]
 
     def begin(self) -> None:
-        for number in islice(self.windows, WINDOWS_AHEAD):
-            self.reader.write_excerpts(number)
+        for number in self._faded_from:  # the next window's fingerprint needs this, even after a stop
+            self._reader.excerpt_hashes(number)
+        if self._lead_in is not None:
+            self._reader.write_excerpts(self._lead_in)
+        for number in islice(self._windows, WINDOWS_AHEAD):
+            self._reader.write_excerpts(number)
 
     def advance(self) -> None:
         """Decode one more. If the attempt has been stopped, it still has what was rendered to store."""
         with suppress(LeaseLost):
-            for number in islice(self.windows, 1):
-                self.reader.write_excerpts(number)
+            for number in islice(self._windows, 1):
+                self._reader.write_excerpts(number)

@@ -69,14 +69,18 @@ class StoredWork:
                 raise self.render_again(artifact.part) from None
 
     def render_again(self, number: int) -> Rewound:
-        """Drop a damaged window, and the rest of its shot. Returns the error that ends this attempt."""
+        """Drop a damaged window, and the rest of its shot in its part. Returns the error that ends this attempt."""
         self._rewind(number)
         return Rewound(f"The bucket's copy of window {number} was damaged, so the job goes on from there.")
 
     def _rewind(self, number: int) -> None:
         plan = self.encoder.plan
-        part = None if self.claim.lease.part is None else plan.part_with(number, self.claim.parts)
-        self.transfers.write(checkpoints.rewind, range(number, plan.shot_with(number).stop), part)
+        part = None
+        stop = plan.shot_with(number).stop
+        if self.claim.lease.part is not None:
+            part = plan.part_with(number, self.claim.parts)
+            stop = min(stop, plan.part(part, self.claim.parts).stop)
+        self.transfers.write(checkpoints.rewind, range(number, stop), part)
         log.warning("stored_work_dropped", from_window=number)
 
     def _bad_windows(self, segments: Sequence[Artifact], stored: Mapping[str, StoredObject], part: range) -> set[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from farm.server.jobs import checkpoints
 from farm.server.jobs.artifacts import Artifact, Role
+from farm.server.jobs.fingerprints import Fingerprints
 from farm.spec.errors import NotFound
 from farm_worker.media.outputs import Encoder
 from farm_worker.supervisor.attempt import uploads
@@ -20,17 +21,18 @@ class Reuser:
     downloads: Transfers
     uploads: Transfers
     encoder: Encoder
-    fingerprints: Mapping[int, str]
+    fingerprints: Fingerprints
 
     def take(self, job_id: str, wanted: Collection[int]) -> list[int]:
         """Take as many as can be of the wanted windows. The last carry of each shot is left at hand."""
-        offered = _by_fingerprint(self.downloads.write(checkpoints.offered_by, job_id, [*self.fingerprints.values()]))
+        fingerprints = [self.fingerprints.of(number) for number in sorted(wanted)]
+        offered = _by_fingerprint(self.downloads.write(checkpoints.offered_by, job_id, fingerprints))
         taken = []
         for shot in self.encoder.plan.shots:
             fetched = self._fetch_run([number for number in shot if number in wanted], offered)
             for number in fetched:
                 self.encoder.adopt(number)
-                uploads.store_window(self.uploads, self.encoder, number, self.fingerprints[number], reused=True)
+                uploads.store_window(self.uploads, self.encoder, number, self.fingerprints, reused=True)
                 if number != fetched[-1]:
                     self.encoder.workspace.carry(number).unlink(missing_ok=True)
             taken += fetched
@@ -40,7 +42,7 @@ class Reuser:
         """Fetch windows in order until one can't be had. The run ends with the shot, or where a render can go on."""
         fetched = []
         for number in rest_of_shot:
-            old = offered.get(self.fingerprints[number])
+            old = offered.get(self.fingerprints.of(number))
             if not (old and self._fetch(number, old)):
                 break
             fetched.append(number)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from farm.server.jobs import checkpoints
 from farm.server.jobs.artifacts import Artifact, Role
+from farm.server.jobs.fingerprints import Fingerprints
 from farm.spec.job import Media
 from farm_worker.media.outputs import Encoder
 from farm_worker.protocol import Journalled
@@ -16,7 +17,9 @@ def store_chunk(transfers: Transfers, path: Path, report: Journalled) -> None:
     transfers.write(checkpoints.commit_chunk, chunk, report.calls)
 
 
-def store_window(transfers: Transfers, encoder: Encoder, number: int, fingerprint: str, *, reused: bool) -> None:
+def store_window(
+    transfers: Transfers, encoder: Encoder, number: int, fingerprints: Fingerprints, *, reused: bool
+) -> None:
     """Upload an encoded window's files, and commit them together."""
     segment = []
     if encoder.plan.window(number).played:
@@ -27,7 +30,7 @@ def store_window(transfers: Transfers, encoder: Encoder, number: int, fingerprin
     carry = encoder.workspace.carry(number)
     if carry.exists():
         segment.append(transfers.upload(carry, "carry", number, {}))
-    for_reuse = {"fingerprint": fingerprint, "has_sound": sound.exists(), "reused": reused}
+    for_reuse = fingerprints.facts_of(number) | {"has_sound": sound.exists(), "reused": reused}
     segment = [replace(artifact, facts=artifact.facts | for_reuse) for artifact in segment]
     transfers.write(checkpoints.commit_segment, segment)
 
@@ -58,9 +61,11 @@ def upload_output(
     path: Path,
     media: Media,
     poster: Path | None,
+    cuts: list[float] | None,
 ) -> list[Artifact]:
     """Upload an assembled output and its poster. They are committed when the job succeeds."""
-    uploaded = [transfers.upload(path, "output", output, media.model_dump(), media.content_type)]
+    facts = media.model_dump() if cuts is None else media.model_dump() | {"cuts": cuts}
+    uploaded = [transfers.upload(path, "output", output, facts, media.content_type)]
     if poster:
         uploaded.append(transfers.upload(poster, "poster", output, {}, "image/jpeg"))
     path.unlink()

@@ -203,6 +203,8 @@ class Help:
     """The other engine's."""
     attempt_id: str
     model: str
+    worker: str = ""
+    """This worker's id, by which the job's metrics name it."""
 
 
 @dataclass(frozen=True)

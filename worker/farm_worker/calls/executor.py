@@ -37,8 +37,8 @@ class Launched:
     compiled: bool = False
     attention: AttentionTally | None = None
     """What sparse attention measured in it."""
-    gpus: int = 1
-    """How many shared it, or its step."""
+    helped: bool = False
+    """Other GPUs computed some of it, so its time says nothing of this one's speed."""
 
     @classmethod
     def done(cls, output: Any, *, compiled: bool = False) -> Self:

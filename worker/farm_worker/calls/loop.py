@@ -164,7 +164,7 @@ class Loop(Generic[R]):
             self._resume_all(working)
         outputs = stacking.split(launched.output(), calls)
         stopwatch.stop()
-        if launched.gpus == 1:  # the sizer knows what calls take on this GPU alone
+        if not launched.helped:
             self._in_flight.append(_InFlight(workload, len(batch), stopwatch))
 
         for (task, call), output in zip(batch.items(), outputs, strict=True):

@@ -23,9 +23,15 @@ class HelpTally:
     """What other GPUs have done for a job."""
 
     seconds: float = 0
-    gpus: int = 1
-    """How many worked on its latest call, counting its own."""
+    saved_seconds: float = 0
+    """How much longer its calls would have taken its own GPU alone."""
+    helpers: tuple[str, ...] = ()
+    """The workers that helped with its latest step."""
     max_gpus: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return 1 + len(self.helpers)
 
 
 @dataclass(eq=False)
@@ -87,9 +93,6 @@ class Task(Generic[R]):
         self.compiled = launched.compiled
         if launched.attention:
             self.approximation.attention.add(launched.attention)
-        self.help.gpus = launched.gpus
-        if launched.gpus > self.help.max_gpus:
-            self.help.max_gpus = launched.gpus
 
 
 def next_up(tasks: Sequence[Task[R]]) -> list[Task[R]]:

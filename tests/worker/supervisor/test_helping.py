@@ -291,10 +291,9 @@ def test_cpu_workers_help_by_default_only_with_cores_of_their_own(monkeypatch, t
 
 def test_helpers_time_is_charged_to_the_job(host):
     busy = host.worker().render()
-    report = Stepped(busy.attempt.attempt_id, Progress(), Metrics(), 1, Sharing.TAKES_TURNS, helper_seconds=500)
+    report = Stepped(busy.attempt.attempt_id, Progress(), Metrics(helper_seconds=500), 1, Sharing.TAKES_TURNS)
     busy.admission.on_report(report)
-    metrics = busy.attempt.deliver.call_args.args[0].metrics
-    assert metrics.gpu_seconds > metrics.helper_seconds - 0.001 > 499
+    assert busy.attempt.deliver.call_args.args[0].metrics.gpu_seconds >= 500
 
 
 def test_the_engines_socket_is_private_and_short_however_long_the_spools_path(tmp_path):

@@ -185,7 +185,7 @@ class Helper:
         if not engine.cost(config):
             log.info("helping", job=notice.lease.job_id, attempt=notice.attempt_id, owner=notice.worker)
             engine.helping = Helping(notice.lease.job_id, notice.attempt_id, config)
-            engine.send(Help(notice.socket, notice.attempt_id, notice.model))
+            engine.send(Help(notice.socket, notice.attempt_id, notice.model, self._worker_id))
         elif not engine.is_fetching(config):
             engine.load(config, preempting=False)
 

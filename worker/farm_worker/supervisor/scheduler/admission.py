@@ -250,11 +250,8 @@ class Admission:
             self._batch_sizes[state.batch_key] = report.batch_size
         if len(self._batch_sizes) > KNOWN_SHAPES:
             del self._batch_sizes[next(iter(self._batch_sizes))]
-        metered = {
-            "gpu_seconds": round(state.gpu_seconds + report.helper_seconds, 4),
-            "helper_seconds": round(report.helper_seconds, 4),
-        }
-        return replace(report, metrics=report.metrics.model_copy(update=metered))
+        gpu_seconds = round(state.gpu_seconds + report.metrics.helper_seconds, 4)
+        return replace(report, metrics=report.metrics.model_copy(update={"gpu_seconds": gpu_seconds}))
 
     def _meter(self) -> None:
         """Share the time since the last call equally among the jobs that had the GPU."""

@@ -20,6 +20,7 @@ from tests.support.harness import Servers, Site
 
 VOCABULARY = 20_000
 WORDS_IN_A_PROMPT = 12
+JOBS_AT_ONCE = 50_000
 OUTPUT_BYTES = 10**8
 COPIES = """
 INSERT INTO jobs (id, account_id, model, shape, request, priority, status, finished_at)
@@ -31,46 +32,76 @@ FROM jobs, unnest(%(prompts)s::text[]) prompt WHERE id = %(like)s"""
 class Prompts:
     """Made-up words, whose frequencies fall with their rank as a language's do."""
 
-    def __init__(self):
+    def __init__(self, letters=string.ascii_lowercase, word_length=6, space=" "):
         self._chance = random.Random(0)
-        self.words = ["".join(self._chance.choices(string.ascii_lowercase, k=6)) for _ in range(VOCABULARY)]
+        self._space = space
+        self.words = ["".join(self._chance.choices(letters, k=word_length)) for _ in range(VOCABULARY)]
         self._weights = list(itertools.accumulate(1 / rank for rank in range(1, VOCABULARY + 1)))
 
-    def make(self, count):
-        choose = partial(self._chance.choices, self.words, cum_weights=self._weights, k=WORDS_IN_A_PROMPT)
-        return [" ".join(choose()) for _ in range(count)]
+    def make(self, count, words=WORDS_IN_A_PROMPT):
+        choose = partial(self._chance.choices, self.words, cum_weights=self._weights, k=words)
+        return [self._space.join(choose()) for _ in range(count)]
 
 
-def time_submitting(site, prompts):
+LATIN = Prompts()
+RUSSIAN = Prompts(list(map(chr, range(0x430, 0x450))))
+CHINESE = Prompts(list(map(chr, range(0x4E00, 0x5A00))), word_length=2, space="")
+
+
+def time_submitting(site):
     for state in ("DISABLE", "ENABLE"):
         with site.db.begin() as tx:
             tx.run(f"ALTER TABLE jobs {state} TRIGGER index_new")
-        seconds = seconds_of(site.client.submit_batch, [{"prompt": prompt} for prompt in prompts.make(5000)])
-        one = median_ms(sample(lambda: seconds_of(site.client.submit, prompts.make(1)[0]), 101))
+        seconds = seconds_of(site.client.submit_batch, [{"prompt": prompt} for prompt in LATIN.make(5000)])
+        one = median_ms(sample(lambda: seconds_of(site.client.submit, LATIN.make(1)[0]), 101))
         say(f"Indexing {state.lower()}d: a batch of 5,000 takes {seconds:.2f} s, and one job {one:.2f} ms.")
     site.sql("DELETE FROM jobs RETURNING id")
 
 
-def time_searching(site, prompts, jobs):
+def add_history(site, *, is_old):
+    """Add jobs, of which a tenth are Russian and a tenth Chinese. Each has "red" or "blue", and old ones "vintage"."""
+    tenth = JOBS_AT_ONCE // 10
+    prompts = LATIN.make(8 * tenth) + RUSSIAN.make(tenth) + CHINESE.make(tenth)
+    random.Random(0).shuffle(prompts)
+    prompts = [f"{colour} {prompt}" for colour, prompt in zip(itertools.cycle(["red", "blue"]), prompts)]
+    if is_old:
+        prompts = [f"vintage {prompt}" for prompt in prompts]
     like = site.client.submit("PROMPT").id
-    with site.db.begin() as tx:  # building the index afterwards is quicker
-        make_index = tx.one(str, "SELECT pg_get_indexdef('job_texts_by_trigram'::regclass)")
-        tx.run("DROP INDEX job_texts_by_trigram")
-    for done in range(0, jobs, 50_000):
-        with site.db.begin(long=True) as tx:
-            tx.run(COPIES, like=like, prompts=prompts.make(min(50_000, jobs - done)))
     with site.db.begin(long=True) as tx:
-        tx.run(make_index)
-        tx.run("ANALYZE")
-    searches = {f"the word of rank {rank:,}": prompts.words[rank - 1] for rank in (1, 100, 130, 200, 1000, 20_000)}
-    searches |= {"two words": " ".join(prompts.words[50:52]), "an absent word": "absent", "absent Chinese": "狐狸"}
+        tx.run(COPIES, like=like, prompts=prompts)
+    site.client.delete(like)
+
+
+def time_searching(site):
+    searches = {f"the word of rank {rank:,}": LATIN.words[rank - 1] for rank in (1, 100, 200, 1000, 20_000)}
+    searches |= {
+        "two words": " ".join(LATIN.words[50:52]),
+        "eight words": " ".join(LATIN.words[:8]),
+        "an absent word": "absent",
+        "a word that only the older half has": "vintage",
+        "two words that half have, but none both": "red blue",
+        "one common letter": "e",
+        "one absent digit": "7",
+        "an absent pair of characters": "e7",
+        "absent punctuation": "?!",
+        "an absent emoji": "🦊",
+        "a rare Chinese word": CHINESE.words[-1],
+        "an absent Chinese word": "狐狸",
+        "an absent word of common Chinese characters": CHINESE.words[0][0] + CHINESE.words[1][1],
+        "a rare Russian word, in capitals": RUSSIAN.words[-1].upper(),
+        "an absent Russian word": "лисица",
+    }
     queries = {label: {"q": text} for label, text in searches.items()}
-    queries["the word of rank 130, by status"] = {"q": prompts.words[129], "status": "canceled"}
-    queries["a common word, by a rare status"] = {"q": prompts.words[0], "status": "failed"}
+    queries["the word of rank 200, by status"] = {"q": LATIN.words[199], "status": "canceled"}
+    queries["an absent word, by status"] = {"q": "absent", "status": "canceled"}
+    queries["a common word, by a rare status"] = {"q": LATIN.words[0], "status": "failed"}
+    jobs = site.sql("SELECT count(*) FROM job_texts")[0]["count"]
     for label, query in queries.items():
         search = partial(site.http.get, "/v1/jobs", params=query)
-        seconds = sample(partial(seconds_of, search), 11, within_seconds=3)
+        seconds = sample(partial(seconds_of, search), 15, within_seconds=3)
         say(f"Searching {jobs:,} jobs for {label}: {median_ms(seconds):.0f} ms, {len(search().json()['data'])} shown.")
+    scrapes = sample(partial(seconds_of, site.http.get, "/metrics"), 15)
+    say(f"/metrics takes {median_ms(scrapes):.1f} ms.")
 
 
 def time_zipping(site, gigabytes):
@@ -111,12 +142,15 @@ def main():
     options = read_options(__doc__, jobs=1_000_000, gigabytes=10)
     with tempfile.TemporaryDirectory() as folder, Servers(Path(folder) / "servers") as servers, Site(servers) as site:
         site.start("api")
-        prompts = Prompts()
         if options.gigabytes:
             time_zipping(site, options.gigabytes)
         if options.jobs:
-            time_submitting(site, prompts)
-            time_searching(site, prompts, options.jobs)
+            time_submitting(site)
+            for done in range(0, options.jobs, JOBS_AT_ONCE):
+                add_history(site, is_old=done < options.jobs / 2)
+            with site.db.begin(long=True) as tx:
+                tx.run("ANALYZE")
+            time_searching(site)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ CREATE TABLE endings (
     model text NOT NULL,
     error_code text,
     wait_seconds numeric,
-    render_seconds numeric
+    render_seconds numeric,
+    ended_at timestamptz NOT NULL DEFAULT now()
 ) WITH (autovacuum_vacuum_scale_factor = 0, vacuum_truncate = false);
 
 CREATE TABLE ending_counts (

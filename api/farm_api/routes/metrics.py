@@ -52,6 +52,9 @@ class Scrape:
         yield from self._model_gauges(demands)
         yield self._worker_gauge()
         yield from self._usage_counters()
+        yield GaugeMetricFamily(
+            "farm_keeper_lag_seconds", "How long work has waited for a keeper.", endings.keeper_lag_seconds(self.tx)
+        )
         counts = endings.counts(self.tx)
         # Prometheus sees a rise only from an earlier sample, so a model's series are there from its first job.
         in_use = {demand.model for demand in demands if demand.queued or demand.blocked or demand.running}
@@ -80,7 +83,8 @@ class Scrape:
         for field, (name, meaning) in COUNTERS.items():
             counter = CounterMetricFamily(name, meaning, labels=["account", "model"])
             for total in totals:
-                counter.add_metric([total.account, total.model], getattr(total, field))
+                # Folding changes a sum's last digit, and Prometheus would take the slightest fall for a restart.
+                counter.add_metric([total.account, total.model], round(getattr(total, field), 4))
             yield counter
 
 

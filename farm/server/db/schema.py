@@ -386,6 +386,7 @@ endings = Table(
     optional("error_code", Text),
     optional("wait_seconds", Numeric),  # null if it never started
     optional("render_seconds", Numeric),  # null unless it succeeded
+    required("ended_at", TIME, default="now()"),
 )
 
 ending_counts = Table(

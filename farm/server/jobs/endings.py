@@ -7,7 +7,7 @@ is deleted, and reading them costs the same however many jobs there are.
 from dataclasses import dataclass
 from typing import Literal
 
-from farm.server.db import Tx
+from farm.server.db import ByIndex, Tx
 
 BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 14400, float("inf"))
 """The histograms' buckets, by their upper bounds in seconds."""
@@ -31,6 +31,8 @@ READ = f"""
 WITH new AS (TABLE endings)
 SELECT model, measure, label, sum(jobs)::bigint AS jobs, sum(seconds)::float AS seconds
 FROM (TABLE ending_counts UNION ALL {_COUNTS}) counts GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"""
+OLDEST_UNFOLDED = "SELECT date_part('epoch', now() - min(ended_at)) FROM endings"
+OLDEST_LAPSE = ByIndex("SELECT date_part('epoch', now() - min(lease_until)) FROM jobs WHERE status = 'running'")
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,8 @@ def fold(tx: Tx) -> None:
 
 def counts(tx: Tx) -> list[Count]:
     return tx.all(Count, READ)
+
+
+def keeper_lag_seconds(tx: Tx) -> float:
+    """The age of the oldest ending or lapsed lease that no keeper has dealt with."""
+    return max(0, tx.first(float, OLDEST_UNFOLDED) or 0, tx.first(float, OLDEST_LAPSE) or 0)

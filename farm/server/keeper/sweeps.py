@@ -6,7 +6,7 @@ import structlog
 
 from farm.server.db.statistics import analyze_grown_tables
 from farm.server.fleet import commands, invites, usage, workers
-from farm.server.jobs import batches, budgets, erasure, outbox, removal, transitions
+from farm.server.jobs import batches, budgets, endings, erasure, outbox, removal, transitions
 from farm.server.queue import queue_counts, timings
 from farm.server.services import Services
 from farm.server.storage import files, ledger
@@ -31,7 +31,7 @@ class Sweeps:
             expired = transitions.expire_leases(tx, lease) if now >= self._patient_until else []
         self._services.show_alive()
         for job in expired:
-            log.warning("lease_expired", job=job.id, attempt=job.attempt)
+            log.warning("lease_expired", job=job.id, attempt=job.attempt, request_id=job.request_id)
             self._services.bus.job_queued(job.model, job.id)
         return len(expired) == transitions.SWEEP_ROWS
 
@@ -41,7 +41,7 @@ class Sweeps:
             for unservable in workers.unservable(tx):
                 failed += transitions.fail_unservable(tx, unservable.model, unservable.cause)
         for job in failed:
-            log.warning("job_given_up", job=job.id)
+            log.warning("job_given_up", job=job.id, request_id=job.request_id)
         if failed:
             self._services.bus.recheck_leases()
             self._services.bus.webhooks_due()
@@ -51,7 +51,7 @@ class Sweeps:
         with self._services.db.begin() as tx:
             stopped = budgets.stop_overruns(tx)
         for job in stopped:
-            log.warning("job_over_budget", job=job.id)
+            log.warning("job_over_budget", job=job.id, request_id=job.request_id)
         if stopped:
             self._services.bus.recheck_leases()
             self._services.bus.webhooks_due()
@@ -80,6 +80,7 @@ class Sweeps:
         with self._services.db.begin() as tx:
             queue_counts.fold(tx)
             usage.fold(tx)
+            endings.fold(tx)
 
     def retention(self) -> bool:
         with self._services.db.begin() as tx:

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import chromium
+from tests.support import chromium, debian
 
 expect.set_options(timeout=60_000)
 
@@ -14,7 +14,7 @@ def browser():
     try:
         with chromium.running() as running:
             yield running
-    except chromium.NoChromium as error:
+    except debian.NotInstalled as error:
         pytest.skip(str(error))
 
 

@@ -46,3 +46,15 @@ def test_endings_are_counted_once_and_survive_folding_and_deleting(api_only):
         api_only.client.delete(job_id)
     assert scrape(api_only) == after
     assert api_only.sql("SELECT FROM endings") == []
+
+
+def test_the_keepers_lag_is_the_age_of_the_oldest_work_that_waits_for_it(api_only):
+    fake = FakeWorker(api_only)
+    fake.do(endings.fold)
+    assert "farm_keeper_lag_seconds 0.0" in api_only.http.get("/metrics").text
+    fake.submit()
+    fake.claim(lease_seconds=-100)
+    assert fake.do(endings.keeper_lag_seconds) >= 100
+    api_only.client.cancel(fake.submit())
+    api_only.sql("UPDATE endings SET ended_at = ended_at - interval '900 s' RETURNING model")
+    assert fake.do(endings.keeper_lag_seconds) >= 900

@@ -10,6 +10,7 @@ CONTENTS = {
         "submit": "Render a shot list: CSV, JSON or JSON Lines.",
         "jobs": "List, watch, download, cancel and retry jobs.",
         "batches": "The jobs of one submission, as one.",
+        "files": "List and delete uploads.",
         "webhooks": "Try webhooks on this machine.",
         "dashboard": "Get a link to the dashboard.",
     },

@@ -11,6 +11,7 @@ from farm.cli.batches import batches
 from farm.cli.completion import completion
 from farm.cli.connect import account_option
 from farm.cli.doctor import doctor
+from farm.cli.files import files
 from farm.cli.jobs import jobs
 from farm.cli.loras import loras
 from farm.cli.models import models
@@ -31,6 +32,7 @@ COMMANDS: list[click.Command] = [
     completion,
     dashboard,
     doctor,
+    files,
     jobs,
     keeper,
     keys,
@@ -49,7 +51,7 @@ COMMANDS: list[click.Command] = [
     worker,
     workers,
 ]
-for command in (*jobs.commands.values(), *batches.commands.values()):
+for command in (*jobs.commands.values(), *batches.commands.values(), *files.commands.values()):
     account_option(command)
 INTERRUPTED = 130
 EXIT_CODES: dict[type[errors.FarmError], int] = {

@@ -47,9 +47,12 @@ class AccountCalls(Session):
         await self.request("DELETE", route("/v1/restrictions/{}/{}", kind, name))
 
     async def set_limits(self, /, account: str, **limits: float | None) -> AccountLimits:
-        """Change the limits that are given. `budget_gpu_seconds=None` removes the budget."""
+        """Change the limits that are given, and return them all. `budget_gpu_seconds=None` removes the budget."""
         path = route("/v1/accounts/{}", account)
-        return AccountLimits(**await self.request("PATCH", path, json=limits))
+        now = await self.request("PATCH", path, json=limits)
+        if "budget_gpu_seconds" not in now:
+            now["budget_gpu_seconds"] = (await self.account(account)).budget_gpu_seconds
+        return AccountLimits(**now)
 
     async def sign_in_link(self) -> str:
         """An address that opens the dashboard, once, as this key."""

@@ -86,6 +86,8 @@ class Client:
     delete = _blocking(AsyncClient.delete)
     deliveries = _blocking(AsyncClient.deliveries)
     upload = _blocking(AsyncClient.upload)
+    files = _blocking(AsyncClient.files)
+    delete_file = _blocking(AsyncClient.delete_file)
 
     batches = _blocking_generator(AsyncClient.batches)
     download_batch = _blocking(AsyncClient.download_batch)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from farm.client.session import Location, Session, idempotency_header
+from farm.client.session import Location, Session, idempotency_header, route
 from farm.spec import limits
+from farm.spec.admin import File
 from farm.spec.errors import InvalidRequest
 from farm.spec.job import Job
 from farm.spec.request import is_well_formed, param_of, sources_in, with_sources_in
@@ -22,6 +23,13 @@ class InputCalls(Session):
             return await self._upload(path, len(path), idempotency_key)
         with Path(path).open("rb") as file:
             return await self._upload(file, os.fstat(file.fileno()).st_size, idempotency_key)
+
+    async def files(self) -> list[File]:
+        """List the account's uploads, newest first."""
+        return await self._list(File, "/v1/files")
+
+    async def delete_file(self, file_id: str) -> None:
+        await self.request("DELETE", route("/v1/files/{}", file_id))
 
     async def _upload(self, content: IO[bytes] | bytes, size: int, key: str | None) -> str:
         if size > limits.FILE_BYTES:

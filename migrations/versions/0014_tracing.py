@@ -1,4 +1,7 @@
-"""Where a job's time went, which request made it, counts of how jobs ended, and searching in any script."""
+"""Where a job's time went, which request made it, and counts of how jobs ended.
+
+Also the order of an account's uploads, and an index for searching in any script.
+"""
 
 from alembic import op
 
@@ -9,6 +12,9 @@ CHANGES = """
 ALTER TABLE jobs ADD request_id text, ADD unblocked_at timestamptz;
 ALTER TABLE attempts ADD marks jsonb;
 ALTER TABLE deliveries ADD request_id text;
+
+ALTER TABLE files ADD seq bigint GENERATED ALWAYS AS IDENTITY;
+CREATE INDEX files_by_account ON files (account_id, seq);
 
 ALTER TABLE workers ADD loading_since timestamptz;
 CREATE FUNCTION time_load() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN

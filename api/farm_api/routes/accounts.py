@@ -49,7 +49,9 @@ def set_limits(path: ByName, body: AccountLimits) -> Response:
     with farm().db.begin() as tx:
         limits = accounts.set_limits(tx, path.name, body)
     wait_out_caches()
-    return reply(limits.model_dump(exclude_none=True))  # 0.2.0's client refuses a field that it doesn't know
+    # 0.2.0's client refuses a field that it doesn't know, so only a caller that names the budget is told it.
+    unasked = {"budget_gpu_seconds"} - body.model_fields_set
+    return reply(limits.model_dump(exclude=unasked))
 
 
 @routes.delete("/accounts/<path:name>", responses={204: None, 202: None})

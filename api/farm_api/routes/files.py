@@ -4,19 +4,26 @@ from flask import Response, request
 from flask_openapi import FileStorage
 from pydantic import BaseModel
 
+from farm.server.db import Tx
 from farm.server.storage import files
 from farm.spec import limits
 from farm.spec.admin import File
-from farm.spec.values import refused
+from farm.spec.values import Value, refused
 from farm_api.auth import keyed
 from farm_api.context import caller, farm, reply
+from farm_api.paging import in_pages
 from farm_api.params import ById, Once
+from farm_api.replies import json_listing, streamed
 
 routes = keyed("files")
 
 
 class Upload(BaseModel):
     file: FileStorage
+
+
+class Files(Value):
+    data: list[File]
 
 
 @routes.before_request
@@ -39,6 +46,17 @@ def upload_file(form: Upload, header: Once) -> Response:
         header.idempotency_key,
     )
     return reply(stored, 201)
+
+
+@routes.get("/files", responses={200: Files})
+def list_files() -> Response:
+    """List uploads, newest first"""
+    account_id = caller().account_id
+
+    def read_page(tx: Tx, last: files.Listed | None, limit: int) -> list[files.Listed]:
+        return files.page(tx, account_id, last, limit)
+
+    return streamed(json_listing("data", (File(**vars(listed)) for listed in in_pages(read_page))))
 
 
 @routes.delete("/files/<id>", responses={204: None})

@@ -506,6 +506,8 @@ files = Table(
     required("bytes", BigInteger),
     optional("expires_at", TIME),
     optional("format", Text),  # told from its first bytes; null if an earlier release stored it
+    required("seq", BigInteger, Identity(always=True)),  # the order of uploading
+    Index("files_by_account", "account_id", "seq"),
     partial_index("files_expiry", "expires_at", where="expires_at IS NOT NULL"),
 )
 

@@ -42,6 +42,14 @@ class _FileRow:
     expires_at: datetime | None
 
 
+@dataclass(frozen=True)
+class Listed:
+    id: str
+    bytes: int
+    expires_at: datetime | None
+    seq: int
+
+
 def store(
     db: Database,
     bucket: Bucket,
@@ -120,6 +128,14 @@ def share_with_retries(tx: Tx, retry_ids: list[str]) -> None:
         .with_for_update(read=True, key_share=True, of=files)
     )
     tx.run(job_files.insert().from_select(["job_id", "file_id"], brought))
+
+
+def page(tx: Tx, account_id: int, after: Listed | None, limit: int) -> list[Listed]:
+    """An account's files, newest first."""
+    statement = select(files).where(files.c.account_id == account_id).order_by(files.c.seq.desc()).limit(limit)
+    if after:
+        statement = statement.where(files.c.seq < after.seq)
+    return tx.all(Listed, statement)
 
 
 def delete(tx: Tx, account_id: int, file_id: str) -> None:

@@ -131,3 +131,10 @@ def test_a_private_lora_does_not_exist_for_other_accounts(api_only, acme, other,
         api_only.client.restrict("lora", "face", ["nobody"])
     api_only.client.lift_restriction("lora", "face")
     api_only.client.remove_lora("face")
+
+
+def test_a_budget_is_kept_from_a_caller_that_may_not_know_of_budgets(api_only):
+    with customer(api_only, budget_gpu_seconds=5) as client:
+        reply = api_only.client.request("PATCH", f"/v1/accounts/{client.name}", json={"max_queued": 3})
+        assert set(reply) == {"max_priority", "max_queued", "max_running", "requests_per_second"}
+        assert api_only.client.set_limits(client.name, max_queued=4).budget_gpu_seconds == 5

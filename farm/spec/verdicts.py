@@ -14,6 +14,7 @@ SPEED_UP_TITLES = {
     "attention_kernel": "Attention kernel",
     "fp8_linear": "FP8 linear layers",
     "fp8_attention": "FP8 attention",
+    "split_tokens": "Tokens split between GPUs",
     "cuda_graphs": "CUDA graphs",
     "half_vae": "Half-precision VAE",
     "compiled_vae": "Compiled VAE",

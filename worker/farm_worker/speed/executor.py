@@ -18,6 +18,9 @@ from farm_worker.speed.fallback import Fallback
 from farm_worker.speed.graphs import GRAPH_TOLERANCE, Graphs
 from farm_worker.speed.recipe import STOCK, Recipe
 from farm_worker.speed.regions import SPEED_ERRORS, Regions, blocks_of
+from farm_worker.speed.sequence.checks import SplitChecks
+from farm_worker.speed.sequence.group import Alone, Group
+from farm_worker.speed.sequence.launcher import Split, SplitLauncher
 from farm_worker.speed.sparse.launcher import SparseLauncher
 from farm_worker.speed.verifying import ladder
 from farm_worker.speed.verifying.trials import Trial, Work
@@ -61,6 +64,10 @@ class LocalExecutor:
         self._regions = {name: Regions(blocks_of(denoiser)) for name, denoiser in denoisers.items()}
         self._compiling = Fallback(note)
         self._sparse = SparseLauncher(note)
+        self._splitters = {
+            name: SplitLauncher(denoiser, self._regions[name].blocks) for name, denoiser in denoisers.items()
+        }
+        self._split_checks = SplitChecks(verifier)
         self._recipe = STOCK
         """The jobs' whose turn it is."""
         self._form: Recipe | None = STOCK
@@ -79,10 +86,42 @@ class LocalExecutor:
         recipe = self._recipe
         if not (recipe.denoiser_speed_ups and call.tensors):
             return Launched.done(self._run(recipe, call))
-        case = Case(call.denoiser.name, recipe, recipe.denoiser_speed_ups, size_class_of(call.tensors[0]))
-        if self._verifier.is_due(case, _phase_of(call)) and are_plausible(call.tensors[0]):
-            self._verifier.verify(case, _phase_of(call), self._as_work(call))
+        case = _case_of(call, recipe)
+        self._verify_if_due(call, case)
         return self._launch_or_fall_back(call, case, replayable=replayable)
+
+    def settled_recipe(self, call: Call) -> Recipe | None:
+        """What a call would really run by, or None if launching it would verify that first."""
+        if call.tensors and self._verifier.is_due(_case_of(call, self._recipe), _phase_of(call)):
+            return None
+        return self._vetted(call)
+
+    def can_split(self, call: Call, size: int) -> bool:
+        """Whether that many ranks may share a call's tokens, as far as is known."""
+        if not self._splitters[call.denoiser.name].suits(call, self._recipe, size):
+            return False
+        return not self._split_checks.has_failed(call, self._vetted(call))
+
+    def plan_split(self, call: Call, size: int) -> Split | None:
+        """Decide how all the ranks run a call, or that they can't. Only its owner does, by the prepared recipe."""
+        if not self.can_split(call, size):
+            return None
+        self._verify_if_due(call, _case_of(call, self._recipe))
+        return self._split_checks.plan(call, self._vetted(call), size)
+
+    def launch_split(self, call: Call, split: Split, group: Group | Alone) -> Launched:
+        """Run this rank's share of a call. Rank 0 has the output to use.
+
+        Raises `SplitFailed` on every rank if any of them fails.
+        """
+        launch = partial(self._launch_share, call, split, group)
+        if split.is_checked and group.rank == 0:
+            return self._split_checks.launch_and_check(call, split.recipe, launch, self._as_work(call))
+        return launch()
+
+    def rehearse_split(self, call: Call, split: Split) -> None:
+        """Compile for a split call, with no other rank kept waiting."""
+        self._launch_share(call, replace(split, is_checked=False), Alone(split.size - 1, split.size))
 
     def missing_bytes(self, recipe: Recipe) -> int:
         """What a recipe needs on the device, beside the weights, that isn't there yet."""
@@ -95,6 +134,34 @@ class LocalExecutor:
         self._filters = []
         self._graphs = {}
         self._has_fp8_copies = False
+
+    def _vetted(self, call: Call) -> Recipe:
+        """The recipe that a call would really run by."""
+        if not (self._recipe.denoiser_speed_ups and call.tensors):
+            return self._recipe
+        recipe = self._verifier.vetted(_case_of(call, self._recipe))
+        return recipe if self._compiling.allows((recipe.for_compiler, call.layout)) else recipe.without("compiled")
+
+    def _verify_if_due(self, call: Call, case: Case) -> None:
+        if self._verifier.is_due(case, _phase_of(call)) and are_plausible(call.tensors[0]):
+            self._verifier.verify(case, _phase_of(call), self._as_work(call))
+
+    def _launch_share(self, call: Call, split: Split, group: Group | Alone) -> Launched:
+        recipe = replace(split.recipe, split_tokens=True)
+
+        def launch() -> Launched:
+            # A checked call stays dense, like the one that it is compared with.
+            if not split.is_checked and (launched := self._launch_sparse(recipe, call)):
+                return launched
+            return Launched.done(self._run(recipe, call), compiled=recipe.compiled)
+
+        take_form = partial(self._take_form, recipe) if recipe != self._form else None
+        return self._splitters[call.denoiser.name].launch(call, recipe, group, take_form, launch)
+
+    def _launch_sparse(self, recipe: Recipe, call: Call) -> Launched | None:
+        if not recipe.sparse_attention:
+            return None
+        return self._sparse.launch(call, self._denoisers[call.denoiser.name], partial(self._run, recipe, call))
 
     def _launch_or_fall_back(self, call: Call, case: Case, *, replayable: bool) -> Launched:
         """Code that was verified may still fail to compile for another layout."""
@@ -115,10 +182,8 @@ class LocalExecutor:
         return Launched.done(output)
 
     def _launch(self, recipe: Recipe, call: Call, case: Case, *, replayable: bool) -> Launched:
-        if recipe.sparse_attention:
-            denoiser = self._denoisers[call.denoiser.name]
-            if launched := self._sparse.launch(call, denoiser, partial(self._run, recipe, call)):
-                return launched
+        if launched := self._launch_sparse(recipe, call):
+            return launched
         if not (replayable and recipe.cuda_graphs):
             return Launched.done(self._run(recipe, call), compiled=recipe.compiled)
         self._take_form(recipe)
@@ -160,7 +225,8 @@ class LocalExecutor:
         for regions in self._regions.values():
             regions.use(recipe)
         self._lay_out_filters(channels_last=recipe.channels_last)
-        self._use_attention_backend(recipe.attention_backend)
+        # A split call has a backend of its own, which calls the recipe's.
+        self._use_attention_backend(None if recipe.split_tokens else recipe.attention_backend)
         if loras_change and recipe.loras:
             self._loras.apply_loras(recipe, self._weight_changed)
         if recipe.fp8_linear:
@@ -189,6 +255,10 @@ class LocalExecutor:
         fp8.forget_copy(weight)
         streaming.forget(weight)
         self._graphs = {recipe: graphs for recipe, graphs in self._graphs.items() if not recipe.fp8_linear}
+
+
+def _case_of(call: Call, recipe: Recipe) -> Case:
+    return Case(call.denoiser.name, recipe, recipe.denoiser_speed_ups, size_class_of(call.tensors[0]))
 
 
 def _phase_of(call: Call) -> Phase:

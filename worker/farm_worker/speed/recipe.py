@@ -45,6 +45,8 @@ class Recipe:
     """One of diffusers' own, which the model's options chose."""
     fp8_linear: bool = False
     fp8_attention: bool = False
+    split_tokens: bool = False
+    """Several GPUs share the call's tokens. No job's recipe has it: it is set for one call at a time."""
     exemptions: frozenset[tuple[str, str]] = frozenset()
     """Each names a speed-up, and a block that runs without it."""
 

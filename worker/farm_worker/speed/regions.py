@@ -88,13 +88,18 @@ class Regions:
         return self._compiled[name, recipe]
 
 
-def _compile(block: Module, recipe: Recipe) -> Any:
+def compile_by(recipe: Recipe, code: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile code for any size, with the recipe's rewrites."""
     # Inductor takes a second to import, which a worker that never compiles is spared.
     from farm_worker.speed.backend import Backend
 
+    return torch.compile(code, backend=Backend(recipe), dynamic=True)
+
+
+def _compile(block: Module, recipe: Recipe) -> Any:
     # Torch doesn't look into its own layers unless it is handed their `forward`.
     stock = block.forward if isinstance(block, GroupNorm) else block._call_impl
-    compiled = torch.compile(stock, backend=Backend(recipe), dynamic=True)
+    compiled = compile_by(recipe, stock)
     return partial(_by_position, compiled) if getattr(block, "channel_first", False) else compiled
 
 

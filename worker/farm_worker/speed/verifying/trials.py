@@ -59,11 +59,11 @@ class Trials:
         self._work = work
         self._stock = stock
         self._pulse = pulse
-        self._wanted = self._run(stock, work.arguments)
+        self.wanted = self._run(stock, work.arguments)
 
     @property
     def can_judge(self) -> bool:
-        return is_finite(self._wanted)
+        return is_finite(self.wanted)
 
     def measure(self, recipe: Recipe) -> Trial:
         try:
@@ -71,7 +71,11 @@ class Trials:
         except SPEED_ERRORS as error:
             raise_if_device_error(error)
             return Trial(math.inf, self._tolerance(recipe, error=0), raised=blame.describe(error))
-        off_by = distance(found, self._wanted)
+        return self.judge(found, recipe)
+
+    def judge(self, found: Any, recipe: Recipe) -> Trial:
+        """Measure a result that was computed elsewhere."""
+        off_by = distance(found, self.wanted)
         return Trial(off_by, self._tolerance(recipe, error=off_by))
 
     def _tolerance(self, recipe: Recipe, *, error: float) -> float:
@@ -89,7 +93,7 @@ class Trials:
         leaves, structure = pytree.tree_flatten(self._work.arguments)
         index = next(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
         leaves[index] = _rounded_otherwise(leaves[index])
-        return distance(self._run(self._stock, pytree.tree_unflatten(leaves, structure)), self._wanted)
+        return distance(self._run(self._stock, pytree.tree_unflatten(leaves, structure)), self.wanted)
 
     def _run(self, recipe: Recipe, arguments: Any) -> Any:
         """Leave no trace: a run may draw random numbers, or fill a cache that it was given."""

@@ -34,6 +34,8 @@ class Case:
     """Those of the recipe that act on this part, each after those that it needs."""
     size_class: int
     """Larger latents run other kernels, so each doubling is verified anew."""
+    kind_of_call: str = ""
+    """For a speed-up that may be right for only some of a model's arguments."""
 
 
 def size_class_of(latents: Tensor) -> int:
@@ -58,7 +60,7 @@ class Verifier:
         self._gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
         self._publish = publish
         self._note = note
-        self._pulse = pulse
+        self.pulse = pulse
         self._verdicts: dict[str, Verdict] = {}
         self._raised_at: dict[str, float] = {}
         """For each verdict in which a speed-up raised. The cause may pass, as a full disk does, so it expires."""
@@ -95,7 +97,7 @@ class Verifier:
         checks = []
         if speed_ups:
             try:
-                trials = Trials(work, recipe.without(*speed_ups), self._pulse)
+                trials = Trials(work, recipe.without(*speed_ups), self.pulse)
                 if not trials.can_judge:
                     return
                 checks = ladder.climb(recipe, speed_ups, trials, work.blocks)
@@ -173,6 +175,8 @@ def _digest(revision: str, gpu: str, case: Case) -> str:
     speed_ups = {speed_up: getattr(recipe, speed_up) for speed_up in case.speed_ups}
     loras = sorted(file.sha256 for file in recipe.loras)
     facts = [revision, gpu, _libraries(), case.part, case.size_class, speed_ups, loras, recipe.attention_backend]
+    if case.kind_of_call:
+        facts.append(case.kind_of_call)
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

@@ -1,16 +1,21 @@
-"""Brings a database up to this release, and tells whether one is."""
+"""Brings a database up to this release, and tells whether one is.
+
+Every process asks that as it starts, so Alembic is imported only to migrate.
+"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from alembic import command
-from alembic.config import Config
-from alembic.script import ScriptDirectory
 from psycopg.errors import DeadlockDetected, LockNotAvailable
 from sqlalchemy.exc import OperationalError
 
 from farm.server.db.database import Database, without_deadline
 from farm.spec.errors import SetupError
 
+if TYPE_CHECKING:
+    from alembic.config import Config
+
+SCRIPTS = Path(__file__).parents[1] / "migrations"
 TRIES = 3
 CONTENTION = (DeadlockDetected, LockNotAvailable)
 """What a farm that is running meanwhile can cause."""
@@ -41,6 +46,8 @@ def require_migrated(db: Database) -> None:
 
 
 def _upgrade(db: Database, revision: str) -> None:
+    from alembic import command
+
     config = _config()
     with db.engine.connect() as connection:
         connection.execution_options(isolation_level="READ COMMITTED")
@@ -50,10 +57,11 @@ def _upgrade(db: Database, revision: str) -> None:
             command.upgrade(config, revision)
 
 
-def _config() -> Config:
-    scripts = Path(__file__).parents[1] / "migrations"
+def _config() -> "Config":
+    from alembic.config import Config
+
     config = Config()
-    config.set_main_option("script_location", str(scripts).replace("%", "%%"))
+    config.set_main_option("script_location", str(SCRIPTS).replace("%", "%%"))
     return config
 
 
@@ -65,5 +73,6 @@ def _current_revision(db: Database) -> str | None:
 
 
 def _known_revisions() -> list[str]:
-    """List this release's revisions, newest first."""
-    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
+    """List this release's revisions, newest first. Each file's name begins with its revision."""
+    files = (SCRIPTS / "versions").glob("[0-9]*.py")
+    return sorted((file.name.partition("_")[0] for file in files), reverse=True)

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import pytest
+from alembic.script import ScriptDirectory
 
-from farm.server.db.migrate import migrate, require_migrated
+from farm.server.db.migrate import SCRIPTS, migrate, require_migrated
 from farm.server.jobs import artifacts, records, transitions
 from farm.server.models import registry
 from farm.server.prepare import prepare_database
@@ -126,3 +127,9 @@ def test_an_empty_database_names_the_remedy(site):
         tx.run("DROP TABLE alembic_version")
     with pytest.raises(SetupError, match="farm migrate"):
         require_migrated(site.db)
+
+
+def test_the_names_of_the_migrations_give_their_revisions_and_their_order():
+    oldest_first = reversed(list(ScriptDirectory(SCRIPTS).walk_revisions()))
+    named = sorted(file.name.partition("_")[0] for file in (SCRIPTS / "versions").glob("*.py"))
+    assert [script.revision for script in oldest_first] == named

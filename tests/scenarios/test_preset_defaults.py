@@ -47,7 +47,7 @@ WANTED = {
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_preset_renders_with_its_own_defaults(farm, tmp_path, name):
     wanted = WANTED[name]
-    source, options = saved_preset(name, tmp_path)
+    source, options = saved_preset(name, tmp_path, blank=True)
     farm.add_model(f"tiny-{name}", source, **options)
     inputs = {}
     if wanted.from_picture:

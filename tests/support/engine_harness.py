@@ -75,7 +75,7 @@ class EngineHarness:
         return self.model.runner.pipeline
 
     def load(self, name, source, version=1, **options):
-        card = presets.demo_card() if source == presets.DEMO_SOURCE and not options else None
+        card = presets.demo_card() if source == presets.DEMO_SOURCE else None  # spares it the probe
         config = ModelConfig(
             name=name,
             version=version,

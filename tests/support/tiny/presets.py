@@ -169,12 +169,18 @@ STAND_INS = {
 OPTIONS = {model.name: model.options for model in presets.presets() if model.source not in presets.BUILT_IN_SOURCES}
 
 
-def saved_preset(name, folder):
-    """Write a preset's tiny model. Returns its folder, and the preset's options with tiny files for its LoRAs."""
+def saved_preset(name, folder, *, blank=False):
+    """Write a preset's tiny model. Returns its folder, and the preset's options with tiny files for its LoRAs.
+
+    A `blank` one draws plain grey, which encodes many times as fast as noise. A NaN still comes through.
+    """
     options: Options = OPTIONS[name]
     stand_in = STAND_INS[name]
     torch.manual_seed(0)
     pipeline = stand_in.build()
+    if blank:
+        for parameter in pipeline.vae.decoder.conv_out.parameters():
+            torch.nn.init.zeros_(parameter)
     source = folder / "model"
     pipeline.save_pretrained(source, variant=options.variant)
     index_file = source / "model_index.json"

@@ -47,7 +47,7 @@ def lora(path, scale=1.0, **more):
 class EngineHarness:
     """An engine that holds one model, named "model". It journals every call at once."""
 
-    def __init__(self, source, scratch, compile="off", device="cpu", **options):
+    def __init__(self, source, scratch, compile="off", device="cpu", socket=None, split_seconds=0.1, **options):
         self.reports = []
         self.takes = []
         self.scratch = scratch
@@ -58,6 +58,8 @@ class EngineHarness:
             compile=compile,
             max_batch=16,
             journal_seconds=1e-9,
+            socket=socket,
+            split_seconds=split_seconds,
         )
         self.engine = Engine(
             settings,

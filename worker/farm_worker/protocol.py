@@ -309,10 +309,6 @@ class Stepped:
     batch_size: int
     """How many jobs of this shape are worth running at once; 0 until a call has been timed."""
     sharing: Sharing
-    helper_seconds: float = 0
-    """What other GPUs have spent on this attempt's calls so far, all together."""
-    gpus: int = 1
-    """How many work on it just now. The most so far is in `metrics`."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from farm_worker import blame, protocol
 from farm_worker.calls.device import find_arithmetic_fault, free_memory, raise_if_fatal
 from farm_worker.calls.task import Task, next_up
 from farm_worker.engine import rehearsal, self_test
+from farm_worker.engine.helping.helper import Helper
+from farm_worker.engine.helping.owner import Owner
 from farm_worker.engine.model_cache import ModelCache
 from farm_worker.engine.profiler import Profiler
 from farm_worker.engine.render.job import RenderJob
@@ -22,6 +24,7 @@ from farm_worker.protocol import (
     Command,
     Configure,
     Ended,
+    HelpEnded,
     Left,
     LoadFailed,
     Note,
@@ -34,16 +37,20 @@ from farm_worker.speed.recipe import Recipe
 PULSE_SECONDS = 0.25
 POLL_SECONDS = 0.02
 """How often a job that waits for its uploads is looked at."""
+ENDS_HELPING = (
+    protocol.Start,
+    protocol.Load,
+    protocol.Unload,
+    protocol.Sleep,
+    protocol.SelfTest,
+    protocol.Help,
+    protocol.StopHelping,
+)
 log = structlog.get_logger()
 
 
 class Engine:
-    def __init__(
-        self,
-        settings: Configure,
-        device: torch.device,
-        send: Callable[[Report], None],
-    ) -> None:
+    def __init__(self, settings: Configure, device: torch.device, send: Callable[[Report], None]) -> None:
         self._settings = settings
         self._device = device
         self._send = send
@@ -52,8 +59,13 @@ class Engine:
         self.writer = ThreadPoolExecutor(1, "writer")
         self._profiler: Profiler | None = None
         self._pulsed_at = 0.0
+        self.owner = Owner(settings, send, self._pulse)
+        self.helper = Helper(self.models, send)
 
     def serve(self, commands: SimpleQueue[Command]) -> NoReturn:
+        def is_wanted() -> bool:
+            return not commands.empty()
+
         busy = False
         while True:
             with suppress(Empty):
@@ -62,16 +74,23 @@ class Engine:
                     self.obey(commands.get_nowait())
             if self._profiler:
                 self._profiler.tick(busy=busy)
-            busy = self.turn()
+            busy = self.turn(is_wanted)
             self._pulse()
-            if not self.jobs:
-                self.rehearse(is_wanted=lambda: not commands.empty())
+            if not (self.jobs or self.helper.is_helping):
+                self.rehearse(is_wanted)
 
-    def turn(self) -> bool:
-        """Take one turn, and return whether there was anything to do."""
+    def turn(self, is_wanted: Callable[[], bool] = lambda: False) -> bool:
+        """Take one turn, and return whether there was anything to do.
+
+        `is_wanted` tells whether a command waits.
+        """
+        if self.helper.is_helping:
+            self.helper.turn(is_wanted)
+            return True
         ready = {name: tasks for name, model in self.models.loaded.items() if (tasks := next_up(model.loop.tasks))}
         if ready:
             name = max(ready, key=self._rank_of)
+            self.owner.on_turn(ready[name])
             self._take_turn(name, ready[name][0])
         self.retire_ended_jobs()
         return bool(ready)
@@ -82,6 +101,8 @@ class Engine:
             rehearsal.rehearse(model, is_wanted)
 
     def obey(self, command: Command) -> None:
+        if isinstance(command, ENDS_HELPING):
+            self.helper.leave("This worker is needed elsewhere.")
         match command:
             case protocol.Load():
                 self._load(command)
@@ -101,6 +122,12 @@ class Engine:
                 self.jobs[attempt_id].task.precedence = precedence
             case protocol.SelfTest(model):
                 self._send(protocol.SelfTested(model, self._self_test(model)))
+            case protocol.LimitHelpers(attempt_id, max_helpers):
+                self.owner.limit(attempt_id, max_helpers)
+            case protocol.Help() if self.jobs:
+                self._send(HelpEnded(command.attempt_id, "This worker has a job of its own."))
+            case protocol.Help():
+                self.helper.join(command)
 
     def retire_ended_jobs(self) -> None:
         for attempt_id, job in list(self.jobs.items()):
@@ -108,6 +135,7 @@ class Engine:
                 job.stop()
             if job.has_finished:
                 del self.jobs[attempt_id]
+                self.owner.on_end(attempt_id)
                 ended = job.close(shared=bool(self.jobs))
                 if ended.how == "out_of_memory":
                     torch.cuda.empty_cache()
@@ -141,18 +169,15 @@ class Engine:
         if not self.jobs and self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         try:
-            self.jobs[start.attempt_id] = RenderJob(
-                start,
-                model,
-                self._settings,
-                self.writer,
-                self._send,
-            )
+            job = RenderJob(start, model, self._settings, self.writer, self._send)
         except Exception as error:
             raise_if_fatal(error, self._device)
             log.exception("start_failed", attempt=start.attempt_id)
             verdict = blame.judge(error, start.workspace.path)
             self._turn_away(Ended(start.attempt_id, verdict.how, verdict.cause))
+            return
+        self.jobs[start.attempt_id] = job
+        self.owner.on_start(start, job.task, model)
 
     def _turn_away(self, ended: Ended) -> None:
         self._send(ended)

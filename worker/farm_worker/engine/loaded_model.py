@@ -12,7 +12,7 @@ from farm_worker.calls.batch_sizer import BatchSizer
 from farm_worker.calls.loop import Loop
 from farm_worker.engine.cold_start import EAGER_JOBS, ColdStart
 from farm_worker.engine.probe import probe
-from farm_worker.protocol import Configure, Note, Pulse, Report, Start, Verified
+from farm_worker.protocol import Configure, Loaded, Note, Pulse, Report, Start, Verified
 from farm_worker.runners.runner import Runner
 from farm_worker.speed.executor import LocalExecutor
 from farm_worker.speed.recipe import STOCK, Recipe
@@ -75,6 +75,15 @@ class LoadedModel:
         self.card = runner.card.model_copy(
             update={"abilities": abilities, "weights_mb": weights_mb},
         )
+
+        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self.identity = (
+            Loaded(config, self.card).model_fingerprint,
+            device_name,
+            runner.traits.offload,
+            *runner.library_versions,
+        )
+        """Engines that agree on this may compute each other's calls."""
 
         stacks = abilities.stacks and runner.traits.offload != "model"
         sizer = BatchSizer(settings.max_batch if stacks else 1, compiled=compile)

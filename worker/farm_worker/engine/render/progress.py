@@ -63,6 +63,10 @@ class ProgressTracker:
         self._stepped_at = now
         self._step_in_window = min(self._step_in_window + steps, self._steps_in_window)
 
+    def forget_step_times(self) -> None:
+        """Steps take another time from now on, as when a helper has come or gone."""
+        self._step_seconds.clear()
+
     def finish_window(self) -> None:
         self._passes_done += self._plan.window(self._windows_left.popleft()).passes
         self._windows_done += 1

@@ -38,6 +38,7 @@ class Reporter:
         self._tracker = ProgressTracker(plan, start.part, start.finished)
         self._cached_calls = 0
         self._replayed_calls = 0
+        self._gpus = 1
         self._peak_mb = 0
         self._reported_at = 0.0
         self._reported_batch_size = 0
@@ -69,6 +70,9 @@ class Reporter:
             log.info("denoising", job=self._attempt_id.rpartition("-")[0])
 
     def _advance(self, steps: int) -> None:
+        if self._task.help.gpus != self._gpus:
+            self._gpus = self._task.help.gpus
+            self._tracker.forget_step_times()
         self._tracker.advance(steps, replayed=self._task.replayed > self._replayed_calls)
         self._replayed_calls = self._task.replayed
         if self._tracker.has_denoised_window:
@@ -97,19 +101,12 @@ class Reporter:
             cached_calls=self._cached_calls,
             max_batch=task.max_batch,
             max_gpus=task.help.max_gpus,
+            helpers=list(task.help.helpers),
+            helper_seconds=round(task.help.seconds, 4),
+            saved_seconds=round(task.help.saved_seconds, 4),
             compiled=task.compiled,
             approximation=task.approximation.report() if task.recipe.approximates else None,
         )
-        self._send(
-            Stepped(
-                self._attempt_id,
-                self._tracker.progress(),
-                metrics,
-                batch_size,
-                task.recipe.sharing,
-                helper_seconds=task.help.seconds,
-                gpus=task.help.gpus,
-            ),
-        )
+        self._send(Stepped(self._attempt_id, self._tracker.progress(), metrics, batch_size, task.recipe.sharing))
         self._reported_at = time.monotonic()
         self._reported_batch_size = batch_size

@@ -33,6 +33,12 @@ class HelpTally:
     def gpus(self) -> int:
         return 1 + len(self.helpers)
 
+    def add(self, helpers: Sequence[str], saved_seconds: float) -> None:
+        """Count shared work of the present step."""
+        self.saved_seconds += saved_seconds
+        self.helpers = tuple(sorted({*self.helpers, *helpers}))
+        self.max_gpus = max(self.max_gpus, self.gpus)
+
 
 @dataclass(eq=False)
 class Task(Generic[R]):
@@ -93,6 +99,8 @@ class Task(Generic[R]):
         self.compiled = launched.compiled
         if launched.attention:
             self.approximation.attention.add(launched.attention)
+        if batch_size > 1:
+            self.help.helpers = ()
 
 
 def next_up(tasks: Sequence[Task[R]]) -> list[Task[R]]:

@@ -60,7 +60,7 @@ class Engine:
         self._profiler: Profiler | None = None
         self._pulsed_at = 0.0
         self.owner = Owner(settings, send, self._pulse)
-        self.helper = Helper(self.models, send)
+        self.helper = Helper(self.models, send, self._pulse)
 
     def serve(self, commands: SimpleQueue[Command]) -> NoReturn:
         def is_wanted() -> bool:
@@ -102,7 +102,7 @@ class Engine:
 
     def obey(self, command: Command) -> None:
         if isinstance(command, ENDS_HELPING):
-            self.helper.leave("This worker is needed elsewhere.")
+            self.helper.leave()
         match command:
             case protocol.Load():
                 self._load(command)

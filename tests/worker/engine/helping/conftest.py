@@ -1,8 +1,10 @@
 """Hosts of several engines, on which no helper is late because this machine is busy."""
 
+import threading
 from contextlib import ExitStack
 
 import pytest
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry as Backends
 
 from farm_worker.engine.helping import executor
 from tests.support import tiny
@@ -13,6 +15,20 @@ from tests.support.host import Host
 def patient_owners(monkeypatch):
     monkeypatch.setattr(executor, "LEAST_WAIT", 60)
     monkeypatch.setattr(executor, "SILENT_SECONDS", 600)
+
+
+@pytest.fixture(autouse=True)
+def an_attention_backend_for_each_engine(monkeypatch):
+    """Diffusers has one for the process, and here each engine has only a thread."""
+    usual, _ = Backends.get_active_backend()
+    engine = threading.local()
+
+    def get_active():
+        name = getattr(engine, "backend", usual)
+        return name, Backends._backends[name]
+
+    monkeypatch.setattr(Backends, "get_active_backend", get_active)
+    monkeypatch.setattr(Backends, "set_active_backend", lambda name: setattr(engine, "backend", name))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ TEAM_EXPONENT = 0.8
 ROUNDS = 3
 """An arrangement is judged by the best of its latest rounds, since one may have compiled or been interrupted."""
 LEAST_GAIN = 1.05
+COMPILE_WORTH_SECONDS = 30
 
 
 class Arrangement(NamedTuple):
@@ -22,6 +23,10 @@ class Arrangement(NamedTuple):
     @property
     def gpus(self) -> int:
         return self.team_size * (2 if self.halving else 1)
+
+    @property
+    def divides_a_call(self) -> bool:
+        return self.halving == "rows" or self.team_size > 1
 
     @property
     def expected_gain(self) -> float:
@@ -37,6 +42,24 @@ def arrangements(halving: Halving | None, team_sizes: Iterable[int]) -> list[Arr
     if halving is None:
         return whole
     return [Arrangement(halving, 1), *(each._replace(halving=halving) for each in whole), *whole]
+
+
+class CompileBudget:
+    """Halves and shares of a call need compiled code of their own, for which the owner must stop once.
+
+    So a model's calls are divided in those ways only when it has enough work to repay that.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def count(self, call_seconds: float) -> None:
+        self._seconds += call_seconds
+
+    def allows(self, seconds_left: float) -> bool:
+        if self._seconds + seconds_left >= COMPILE_WORTH_SECONDS:
+            self._seconds = COMPILE_WORTH_SECONDS
+        return self._seconds >= COMPILE_WORTH_SECONDS
 
 
 class Gains:

@@ -2,44 +2,51 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
 from farm_worker.calls import stacking
 from farm_worker.calls.call import Call, Position
-from farm_worker.calls.device import wait_for_stream
 from farm_worker.calls.executor import Launched
 from farm_worker.calls.task import Task
-from farm_worker.engine.helping.arrangement import ALONE, Arrangement, Gains, Halving, arrangements
-from farm_worker.engine.helping.messages import Compute, pack, unpack
+from farm_worker.engine.helping.arrangement import (
+    ALONE,
+    TEAM_SIZES,
+    Arrangement,
+    CompileBudget,
+    Gains,
+    Halving,
+    arrangements,
+)
+from farm_worker.engine.helping.lineup import Lineup, Result
+from farm_worker.engine.helping.lineups import Lineups
+from farm_worker.engine.helping.messages import Compute, pack
 from farm_worker.engine.helping.prediction import Predictor, Snapshot
-from farm_worker.engine.helping.remote import RemoteHelper, Reply
 from farm_worker.engine.helping.roster import Roster
+from farm_worker.engine.helping.team import Home
 from farm_worker.engine.helping.trials import Trials
-from farm_worker.engine.loaded_model import LoadedModel
 from farm_worker.sharing import Sharing
 from farm_worker.speed.recipe import Recipe
 
-LEAST_WAIT = 0.25
+LEAST_WAIT = 0.5
 """A late helper is waited for as long as the call would take here, or this long if that is more."""
 TRIAL_WAIT = 0.25
-"""Of a call. A trial ends at about the same time as the owner's own call, and is needed for the next."""
+"""Of that wait. A trial ends at about the same time as the owner's own call, and is needed for the next."""
 SILENT_SECONDS = 10
 SILENT_CALLS = 4
 """A helper that has owed an answer for longer than both makes room for another."""
 
 
 class _Guess(NamedTuple):
-    """A predicted call that a helper is computing."""
+    """A predicted call that the second team is computing."""
 
     call: Snapshot
     size: Hashable
-    arrangement: Arrangement
-    helper: RemoteHelper
-    reply: Reply
+    lineup: Lineup
+    first: Result
+    """Of the call before it."""
     first_seconds: float
-    """What the call before it took the owner."""
 
 
 class SharingExecutor:
@@ -48,22 +55,23 @@ class SharingExecutor:
     def __init__(
         self,
         task: Task[Recipe],
-        model: LoadedModel,
+        home: Home,
         roster: Roster,
+        budget: CompileBudget,
         split_seconds: float,
-        pulse: Callable[[], None],
     ) -> None:
         self.roster = roster
         self.task = task
-        self._model = model
-        self._local = model.executor
+        self._home = home
+        self._local = home.model.executor
+        self._budget = budget
         self._split_seconds = split_seconds
-        self._pulse = pulse
         self._max_helpers: int | None = None
         self._wanted_by_size: dict[Hashable, int] = {}
         self._gains: dict[Hashable, Gains] = defaultdict(lambda: Gains(must_gain=split_seconds > 0))
         self._predictor = Predictor()
         self._trials = Trials(roster, task.recipe)
+        self._lineups = Lineups(home)
         self._guess: _Guess | None = None
         self._position: Position | None = None
         self._call_seconds = 0.0
@@ -84,15 +92,17 @@ class SharingExecutor:
         self._wanted_by_size.clear()
         self._guess = None
         self.task.help.helpers = ()
+        self._lineups.disband()
         self.roster.want(0)
 
     def close(self) -> None:
         """The job's last report still names the helpers of its last step."""
+        self._lineups.disband()
         self.roster.want(0, lasting=True)
         self.task.executor = None  # so that the calls that it holds are freed at once
 
     def launch(self, call: Call, *, replayable: bool) -> Launched:
-        timed = self._model.loop.sizer.call_seconds(self.task.workload_of(call))
+        timed = self._home.model.loop.sizer.call_seconds(self.task.workload_of(call))
         is_short = timed is not None and timed < self._split_seconds
         if is_short and not self.roster.wanted:
             return self._local.launch(call, replayable=replayable)
@@ -105,18 +115,22 @@ class SharingExecutor:
         if guess := self._take_guess_at(call):
             return self._collect(guess, call, replayable=replayable)
         halving = self._halving_of(call)
-        candidates = arrangements(halving, team_sizes=())
+        candidates = self._candidates_for(call, halving)
         if timed or not self._split_seconds:
             self._ask_for_helpers(call, candidates)
-        recipe = self._local.settled_recipe(call) if self.roster.helpers else None
+        if not self.roster.helpers:
+            self._lineups.disband()
+            return self._local.launch(call, replayable=replayable)
+        recipe = self._local.settled_recipe(call)
         if recipe is None:
             return self._local.launch(call, replayable=replayable)
         # A helper runs what was settled here, and verifies nothing itself.
         recipe = replace(recipe, verifies=False)
-        return self._share(call, recipe, halving, candidates if timed else [], replayable=replayable)
+        return self._share(call, recipe, halving, candidates, replayable=replayable)
 
     def _follow(self, call: Call) -> None:
         self._predictor.observe(call)
+        self._budget.count(self._call_seconds)
         if call.position != self._position:
             self._position = call.position
             self.task.help.helpers = ()
@@ -132,6 +146,14 @@ class SharingExecutor:
         if self.task.recipe.sharing is Sharing.STACKS_CALLS and stacking.halve(call):
             return "rows"
         return "calls" if calls_a_step is None else None
+
+    def _candidates_for(self, call: Call, halving: Halving | None) -> list[Arrangement]:
+        possible = arrangements(halving, [size for size in TEAM_SIZES if self._local.can_split(call, size)])
+        calls_left = (call.position.steps - call.position.step) * (self._predictor.calls_a_step() or 1)
+        is_choosy = self.task.recipe.compiled and self._split_seconds > 0
+        if is_choosy and not self._budget.allows(calls_left * self._call_seconds):
+            return [arrangement for arrangement in possible if not arrangement.divides_a_call]
+        return possible
 
     def _ask_for_helpers(self, call: Call, candidates: list[Arrangement]) -> None:
         best = self._gains[call.size].best(candidates, self._max_helpers)
@@ -158,109 +180,82 @@ class SharingExecutor:
         self._trials.judge()
         on_trial = {helper: helper.ask(Compute(recipe, pack(sample))) for helper in self._trials.due(kind)}
 
-        ready = [helper for helper in self.roster.helpers if helper.is_free and kind in helper.passed]
-        arrangement = self._gains[call.size].best(candidates, len(ready))
-        if arrangement == ALONE:
-            launched = self._run_here(call, replayable=replayable)
-        elif halves:
-            launched = self._share_rows(call, halves, recipe, arrangement, ready[0])
+        gains = self._gains[call.size]
+        lineup = self._lineups.choose(self.roster.helpers, kind, candidates, gains, self._patience)
+        is_alone = lineup.arrangement == ALONE or not self._call_seconds  # a gain is measured against that time
+        if is_alone:
+            launched = Lineup(self._home, ALONE, []).run(call, self._patience, replayable=replayable).launched
+        elif lineup.arrangement.halving == "calls":
+            launched = self._share_calls(call, recipe, lineup, replayable=replayable)
+        elif lineup.arrangement.halving == "rows" and halves:
+            launched = self._share_rows(call, halves, recipe, lineup)
         else:
-            launched = self._share_calls(call, recipe, arrangement, ready[0], replayable=replayable)
+            launched = self._share_tokens(call, lineup)
 
         if on_trial:
             output = launched.output()
             self._trials.expect(kind, on_trial, stacking.split(output, halves)[1] if halves else output)
-            if arrangement == ALONE:
-                self._trials.wait(TRIAL_WAIT * self._patience, self._pulse)
+            if is_alone:
+                self._trials.wait(TRIAL_WAIT * self._patience, self._home.pulse)
         return launched
 
-    def _share_calls(
-        self,
-        call: Call,
-        recipe: Recipe,
-        arrangement: Arrangement,
-        helper: RemoteHelper,
-        *,
-        replayable: bool,
-    ) -> Launched:
+    def _share_calls(self, call: Call, recipe: Recipe, lineup: Lineup, *, replayable: bool) -> Launched:
         started = time.monotonic()
         predicted = self._predictor.predict_next()
-        if predicted is None:
-            return self._run_here(call, replayable=replayable)
-        reply = helper.ask(Compute(recipe, pack(predicted)))
+        if predicted is None or not lineup.send(predicted, recipe, self._patience):
+            result = lineup.run(call, self._patience, replayable=replayable)
+            self._account([result], time.monotonic() - started, calls=1)
+            return result.launched
         snapshot = Snapshot(predicted)
-        launched = self._run_here(call, replayable=replayable)
-        self._guess = _Guess(snapshot, call.size, arrangement, helper, reply, time.monotonic() - started)
-        return launched
+        first = lineup.run(call, self._patience, replayable=replayable)
+        self._guess = _Guess(snapshot, call.size, lineup, first, time.monotonic() - started)
+        return first.launched
 
     def _take_guess_at(self, call: Call) -> _Guess | None:
         guess = self._guess
         self._guess = None
         if guess is None or guess.call.equals(call):
             return guess
-        self._gains[guess.size].observe(guess.arrangement, 1)
+        self._account([guess.first], guess.first_seconds, calls=1)
+        self._measure(guess.size, guess.lineup, [guess.first], self._call_seconds / guess.first_seconds)
         return None
 
     def _collect(self, guess: _Guess, call: Call, *, replayable: bool) -> Launched:
         started = time.monotonic()
-        launched = self._answer_of(guess.helper, guess.reply) or self._run_here(call, replayable=replayable)
-        seconds = guess.first_seconds + time.monotonic() - started
-        self._account(call, guess.arrangement, guess.helper, guess.reply, seconds, calls=2)
-        return launched
+        second = guess.lineup.collect(call, self._patience, replayable=replayable)
+        results = [guess.first, second]
+        gain = self._account(results, guess.first_seconds + time.monotonic() - started, calls=2)
+        self._measure(call.size, guess.lineup, results, gain)
+        return second.launched
 
-    def _share_rows(
-        self,
-        call: Call,
-        halves: tuple[Call, Call],
-        recipe: Recipe,
-        arrangement: Arrangement,
-        helper: RemoteHelper,
-    ) -> Launched:
+    def _share_rows(self, call: Call, halves: tuple[Call, Call], recipe: Recipe, lineup: Lineup) -> Launched:
         started = time.monotonic()
-        reply = helper.ask(Compute(recipe, pack(halves[1])))
-        first = self._run_here(halves[0], replayable=False)
-        second = self._answer_of(helper, reply) or self._run_here(halves[1], replayable=False)
+        run_second = lineup.collect if lineup.send(halves[1], recipe, self._patience) else lineup.run
+        results = [lineup.run(halves[0], self._patience), run_second(halves[1], self._patience)]
+        first, second = (result.launched for result in results)
         output = stacking.join_halves(first.output(), second.output(), call)
         if first.attention and second.attention:
             first.attention.add(second.attention)
-        self._account(call, arrangement, helper, reply, time.monotonic() - started, calls=1)
+        self._measure(call.size, lineup, results, self._account(results, time.monotonic() - started, calls=1))
         return replace(first, output=lambda: output, helped=True)
 
-    def _run_here(self, call: Call, *, replayable: bool) -> Launched:
-        """Run a call to its end, so that the clock tells what it took."""
-        launched = self._local.launch(call, replayable=replayable)
-        output = launched.output()
-        wait_for_stream(self._model.device)
-        self._pulse()
-        return replace(launched, output=lambda: output)
+    def _share_tokens(self, call: Call, lineup: Lineup) -> Launched:
+        started = time.monotonic()
+        result = lineup.run(call, self._patience)
+        self._measure(call.size, lineup, [result], self._account([result], time.monotonic() - started, calls=1))
+        return result.launched
 
-    def _answer_of(self, helper: RemoteHelper, reply: Reply) -> Launched | None:
-        done = reply.wait(self._patience, self._pulse)
-        if done is None or done.output is None:
-            return None
-        output = unpack(done.output)
-        self._count([helper])
-        return Launched(lambda: output, done.compiled, done.attention, helped=True)
-
-    def _count(self, helpers: Iterable[RemoteHelper]) -> None:
-        tally = self.task.help
-        tally.helpers = tuple(sorted({*tally.helpers, *(helper.worker for helper in helpers)}))
-        tally.max_gpus = max(tally.max_gpus, tally.gpus)
-
-    def _account(
-        self,
-        call: Call,
-        arrangement: Arrangement,
-        helper: RemoteHelper,
-        reply: Reply,
-        seconds: float,
-        calls: int,
-    ) -> None:
-        """A helper that left, or had to compile, says nothing about the arrangement."""
+    def _account(self, results: list[Result], seconds: float, calls: int) -> float:
+        """Tally the work on that many calls. Returns how many times as fast it was as this GPU alone."""
         alone = calls * self._call_seconds
-        self.task.help.saved_seconds += alone - seconds
-        if not (helper.is_gone or reply.is_compiling):
-            self._gains[call.size].observe(arrangement, alone / seconds)
+        workers = [helper.worker for result in results for helper in result.helpers]
+        self.task.help.add(workers, saved_seconds=alone - seconds)
+        return alone / seconds
+
+    def _measure(self, size: Hashable, lineup: Lineup, results: list[Result], gain: float) -> None:
+        """A failure is counted when its lineup is disbanded."""
+        if not (lineup.has_failed or lineup.was_disturbed or any(result.was_checked for result in results)):
+            self._gains[size].observe(lineup.arrangement, gain)
 
     @property
     def _patience(self) -> float:

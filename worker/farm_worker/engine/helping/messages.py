@@ -5,10 +5,12 @@ Calls and outputs travel as bytes of their own, so that only an engine's main th
 
 import pickle
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from farm_worker.calls.approximation import AttentionTally
 from farm_worker.speed.recipe import Recipe
+from farm_worker.speed.sequence.launcher import Split
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,17 @@ class Compute:
     call: bytes
 
 
-Order = Compute
+@dataclass(frozen=True)
+class ComputeShare:
+    """Compute a call together with the other ranks of the group that was formed last."""
+
+    split: Split
+    call: bytes
+    patience: float
+    """The seconds for which a silent rank is waited for."""
+
+
+Order = Compute | ComputeShare
 """A helper has at most one at a time, and answers it with `Done`."""
 
 
@@ -42,8 +54,30 @@ class Compiling:
 class Done:
     seconds: float
     output: bytes | None = None
+    """Of a group's ranks, only the first sends it."""
     compiled: bool = False
     attention: AttentionTally | None = None
+    split_failed: bool = False
+
+
+@dataclass(frozen=True)
+class Form:
+    """Meet the other ranks of a new group in that folder, and answer `Formed`. Orders may come meanwhile."""
+
+    folder: Path
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Formed:
+    folder: Path
+    succeeded: bool
+
+
+@dataclass(frozen=True)
+class Disband:
+    """Leave the group."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +93,7 @@ class Closed:
     """The channel's own last message."""
 
 
-Message = Offer | Order | Compiling | Done | Farewell | Closed
+Message = Offer | Order | Compiling | Done | Form | Formed | Disband | Farewell | Closed
 
 
 def pack(value: Any) -> bytes:

@@ -1,14 +1,17 @@
 """An engine's side as the owner of jobs: it lets helpers in, and gives each to the attempt that it came for."""
 
 from collections.abc import Callable, Collection
+from weakref import WeakKeyDictionary
 
 from farm_worker import blame
 from farm_worker.calls.task import Task
+from farm_worker.engine.helping.arrangement import CompileBudget
 from farm_worker.engine.helping.channel import Channel, Listener
 from farm_worker.engine.helping.executor import SharingExecutor
 from farm_worker.engine.helping.messages import Farewell, Message, Offer
 from farm_worker.engine.helping.remote import RemoteHelper
 from farm_worker.engine.helping.roster import NOT_WANTED, Roster
+from farm_worker.engine.helping.team import Home
 from farm_worker.engine.loaded_model import LoadedModel
 from farm_worker.protocol import Configure, Note, Report, Start
 from farm_worker.sharing import Sharing
@@ -18,9 +21,11 @@ from farm_worker.speed.recipe import Recipe
 class Owner:
     def __init__(self, settings: Configure, send: Callable[[Report], None], pulse: Callable[[], None]) -> None:
         self._split_seconds = settings.split_seconds
+        self._socket = settings.socket
         self._send = send
         self._pulse = pulse
         self._executors: dict[str, SharingExecutor] = {}
+        self._budgets: WeakKeyDictionary[LoadedModel, CompileBudget] = WeakKeyDictionary()
         self._listener: Listener | None = None
         if settings.socket:
             try:
@@ -29,10 +34,12 @@ class Owner:
                 send(Note(f"Idle workers can't help with this one's jobs. Check TMPDIR. {blame.describe(error)}"))
 
     def on_start(self, start: Start, task: Task[Recipe], model: LoadedModel) -> None:
-        if self._listener is None or not _can_be_helped(task.recipe):
+        if not (self._socket and self._listener and _can_be_helped(task.recipe)):
             return
         roster = Roster(start.attempt_id, model.identity, task.help, self._send)
-        executor = SharingExecutor(task, model, roster, self._split_seconds, self._pulse)
+        home = Home(model, self._socket.parent, self._pulse)
+        budget = self._budgets.setdefault(model, CompileBudget())
+        executor = SharingExecutor(task, home, roster, budget, self._split_seconds)
         executor.limit(start.max_helpers)
         task.executor = executor
         self._executors[start.attempt_id] = executor

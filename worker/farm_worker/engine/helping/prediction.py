@@ -33,10 +33,10 @@ class Predictor:
         """How many calls like the latest one a step makes, or None if that can't be told yet."""
         latest = self._this_step[-1]
         so_far = sum(call.size == latest.size for call in self._this_step)
-        last_time = sum(call.size == latest.size for call in self._last_step)
-        if last_time == 0 and so_far == 1:
-            return None
-        return max(so_far, last_time)
+        if not self._last_step:
+            return so_far if so_far > 1 else None
+        like_it = sum(call.size == latest.size for call in self._last_step)
+        return max(so_far, like_it or len(self._last_step))  # none is like it when a second expert takes over
 
     def predict_next(self) -> Call | None:
         """The call after the latest one, if this step is likely to have one of the same size."""

@@ -4,11 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from farm_worker.engine.helping.channel import Channel
-from farm_worker.engine.helping.messages import Compiling, Done, Farewell, Order
+from farm_worker.engine.helping.messages import Compiling, Disband, Done, Farewell, Form, Formed, Order
 
-PULSE_SECONDS = 0.25
+POLL_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -21,10 +22,10 @@ class Reply:
     news: threading.Event = field(default_factory=threading.Event)
     """Set once there is no point in waiting: the helper has answered, begun to compile, or gone."""
 
-    def wait(self, seconds: float, pulse: Callable[[], None]) -> Done | None:
+    def wait(self, seconds: float, on_wait: Callable[[], None]) -> Done | None:
         deadline = time.monotonic() + seconds
-        while not self.news.wait(min(PULSE_SECONDS, deadline - time.monotonic())) and time.monotonic() < deadline:
-            pulse()
+        while not self.news.wait(min(POLL_SECONDS, deadline - time.monotonic())) and time.monotonic() < deadline:
+            on_wait()
         return self.done
 
 
@@ -38,6 +39,7 @@ class RemoteHelper:
         self.is_gone = False
         self._channel = channel
         self._awaited: Reply | None = None
+        self._forming: dict[Path, Callable[[Formed], None]] = {}
 
     @property
     def is_free(self) -> bool:
@@ -48,6 +50,23 @@ class RemoteHelper:
         """How long it has owed an answer, unless it compiles."""
         reply = self._awaited
         return 0 if reply is None or reply.is_compiling else time.monotonic() - reply.asked_at
+
+    def is_late(self, seconds: float) -> bool:
+        """Whether it compiles, or has owed an answer for longer than that."""
+        reply = self._awaited
+        return self.is_gone or (reply is not None and reply.is_compiling) or self.silent_seconds > seconds
+
+    def wait_until_free(self, seconds: float) -> bool:
+        if reply := self._awaited:
+            reply.news.wait(seconds)
+        return self.is_free
+
+    def ask_to_form(self, form: Form, on_formed: Callable[[Formed], None]) -> None:
+        self._forming[form.folder] = on_formed
+        self._channel.send(form)
+
+    def disband(self) -> None:
+        self._channel.send(Disband())
 
     def ask(self, order: Order) -> Reply:
         reply = Reply()
@@ -72,6 +91,9 @@ class RemoteHelper:
         else:
             reply.is_compiling = True
         reply.news.set()
+
+    def on_formed(self, formed: Formed) -> None:
+        self._forming.pop(formed.folder)(formed)
 
     def on_gone(self) -> None:
         self.is_gone = True

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from farm_worker.calls.task import HelpTally
-from farm_worker.engine.helping.messages import Closed, Compiling, Done, Farewell, Message, Offer
+from farm_worker.engine.helping.messages import Closed, Compiling, Done, Farewell, Formed, Message, Offer
 from farm_worker.engine.helping.remote import RemoteHelper
 from farm_worker.protocol import HelpWanted, Report
 
@@ -66,6 +66,8 @@ class Roster:
                 helper.on_reply(message)
             case Compiling():
                 helper.on_reply(message)
+            case Formed():
+                helper.on_formed(message)
             case Closed():
                 helper.on_gone()
                 self._remove(helper)

@@ -7,7 +7,9 @@ from farm.server.jobs import transitions
 from farm.server.jobs.renewals import Renewal, renew
 from farm.spec.admin import HeldModel, Worker
 from farm.spec.job import Metrics, Progress
+from tests.support.command import run
 from tests.support.fake_worker import FakeWorker
+from tests.support.visitor import signed_in
 
 WARM = {"demo": HeldModel(place="device", load_seconds=1, memory_mb=1)}
 HELPED = Metrics(gpu_seconds=130, helper_seconds=70, saved_seconds=40, max_gpus=2)
@@ -56,6 +58,14 @@ def test_a_helper_is_spare_capacity(api_only, fake):
     queue = api_only.client.request("GET", "/v1/queue")
     assert (queue["workers"], queue["helping_workers"], queue["wanted_workers"]) == (2, 1, 1)
     assert [worker.helping for worker in api_only.client.workers()] == [job_id, None]
+
+
+def test_the_command_line_and_the_dashboard_say_whom_a_worker_helps(api_only, fake):
+    report(fake, "a", helping="job_1")
+    assert run(api_only, "workers", "list").stdout.splitlines()[1].split()[:2] == ["a", "helping"]
+    page = signed_in(api_only).get("/workers").text
+    assert "Helping with</dt><dd><code>job_1" in page
+    assert ">Idle<" not in page
 
 
 def test_max_gpus_counts_each_worker_once_among_parts_and_helpers(api_only, fake):

@@ -40,8 +40,10 @@ def timed_render(site, folder, title, *arguments):
     started = time.monotonic()
     stages = farm_render(site, folder, *arguments)
     seconds = time.monotonic() - started
-    each = ", ".join(f"{job.model} {job_seconds(job):.1f} s on {job.metrics.max_gpus}" for job in stages)
-    say(f"{title}: {seconds:.1f} s ({each})")
+    say(f"{title}: {seconds:.1f} s")
+    for job in stages:
+        spent = ", ".join(f"{stage} {spent:.1f}" for stage, spent in job.metrics.stage_seconds.items())
+        say(f"    {job.model}: {job_seconds(job):.1f} s on {job.metrics.max_gpus} ({spent})")
     return seconds, stages
 
 
@@ -83,8 +85,8 @@ def warm_up(site):
     for name in WORKERS:
         for model in ("twice", "smooth", "demo"):
             route = f"/v1/workers/{site.worker(name)['id']}/preload"
-            site.client.request("POST", route, json={"model": model})
-            until(lambda name=name, model=model: site.worker(name)["model"] == model)
+            command = site.http.post(route, json={"model": model}, headers={"Prefer": "wait=60"}).json()
+            assert command["status"] == "done", command
     site.client.generate(prompt="red", n=len(WORKERS), num_inference_steps=2, quality="exact")
 
 

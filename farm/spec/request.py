@@ -243,8 +243,6 @@ class JobRequest(Input):
         for index, scene in enumerate(scenes):
             if not scene.rejoin:
                 continue
-            if not self.reuse:
-                raise refusal(rejoin_name(index), "Give `reuse`, the job to rejoin, or leave this out.")
             if index + 1 == len(scenes) or scenes[index + 1].starts_afresh:
                 raise refusal(rejoin_name(index), "No scene carries on from this one. Leave it out.")
             if scene.last_image:

@@ -23,6 +23,8 @@ LISTS = ("scenes", "shots")
 FINISHING = ("smooth", "upscale")
 """Options of `farm render` that a storyboard may give. They are no fields of a request."""
 TEXTS = ("prompt", "negative_prompt", "name")
+DECIMAL_MARK = "."
+"""YAML's own, so that `2.375` isn't taken for thousands. `2,5` is still understood."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def _frame_rate(value: Any, place: str) -> Any:
     """Read it as a shot list's `fps` is read."""
     fps = Column("fps")
     try:
-        return cells.fields_of([(fps, value)], decimal_mark=None).get(fps)
+        return cells.fields_of([(fps, value)], DECIMAL_MARK).get(fps)
     except ValueError:
         raise Unreadable(place, "smooth: Give the frame rate to reach, such as 32.") from None
 
@@ -118,7 +120,7 @@ def _scene_rows(items: list[Any]) -> list[Row]:
 
 def _row(entries: dict[str, Any], place: str) -> Row:
     try:
-        return Row(place, [cell for key, value in entries.items() for cell in _cells(key, value)], decimal_mark=None)
+        return Row(place, [cell for key, value in entries.items() for cell in _cells(key, value)], DECIMAL_MARK)
     except ValueError as error:
         raise Unreadable(place, error) from None
 

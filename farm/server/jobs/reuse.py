@@ -80,6 +80,8 @@ def _carry_before(tx: Tx, request: JobRequest, card: Card | None, scene: int) ->
     """The reused job's scene is known by its prompt, since others may have been added or removed."""
     assert request.scenes
     param = rejoin_name(scene - 1)
+    if not request.reuse:
+        raise refused(param, "Give `reuse`, the job to rejoin, or leave this out.")
     earlier = tx.first(_EarlierJob, LOCK_EARLIER, id=request.reuse)
     if earlier is None or card is None or earlier.model != request.model:
         raise refused(param, f"The reused job wasn't rendered by {request.model}. Leave it out.")

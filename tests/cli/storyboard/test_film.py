@@ -87,6 +87,16 @@ def test_other_kinds_of_file_give_the_same_film(folder, name, content):
     assert request(folder, content, name) == request(folder, CLEAN)
 
 
+def test_three_decimals_are_no_thousands(folder):
+    assert request(folder, CLEAN.replace("2.5", "2.375"))["scenes"][0]["seconds"] == 2.375
+
+
+def test_a_scene_may_rejoin_the_job_that_the_command_line_names(folder):
+    story = "scenes:\n- {prompt: a, seconds: 1, rejoin: Yes}\n- {prompt: b, seconds: 1}\n"
+    (folder / "story.yaml").write_text(story)
+    assert read_film(folder / "story.yaml", print).request["scenes"][0]["rejoin"]
+
+
 def test_a_shot_list_becomes_one_film(folder):
     rows = [
         "Shot;Prompt;Duration;Image;Cut;Negative;Music;Steps",

@@ -43,6 +43,8 @@ def test_the_scenes_after_it_are_kept_in_this_job_and_in_the_next(harness, rende
         3,
     ]
 
+    with pytest.raises(FarmError, match="Give `reuse`"):
+        client.submit(**REQUEST, scenes=[FIRST, REDONE, THIRD])
     with pytest.raises(FarmError, match="No scene of the reused job"):
         client.submit(**REQUEST, scenes=[FIRST, REDONE, THIRD | {"prompt": "black"}], reuse=earlier)
     orphan = client.submit(**REQUEST, scenes=[FIRST, REDONE, THIRD], reuse=changed)
@@ -53,17 +55,16 @@ def test_the_scenes_after_it_are_kept_in_this_job_and_in_the_next(harness, rende
 
 
 @pytest.mark.parametrize(
-    ("scenes", "reuses"),
+    ("scenes", "cause"),
     [
-        ([FIRST, REDONE, THIRD], False),
-        ([FIRST, REDONE], True),
-        ([FIRST, REDONE, THIRD | {"cut": True}], True),
-        ([FIRST, REDONE, THIRD], True),
+        ([FIRST, REDONE], "No scene carries on"),
+        ([FIRST, REDONE, THIRD | {"cut": True}], "No scene carries on"),
+        ([FIRST, REDONE, THIRD], "demo"),
     ],
-    ids=["no job", "at the end", "before a cut", "a model that can't end on a frame"],
+    ids=["at the end", "before a cut", "a model that can't end on a frame"],
 )
-def test_a_scene_that_cannot_rejoin_is_refused(harness, scenes, reuses):
+def test_a_scene_that_cannot_rejoin_is_refused(harness, scenes, cause):
     client = harness.site.client
-    earlier = client.submit(scenes=[FIRST, SECOND, THIRD]) if reuses else None
-    with pytest.raises(FarmError, check=lambda error: error.param == "scenes.1.rejoin"):
+    earlier = client.submit(scenes=[FIRST, SECOND, THIRD])
+    with pytest.raises(FarmError, match=cause, check=lambda error: error.param == "scenes.1.rejoin"):
         client.submit(scenes=scenes, reuse=earlier)

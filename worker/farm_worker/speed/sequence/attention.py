@@ -141,7 +141,9 @@ def _attend(call: Scope, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     tensors = [heads.detach() for heads in (query, key, value)]
     for heads in tensors:
         torch._dynamo.mark_static(heads, [2, 3])
-    return _compiled(recipe.for_compiler)(*tensors, None if mask is None else mask.detach(), scale)
+    # Torch excludes this key in a graph's first run only, and would compile again for the second.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return _compiled(recipe.for_compiler)(*tensors, None if mask is None else mask.detach(), scale)
 
 
 @cache

@@ -5,8 +5,10 @@ from dataclasses import replace
 import diffusers
 import torch
 
+from bench import timing
 from bench.models import WAN_TRANSFORMERS
 from farm_worker.calls.call import Call, Denoiser, Position
+from farm_worker.calls.device import synchronize
 from farm_worker.speed import attention, fp8
 from farm_worker.speed.executor import LocalExecutor
 from farm_worker.speed.recipe import Recipe
@@ -20,7 +22,7 @@ LATE_STEP = Position(step=25, steps=50)
 
 def recipe_of(quality, *, compiled=True):
     kernel = next((name for name, kernel in attention.KERNELS.items() if kernel.runs_on(DEVICE)), None)
-    lossless = Recipe(verifies=True, compiled=compiled, rewrites=compiled, attention_kernel=kernel)
+    lossless = Recipe(compiled=compiled, rewrites=compiled, attention_kernel=kernel)
     if quality == "lossless":
         return lossless
     in_fp8 = fp8.runs_on(DEVICE)
@@ -35,6 +37,15 @@ def build_wan(name, **changes):
         model = diffusers.WanTransformer3DModel(**WAN_TRANSFORMERS[name] | changes)
     torch.set_default_dtype(torch.float32)
     return model.eval().requires_grad_(False)
+
+
+def depth_of(name):
+    return WAN_TRANSFORMERS[name].get("num_layers", 40)
+
+
+def seconds_of(work):
+    synchronize(DEVICE)
+    return timing.seconds_of(lambda: (work(), synchronize(DEVICE)))
 
 
 def call_of(model, frames, height, width):

@@ -1,7 +1,6 @@
 """Turns shares of tokens into shares of heads, and back. Heads are rows by tokens by heads by channels."""
 
 from collections.abc import Sequence
-from math import prod
 
 import torch
 from torch import Tensor
@@ -74,7 +73,7 @@ def _packed(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _parts_of(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    pieces = flat.split([prod(part.shape) for part in like])
+    pieces = flat.split([part.numel() for part in like])
     return [piece.view(part.shape) for piece, part in zip(pieces, like, strict=True)]
 
 

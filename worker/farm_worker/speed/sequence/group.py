@@ -38,7 +38,10 @@ class Group:
         patience: float = PATIENCE_SECONDS,
         on_wait: Callable[[], None] = lambda: None,
     ) -> None:
-        """Wait for all the ranks to name the same folder, which no other group has used."""
+        """Wait for all the ranks to name the same folder, which no other group has used.
+
+        `on_wait` is called now and then while a rank is waited for. It may raise `SplitFailed`, to give up.
+        """
         self.rank = rank
         self.size = size
         self.patience = patience
@@ -47,7 +50,7 @@ class Group:
         self._on_wait = on_wait
         self._cause: str | None = None
         """Why it was closed."""
-        self._in_use = threading.RLock()
+        self._in_use = threading.Lock()
         self._transport: Gloo | Nccl | None = None
         try:
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -57,7 +60,7 @@ class Group:
         except (OSError, RuntimeError) as error:
             raise SplitFailed(f"Its ranks didn't all arrive. {blame.describe(error)}") from error
         with self._using():
-            self._transport = self._form_transport(PrefixStore("transport", store), device)
+            self._form_transport(PrefixStore("transport", store), device)
             self._links.share(None, patience)
 
     @property
@@ -122,17 +125,17 @@ class Group:
         self._links.raise_if_hung_up()
         self._on_wait()
 
-    def _form_transport(self, store: Store, device: torch.device) -> Gloo | Nccl:
+    def _form_transport(self, store: Store, device: torch.device) -> None:
         """NCCL connects inside its first trade, with no deadline. So that has a thread, which can be left behind."""
         kind = transport_for(device)
         seconds = self.patience + kind.forming_seconds
-        self._transport = kind(store, self.rank, self.size, seconds)
-        transport = self._transport
+        transport = kind(store, self.rank, self.size, seconds)
+        self._transport = transport
         tried: Future[None] = Future()
 
         def try_transport() -> None:
             try:
-                _try(transport, self.rank, self.size, device, seconds)
+                _try(transport, self.rank, self.size, device, self.patience)
             except Exception as error:  # noqa: BLE001 - it is raised on the thread that waits
                 tried.set_exception(error)
             else:
@@ -144,7 +147,7 @@ class Group:
             thread.join(FORMING_POLL_SECONDS)
             if tried.done():
                 tried.result()
-                return transport
+                return
             self._check()
         raise SplitFailed(f"Its ranks didn't connect in {seconds:g} s.")
 

@@ -20,12 +20,11 @@ Code = Callable[..., Any]
 @contextmanager
 def installed(cuts: Mapping[Module, Cuts], blocks: Mapping[str, Module]) -> Iterator[None]:
     """Torch's own hooks would run inside a block's compiled code. These stay outside it."""
-    block_names = {block: name for name, block in blocks.items()}
     with ExitStack() as wrappings:
         for module, around_module in cuts.items():
             attribute = "_compiled_call_impl" if module._compiled_call_impl else "forward"
             wrappings.enter_context(_wrapped(module, attribute, partial(_cutting, type(module), around_module)))
-        for block, name in block_names.items():
+        for name, block in blocks.items():
             wrappings.enter_context(_wrapped(block, "_compiled_call_impl", partial(_naming, name)))
         yield
 

@@ -8,11 +8,11 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from select import POLLHUP, POLLIN, poll
+from select import POLLHUP, POLLIN, POLLOUT, poll
 from typing import Any
 
 from torch.distributed import Store
@@ -34,15 +34,16 @@ class Links:
         self._on_wait = on_wait
         self._sending = threading.Lock()
         self._sockets = _connect(store, rank, size, seconds)
+        self._descriptors = {peer: end.fileno() for peer, end in self._sockets.items()}
         self._connections = {peer: Connection(end.dup().detach()) for peer, end in self._sockets.items()}
 
     def share(self, value: Any, patience: float) -> list[Any]:
         """Give a JSON value to every rank, and return all ranks' values in order."""
-        self._send({"value": value})
+        self._send({"value": value}, self._sockets)
         values = {self._rank: value}
         deadlines = dict.fromkeys(self._connections, time.monotonic() + patience)
         while deadlines:
-            readable = self._peers_with(POLLIN, list(deadlines), POLL_SECONDS)
+            readable = self._peers_with(POLLIN, deadlines, POLL_SECONDS)
             for peer in readable:
                 message = self._receive(peer)
                 deadlines[peer] = time.monotonic() + patience
@@ -52,11 +53,12 @@ class Links:
             if silent := [peer for peer, deadline in deadlines.items() if deadline < time.monotonic()]:
                 raise SplitFailed(f"Rank {silent[0]} was silent for {patience:g} s.")
             if not readable:
+                self.raise_if_hung_up()
                 self._on_wait()
         return [values[rank] for rank in range(self._size)]
 
     def raise_if_hung_up(self) -> None:
-        for peer in self._peers_with(POLLHUP, list(self._connections), seconds=0):
+        for peer in self._peers_with(POLLHUP, self._sockets, seconds=0):
             while True:
                 self._receive(peer)  # which raises at its last words, or at the end
 
@@ -74,7 +76,7 @@ class Links:
 
     def hang_up(self, cause: str) -> None:
         """Tell the others why. This ends any wait for a message, here too."""
-        self._send({"cause": cause})
+        self._send({"cause": cause}, self._sockets)
         for end in self._sockets.values():
             with suppress(OSError):  # the other end has gone
                 end.shutdown(socket.SHUT_RDWR)
@@ -87,15 +89,16 @@ class Links:
     def _beat(self, ended: threading.Event) -> None:
         deadline = time.monotonic() + MOST_BUSY_SECONDS
         while not ended.wait(BEAT_SECONDS) and time.monotonic() < deadline:
-            self._send({})
+            # A rank that is busy too reads nothing, and beats must leave room for the next value.
+            self._send({}, self._peers_with(POLLOUT, self._sockets, seconds=0))
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, message: dict[str, Any], peers: Iterable[int]) -> None:
         """It never blocks. A rank that has gone, or has stopped reading, is noticed when its answer is due."""
         encoded = json.dumps(message).encode()
         with self._sending:
-            for connection in self._connections.values():
+            for peer in peers:
                 with suppress(OSError):
-                    connection.send_bytes(encoded)
+                    self._connections[peer].send_bytes(encoded)
 
     def _receive(self, peer: int) -> dict[str, Any]:
         try:
@@ -106,8 +109,8 @@ class Links:
             raise SplitFailed(message["cause"])
         return message
 
-    def _peers_with(self, event: int, peers: list[int], seconds: float) -> list[int]:
-        by_descriptor = {self._sockets[peer].fileno(): peer for peer in peers}
+    def _peers_with(self, event: int, peers: Iterable[int], seconds: float) -> list[int]:
+        by_descriptor = {self._descriptors[peer]: peer for peer in peers}
         poller = poll()
         for descriptor in by_descriptor:
             poller.register(descriptor, event)

@@ -58,8 +58,8 @@ def has_enough_tokens(cuts: Mapping[Module, Cuts], call: Call, ranks: int) -> bo
     arguments = dict(zip(call.denoiser.parameter_names, call.args, strict=False)) | call.kwargs
     for around_module in cuts.values():
         for name, cut in around_module.inputs.items():
-            value = arguments.get(name)
-            if applies(cut, name, value) and not can_share(value.shape[cut.split_dim], ranks):  # type: ignore[union-attr]
+            value: Any = arguments.get(name)
+            if applies(cut, name, value) and not can_share(value.shape[cut.split_dim], ranks):
                 return False
     return True
 

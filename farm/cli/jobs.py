@@ -37,13 +37,19 @@ def _prompt(job: Job) -> str:
     return str(job.request.get("prompt") or " / ".join(scene_prompts))
 
 
+def _caption(job: Job) -> str:
+    """Its name and the start of its prompt, or else why it failed."""
+    text = job.error.message if job.error else _prompt(job)[:200]
+    return f"{name}: {text}" if (name := job.request.get("name")) else text
+
+
 def print_jobs(found: list[Job], as_json: bool) -> None:
     columns = {
         "JOB": lambda job: job.id,
         "STATUS": lambda job: f"running {job.progress.fraction:.0%}" if job.status == "running" else job.status,
         "MODEL": lambda job: job.model,
         "SUBMITTED": lambda job: ago(job.created_at),
-        "PROMPT OR ERROR": lambda job: job.error.message if job.error else _prompt(job)[:200],
+        "PROMPT OR ERROR": _caption,
     }
     print_list(found, as_json, columns, "There are no such jobs.")
 

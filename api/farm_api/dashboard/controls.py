@@ -89,7 +89,7 @@ def _filter_controls(card: Card, max_priority: int, given: Collection[str]) -> C
     size_hint = f"The source's, times {card.filter.scale}" if card.filter.scale > 1 else "The source's"
     common = [Control(side, _label(side), hint=size_hint) for side in ("width", "height")]
     if not is_picture:
-        rate_hint = "Twice the source's" if card.filter.interpolates else "The source's"
+        rate_hint = "Doubled" if card.filter.interpolates else "The source's"
         common += [Control("fps", "Frames a second", hint=rate_hint), Control("seconds", "Seconds", hint="All")]
     formats = get_args(ImageFormat if is_picture else VideoFormat)
     return Controls(
@@ -213,7 +213,7 @@ def _output(card: Card | None, max_priority: int) -> list[Control]:
             Control("crf", "Compression (CRF)", DEFAULT_CRF),
         ]
     if card is None or (card.motion and card.motion.continuation):
-        controls.append(Control("hold_colour", "Hold a long scene's colours", default=False, choices=["true", "false"]))
+        controls.append(Control("hold_colour", "Hold colours", default=False, choices=["true", "false"]))
     if card:
         formats = formats_of(card)
         controls.append(Control("format", "Format", formats[0], choices=formats))
@@ -221,7 +221,7 @@ def _output(card: Card | None, max_priority: int) -> list[Control]:
         controls.append(Control("format", "Format", choices=list(get_args(Format))))
     if card and card.abilities.resumes and not card.sound:
         controls.append(Control("previews", "Previews", 0, choices=list(map(str, range(limits.PREVIEWS + 1)))))
-    return [*controls, Control("compute_share", "Share computed (Fast)", hint="Auto"), *_delivery(max_priority)]
+    return [*controls, Control("compute_share", "Fast: share to run", hint="Auto"), *_delivery(max_priority)]
 
 
 def _delivery(max_priority: int) -> list[Control]:

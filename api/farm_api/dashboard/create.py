@@ -9,6 +9,7 @@ from farm.server.models import loras, registry
 from farm.spec.card import Card
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Job
+from farm.spec.model_config import ModelConfig
 from farm.spec.request import JobRequest
 from farm.spec.values import Label, Value
 from farm.spec.weights import Lora
@@ -34,8 +35,10 @@ class FormQuery(Value):
     """The output to start from: JOB_ID, or JOB_ID/N."""
 
 
-def _earlier_values(query: FormQuery, earlier: Job, model: str) -> form_values.Values:
-    same_model = earlier.model == model
+def _earlier_values(query: FormQuery, earlier: Job, model: ModelConfig) -> form_values.Values:
+    same_model = earlier.model == model.name
+    if query.after and model.card and model.card.filter:
+        return form_values.finishing(earlier, query.after)
     if query.after:
         return form_values.after(earlier, query.after, same_model=same_model)
     if query.redo is not None and same_model:
@@ -60,7 +63,7 @@ def form() -> Response:
         models = registry.configs(tx, caller())
         model = registry.get(tx, name or registry.default_name(tx, farm().settings.default_model), caller())
         fitting_loras = _fitting_loras(tx, model.card)
-    values = _earlier_values(query, earlier, model.name) if earlier else {}
+    values = _earlier_values(query, earlier, model) if earlier else {}
     controls = controls_for(model.card, caller().max_priority, given=values)
     takes_earlier_output = any(control.param in values for control in controls.inputs)
     return page(

@@ -43,8 +43,12 @@ def after(job: Job, source: str, *, same_model: bool) -> Values:
     values = {name: value for name, value in earlier.items() if not name.startswith(NOT_FOR_A_SEQUEL)}
     if earlier["scenes"]:
         values |= {name: earlier["scenes"][-1][name] for name in MAIN_FIELDS}
-    opening = "inputs.video" if "fps" in job.request else "inputs.image"
-    return values | {opening: source}
+    return values | finishing(job, source)
+
+
+def finishing(job: Job, source: str) -> Values:
+    """The values that give one of a job's outputs to a filter, which takes its size and length from it."""
+    return {"inputs.video" if "fps" in job.request else "inputs.image": source}
 
 
 def redoing(job: Job, scene: int) -> Values:

@@ -58,7 +58,7 @@ def test_the_draft_outlasts_back_another_model_and_signing_in_again(page, api_on
     add_scene(page, "green", "3")
     page.get_by_text("Fast", exact=True).click()
     page.get_by_text("More settings").click()
-    page.get_by_label("Hold a long scene's colours").select_option("true")
+    page.get_by_label("Hold colours").select_option("true")
     choose_picture(page)
     choose_model(page, "sdxl")
     choose_model(page, "demo")

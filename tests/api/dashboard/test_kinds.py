@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.numpy import save
 
+from tests.support.fake_worker import FakeWorker
 from tests.support.harness import until
 from tests.support.samples import CARDS, SampleWorker, picture, silence
 from tests.support.visitor import render, sign_in, signed_in
@@ -121,3 +122,14 @@ def test_the_gallery_pages_through_every_job_once(api_only):
             assert visitor.get(path).status_code == 422
         for form in ({}, {"model": "demo", "size[a]": "1"}, {"model": "demo", "params": "1"}, {"model[]": "demo"}):
             assert visitor.post("/jobs", data=form).status_code == 422
+
+
+@pytest.mark.slow
+def test_smoothing_a_film_takes_all_of_it_and_not_its_last_scenes_length(page, api_only):
+    worker = FakeWorker(api_only)
+    film = api_only.client.submit(scenes=[{"prompt": "red", "seconds": 3}, {"prompt": "blue", "seconds": 1}])
+    worker.finish()
+    sign_in(page, api_only)
+    page.goto(f"{api_only.url}/?after={film.id}&model=smooth")
+    expect(page.get_by_label("Seconds")).to_have_value("")
+    assert render(page, api_only).request.get("num_frames") is None

@@ -59,11 +59,10 @@ def time_submitting(site):
 
 
 def add_history(site, *, is_old):
-    """Add jobs, of which a tenth are Russian and a tenth Chinese. Each has "red" or "blue", and old ones "vintage"."""
+    """Add jobs, of which a tenth are Russian and a tenth Chinese. Old ones have the word "vintage"."""
     tenth = JOBS_AT_ONCE // 10
     prompts = LATIN.make(8 * tenth) + RUSSIAN.make(tenth) + CHINESE.make(tenth)
     random.Random(0).shuffle(prompts)
-    prompts = [f"{colour} {prompt}" for colour, prompt in zip(itertools.cycle(["red", "blue"]), prompts)]
     if is_old:
         prompts = [f"vintage {prompt}" for prompt in prompts]
     like = site.client.submit("PROMPT").id
@@ -76,10 +75,11 @@ def time_searching(site):
     searches = {f"the word of rank {rank:,}": LATIN.words[rank - 1] for rank in (1, 100, 200, 1000, 20_000)}
     searches |= {
         "two words": " ".join(LATIN.words[50:52]),
-        "eight words": " ".join(LATIN.words[:8]),
+        "four common words and a rare one": " ".join([*LATIN.words[:4], LATIN.words[300]]),
+        "the eight commonest words": " ".join(LATIN.words[:8]),
         "an absent word": "absent",
         "a word that only the older half has": "vintage",
-        "two words that half have, but none both": "red blue",
+        "two common words that no job has together": f"{LATIN.words[0]} {RUSSIAN.words[0]}",
         "one common letter": "e",
         "one absent digit": "7",
         "an absent pair of characters": "e7",

@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 PREFER_INDEXES_UNTIL_COMMIT = "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true)"
 MANY_ROWS = 1000
-"""A write of this many rows may outgrow the plans that Postgres made while the table was small."""
+"""Writing this many rows may outgrow the plans that Postgres made while the table was small."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Tx:
         self._in_transaction = self._connection.pgconn.transaction_status == TransactionStatus.INTRANS
         self._cursor = self._connection.cursor(row_factory=dict_row)
         self._prefers_indexes = False
+        self._rows_since_planning = 0
 
     @property
     def connection_info(self) -> psycopg.ConnectionInfo:
@@ -73,7 +74,9 @@ class Tx:
             changed = self._execute_sql(statement, values).rowcount
         else:
             changed = self._execute_core(statement, values).rowcount
-        if changed >= MANY_ROWS:
+        self._rows_since_planning += max(changed, 0)
+        if self._rows_since_planning >= MANY_ROWS:
+            self._rows_since_planning = 0
             self._cursor.execute("DISCARD PLANS")  # those of foreign keys and triggers too
         return changed
 

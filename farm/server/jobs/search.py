@@ -6,7 +6,7 @@ its account and its era. An era is a range of `seq`. Asking for one era at a tim
 word that half of all jobs have as low as that of a rare one.
 """
 
-from itertools import product
+from itertools import product, zip_longest
 
 from farm.server.db import ByIndex, Tx
 from farm.server.jobs import records
@@ -33,6 +33,7 @@ AMONG_NEWEST = """
 SELECT job_id FROM ({jobs} AND seq < %(before)s ORDER BY seq DESC LIMIT %(newest)s) t
 WHERE {has_words} LIMIT %(limit)s"""
 # `tops` has the newest selected job of each era. Each `OFFSET 0` keeps a costly test out of the step before it.
+# The shelf must be the first condition, or the index would match the others beyond the era's end.
 BY_GRAMS = f"""
 WITH RECURSIVE tops (top) AS (
     SELECT (SELECT seq FROM ({{jobs}} AND seq < %(before)s ORDER BY seq DESC LIMIT 1) t)
@@ -83,13 +84,20 @@ def _filter_clauses(selection: Selection) -> dict[str, str]:
 
 
 def _grams(words: list[str]) -> list[str]:
-    """Indexed runs that a text must have if it has the words. Of very many, an even sample."""
-    grams = []
-    for word in words:
-        length = min(len(word), 3 if max(word) < FIRST_WIDE else 2)
-        grams += [word[start : start + length] for start in range(len(word) - length + 1)]
-    distinct = list(dict.fromkeys(grams))
-    return distinct[:: 1 + (len(distinct) - 1) // MOST_GRAMS]
+    """Indexed runs that a text must have if it has the words.
+
+    The index tries them in order, so those that rule out most come first: one of each word, from the longest down.
+    """
+    in_turns = zip_longest(*map(_runs_of, sorted(words, key=len, reverse=True)))
+    distinct = dict.fromkeys(run for turn in in_turns for run in turn if run)
+    return list(distinct)[:MOST_GRAMS]
+
+
+def _runs_of(word: str) -> list[str]:
+    """Those that don't overlap come first."""
+    length = min(len(word), 3 if max(word) < FIRST_WIDE else 2)
+    starts = sorted(range(len(word) - length + 1), key=lambda start: start % length)
+    return [word[start : start + length] for start in starts]
 
 
 def _keys(gram: str) -> list[int]:

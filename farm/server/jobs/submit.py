@@ -42,8 +42,8 @@ SELECT id, model, shape, work, needs_mb, request::json, priority, now() + make_i
 FROM json_to_recordset(%(jobs)s) AS new (id text, model text, shape text, work float, needs_mb int, request text,
                                          priority int, deadline float, blocked bool, retry_of text, edition text,
                                          parts int)"""
-INSERTED_AT_ONCE = 1000
-"""Indexing the prompts of the largest batch would take one statement past its deadline."""
+PORTION_CHARACTERS = 500_000
+"""Of requests in one statement. Indexing all the prompts of the largest batch would take it past its deadline."""
 ANY_GPU_MB = 1
 
 
@@ -129,10 +129,10 @@ class Intake:
 
     def insert(self, tx: Tx, caller: Caller, new_jobs: Sequence[NewJob], batch_id: str | None) -> None:
         rows = [columns_of(job) for job in tx.paced(new_jobs)]
-        for start in range(0, len(rows), INSERTED_AT_ONCE):
+        for some_rows in _in_portions(rows):
             tx.run(
                 INSERT,
-                jobs=as_json(rows[start : start + INSERTED_AT_ONCE]),
+                jobs=as_json(some_rows),
                 account=caller.account_id,
                 batch_id=batch_id,
                 retention=self.retention,
@@ -162,6 +162,20 @@ def check_room(tx: Tx, caller: Caller, more: int) -> None:
     if queue_counts.queued_for(tx, caller.account_id) + more > caller.max_queued:
         message = f"This account may have {caller.max_queued} jobs queued. Wait for some to start, or cancel some."
         raise OverLimit(message, code="queue_full")
+
+
+def _in_portions(rows: Sequence[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    portion = []
+    characters = 0
+    for row in rows:
+        portion.append(row)
+        characters += len(row["request"])
+        if characters >= PORTION_CHARACTERS:
+            yield portion
+            portion = []
+            characters = 0
+    if portion:
+        yield portion
 
 
 def _complete(tx: Tx, caller: Caller, binder: Binder, request: JobRequest, config: ModelConfig) -> Bound:

@@ -161,3 +161,9 @@ def test_reads_that_arrive_together_each_get_their_own_job_as_it_now_is(api_only
     clients = [api_only.client, account[0]] * 20
     with ThreadPoolExecutor(16) as pool:
         assert set(pool.map(cancel_and_read, clients, reversed(clients))) == {(True, "queued", "canceled")}
+
+
+def test_a_batch_too_large_for_one_statement_keeps_its_order(api_only):
+    names = [str(number) for number in range(120)]
+    batch = api_only.client.submit_batch({"prompt": "red " * 2500, "name": name} for name in names)
+    assert [job.request["name"] for job in batch.jobs] == names

@@ -29,14 +29,14 @@ def _ids(tokens, axes):
     return torch.randint(64, (tokens, axes)).float()
 
 
-def _repeat_first(blocks, depth):
+def repeat_first(blocks, depth):
     while len(blocks) < depth:
         blocks.insert(0, blocks[0])
 
 
 def _wan(name, latents):
     model = diffusers.WanTransformer3DModel(**WAN_TRANSFORMERS[name] | {"num_layers": 1})
-    _repeat_first(model.blocks, 4)
+    repeat_first(model.blocks, 4)
     return model, {"hidden_states": latents, "timestep": _timestep(), "encoder_hidden_states": _random(1, 512, 4096)}
 
 
@@ -58,7 +58,7 @@ def large_wan(toy):
 def hunyuan_video_15(toy):
     """848x480x121, from text. Its mask is tokens by tokens."""
     model = diffusers.HunyuanVideo15Transformer3DModel(num_layers=1)
-    _repeat_first(model.transformer_blocks, 4)
+    repeat_first(model.transformer_blocks, 4)
     return model, {
         "hidden_states": _random(1, 65, 1, 4, 4) if toy else _random(1, 65, 31, 30, 53),
         "timestep": _timestep().bfloat16(),
@@ -74,7 +74,7 @@ def ltx_2(toy):
     """1280x704x121, with sound."""
     frames, height, width = (2, 2, 2) if toy else (16, 22, 40)
     model = diffusers.LTX2VideoTransformer3DModel(num_layers=1, rope_type="split")
-    _repeat_first(model.transformer_blocks, 8)
+    repeat_first(model.transformer_blocks, 8)
     return model, {
         "hidden_states": _random(1, frames * height * width, 128),
         "audio_hidden_states": _random(1, 126, 128),
@@ -96,7 +96,7 @@ def cogvideox(toy):
     model = diffusers.CogVideoXTransformer3DModel(
         num_layers=1, num_attention_heads=48, use_rotary_positional_embeddings=True
     )
-    _repeat_first(model.transformer_blocks, 6)
+    repeat_first(model.transformer_blocks, 6)
     angles = _ids(frames * height * width // 4, 32).repeat_interleave(2, 1)
     return model, {
         "hidden_states": _random(1, frames, 16, height, width),
@@ -110,8 +110,8 @@ def flux_1(toy):
     """1024x1024."""
     tokens = 16 if toy else 4096
     model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1)
-    _repeat_first(model.transformer_blocks, 4)
-    _repeat_first(model.single_transformer_blocks, 8)
+    repeat_first(model.transformer_blocks, 4)
+    repeat_first(model.single_transformer_blocks, 8)
     return model, {
         "hidden_states": _random(1, tokens, 64),
         "encoder_hidden_states": _random(1, 512, 4096),
@@ -127,7 +127,7 @@ def flux_2(toy):
     tokens = 16 if toy else 4096
     heads = 8 if toy else 48
     model = diffusers.Flux2Transformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=heads)
-    _repeat_first(model.single_transformer_blocks, 6)
+    repeat_first(model.single_transformer_blocks, 6)
     return model, {
         "hidden_states": _random(1, tokens, 128),
         "encoder_hidden_states": _random(1, 512, 15360),
@@ -142,7 +142,7 @@ def qwen_image(toy):
     """1328x1328."""
     side = 4 if toy else 83
     model = diffusers.QwenImageTransformer2DModel(num_layers=1)
-    _repeat_first(model.transformer_blocks, 12)
+    repeat_first(model.transformer_blocks, 12)
     return model, {
         "hidden_states": _random(1, side * side, 64),
         "encoder_hidden_states": _random(1, PROMPT_TOKENS, 3584),
@@ -155,7 +155,7 @@ def z_image(toy):
     """1024x1024."""
     side = 8 if toy else 128
     model = diffusers.ZImageTransformer2DModel(n_layers=1, n_refiner_layers=1)
-    _repeat_first(model.layers, 15)
+    repeat_first(model.layers, 15)
     return model, {"x": [_random(16, 1, side, side)], "t": _timestep(0.5), "cap_feats": [_random(PROMPT_TOKENS, 2560)]}
 
 
@@ -164,7 +164,7 @@ def krea_2(toy):
     tokens = 16 if toy else 4096
     text_blocks = {"num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1}
     model = diffusers.Krea2Transformer2DModel(num_layers=1, **text_blocks)
-    _repeat_first(model.transformer_blocks, 12)
+    repeat_first(model.transformer_blocks, 12)
     return model, {
         "hidden_states": _random(1, tokens, 64),
         "encoder_hidden_states": _random(1, 512, 12, 2560),
@@ -180,7 +180,7 @@ def sd_35(toy):
     model = diffusers.SD3Transformer2DModel(
         num_layers=2, num_attention_heads=38, caption_projection_dim=2432, qk_norm="rms_norm"
     )
-    _repeat_first(model.transformer_blocks, 12)
+    repeat_first(model.transformer_blocks, 12)
     return model, {
         "hidden_states": _random(2, 16, side, side),
         "encoder_hidden_states": _random(2, 333, 4096),

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from farm_worker.speed import flash_attention, fp8
-from tests.support.distance import distance
+from farm_worker.speed.distance import relative_l2
 
 HEAD_CHANNELS = 128
 
@@ -39,7 +39,7 @@ def report_attention_error(outliers):
     scaled = flash_attention.attend_in_fp8(*heads, scale, HEAD_CHANNELS)
     cast_heads = [tensor.clamp(-fp8.FP8_MAX, fp8.FP8_MAX).to(fp8.FP8) for tensor in heads]
     cast = flash_attention.flash(*cast_heads, scale)
-    print(f"{outliers}: {distance(scaled, wanted):.1%}; a bare cast {distance(cast, wanted):.1%}")
+    print(f"{outliers}: {relative_l2(scaled, wanted):.1%}; a bare cast {relative_l2(cast, wanted):.1%}")
 
 
 def main():

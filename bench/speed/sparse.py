@@ -7,18 +7,17 @@ That shows the kernel's speed, and promises nothing about a trained model.
 """
 
 import math
-import sys
-import tempfile
+import statistics
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import torch
 from diffusers import WanTransformer3DModel
-from filelock import FileLock
 
+from bench import command_line
 from bench.models import WAN_TRANSFORMERS
-from bench.speed.families import best_seconds, recipes
+from bench.speed.call_timing import add_timing_options, before_timing, describe_kernels, recipes, seconds_of_call
+from bench.speed.few_blocks import repeat_first
 from farm_worker.speed.regions import Regions, blocks_of, configure_compiler
 from farm_worker.speed.sparse import check, scope
 from farm_worker.speed.sparse.layout import Grid
@@ -26,8 +25,7 @@ from farm_worker.speed.sparse.layout import Grid
 FORCED_DENSITY = 0.15
 CASES = {"1.3b": (Grid(21, 30, 52), 30), "14b": (Grid(21, 45, 80), 4)}
 """The tokens of 81 frames at 480p and at 720p, and how many blocks of the model run."""
-ROUNDS = 2
-GPU_LOCK = Path(tempfile.gettempdir()) / "gpu.lock"
+ROUNDS = 5
 
 
 def forced_density(density=FORCED_DENSITY):
@@ -42,13 +40,19 @@ def forced_density(density=FORCED_DENSITY):
 
 
 def ways_to_call(name):
+    """Each makes one call, and returns the share of attention that it computed."""
     grid, layers = CASES[name]
     with torch.device("cuda"):
-        model = WanTransformer3DModel(**WAN_TRANSFORMERS[name] | {"num_layers": layers}).bfloat16()
+        model = WanTransformer3DModel(**WAN_TRANSFORMERS[name] | {"num_layers": 1}).bfloat16()
         latents = torch.randn(1, 16, grid.frames, 2 * grid.height, 2 * grid.width).bfloat16()
         arguments = (latents, torch.tensor([500.0]), torch.randn(1, 512, 4096).bfloat16())
+    repeat_first(model.blocks, layers)
     *_, fastest = recipes().values()
     Regions(blocks_of(model)).use(replace(fastest, sparse_attention=True))
+
+    def dense():
+        model(*arguments)
+        return 1
 
     def checked(overruling):
         with overruling, scope.sparse_over(grid) as tally:
@@ -56,30 +60,46 @@ def ways_to_call(name):
         return tally.density.value
 
     return {
-        "dense": lambda: model(*arguments),
+        "dense": dense,
         "when the check chooses dense": lambda: checked(mock.patch.object(check, "BOUND", 0)),
         f"at a FORCED {FORCED_DENSITY:.0%} of blocks": lambda: checked(forced_density()),
     }
 
 
-def report(name, ways):
-    densities = {way: call() for way, call in ways.items()}
+def median_seconds(ways):
+    """The ways take turns, since the GPU's clock drifts. Each is timed straight after a call of its own."""
     seconds = {way: [] for way in ways}
-    with FileLock(GPU_LOCK):
-        for _ in range(ROUNDS):  # in turns, since the GPU's clock drifts
-            for way, call in ways.items():
-                seconds[way].append(best_seconds(call))
-    dense = min(seconds.pop("dense"))
-    print(f"Wan {name}, {CASES[name][1]} blocks, dense: {dense:.4f} s")
-    for way, times in seconds.items():
-        print(f"    {way}: {min(times):.4f} s, {dense / min(times):.3f}x; density {densities[way]:.2f}", flush=True)
+    for _ in range(ROUNDS):
+        for way, call in ways.items():
+            call()
+            seconds[way].append(seconds_of_call(call))
+    return {way: statistics.median(times) for way, times in seconds.items()}
+
+
+def report(name, ways, kernels):
+    seconds = median_seconds(ways)
+    print(f"Wan {name}, {CASES[name][1]} blocks")
+    for way, call in ways.items():
+        speed = seconds["dense"] / seconds[way]
+        summary = f"{seconds[way]:.4f} s, {speed:.3f}x; density {call():.2f}"
+        print(f"  {way}: {summary}. {describe_kernels(call, kernels)}", flush=True)
 
 
 @torch.no_grad()
 def main():
+    parser = command_line.parser(__doc__)
+    parser.add_argument("names", nargs="*", default=list(CASES), help=", ".join(CASES))
+    add_timing_options(parser)
+    options = parser.parse_args()
     configure_compiler(lambda compiling: None)
-    for name in sys.argv[1:] or CASES:
-        report(name, ways_to_call(name))
+    cases = {name: ways_to_call(name) for name in options.names}
+    for ways in cases.values():
+        for call in ways.values():
+            call()
+        torch.cuda.empty_cache()
+    before_timing(options)
+    for name, ways in cases.items():
+        report(name, ways, options.kernels)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def test_the_bound_on_a_gelu_holds_and_costs_no_accuracy(outliers):
     if outliers == "aligned":
         inputs[0, 0] = first[first.norm(dim=1).argmax()] * 1e4
     hidden = functional.gelu(linear_in_fp8(inputs, first, bias))
-    loose = fp8.bound_of_linear(inputs, first, bias)
+    loose = fp8.bound_of_linear(fp8.length(inputs), first, bias)
     tight = fp8.largest(hidden)
     assert (loose >= tight).all()
 
@@ -71,6 +71,19 @@ def test_attention_is_as_accurate_with_outliers_as_without(outliers):
     wanted = flash_attention.attend(*heads.bfloat16(), scale)
     found = flash_attention.attend_in_fp8(*heads.bfloat16(), scale, 128)
     assert relative_error(found - centre, wanted - centre) < 0.1
+
+
+@pytest.mark.parametrize("size", [0, 1, 1000])
+def test_a_query_or_key_that_the_sample_missed_is_not_clipped(size):
+    query, key, value = torch.randn(3, 1, 100, 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    query[:, 0 :: flash_attention.SAMPLE_STRIDE] *= min(size, 1)
+    query[:, 1, 0] *= size
+    key[:, 2, 1] *= size
+    heads = flash_attention.quantize_heads(query, key, value)
+    for rounded, scale, wanted in [(heads.query, heads.query_scale, query), (heads.key, heads.key_scale, key)]:
+        found = rounded.float() * scale[:, None, :, None]
+        lengths = (found - found[:, :1]).norm(dim=-1) / 64**0.5
+        assert torch.allclose(lengths, (wanted - wanted[:, :1]).float().norm(dim=-1), rtol=0.05)
 
 
 def test_tokens_and_weights_in_any_layout_reach_the_product_as_cublas_takes_them(monkeypatch):

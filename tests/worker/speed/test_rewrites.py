@@ -7,7 +7,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 from torch.nn import functional
 
-from farm_worker.speed import attention, regions
+from farm_worker.speed import attention, flash_attention, regions
 from farm_worker.speed.recipe import Recipe
 from tests.support import tiny
 from tests.support.rewriting import rewritten
@@ -43,11 +43,14 @@ def test_a_rewritten_transformer_is_as_near_to_single_precision_as_the_stock_one
     assert relative_error(found, truth) < 1.1 * relative_error(stock, truth) < 0.02
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("keys", "kernel"), [(2047, "none"), (2048, "bfloat16"), (8192, "fp8")])
-def test_the_number_of_keys_chooses_the_attention_kernel(keys, kernel):
+@pytest.mark.parametrize(
+    ("queries", "keys", "kernel"), [(64, 31, "none"), (64, 32, "bfloat16"), (63, 64, "bfloat16"), (64, 64, "fp8")]
+)
+def test_the_numbers_of_queries_and_keys_choose_the_attention_kernel(queries, keys, kernel, monkeypatch):
+    monkeypatch.setattr(flash_attention, "FROM_KEYS", 32)
+    monkeypatch.setattr(flash_attention, "FP8_FROM_TOKENS", 64)
     torch.manual_seed(0)
-    query = torch.randn(1, 2, 16, 64).bfloat16()
+    query = torch.randn(1, 2, queries, 64).bfloat16()
     key, value = torch.randn(2, 1, 2, keys, 64).bfloat16()
 
     def attend(query, key, value):
@@ -56,7 +59,7 @@ def test_the_number_of_keys_chooses_the_attention_kernel(keys, kernel):
     recipe = Recipe(attention_kernel="FlashAttention-3", fp8_attention=True)
     found, code = rewritten(attend, recipe, query, key, value)
     assert ("farm.flash" in code) == (kernel != "none")
-    assert ("farm.hadamard_rotate" in code) == (kernel == "fp8")
+    assert ("farm.rotate_to_fp8" in code) == (kernel == "fp8")
     assert relative_error(found, attend(query, key, value)[0]) < (0.1 if kernel == "fp8" else 0.01)
 
 
@@ -136,6 +139,28 @@ def test_fp8_takes_a_layers_bound_only_if_nothing_changed_its_output_in_place():
 
     found, _ = rewritten(magnified, FP8, tokens)
     assert relative_error(found, magnified(tokens)[0].detach()) < 0.1
+
+
+@pytest.mark.parametrize("changes_in_place", [False, True])
+def test_joined_runs_of_tokens_are_rounded_one_by_one_to_the_same_result(changes_in_place):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(1024, 1024).bfloat16()
+    prompt = torch.randn(2, 3, 1024).bfloat16() * 100
+    video = torch.randn(2, 5, 1024).bfloat16()
+
+    def whole(tokens):
+        return [layer(functional.gelu(layer(tokens)))]
+
+    def joined(prompt, video):
+        tokens = torch.cat([prompt, video], dim=1)
+        if changes_in_place:
+            video.zero_()
+        return whole(tokens)
+
+    wanted, _ = rewritten(whole, FP8, torch.cat([prompt, video], dim=1))
+    found, code = rewritten(joined, FP8, prompt, video)
+    assert code.count("float8_e4m3fn") == (2 if changes_in_place else 3)
+    assert torch.equal(found, wanted)
 
 
 @pytest.mark.parametrize("shape", [(1, 6, 1, 3, 4), (2, 6, 4, 3, 5), (3, 6, 4, 5)])

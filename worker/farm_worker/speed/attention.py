@@ -15,6 +15,7 @@ from torch import Tensor
 from farm_worker import blame
 from farm_worker.calls.device import raise_if_fatal
 from farm_worker.speed import flash_attention
+from farm_worker.speed.distance import relative_l2
 
 KERNEL_TOLERANCE = 0.01
 BACKEND_TOLERANCE = 0.1
@@ -103,5 +104,5 @@ def _random_heads(tokens: int, channels: int) -> Tensor:
 
 
 def _compare(found: Tensor, wanted: Tensor, tolerance: float) -> str | None:
-    error = float((found - wanted).norm() / wanted.norm())
+    error = relative_l2(found, wanted)
     return None if error < tolerance else f"Its result is {error:.0%} off."

@@ -11,10 +11,12 @@ from farm_worker.calls.device import nvidia_capability
 from farm_worker.speed import fp8
 
 FROM_KEYS = 2048
-FP8_FROM_KEYS = 8192
+FP8_FROM_TOKENS = 8192
 """Below these, on an H100, the stock kernel and the bfloat16 one are as fast."""
 FP8_CHANNELS = (64, 128, 256)
-MEAN_STRIDE = 61
+SAMPLE_STRIDE = 61
+HEADROOM = 2
+"""How far a guessed bound is above the sample's. It costs one of FP8's fifteen octaves."""
 ops = torch.ops.farm
 
 
@@ -43,7 +45,12 @@ def suits(query: Tensor, key: Tensor) -> bool:
 
 
 def suits_fp8(query: Tensor, key: Tensor) -> bool:
-    return int(query.shape[-1]) in FP8_CHANNELS and bool(key.shape[1] >= FP8_FROM_KEYS)
+    return int(query.shape[-1]) in FP8_CHANNELS and are_long(query, key)
+
+
+def are_long(query: Tensor, key: Tensor) -> bool:
+    """Whether FP8 pays. A few queries, such as a soundtrack's, don't repay the rounding of many keys."""
+    return bool(key.shape[1] >= FP8_FROM_TOKENS) and bool(query.shape[1] >= FP8_FROM_TOKENS)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, key_counts: Tensor | None = None) -> Tensor:
@@ -71,12 +78,23 @@ def quantize_heads(query: Tensor, key: Tensor, value: Tensor) -> Fp8Heads:
     What all keys share leaves the softmax as it is, and what all values share can be added afterwards.
     Left in, the first would use up FP8's three bits, and the tensor cores' narrow sums would cut the second short.
     """
-    key = ops.hadamard_rotate.default(key)
     mean_value = _sampled_mean(value)
-    query, query_scale = _quantize_by_head(ops.hadamard_rotate.default(query))
-    key, key_scale = _quantize_by_head(key - _sampled_mean(key))
+    query, query_scale = _rotate_to_fp8(query, mean=None)
+    key, key_scale = _rotate_to_fp8(key, mean=_sampled_mean(key))
     value, value_scale = _quantize_by_head(value - mean_value)
     return Fp8Heads(query, key, value, query_scale, key_scale, value_scale, mean_value)
+
+
+def _rotate_to_fp8(heads: Tensor, mean: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The heads' bound is guessed from a sample, which spares a pass over them.
+
+    No rotated channel exceeds the sum of the sizes of its token's channels.
+    """
+    sample = heads[:, ::SAMPLE_STRIDE].float()
+    centred = sample if mean is None else sample - mean
+    guess = centred.abs().sum(3).amax(1).clamp_min(fp8.TINY) * HEADROOM
+    rotated = ops.rotate_to_fp8.default(heads, mean, guess)
+    return rotated[0], rotated[1] / fp8.FP8_MAX
 
 
 def _quantize_by_head(heads: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +104,7 @@ def _quantize_by_head(heads: Tensor) -> tuple[Tensor, Tensor]:
 
 def _sampled_mean(heads: Tensor) -> Tensor:
     """The mean of a sample of the tokens, which is near enough."""
-    return heads[:, ::MEAN_STRIDE].float().mean(1, keepdim=True)
+    return heads[:, ::SAMPLE_STRIDE].float().mean(1, keepdim=True)
 
 
 @custom_op("farm::flash", mutates_args=(), device_types="cuda")

@@ -50,13 +50,17 @@ def largest(tokens: Tensor) -> Tensor:
     return tokens.abs().amax(-1, keepdim=True).float()
 
 
-def bound_of_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def length(tokens: Tensor) -> Tensor:
+    """Each token's Euclidean length."""
+    return (tokens.float() * tokens.float()).sum(-1, keepdim=True).sqrt()
+
+
+def bound_of_linear(input_length: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A bound on each token's outputs that needn't read them: no dot product passes its vectors' lengths.
 
     It is about ten times too large, which costs three of FP8's fifteen octaves and none of its precision.
     """
-    length = (inputs.float() * inputs.float()).sum(-1, keepdim=True).sqrt()
-    bound: Tensor = length * ops.longest_row.default(weight) * ROUNDING
+    bound: Tensor = input_length * ops.longest_row.default(weight) * ROUNDING
     return bound if bias is None else bound + bias.abs().max()
 
 

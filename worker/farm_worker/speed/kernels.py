@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from farm_worker.speed.triton_kernels import launching_triton
+
 
 @custom_op("farm::linear_gelu", mutates_args=(), device_types="cuda")
 def linear_gelu(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -33,18 +35,31 @@ def _(values: Tensor) -> Tensor:
     return torch.empty_like(values)
 
 
-@custom_op("farm::hadamard_rotate", mutates_args=())
-def hadamard_rotate(heads: Tensor) -> Tensor:
-    """Mixes each head's channels, so that no outlier stays in one.
+@custom_op("farm::rotate_to_fp8", mutates_args=(), tags=[torch.Tag.flexible_layout])
+def rotate_to_fp8(heads: Tensor, mean: Tensor | None, guess: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes the mean off heads, mixes their channels so that no outlier stays in one, and rounds them to FP8.
 
-    Dot products grow by the number of channels.
+    Also returns each head's bound, which FP8's largest value stands for. That is the guess, unless a value
+    exceeds it. Dot products grow by the number of channels.
     """
-    return heads @ _hadamard_matrix(heads.shape[-1], heads.device)
+    centred = heads if mean is None else (heads - mean).to(heads.dtype)
+    rotated = centred.float() @ _hadamard_matrix(heads.shape[-1], heads.device).float()
+    bound = torch.maximum(guess, rotated.abs().amax((1, 3)))
+    scaled = rotated * (torch.finfo(torch.float8_e4m3fn).max / bound[:, None, :, None])
+    return scaled.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format), bound
 
 
-@hadamard_rotate.register_fake
-def _(heads: Tensor) -> Tensor:
-    return heads.new_empty(heads.shape)
+@rotate_to_fp8.register_kernel("cuda")
+def _(heads: Tensor, mean: Tensor | None, guess: Tensor) -> tuple[Tensor, Tensor]:
+    with launching_triton():
+        from farm_worker.speed.triton_kernels.rotating import rotate
+
+        return rotate(heads, mean, _hadamard_matrix(heads.shape[-1], heads.device), guess)
+
+
+@rotate_to_fp8.register_fake
+def _(heads: Tensor, mean: Tensor | None, guess: Tensor) -> tuple[Tensor, Tensor]:
+    return heads.new_empty(heads.shape, dtype=torch.float8_e4m3fn), guess.new_empty(guess.shape)
 
 
 @cache

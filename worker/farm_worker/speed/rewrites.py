@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from farm_worker.speed.recipe import Recipe
-from farm_worker.speed.rules import attention, in_place, linear, norms, rotary, sizes
+from farm_worker.speed.rules import attention, in_place, linear, norms, rotary, sizes, widening
 from farm_worker.speed.rules.nodes import example
 
 Rule = Callable[[Node, Recipe], Any]
@@ -24,6 +24,7 @@ RULES: dict[Any, Rule] = {
     functional.gelu: linear.gelu,
     functional.layer_norm: norms.layer_norm,
     functional.group_norm: norms.group_norm,
+    "float": widening.widen_after_storing,
     "type_as": rotary.rotary,
     torch.stack: rotary.quarter_turn,
 }

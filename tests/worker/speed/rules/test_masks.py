@@ -54,7 +54,7 @@ OTHERS = {
 @pytest.fixture(autouse=True)
 def few_keys_are_enough(monkeypatch):
     monkeypatch.setattr(flash_attention, "FROM_KEYS", 1)
-    monkeypatch.setattr(flash_attention, "FP8_FROM_KEYS", 1)
+    monkeypatch.setattr(flash_attention, "FP8_FROM_TOKENS", 1)
     torch.manual_seed(0)
     torch.compiler.reset()
 

@@ -34,6 +34,16 @@ def test_a_real_rotary_embedding_gives_the_stock_result(pair_axis, is_rewritten)
     assert torch.equal(found, model(*tensors)[0])
 
 
+def test_heads_that_are_widened_and_then_read_in_halves_are_stored_narrow():
+    def model(tokens, cos, sin):
+        return [apply_split_rotary_emb(tokens * 2, (cos, sin))]
+
+    tensors = torch.randn(1, 5, 48).bfloat16(), torch.randn(1, 3, 5, 8), torch.randn(1, 3, 5, 8)
+    found, code = rewritten(model, Recipe(rewrites=True), *tensors)
+    assert "farm.stored" in code
+    assert torch.equal(found, model(*tensors)[0])
+
+
 def test_heads_that_are_read_off_a_table_get_fixed_sizes_while_tokens_stay_free():
     layer = torch.nn.Linear(4, 48)
     shapes = []

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from farm.models.presets import DEMO_SOURCE
-from farm_worker.speed import backend
+from farm_worker.speed import backend, flash_attention
 from farm_worker.speed.sparse import attention, check, checked, scope, support
 from tests.support.engine_harness import EngineHarness
 
@@ -22,7 +22,7 @@ def engine(tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "compile_fx", lambda module, *_, **__: module)  # the rewrites, without Inductor
     monkeypatch.setattr(support, "runs_on", lambda device: True)
     monkeypatch.setattr(scope, "FROM_TOKENS", 256)
-    monkeypatch.setattr(attention, "FROM_KEYS", 256)
+    monkeypatch.setattr(flash_attention, "FP8_FROM_TOKENS", 256)
     monkeypatch.setattr(attention, "CHANNELS", (48,))
     monkeypatch.setattr(attention, "DTYPES", (torch.float32,))
     yield EngineHarness(DEMO_SOURCE, tmp_path, compile="on", sizes=[(256, 256)])

@@ -13,6 +13,8 @@ from farm_worker.speed.rules.in_place import is_changed
 from farm_worker.speed.rules.nodes import arguments, example, traced
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+TOKENS = -2
+"""The axis."""
 QUANTIZED = "in_fp8"
 """The key, in a node's `meta`, of its value in FP8."""
 
@@ -71,11 +73,38 @@ def _acts_on_tokens_in_half(layer: Node) -> bool:
 def _quantized(node: Node, recipe: Recipe) -> tuple[Any, Any]:
     """Quantize a value once for all the layers that read it, such as query, key and value."""
     if is_changed(node):
-        return fp8.quantize(traced(node), _bound(node, recipe))
+        return _quantize(node, recipe)
     if QUANTIZED not in node.meta:
         with node.graph.inserting_before(min(node.users)):
-            node.meta[QUANTIZED] = fp8.quantize(traced(node), _bound(node, recipe))
+            node.meta[QUANTIZED] = _quantize(node, recipe)
     return node.meta[QUANTIZED]  # type: ignore[no-any-return]
+
+
+def _quantize(node: Node, recipe: Recipe) -> tuple[Any, Any]:
+    runs = [fp8.quantize(traced(run), _bound(run, recipe)) for run in _runs_of_tokens(node)]
+    return _joined([values for values, _ in runs]), _joined([scale for _, scale in runs])
+
+
+def _runs_of_tokens(node: Node) -> list[Node]:
+    """The tensors that a node joins along their tokens, such as a prompt and a video, or else the node alone.
+
+    Work on each is fused with what made it. On the whole, the compiler would compute every run for every token.
+    """
+    runs, axis = arguments(node, "tensors", "dim")
+    if node.target is not torch.cat or axis not in (TOKENS, example(node).ndim + TOKENS):
+        return [node]
+    if _is_or_reads_changed(node) or any(example(run).ndim != example(node).ndim for run in runs):
+        return [node]
+    return list(runs)
+
+
+def _joined(runs: list[Any]) -> Any:
+    return runs[0] if len(runs) == 1 else torch.cat(runs, TOKENS)
+
+
+def _is_or_reads_changed(node: Node) -> bool:
+    """If so, how it was made says nothing of what it holds."""
+    return any(map(is_changed, [node, *node.all_input_nodes]))
 
 
 def _concatenated_parts(node: Node) -> list[Node]:
@@ -88,12 +117,14 @@ def _concatenated_parts(node: Node) -> list[Node]:
 
 def _bound(node: Node, recipe: Recipe) -> Any:
     """For each token, a size that none of its channels exceeds."""
-    if any(map(is_changed, [node, *node.all_input_nodes])):  # how it was made says nothing
+    if _is_or_reads_changed(node):
         return fp8.largest(traced(node))
     if node.target in (functional.dropout, functional.gelu):  # neither makes a value larger
         return _bound(arguments(node, "input")[0], recipe)
     if node.target is functional.linear and _suits_fp8(node, recipe):
-        return fp8.bound_of_linear(*map(traced, arguments(node, "input", "weight", "bias")))
+        inputs, weight, bias = arguments(node, "input", "weight", "bias")
+        length = _joined([fp8.length(traced(run)) for run in _runs_of_tokens(inputs)])
+        return fp8.bound_of_linear(length, traced(weight), traced(bias))
     if parts := _concatenated_parts(node):
         return reduce(torch.maximum, [_bound(part, recipe) for part in parts])
     return fp8.largest(traced(node))

@@ -22,8 +22,6 @@ from farm_worker.speed.sparse.layout import layout_of
 
 CHANNELS = (64, 128)
 DTYPES = (torch.bfloat16, torch.float16)
-FROM_KEYS = flash_attention.FP8_FROM_KEYS
-"""Code is compiled anew across this size anyway. The scope decides by the real one."""
 
 
 def choose(recipe: Recipe, query: Tensor, key: Tensor, scale: float | None) -> Callable[..., Tensor] | None:
@@ -31,7 +29,8 @@ def choose(recipe: Recipe, query: Tensor, key: Tensor, scale: float | None) -> C
     if not recipe.sparse_attention or query.dtype not in DTYPES:
         return None
     channels = int(query.shape[-1])
-    if channels not in CHANNELS or key.shape[1] < FROM_KEYS:
+    # Code is compiled anew where heads become long anyway. The scope decides by their real length.
+    if channels not in CHANNELS or not flash_attention.are_long(query, key):
         return None
     kernel = recipe.attention_kernel
     if kernel and not (KERNELS[kernel].suits(query, key) and KERNELS[kernel].takes_key_counts):

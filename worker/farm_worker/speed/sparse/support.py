@@ -4,9 +4,9 @@ from functools import cache
 from importlib.util import find_spec
 
 import torch
-from torch import Tensor
 
 from farm_worker.calls.device import nvidia_capability
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.sparse import check
 from farm_worker.speed.sparse.checked import blocks_of
 from farm_worker.speed.sparse.heads import Heads
@@ -62,13 +62,8 @@ def distance_from_reference(heads: Heads, grid: Grid) -> float:
     wanted = ReferenceBlocks(heads, layout)
     slots = check.sampled_slots(found)
     distances = [
-        _distance(found.query_deviations(), wanted.query_deviations()),
-        *map(_distance, found.sample(slots, levels), wanted.sample(slots, levels)),
-        _distance(found.attend(counts), wanted.attend(counts)),
+        relative_l2(found.query_deviations(), wanted.query_deviations()),
+        *map(relative_l2, found.sample(slots, levels), wanted.sample(slots, levels)),
+        relative_l2(found.attend(counts), wanted.attend(counts)),
     ]
-    return float(torch.stack(distances).max())
-
-
-def _distance(found: Tensor, wanted: Tensor) -> Tensor:
-    distance: Tensor = (found.float() - wanted.float()).norm() / wanted.float().norm()
-    return distance
+    return float(torch.tensor(distances).max())  # Python's `max` would pass over a NaN

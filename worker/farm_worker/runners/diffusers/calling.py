@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import diffusers
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from farm.spec.errors import InvalidRequest
 from farm_worker.calls.steps import Steps
-from farm_worker.runners.diffusers import schedulers
+from farm_worker.runners.diffusers import host_timesteps, schedulers
 from farm_worker.runners.diffusers.load import Pipeline
 from farm_worker.runners.diffusers.schedulers import SHIFT, Scheduler
 
@@ -52,6 +52,7 @@ def call(
     arguments: Mapping[str, Any],
     steps: Steps,
     stand_ins: Mapping[str, Any],
+    device: torch.device,
     before_steps: Callable[[Any], None] = lambda scheduler: None,
 ) -> Mapping[str, Any]:
     """Call a copy that has its own solver state, and that can't reset the model under other jobs as it ends.
@@ -60,11 +61,13 @@ def call(
     """
     arguments = dict(arguments)
     private: Pipeline = copy.copy(pipeline)
+    private.__class__ = _running_on(device, type(pipeline))
     stateful = {name: part for name, part in vars(pipeline).items() if isinstance(part, STATEFUL)}
     private.__dict__.update(copy.deepcopy(stateful), **stand_ins, maybe_free_model_hooks=lambda: None)
     scheduler = getattr(private, "scheduler", None)
     if scheduler is not None:
         scheduler = _scheduler_for(private, arguments)
+        host_timesteps.read_on_host(scheduler)
         private.__dict__.update(scheduler=scheduler)
     progress_bar = partial(_open_bar, steps, partial(before_steps, scheduler))
     private.__dict__.update(progress_bar=progress_bar)
@@ -72,6 +75,12 @@ def call(
         return _call_modular(private, arguments, progress_bar)
     result: Mapping[str, Any] = private(**arguments)
     return result
+
+
+@cache
+def _running_on(device: torch.device, stock: Any) -> Any:
+    """A subclass of the same name that knows its device. Diffusers looks through every layer each time it is asked."""
+    return type(stock.__name__, (stock,), {"_execution_device": device, "__module__": stock.__module__})
 
 
 def _scheduler_for(private: Pipeline, arguments: dict[str, Any]) -> Scheduler:

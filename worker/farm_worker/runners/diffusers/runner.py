@@ -45,6 +45,7 @@ class DiffusersRunner(Runner):
         note: Callable[[str], None],
     ) -> None:
         self.options = presets.effective_options(snapshot.index, snapshot.parts, options)
+        self._device = device
         self.pipeline = load.read_pipeline(snapshot, self.options, device)
         self.denoisers = load.denoisers(self.pipeline)
         self.siblings = siblings.find_siblings(self.pipeline, self.options)
@@ -85,13 +86,7 @@ class DiffusersRunner(Runner):
                 self._check_texts(window, texts_among(arguments), reading)
                 _check_schedule(request, scheduler)
 
-            result = calling.call(
-                pipeline,
-                arguments,
-                steps,
-                self._stand_ins(recipe),
-                check_request,
-            )
+            result = calling.call(pipeline, arguments, steps, self._stand_ins(recipe), self._device, check_request)
             if not steps.position.run:  # the pipeline has no progress bar
                 check_request(scheduler=None)
         if request.format == "latents":
@@ -101,7 +96,7 @@ class DiffusersRunner(Runner):
     def render_sample(self, sample: Sample, recipe: Recipe, steps: Steps) -> Output:
         pipeline, arguments = self._builder.for_sample(sample)
         arguments["generator"] = _seeded_generator(sample.seed, "cpu")
-        result = calling.call(pipeline, arguments, steps, self._stand_ins(recipe))
+        result = calling.call(pipeline, arguments, steps, self._stand_ins(recipe), self._device)
         return results.output_of(result, self.card, self._sample_rate)
 
     def settings_of(self, window: WindowRequest) -> Mapping[str, Any]:
@@ -118,7 +113,7 @@ class DiffusersRunner(Runner):
         with ExitStack() as undo:
             undo.enter_context(self._placement.saving_memory(recipe))
             if self._decoder:
-                undo.callback(self._restore_vae_dtype, self._vae.dtype)
+                undo.callback(self._restore_vae_dtype, _dtype_of(self._vae))
             if self.traits.alters_denoisers:
                 for denoiser in self.denoisers.values():
                     undo.callback(denoiser.set_attn_processor, denoiser.attn_processors)
@@ -215,8 +210,13 @@ class DiffusersRunner(Runner):
 
     def _restore_vae_dtype(self, dtype: torch.dtype) -> None:
         """SDXL widens the shared VAE to decode, and leaves it so if that fails."""
-        if self._vae.dtype != dtype:
+        if _dtype_of(self._vae) != dtype:
             self._vae.to(dtype)
+
+
+def _dtype_of(module: torch.nn.Module) -> torch.dtype:
+    """Diffusers' own property looks through every layer first."""
+    return next(weight.dtype for weight in module.parameters() if weight.is_floating_point())
 
 
 def _check_schedule(request: JobRequest, scheduler: Any) -> None:

@@ -147,7 +147,7 @@ def draw_noise_from(generator: torch.Generator, scheduler: Scheduler) -> None:
 
     @wraps(stock)
     def step(self: Scheduler, *args: Any, **kwargs: Any) -> Any:
-        return stock(self, *args, **kwargs | {"generator": generator})
+        return type(self).step(self, *args, **kwargs | {"generator": generator})
 
     _override(scheduler, step)
 

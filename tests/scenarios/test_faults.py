@@ -117,4 +117,5 @@ def test_compiling_costs_neither_the_engine_nor_the_lease(site, tmp_path):
     job = site.client.generate("red", model="wan", width=32, height=32, num_frames=5, num_inference_steps=2)
     assert outcomes(job) == ["succeeded"]
     assert job.metrics.compiled
+    assert site.client.timeline(job).totals["compiling"] > HANG_SECONDS
     assert (tmp_path / "g++.was-slow").exists()

@@ -2,10 +2,8 @@
 
 import base64
 import io
-import signal
 import threading
 from itertools import pairwise
-from urllib.parse import urljoin
 
 import httpx2
 import numpy as np
@@ -18,20 +16,13 @@ from tests.support import clips
 from tests.support.attempts import damage
 from tests.support.harness import Receiver, until
 from tests.support.small_files import MP4_HEAD
+from tests.support.streams import segment_keys, segments_of
 
 QUICK = {"num_inference_steps": 6, "seed": 2}
+ROUGH = {"num_inference_steps": 2, "seed": 2}
+"""For a video that is compared with another, whatever it shows."""
+CALLS_IN_A_ROUGH_WINDOW = 4
 SCENES = [("red", "circle", "left"), ("red", "circle", "up"), ("blue", "square", "right")]
-
-
-def segments_of(stream_url):
-    playlist = httpx2.get(stream_url).raise_for_status()
-    assert playlist.headers["Access-Control-Allow-Origin"] == "*"
-    return playlist.text, [urljoin(stream_url, line) for line in playlist.text.splitlines() if not line.startswith("#")]
-
-
-def segment_keys(site, job):
-    statement = "SELECT key FROM artifacts WHERE job_id = %(id)s AND role = 'stream' ORDER BY part"
-    return [row["key"] for row in site.sql(statement, id=job.id)]
 
 
 def test_a_minute_in_three_scenes_is_watchable_while_it_renders(farm, receiver):
@@ -115,39 +106,49 @@ def test_a_job_starts_from_a_picture_and_bad_inputs_fail_without_harming_the_eng
     assert farm.worker("worker")["state"] != "failing"
 
 
-@pytest.mark.parametrize("outputs", [1, 2])
-def test_a_video_that_began_from_an_input_goes_on_from_its_windows(farm, outputs):
+@pytest.fixture(scope="module")
+def sequel(farm):
+    """A request that extends a clip, and the hashes of its first two outputs when nothing disturbs it."""
     source = farm.client.generate("a red circle moving left", **QUICK)
-    request = {"prompt": "a red circle moving left", "seconds": 10, "n": outputs, "inputs": {"video": source}}
-    request |= {"quality": "exact", "format": "frames", **QUICK}
-    job = farm.client.submit(**request)
+    request = {"prompt": "a red circle moving left", "seconds": 10, "inputs": {"video": source}}
+    request |= {"quality": "exact", "format": "frames", **ROUGH}
+    return request, [output.sha256 for output in farm.client.generate(**request, n=2).outputs]
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_video_that_began_from_an_input_goes_on_from_its_windows(farm, sequel, outputs):
+    request, undisturbed = sequel
+    job = farm.client.submit(**request, n=outputs)
     until(lambda: farm.client.get(job).segments)
     kept = farm.client.cancel(job).segments
     done = farm.client.wait(farm.client.retry(job))
-    assert (done.error, done.metrics.computed_calls) == (None, (5 * outputs - kept) * 12)
-    assert [output.sha256 for output in done.outputs] == [o.sha256 for o in farm.client.generate(**request).outputs]
+    assert done.error is None
+    assert done.metrics.computed_calls == (5 * outputs - kept) * CALLS_IN_A_ROUGH_WINDOW
+    assert [output.sha256 for output in done.outputs] == undisturbed[:outputs]
 
 
 def test_a_retry_mends_a_window_that_was_cut_short(farm):
-    request = {"prompt": "a red circle moving left", "seconds": 12, "quality": "exact", **QUICK}
+    request = {"prompt": "a red circle moving left", "seconds": 12, "quality": "exact", **ROUGH}
     job = farm.client.submit(**request)
     until(lambda: farm.client.get(job).segments >= 2)
     farm.client.cancel(job)
     damage(Bucket(farm.settings), segment_keys(farm, job)[1], "cut short")
     done = farm.client.wait(farm.client.retry(job))
-    assert done.metrics.computed_calls == 5 * 12, "only the first window should be kept"
+    assert done.metrics.computed_calls == 5 * CALLS_IN_A_ROUGH_WINDOW, "only the first window should be kept"
     assert len(clips.frames_of(done)) == done.outputs[0].num_frames == 96
     assert done.outputs[0].sha256 == farm.client.generate(**request).outputs[0].sha256
 
 
 def test_windows_are_not_kept_when_the_model_changes_under_a_job(farm):
     farm.add_model("changing", DEMO_FOLDER)
-    job = farm.client.submit("a red circle moving left", model="changing", seconds=12, **QUICK)
+    job = farm.client.submit("a red circle moving left", model="changing", seconds=12, **ROUGH)
     until(lambda: farm.client.get(job).segments)
     farm.client.cancel(job)
     farm.add_model("changing", DEMO_FOLDER, fps=4)
     done = farm.client.wait(farm.client.retry(job))
-    assert (done.segments, done.metrics.computed_calls, len(clips.frames_of(done))) == (3, 3 * 12, 96)
+    assert done.segments == 3
+    assert done.metrics.computed_calls == 3 * CALLS_IN_A_ROUGH_WINDOW
+    assert len(clips.frames_of(done)) == 96
 
 
 def test_cancelling_a_job_whose_input_hangs_frees_the_worker(farm):
@@ -159,35 +160,3 @@ def test_cancelling_a_job_whose_input_hangs_frees_the_worker(farm):
         farm.client.cancel(stuck)
         assert farm.client.wait(farm.client.submit("red", model="another", **QUICK), 60).status == "succeeded"
         release.set()
-
-
-def test_no_finished_window_is_rendered_twice_after_a_kill_a_drain_or_a_cancel(site, farm):
-    request = {
-        "prompt": "a purple triangle moving down",
-        "seconds": 24,
-        "quality": "exact",
-        "format": "frames",
-        **QUICK,
-    }
-    undisturbed = farm.client.submit(**request)
-    site.start("worker-1", "worker-2", "worker-3", "api", "keeper")
-    job = site.client.submit(**request)
-
-    for segments, ending in [(2, signal.SIGKILL), (5, signal.SIGTERM)]:
-        until(lambda segments=segments: site.client.get(job).segments >= segments)
-        site.send(site.holder(job), ending)
-    until(lambda: site.client.get(job).segments >= 8)
-    cancelled = site.client.cancel(job)
-    kept = segment_keys(site, job)
-    assert [attempt.outcome for attempt in cancelled.attempts] == ["lost", "released", "canceled"]
-    playlist, segments = segments_of(cancelled.stream_url)
-    assert len(segments) == len(kept)
-    assert playlist.endswith("#EXT-X-ENDLIST\n")
-
-    retried = site.client.retry(job)
-    site.client.request("DELETE", f"/v1/jobs/{job.id}")
-    done = site.client.wait(retried)
-    assert segment_keys(site, done)[: len(kept)] == kept
-    assert done.metrics.computed_calls == (12 - len(kept)) * 12
-    assert done.outputs[0].sha256 == farm.client.wait(undisturbed).outputs[0].sha256
-    assert len(clips.decode(httpx2.get(segments_of(done.stream_url)[1][0]).content)) == 17

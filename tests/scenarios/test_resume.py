@@ -2,12 +2,14 @@
 
 import signal
 
+import httpx2
 import numpy as np
 import pytest
 
 from farm.models.presets import DEMO_FOLDER
 from tests.support import clips
 from tests.support.harness import Site, until
+from tests.support.streams import segment_keys, segments_of
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +22,7 @@ JOB = {
     "format": "frames",
     "num_inference_steps": STEPS,
 }
+TAKES = {"prompt": "a red circle moving left", "n": 4, "seed": 3, "num_inference_steps": 6, "quality": "exact"}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +47,11 @@ def site(pair):
 
 def stray_objects(site):
     return site.sql("SELECT key FROM objects EXCEPT SELECT key FROM artifacts")
+
+
+def hashes(job):
+    assert job.status == "succeeded", (job.error, job.attempts)
+    return [output.sha256 for output in job.outputs]
 
 
 def roles_held(site, job):
@@ -98,6 +106,56 @@ def test_after_kill_9_another_worker_replays_and_finishes_bit_for_bit(site, plai
     assert done.metrics.replayed_calls + done.metrics.computed_calls == 2 * STEPS
     assert roles_held(site, job) == {"output", "poster"}
     until(lambda: not stray_objects(site))
+
+
+def test_two_workers_share_a_job_and_a_killed_ones_part_is_redone_alone(site, farm, receiver):
+    on_one_worker = farm.client.submit(**TAKES, gpus=1)
+    until(lambda: site.worker("worker-1")["models"] and site.worker("worker-2")["models"])
+    job = site.client.submit(**TAKES, webhook={"url": receiver.url})
+    until(lambda: len({attempt.worker for attempt in site.client.get(job).attempts if not attempt.outcome}) == 2)
+    site.kill("worker-1")
+
+    done = site.client.wait(job)
+
+    assert hashes(done) == hashes(farm.client.wait(on_one_worker))
+    lost = [attempt.part for attempt in done.attempts if attempt.outcome == "lost"]
+    [last] = [attempt for attempt in done.attempts if attempt.outcome == "succeeded"]
+    assert lost
+    assert sorted(attempt.part for attempt in (*done.finished_parts, last)) == [0, 1, 2, 3]
+    assert done.metrics.max_gpus == 2
+    assert done.metrics.computed_calls + done.metrics.replayed_calls == 4 * 12
+    assert done.gpu_seconds >= done.metrics.gpu_seconds - 0.001
+    assert (done.progress.step, done.progress.total_steps) == (24, 24)
+    assert [event["type"] for event in until(receiver.events)] == ["job.succeeded"]
+
+
+def test_no_finished_window_is_rendered_twice_after_a_kill_a_drain_or_a_cancel(site, farm):
+    request = JOB | {"seconds": 24, "num_inference_steps": 2}
+    undisturbed = farm.client.submit(**request)
+    job = site.client.submit(**request)
+
+    until(lambda: site.client.get(job).segments >= 2)
+    site.kill(site.holder(job))
+    site.revive()
+    until(lambda: site.client.get(job).segments >= 5)
+    drained = site.holder(job)
+    site.send(drained, signal.SIGTERM)
+    until(lambda: site.client.get(job).segments >= 8)
+    cancelled = site.client.cancel(job)
+    kept = segment_keys(site, job)
+    assert [attempt.outcome for attempt in cancelled.attempts] == ["lost", "released", "canceled"]
+    playlist, segments = segments_of(cancelled.stream_url)
+    assert len(segments) == len(kept)
+    assert playlist.endswith("#EXT-X-ENDLIST\n")
+
+    retried = site.client.retry(job)
+    site.client.request("DELETE", f"/v1/jobs/{job.id}")
+    done = site.client.wait(retried)
+    assert segment_keys(site, done)[: len(kept)] == kept
+    assert done.metrics.computed_calls == (12 - len(kept)) * 4
+    assert hashes(done) == hashes(farm.client.wait(undisturbed))
+    assert len(clips.decode(httpx2.get(segments_of(done.stream_url)[1][0]).content)) == 17
+    assert site.process(drained).wait(30) == 0
 
 
 def test_a_job_whose_worker_is_killed_five_times_still_finishes(site, plain):

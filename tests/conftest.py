@@ -1,5 +1,6 @@
 """Real servers for every test: one PostgreSQL, Valkey and Garage, with a site of its own for each farm."""
 
+import gc
 import os
 
 # One thread in every process, so that workers and the reference renders here round alike and share two cores.
@@ -13,6 +14,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from farm.server.startup import importing  # noqa: E402
+from tests.support import schedule  # noqa: E402
 from tests.support.harness import Receiver, Servers, Site  # noqa: E402
 
 settings.register_profile(
@@ -20,9 +22,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-
-LONGEST = ("tests/scenarios/", "tests/cli/local/", "tests/api/test_bad_input.py", "tests/worker/engine/test_demo.py")
-"""Were one of these to start last, the other process would be idle until it ended."""
+RUNNING_FARM = pytest.StashKey[Site]()
+KEEP_FREED_MEMORY = f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**32}"
+"""Otherwise every large tensor gets new pages from the kernel, which is half the cost of a video at a real size."""
 
 
 def pytest_configure(config):
@@ -32,18 +34,31 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
+    gc.set_threshold(50_000)  # the usual 700 costs Hypothesis and torch.compile a tenth of their time
     with importing():
         return (yield)
 
 
+def pytest_xdist_make_scheduler(config, log):
+    return schedule.Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """Mark as slow the tests that use a whole farm, or a site to start processes on. Put the longest first."""
-    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+    """Mark as slow the tests that use a whole farm, or a site to start processes on."""
+    schedule.put_in_order(items)
     for item in items:
         starts_processes = "site" in item.fixturenames and not item.get_closest_marker("quick")
-        if starts_processes or "farm" in item.fixturenames:
+        if starts_processes or schedule.uses_farm(item):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_setup(item):
+    """Stop the shared farm after its last test. Even when idle it takes a twentieth of a core."""
+    stash = item.config.stash
+    if RUNNING_FARM in stash and not schedule.is_farm_still_needed(item):
+        stash[RUNNING_FARM].kill_all()
+        del stash[RUNNING_FARM]
 
 
 @pytest.fixture(scope="session")
@@ -56,10 +71,13 @@ def servers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def farm(servers):
+def farm(servers, pytestconfig):
     """A whole farm that tests share, and so leave running and with an empty queue."""
     with Site(servers, journal_seconds=0.5) as site:
-        site.start("worker", "api", "keeper")
+        site.start("worker", wait=False, GLIBC_TUNABLES=KEEP_FREED_MEMORY)
+        site.start("api", "keeper")
+        site.wait_for("worker")
+        pytestconfig.stash[RUNNING_FARM] = site
         yield site
 
 

@@ -72,6 +72,10 @@ class Processes:
         self.send(name, signal.SIGKILL)
         self.process(name).wait()
 
+    def kill_all(self):
+        for name in self.programs:
+            self.kill(name)
+
     def remove(self, name):
         """End a process for good."""
         self.children.stop([name])
@@ -174,8 +178,7 @@ class Site(Processes):
         return self
 
     def __exit__(self, *details):
-        for name in self.programs:
-            self.kill(name)
+        self.kill_all()
         self.children.close()
         self.client.close()
         self.http.close()

@@ -73,10 +73,11 @@ class Bench:
         self._call = ranks.call_of(self._model, *self._sides)
 
     def warm(self):
-        """Compile, with two blocks and two frames."""
+        """Compile, with few blocks and frames."""
         for size in (1, 2, 4):
             self._run(size)
         self._decode(frames=3)
+        self._time_prompts()
         torch.cuda.empty_cache()
 
     def measure(self, link):
@@ -95,6 +96,7 @@ class Bench:
             # The helpers get their copies of a call one after another.
             through_host = ((gpus - 1) * call_bytes + output_bytes) / HOST_BYTES_A_SECOND
             cells.append(f"{unsplit + 2 * whole + (steps - 1) * (share + through_host):.1f} s")
+        torch.cuda.empty_cache()
         return f"| {' | '.join(cells)} | {self._video.published} |"
 
     def _run(self, size):
@@ -108,12 +110,13 @@ class Bench:
 
     def _time_share(self, size, link):
         sent = []
-        samples = timing.sample(lambda: seconds_of(lambda: sent.append(self._run(size))), 7, within_seconds=2)
+        samples = timing.sample(lambda: seconds_of(lambda: sent.append(self._run(size))), 7, within_seconds=1.2)
         seconds = timing.median_ms(samples) / 1000
         timing.say(f"{self._name}, 1/{size} of a call: {seconds:.3f} s, and {sent[0] / 1e9:.2f} GB sent")
         return seconds + sent[0] / link
 
     def _time_the_rest(self):
+        self._decode(frames=2)  # the allocator takes its memory again
         parts = {"prompts": self._time_prompts(), "decoding": seconds_of(lambda: self._decode(self._sides[0]))}
         if self._video.changes:
             parts["the picture"] = self._time_encoding()

@@ -49,7 +49,8 @@ class Rank:
         """Unsplit and split calls take turns, so that both see the same machine."""
         recipe = ranks.recipe_of(quality, compiled=ON_A_GPU)
         group = self._form(f"{quality}-{size}", size)
-        self._executor.rehearse_split(self._call, Split(recipe, size))
+        if self._rank == 1:  # the others find its code in the compiler's cache
+            self._executor.rehearse_split(self._call, Split(recipe, size))
         self._executor.prepare(recipe)
         unsplit = []
         split = []
@@ -74,11 +75,10 @@ class Rank:
 
     def lose_a_rank(self, size, fault):
         """The last rank gets a signal once the others have begun a trade with it."""
-        recipe = ranks.recipe_of("lossless", compiled=ON_A_GPU)
+        recipe = ranks.recipe_of(self._options.qualities[0], compiled=ON_A_GPU)
         self._executor.prepare(recipe)
         wanted = self._run_unsplit().output()[0] if self._rank == 0 else None
         group = self._form(fault.name, size)
-        self._run_split(recipe, group)
         group.patience = FAULT_PATIENCE_SECONDS
         victim = group.share(os.getpid())[-1]
         if self._rank == size - 1:

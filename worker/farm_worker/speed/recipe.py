@@ -118,7 +118,7 @@ class Recipe:
 
     @cached_property
     def for_compiler(self) -> "Recipe":
-        """The key for compiled code: only what the rewrites read."""
+        """The key for compiled code: what the rewrites read, and whether attention is split."""
         return Recipe(
             compiled=self.compiled,
             rewrites=self.rewrites,
@@ -126,6 +126,7 @@ class Recipe:
             fp8_linear=self.fp8_linear,
             fp8_attention=self.fp8_attention,
             sparse_attention=self.sparse_attention,
+            split_tokens=self.split_tokens,
         )
 
     @cached_property

@@ -28,7 +28,7 @@ USUAL_BACKEND, _ = _AttentionBackendRegistry.get_active_backend()
 
 @contextmanager
 def as_backend() -> Iterator[None]:
-    """Compiled code checks which backend is active, so split calls and others each keep their own."""
+    """Torch 2.11 doesn't check which backend is active, so `Recipe.for_compiler` keeps the compiled code apart."""
     _AttentionBackendRegistry.set_active_backend(BACKEND)
     try:
         yield

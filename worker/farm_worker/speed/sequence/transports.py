@@ -22,6 +22,8 @@ NCCL_REQUIRED = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
+    # After an error it would sleep for over a minute, holding a lock that a trade needs.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 NCCL_DEFAULTS = {"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}

@@ -61,11 +61,7 @@ class EngineHarness:
             socket=socket,
             split_seconds=split_seconds,
         )
-        self.engine = Engine(
-            settings,
-            torch.device("cuda:0" if device == "cuda" else "cpu"),
-            self.reports.append,
-        )
+        self.engine = Engine(settings, torch.device("cuda:0" if device == "cuda" else "cpu"), self.reports.append)
         self.card = self.load("model", source, **options)
 
     @property
@@ -78,24 +74,10 @@ class EngineHarness:
 
     def load(self, name, source, version=1, **options):
         card = presets.demo_card() if source == presets.DEMO_SOURCE else None  # spares it the probe
-        config = ModelConfig(
-            name=name,
-            version=version,
-            source=str(source),
-            options=Options(**options),
-            card=card,
-        )
+        config = ModelConfig(name=name, version=version, source=str(source), options=Options(**options), card=card)
         return self.engine.models.load(config, fetch(config, None, self.reports.append)).card
 
-    def start(
-        self,
-        journal=(),
-        opening=None,
-        inputs=None,
-        loras=(),
-        memory_mode=MemoryMode.NONE,
-        **fields,
-    ):
+    def start(self, journal=(), opening=None, inputs=None, loras=(), memory_mode=MemoryMode.NONE, **fields):
         """Start a job, whose `priority` is its precedence.
 
         `journal` is chunk files to resume from. `inputs` are arrays, or dicts of tensors.

@@ -116,13 +116,7 @@ class Bucket:
         if self._on_aws and region not in (None, self._session.region_name):
             raise SetupError(f"The bucket '{self._name}' is in {region}. Set FARM_S3_REGION={region}.")
 
-    def upload(
-        self,
-        key: str,
-        content: IO[bytes],
-        content_type: str = BINARY,
-        check: Check = carry_on,
-    ) -> None:
+    def upload(self, key: str, content: IO[bytes], content_type: str = BINARY, check: Check = carry_on) -> None:
         extra = {"ContentType": content_type}
         with self._calling():
             try:
@@ -133,13 +127,7 @@ class Bucket:
 
     def download(self, key: str, path: Path, check: Check = carry_on) -> None:
         with self._calling():
-            self._s3.download_file(
-                self._name,
-                key,
-                str(path),
-                Callback=lambda _: check(),
-                Config=TRANSFERS,
-            )
+            self._s3.download_file(self._name, key, str(path), Callback=lambda _: check(), Config=TRANSFERS)
 
     def read(self, key: str, most: int | None = None) -> tuple[int, Iterator[bytes]]:
         """The length and the bytes of an object, or of its start."""

@@ -78,12 +78,7 @@ def record(tx: Tx, key: str, job_id: str | None = None, attempt: int | None = No
     _upsert(tx, key, job_id, attempt)
 
 
-def record_content(
-    tx: Tx,
-    stored: StoredObject,
-    job_id: str | None = None,
-    attempt: int | None = None,
-) -> None:
+def record_content(tx: Tx, stored: StoredObject, job_id: str | None = None, attempt: int | None = None) -> None:
     """Record a key, with the size and the hash that reads of it are checked against."""
     _upsert(tx, stored.key, job_id, attempt, bytes=stored.bytes, content_sha256=stored.sha256)
 

@@ -9,10 +9,7 @@ from safetensors.torch import save_file
 from tests.support.tiny.pictures import *  # noqa: F403
 from tests.support.tiny.video import *  # noqa: F403
 
-needs_compiler = pytest.mark.skipif(
-    not shutil.which("g++"),
-    reason="torch.compile needs a C++ compiler on a CPU",
-)
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 
 
 def saved(build, folder, seed=0):
@@ -35,9 +32,6 @@ def lora_file(path, parts, seed=0, rank=4, layers=("to_q", "to_v", "q_proj")):
                     "A": (rank, layer.in_features),
                     "B": (layer.out_features, rank),
                 }.items():
-                    weights[f"{prefix}.{name}.lora_{side}.weight"] = 0.3 * torch.randn(
-                        shape,
-                        generator=generator,
-                    )
+                    weights[f"{prefix}.{name}.lora_{side}.weight"] = 0.3 * torch.randn(shape, generator=generator)
     save_file(weights, path)
     return path

@@ -28,25 +28,13 @@ def tokenizer(**settings):
 
 def t5(width=16):
     return transformers.T5EncoderModel(
-        transformers.T5Config(
-            vocab_size=40,
-            d_model=width,
-            d_kv=4,
-            d_ff=16,
-            num_layers=1,
-            num_heads=2,
-        ),
+        transformers.T5Config(vocab_size=40, d_model=width, d_kv=4, d_ff=16, num_layers=1, num_heads=2),
     )
 
 
 def language_model(kind, layers=2):
     return kind(
-        kind.config_class(
-            **LAYERS | {"num_hidden_layers": layers},
-            vocab_size=40,
-            num_key_value_heads=1,
-            head_dim=8,
-        ),
+        kind.config_class(**LAYERS | {"num_hidden_layers": layers}, vocab_size=40, num_key_value_heads=1, head_dim=8),
     )
 
 

@@ -114,18 +114,8 @@ def ltx2():
             spatial_compression_ratio=32,
             temporal_compression_ratio=8,
         ),
-        audio_vae=diffusers.AutoencoderKLLTX2Audio(
-            base_channels=8,
-            num_res_blocks=1,
-            latent_channels=4,
-            mel_bins=8,
-        ),
-        vocoder=LTX2Vocoder(
-            in_channels=16,
-            hidden_channels=64,
-            resnet_kernel_sizes=[3],
-            resnet_dilations=[[1]],
-        ),
+        audio_vae=diffusers.AutoencoderKLLTX2Audio(base_channels=8, num_res_blocks=1, latent_channels=4, mel_bins=8),
+        vocoder=LTX2Vocoder(in_channels=16, hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1]]),
         transformer=diffusers.LTX2VideoTransformer3DModel(
             in_channels=8,
             out_channels=8,

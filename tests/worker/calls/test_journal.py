@@ -56,10 +56,7 @@ def test_a_worker_that_rounds_differently_still_resumes(demo, whole):
     assert take.task.replayed == 10
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"seed": 1}, {"prompt": "a blue circle"}, {"guidance_scale": 1.51}],
-)
+@pytest.mark.parametrize("change", [{"seed": 1}, {"prompt": "a blue circle"}, {"guidance_scale": 1.51}])
 def test_another_request_replays_nothing(demo, whole, change):
     take = demo.start(whole.chunks, **JOB | change)
     take.finish()
@@ -81,10 +78,7 @@ def test_weights_changed_in_place_are_never_spliced_in(tmp_path):
     before.finish()
     path = folder / "transformer/diffusion_pytorch_model.safetensors"
     weights = load_file(path)
-    save_file(
-        weights | {"proj_out.bias": torch.nextafter(weights["proj_out.bias"], torch.tensor(9.0))},
-        path,
-    )
+    save_file(weights | {"proj_out.bias": torch.nextafter(weights["proj_out.bias"], torch.tensor(9.0))}, path)
     after = EngineHarness(folder, tmp_path / "after").start(before.chunks(), **job)
     after.finish()
     assert after.task.replayed == 0

@@ -16,10 +16,7 @@ def distance(one, other):
     return np.abs(one.astype(int) - other).max()
 
 
-def test_calls_of_equal_shape_but_other_position_ids_are_not_stacked(
-    harness_of,
-    every_call_is_short,
-):
+def test_calls_of_equal_shape_but_other_position_ids_are_not_stacked(harness_of, every_call_is_short):
     harness, folder = harness_of(tiny.flux)
     jobs = [
         {"prompt": "red", "width": w, "height": h, "num_inference_steps": 4, "seed": 0} for w, h in [(32, 16), (16, 32)]
@@ -63,11 +60,7 @@ def test_a_call_knows_its_step_and_gives_the_same_result_after_pickling(demo, mo
     assert places == [(Position(run=1, step=step, steps=3), ordinal) for step in range(3) for ordinal in range(2)]
 
 
-def test_a_job_decodes_while_the_others_next_call_is_in_flight(
-    demo,
-    monkeypatch,
-    every_call_is_short,
-):
+def test_a_job_decodes_while_the_others_next_call_is_in_flight(demo, monkeypatch, every_call_is_short):
     launch = demo.model.executor.launch
     states_around_calls = []
 

@@ -53,9 +53,7 @@ def test_a_shift_that_spoils_the_schedule(harness, shift):
 
 def test_noise_levels_that_make_a_non_finite_schedule(harness_of):
     harness, _ = harness_of(tiny.flux)
-    message = refusal(
-        harness.start(prompt="red", width=32, height=32, params={"sigmas": [1e300, 0.5]}),
-    )
+    message = refusal(harness.start(prompt="red", width=32, height=32, params={"sigmas": [1e300, 0.5]}))
     assert message.startswith("params.sigmas")
 
 

@@ -75,19 +75,12 @@ def test_running_out_of_memory_in_the_journal_ends_only_that_job(demo, monkeypat
     assert ending(bystander).how == "rendered"
 
 
-def test_a_model_that_cannot_come_back_to_the_device_ends_its_job_and_not_the_engine(
-    demo,
-    monkeypatch,
-):
+def test_a_model_that_cannot_come_back_to_the_device_ends_its_job_and_not_the_engine(demo, monkeypatch):
     take = demo.start(**JOB)
     demo.engine.obey(Sleep())
     move = demo.pipeline.vae.to
     with monkeypatch.context() as patch:
-        patch.setattr(
-            demo.pipeline.vae,
-            "to",
-            lambda to: move(to) if to == "cpu" else run_out_of_memory(),
-        )
+        patch.setattr(demo.pipeline.vae, "to", lambda to: move(to) if to == "cpu" else run_out_of_memory())
         assert ending(take).how == "out_of_memory"
     assert ending(demo.start(**JOB)).how == "rendered"
 

@@ -17,13 +17,7 @@ JOB = {"prompt": "a red circle moving left", "quality": "exact", "num_inference_
 
 
 def load_command(folder, **options):
-    config = ModelConfig(
-        name="copy",
-        version=1,
-        source=str(folder),
-        options=Options(**options),
-        card=None,
-    )
+    config = ModelConfig(name="copy", version=1, source=str(folder), options=Options(**options), card=None)
     return Load(config, fetch(config, None, print))
 
 

@@ -61,9 +61,5 @@ def test_it_renders_with_a_model_that_needs_a_picture_and_compiles_nothing(harne
 def test_without_the_model_it_tests_the_arithmetic(demo, monkeypatch):
     assert fault_of(demo, "absent") is None
     product = torch.Tensor.__matmul__
-    monkeypatch.setattr(
-        torch.Tensor,
-        "__matmul__",
-        lambda a, b: product(a, b) + a.is_floating_point(),
-    )
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: product(a, b) + a.is_floating_point())
     assert "multiplied" in fault_of(demo, "absent")

@@ -37,10 +37,7 @@ def test_promoting_a_job_that_has_left_changes_nothing(demo):
 
 
 @pytest.mark.slow
-def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_nothing(
-    harness_of,
-    tmp_path,
-):
+def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_nothing(harness_of, tmp_path):
     harness, folder = harness_of(tiny.wan)
     video = harness.start(**VIDEO, quality="exact")
     harness.run_until(lambda: video.task.computed == 2)

@@ -34,14 +34,8 @@ def is_halved(decode, vae, latents):
     return 0 < relative_error(decode(latents), vae.decode(latents)[0]) < 0.01
 
 
-@pytest.mark.parametrize(
-    ("build", "shape"),
-    [(tiny.wan, (1, 16, 2, 4, 4)), (tiny.stable_diffusion, (1, 4, 8, 8))],
-)
-def test_latents_that_overflow_half_precision_are_decoded_in_full_and_the_next_in_half(
-    build,
-    shape,
-):
+@pytest.mark.parametrize(("build", "shape"), [(tiny.wan, (1, 16, 2, 4, 4)), (tiny.stable_diffusion, (1, 4, 8, 8))])
+def test_latents_that_overflow_half_precision_are_decoded_in_full_and_the_next_in_half(build, shape):
     vae = build().vae
     latents = torch.randn(shape)
     decode, notes = decoding(vae, HALF)

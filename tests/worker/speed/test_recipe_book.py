@@ -30,14 +30,7 @@ def an_h100(monkeypatch):
 def book(traits=WHOLE, notes=None, **options):
     denoisers = {"unet": torch.nn.Sequential(torch.nn.GroupNorm(1, 1))}
     note = print if notes is None else notes.append
-    return RecipeBook(
-        denoisers,
-        traits,
-        Options(**options),
-        torch.device("cuda"),
-        note,
-        compile=True,
-    )
+    return RecipeBook(denoisers, traits, Options(**options), torch.device("cuda"), note, compile=True)
 
 
 def test_exact_is_the_stock_model():
@@ -48,12 +41,7 @@ def test_fast_is_lossless_with_fp8_and_the_step_cache():
     lossless = book().resolve("lossless", ABLE)
     assert lossless.compiled and lossless.cuda_graphs and lossless.half_vae and lossless.compiled_vae
     assert lossless.attention_kernel == "FlashAttention-3"
-    assert book().resolve("fast", ABLE) == replace(
-        lossless,
-        fp8_linear=True,
-        fp8_attention=True,
-        step_cache=True,
-    )
+    assert book().resolve("fast", ABLE) == replace(lossless, fp8_linear=True, fp8_attention=True, step_cache=True)
 
 
 def test_fast_without_room_for_fp8_says_so_once_and_shares_the_compiled_code_of_lossless():
@@ -91,14 +79,6 @@ def test_a_job_that_is_offloaded_runs_the_stock_denoiser():
 
 
 def test_the_supervisor_and_the_engine_agree_on_sharing_for_a_model_that_is_whole():
-    for quality, memory_mode, *flags in product(
-        get_args(Quality),
-        MemoryMode,
-        *[(False, True)] * 3,
-    ):
+    for quality, memory_mode, *flags in product(get_args(Quality), MemoryMode, *[(False, True)] * 3):
         abilities = Abilities(**dict(zip(Abilities.model_fields, flags, strict=True)))
-        assert book().resolve(quality, abilities, memory_mode).sharing is sharing_of(
-            quality,
-            memory_mode,
-            abilities,
-        )
+        assert book().resolve(quality, abilities, memory_mode).sharing is sharing_of(quality, memory_mode, abilities)

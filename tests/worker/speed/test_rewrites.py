@@ -19,13 +19,7 @@ FP8 = Recipe(rewrites=True, fp8_linear=True)
 @pytest.mark.slow
 def test_a_rewritten_transformer_is_as_near_to_single_precision_as_the_stock_one():
     torch.manual_seed(0)
-    model = WanTransformer3DModel(
-        num_attention_heads=1,
-        attention_head_dim=64,
-        ffn_dim=64,
-        num_layers=1,
-        text_dim=8,
-    )
+    model = WanTransformer3DModel(num_attention_heads=1, attention_head_dim=64, ffn_dim=64, num_layers=1, text_dim=8)
     video = torch.randn(1, 16, 8, 32, 32)
     timestep = torch.tensor([500])
     text = torch.randn(1, 4, 8)
@@ -69,12 +63,7 @@ def test_a_kernel_that_is_listed_is_checked_and_used(monkeypatch):
         return torch.einsum("bhqk,bkhc->bqhc", scores.softmax(-1), value)
 
     for name, attend in {"plain": plain, "wrong": lambda query, key, value, scale: value}.items():
-        kernel = attention.AttentionKernel(
-            lambda device: True,
-            lambda query, key: True,
-            attend,
-            remedy="",
-        )
+        kernel = attention.AttentionKernel(lambda device: True, lambda query, key: True, attend, remedy="")
         monkeypatch.setitem(attention.KERNELS, name, kernel)
     assert attention.find_kernel_fault("plain", torch.device("cpu")) is None
     assert "off" in attention.find_kernel_fault("wrong", torch.device("cpu"))
@@ -115,12 +104,7 @@ def test_a_block_that_joins_two_branches_is_near_the_stock_one_in_fp8_and_withou
 
 @pytest.mark.slow
 def test_fp8_takes_a_layers_bound_only_if_nothing_changed_its_output_in_place():
-    model = WanTransformer3DModel(
-        num_attention_heads=8,
-        ffn_dim=1024,
-        num_layers=1,
-        text_dim=8,
-    ).bfloat16()
+    model = WanTransformer3DModel(num_attention_heads=8, ffn_dim=1024, num_layers=1, text_dim=8).bfloat16()
     arguments = (
         torch.randn(1, 16, 1, 4, 4).bfloat16(),
         torch.ones(1),

@@ -57,21 +57,12 @@ def fired(monkeypatch):
 
         return apply
 
-    monkeypatch.setattr(
-        rewrites,
-        "RULES",
-        {target: counting(rule) for target, rule in rewrites.RULES.items()},
-    )
+    monkeypatch.setattr(rewrites, "RULES", {target: counting(rule) for target, rule in rewrites.RULES.items()})
     return counts
 
 
 @pytest.mark.parametrize("name", RULES_THAT_FIRE)
-def test_a_family_is_rewritten_and_renders_near_its_exact_result(
-    harness_of,
-    monkeypatch,
-    fired,
-    name,
-):
+def test_a_family_is_rewritten_and_renders_near_its_exact_result(harness_of, monkeypatch, fired, name):
     family = FAMILIES[name]
     harness, _ = harness_of(family.build, compile="on")
     runner = harness.model.runner

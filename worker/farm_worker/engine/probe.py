@@ -56,11 +56,7 @@ def probe(runner: Runner, device: torch.device) -> Abilities:
         if not (abilities.resumes and runner.takes_optional_picture):
             return abilities
         # Given a picture, some denoisers keep a cache of it from call to call.
-        pictured = _probe_with(
-            [replace(sample, with_optional_picture=True) for sample in SAMPLES],
-            runner,
-            device,
-        )
+        pictured = _probe_with([replace(sample, with_optional_picture=True) for sample in SAMPLES], runner, device)
     inconclusive = not pictured.interleaves
     return abilities.model_copy(update={"resumes": pictured.resumes or inconclusive})
 

@@ -57,9 +57,7 @@ def _render(model: LoadedModel, pulse: Callable[[], None]) -> Task[Recipe]:
         with model.rendering(recipe):
             values = render_sample(model.runner, SAMPLE, recipe)
         if not values.isfinite().all():
-            raise FloatingPointError(
-                "The worker's own sample came out with non-finite values (NaN).",
-            )
+            raise FloatingPointError("The worker's own sample came out with non-finite values (NaN).")
 
     task = Task(JobThread(render, model.device), Journal(model.device), recipe)
     loop: Loop[Recipe] = Loop(model.device, BatchSizer(1), model.executor)

@@ -58,9 +58,7 @@ def _find_keys(name: str, keys: Collection[str]) -> Any:
     if found := gather(name):
         return found
     if len(keys) != 1:
-        raise InvalidRequest(
-            f"inputs.{name}: The file has several tensors, and none is named {name} or {name}.0.",
-        )
+        raise InvalidRequest(f"inputs.{name}: The file has several tensors, and none is named {name} or {name}.0.")
     return next(iter(keys))
 
 
@@ -74,9 +72,7 @@ def _map(keys: Any, read: Any) -> Any:
 
 def _check_size(name: str, shapes: list[list[int]], most_values: int | None) -> None:
     if most_values and sum(map(math.prod, shapes)) > most_values:
-        raise InvalidRequest(
-            f"inputs.{name}: It is over this model's limit of {most_values} values. Give less.",
-        )
+        raise InvalidRequest(f"inputs.{name}: It is over this model's limit of {most_values} values. Give less.")
     if "embeds" in name:
         rows = sum(shape[0] if len(shape) == 3 else 1 for shape in shapes)
         if sum(math.prod(shape[:-1]) for shape in shapes) > EMBEDDED_TOKENS:
@@ -86,17 +82,10 @@ def _check_size(name: str, shapes: list[list[int]], most_values: int | None) -> 
     else:
         return
     if rows > ROWS:
-        raise InvalidRequest(
-            f"inputs.{name}: It has {rows} rows, and the limit is {ROWS}. A job renders the first.",
-        )
+        raise InvalidRequest(f"inputs.{name}: It has {rows} rows, and the limit is {ROWS}. A job renders the first.")
 
 
-def _finite(
-    name: str,
-    tensor: torch.Tensor,
-    device: torch.device,
-    dtype: torch.dtype | None,
-) -> torch.Tensor:
+def _finite(name: str, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor.to(device)
     tensor = tensor.to(device, dtype)

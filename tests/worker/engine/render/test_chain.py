@@ -62,14 +62,7 @@ def test_a_natively_long_pipeline_runs_as_it_is(harness_of):
     harness, folder = harness_of(tiny.skyreels)
     job = {"prompt": "red", "width": 16, "height": 16, "num_inference_steps": 2}
     take = harness.start(**job, num_frames=130, quality="exact")
-    wanted = clips.plain(
-        folder,
-        0,
-        **job,
-        num_frames=133,
-        overlap_history=17,
-        addnoise_condition=20,
-    )
+    wanted = clips.plain(folder, 0, **job, num_frames=133, overlap_history=17, addnoise_condition=20)
     assert np.array_equal(take.frames(), wanted[:130])
     assert [progress.step for progress in take.progress()][-1] == take.progress()[-1].total_steps == 4
 
@@ -82,23 +75,14 @@ def test_a_model_that_cannot_continue_names_one_that_can(harness_of):
 
 @pytest.mark.parametrize(("kind", "fps"), [("mp4", None), ("mp4", 30), ("mov", None)])
 def test_sound_lasts_as_long_as_the_picture_across_windows(harness_of, kind, fps):
-    harness, _ = harness_of(
-        tiny.ltx2,
-        window=25,
-        defaults={"max_sequence_length": 16, "stg_scale": 0.0},
-    )
+    harness, _ = harness_of(tiny.ltx2, window=25, defaults={"max_sequence_length": 16, "stg_scale": 0.0})
     with av.open(harness.start(**SMALL, seconds=2.5, fps=fps, format=kind).file()) as container:
         audio = container.streams.audio[0]
         assert container.streams.video[0].frames == 2.5 * (fps or 24)
         assert audio.sample_rate == 24000
         assert audio.start_time == 0
         assert float(audio.duration * audio.time_base) == pytest.approx(2.5, abs=0.002)
-        assert (
-            np.abs(
-                np.concatenate([frame.to_ndarray() for frame in container.decode(audio)], 1),
-            ).max()
-            > 0
-        )
+        assert np.abs(np.concatenate([frame.to_ndarray() for frame in container.decode(audio)], 1)).max() > 0
 
 
 def test_seconds_at_another_rate_keep_their_natural_speed(demo):

@@ -44,11 +44,7 @@ def test_drift_is_held_without_a_step_at_the_seams():
     assert frames.diff(dim=0).abs().max() < 0.002
 
 
-@pytest.mark.parametrize(
-    ("dimming", "opens"),
-    [(0.95, [3]), (0.5, [])],
-    ids=["slight, by a new scene", "large"],
-)
+@pytest.mark.parametrize(("dimming", "opens"), [(0.95, [3]), (0.5, [])], ids=["slight, by a new scene", "large"])
 def test_a_change_that_is_meant_stays(dimming, opens):
     def dusk(last, index):
         return last * torch.linspace(1, dimming if index == 3 else 1, 17).view(-1, 1, 1, 1)

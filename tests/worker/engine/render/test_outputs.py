@@ -10,23 +10,8 @@ from tests.support import clips, tiny
 
 def test_an_odd_size_and_length_are_rendered_one_up_then_cut(harness_of):
     harness, folder = harness_of(tiny.wan)
-    frames = harness.render(
-        prompt="red",
-        width=21,
-        height=40,
-        num_frames=6,
-        num_inference_steps=2,
-        quality="exact",
-    )
-    larger = clips.plain(
-        folder,
-        0,
-        prompt="red",
-        width=32,
-        height=48,
-        num_frames=9,
-        num_inference_steps=2,
-    )
+    frames = harness.render(prompt="red", width=21, height=40, num_frames=6, num_inference_steps=2, quality="exact")
+    larger = clips.plain(folder, 0, prompt="red", width=32, height=48, num_frames=9, num_inference_steps=2)
     assert np.array_equal(frames, larger[:6, 4:44, 5:26])
 
 

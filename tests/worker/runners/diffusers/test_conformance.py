@@ -28,9 +28,7 @@ def plain(pipeline, inputs, seed, params=None, seconds=None, **call):
         return pipeline(**call, audio_end_in_s=seconds).audios[0].numpy() * 255
     result = pipeline(**call, output_type="pil")
     result = result.values if isinstance(pipeline, ModularPipeline) else result
-    return np.stack(
-        result["images"] if "images" in result else (result.get("frames") or result["videos"])[0],
-    )
+    return np.stack(result["images"] if "images" in result else (result.get("frames") or result["videos"])[0])
 
 
 def stock_pipeline(folder, sibling):

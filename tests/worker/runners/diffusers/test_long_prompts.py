@@ -34,12 +34,7 @@ def test_clip_reads_a_long_prompt_in_chunks(harness_of, build):
     stock = clips.pipeline(str(folder))
     with torch.no_grad():
         first, second, negative = (
-            stock.encode_prompt(
-                text,
-                device="cpu",
-                num_images_per_prompt=1,
-                do_classifier_free_guidance=False,
-            )
+            stock.encode_prompt(text, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False)
             for text in [*chunks, "green"]
         )
     embeddings = {
@@ -57,10 +52,7 @@ def test_clip_reads_a_long_prompt_in_chunks(harness_of, build):
     found = harness.render(**job, prompt=" ".join(chunks))
     assert np.abs(found.astype(int) - wanted).max() <= 1
     cut = harness.render(**job, prompt=chunks[0])
-    assert np.array_equal(
-        cut,
-        clips.plain(folder, **JOB, prompt=chunks[0], negative_prompt="green"),
-    )
+    assert np.array_equal(cut, clips.plain(folder, **JOB, prompt=chunks[0], negative_prompt="green"))
     assert np.abs(found.astype(int) - cut).mean() > 20 * np.abs(found.astype(int) - wanted).mean()
 
 
@@ -71,9 +63,7 @@ def test_clip_reads_a_long_negative_prompt_and_refuses_one_beyond_all_its_chunks
     assert not np.array_equal(*endings)
     limit = long_prompts.MOST_CHUNKS * CHUNK
     assert harness.start(**JOB, prompt=words(limit)).finish() is None
-    assert f"{limit + 1} tokens, and this model reads {limit}" in refusal(
-        harness.start(**JOB, prompt=words(limit + 1)),
-    )
+    assert f"{limit + 1} tokens, and this model reads {limit}" in refusal(harness.start(**JOB, prompt=words(limit + 1)))
 
 
 def test_each_chunk_of_a_real_clip_tokenizer_has_its_own_start_and_end():
@@ -88,11 +78,7 @@ def test_each_chunk_of_a_real_clip_tokenizer_has_its_own_start_and_end():
     ("build", "limit"),
     [(tiny.flux, 39), (tiny.sd3, 39), (tiny.z_image, 39), (tiny.qwen_image, 40), (tiny.wan, 39)],
 )
-def test_another_encoder_takes_a_prompt_up_to_its_limit_and_refuses_a_longer(
-    harness_of,
-    build,
-    limit,
-):
+def test_another_encoder_takes_a_prompt_up_to_its_limit_and_refuses_a_longer(harness_of, build, limit):
     harness, _ = harness_of(build)
     job = JOB | {"params": {"max_sequence_length": 40}}
     if harness.card.motion:
@@ -104,12 +90,8 @@ def test_another_encoder_takes_a_prompt_up_to_its_limit_and_refuses_a_longer(
 
 def test_a_later_scene_and_a_negative_prompt_are_refused_before_the_first_call(demo):
     scenes = [{"prompt": "red", "seconds": 2}, {"prompt": words(600), "seconds": 2}]
-    assert refusal(demo.start(scenes=scenes)).startswith(
-        "scenes.1.prompt: It has 600 tokens, and this model reads 511",
-    )
-    assert refusal(demo.start(prompt="red", negative_prompt=words(600))).startswith(
-        "negative_prompt",
-    )
+    assert refusal(demo.start(scenes=scenes)).startswith("scenes.1.prompt: It has 600 tokens, and this model reads 511")
+    assert refusal(demo.start(prompt="red", negative_prompt=words(600))).startswith("negative_prompt")
 
 
 def test_a_models_own_default_is_never_refused(harness_of):

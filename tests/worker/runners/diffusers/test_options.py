@@ -38,16 +38,9 @@ def test_a_standard_folder_loads_as_the_class_that_is_named(harness_of):
 
 def test_the_request_overrides_the_models_default_which_overrides_the_pipelines(harness_of):
     solver = {"name": "EulerDiscreteScheduler", "config": {"use_karras_sigmas": True}}
-    harness, folder = harness_of(
-        tiny.stable_diffusion,
-        scheduler=solver,
-        defaults={"guidance_rescale": 0.9},
-    )
+    harness, folder = harness_of(tiny.stable_diffusion, scheduler=solver, defaults={"guidance_rescale": 0.9})
     stock = clips.pipeline(str(folder))
-    stock.scheduler = EulerDiscreteScheduler.from_config(
-        stock.scheduler.config,
-        use_karras_sigmas=True,
-    )
+    stock.scheduler = EulerDiscreteScheduler.from_config(stock.scheduler.config, use_karras_sigmas=True)
     for params, rescale in [({}, 0.9), ({"guidance_rescale": 0.1}, 0.1)]:
         wanted = clips.plain(folder, **JOB, guidance_rescale=rescale)
         assert np.array_equal(harness.render(**JOB, params=params, quality="exact"), wanted)
@@ -64,15 +57,9 @@ def test_flow_shift_is_one_jobs_own(harness_of):
 
 
 def test_the_shift_is_that_of_the_scheduler_in_use(harness_of):
-    harness, _ = harness_of(
-        tiny.wan,
-        scheduler={"name": "FlowMatchEulerDiscreteScheduler", "config": {"shift": 2.0}},
-    )
+    harness, _ = harness_of(tiny.wan, scheduler={"name": "FlowMatchEulerDiscreteScheduler", "config": {"shift": 2.0}})
     assert harness.card.parameters["flow_shift"].default == 2
-    assert not np.array_equal(
-        harness.render(**VIDEO),
-        harness.render(**VIDEO, params={"flow_shift": 9}),
-    )
+    assert not np.array_equal(harness.render(**VIDEO), harness.render(**VIDEO, params={"flow_shift": 9}))
 
 
 NO_EFFECT = {
@@ -102,9 +89,7 @@ def test_what_would_have_no_effect_is_refused(harness_of, build):
             harness.start(**JOB, **asked)
     guided = {"params": {"true_cfg_scale": 2}} if build is tiny.flux else {"guidance_scale": 2}
     job = (VIDEO if harness.card.motion else JOB) | guided
-    assert not np.array_equal(
-        *(harness.render(**job, negative_prompt=text) for text in ("blue", "green square")),
-    )
+    assert not np.array_equal(*(harness.render(**job, negative_prompt=text) for text in ("blue", "green square")))
 
 
 def test_a_sibling_has_its_own_defaults_unless_the_model_sets_them(harness_of):
@@ -161,10 +146,7 @@ def test_embeddings_go_in_and_latents_pass_from_a_base_model_to_a_refiner(harnes
 
 
 def test_a_block_cache_acts_on_fast_jobs_and_is_gone_after_a_cancel(harness_of):
-    harness, folder = harness_of(
-        tiny.wan,
-        block_cache={"name": "FirstBlockCacheConfig", "config": {"threshold": 9}},
-    )
+    harness, folder = harness_of(tiny.wan, block_cache={"name": "FirstBlockCacheConfig", "config": {"threshold": 9}})
     cached = harness.render(**VIDEO, quality="fast")
     cancelled = harness.start(**VIDEO, quality="fast")
     waiting = harness.start(**VIDEO, quality="exact", priority=-1)
@@ -197,21 +179,9 @@ def test_a_quantized_denoiser_is_diffusers_own_and_takes_a_lora(harness_of, tmp_
 
     choice = {"name": "TorchAoConfig", "config": {"quant_type": {"name": "Int8WeightOnlyConfig"}}}
     harness, folder = harness_of(tiny.flux, quantization={"transformer": choice})
-    config = PipelineQuantizationConfig(
-        quant_mapping={"transformer": TorchAoConfig(Int8WeightOnlyConfig())},
-    )
-    stock = DiffusionPipeline.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        quantization_config=config,
-    )
-    wanted = stock(
-        "red",
-        num_inference_steps=3,
-        width=32,
-        height=32,
-        generator=torch.Generator().manual_seed(0),
-    ).images
+    config = PipelineQuantizationConfig(quant_mapping={"transformer": TorchAoConfig(Int8WeightOnlyConfig())})
+    stock = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+    wanted = stock("red", num_inference_steps=3, width=32, height=32, generator=torch.Generator().manual_seed(0)).images
     file = lora(tiny.lora_file(tmp_path / "style.safetensors", {"transformer": stock.transformer}))
     assert not np.array_equal(harness.render(**JOB, loras=[file]), wanted)
     harness.engine.obey(protocol.Sleep())

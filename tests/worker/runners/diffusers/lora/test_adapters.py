@@ -41,16 +41,8 @@ def lora_for(harness, path, *names, **more):
     return tiny.lora_file(path, {name: getattr(pipeline, name) for name in names}, **more)
 
 
-@pytest.mark.parametrize(
-    ("build", "denoiser"),
-    [(tiny.stable_diffusion, "unet"), (tiny.flux, "transformer")],
-)
-def test_interleaved_jobs_each_equal_their_plain_result_and_leave_nothing(
-    harness_of,
-    tmp_path,
-    build,
-    denoiser,
-):
+@pytest.mark.parametrize(("build", "denoiser"), [(tiny.stable_diffusion, "unet"), (tiny.flux, "transformer")])
+def test_interleaved_jobs_each_equal_their_plain_result_and_leave_nothing(harness_of, tmp_path, build, denoiser):
     harness, folder = harness_of(build)
     a = lora(lora_for(harness, tmp_path / "a.safetensors", denoiser, "text_encoder"), 0.8)
     b = lora(lora_for(harness, tmp_path / "b.safetensors", denoiser, seed=1, rank=2), -1.5)
@@ -75,10 +67,7 @@ def test_each_expert_gets_its_own_file(harness_of, tmp_path):
     harness, folder = harness_of(tiny.wan_two_experts)
     assert harness.card.loras == "experts"
     high, low = (
-        lora(
-            lora_for(harness, tmp_path / f"{expert}.safetensors", "transformer", seed=seed),
-            expert=expert,
-        )
+        lora(lora_for(harness, tmp_path / f"{expert}.safetensors", "transformer", seed=seed), expert=expert)
         for seed, expert in enumerate(["high", "low"])
     )
     sets = [[high, low], [high], [low], []]
@@ -92,10 +81,7 @@ def test_each_expert_gets_its_own_file(harness_of, tmp_path):
 def test_one_for_another_model_fails_its_job_alone(harness_of, tmp_path, other):
     harness, folder = harness_of(tiny.flux)
     parts = {name: part for name, part in other().components.items() if name in ("transformer", "unet")}
-    wrong = harness.start(
-        **JOB,
-        loras=[lora(tiny.lora_file(tmp_path / "wrong.safetensors", parts))],
-    )
+    wrong = harness.start(**JOB, loras=[lora(tiny.lora_file(tmp_path / "wrong.safetensors", parts))])
     bystander = harness.start(**JOB, quality="exact")
     error = wrong.finish()
     assert isinstance(error, InvalidRequest)
@@ -103,10 +89,7 @@ def test_one_for_another_model_fails_its_job_alone(harness_of, tmp_path, other):
     assert np.array_equal(bystander.frames(), plain(folder, [], **JOB))
 
 
-def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha(
-    harness_of,
-    tmp_path,
-):
+def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha(harness_of, tmp_path):
     harness, folder = harness_of(tiny.flux)
     bare = lora(lora_for(harness, tmp_path / "bare.safetensors", "transformer"))
     config = {
@@ -124,24 +107,14 @@ def test_what_a_pipeline_or_a_denoiser_saved_keeps_its_alpha(
     stock = DiffusionPipeline.from_pretrained(folder)
     stock.load_lora_weights(str(weak), adapter_name="weak")
     stock.transformer.save_lora_adapter(tmp_path, "weak", weight_name="own.safetensors")
-    assert np.array_equal(
-        harness.render(**JOB, loras=[lora(tmp_path / "own.safetensors")], quality="exact"),
-        wanted,
-    )
+    assert np.array_equal(harness.render(**JOB, loras=[lora(tmp_path / "own.safetensors")], quality="exact"), wanted)
 
 
-def test_the_least_recently_used_is_read_again_but_a_pinned_one_never(
-    harness_of,
-    tmp_path,
-    monkeypatch,
-):
+def test_the_least_recently_used_is_read_again_but_a_pinned_one_never(harness_of, tmp_path, monkeypatch):
     monkeypatch.setattr(adapters, "KEPT", 1)
     harness, _ = harness_of(tiny.flux)
     pinned, old, new = (
-        lora(
-            lora_for(harness, tmp_path / f"{seed}.safetensors", "transformer", seed=seed),
-            pinned=not seed,
-        )
+        lora(lora_for(harness, tmp_path / f"{seed}.safetensors", "transformer", seed=seed), pinned=not seed)
         for seed in range(3)
     )
     first = [harness.render(**JOB, loras=[file]) for file in (pinned, old, new)]
@@ -161,20 +134,12 @@ def test_ten_sizes_five_loras_and_a_reload_compile_once(harness_of, tmp_path):
     assert np.abs(harness.render(**VIDEO) - plain(folder, [], **VIDEO)).max() <= 1
     graphs = counters["stats"]["unique_graphs"]
     for side in range(48, 208, 16):
-        harness.render(
-            **VIDEO | {"width": side, "height": 32 + side % 32, "num_inference_steps": 1},
-        )
+        harness.render(**VIDEO | {"width": side, "height": 32 + side % 32, "num_inference_steps": 1})
     for rank in range(1, 6):
         layers = ("to_q", "to_k", "to_v", "proj", "net.2")[:rank]
         files = [
             lora(
-                lora_for(
-                    harness,
-                    tmp_path / f"{rank}.safetensors",
-                    "transformer",
-                    rank=rank,
-                    layers=layers,
-                ),
+                lora_for(harness, tmp_path / f"{rank}.safetensors", "transformer", rank=rank, layers=layers),
                 1 / rank,
             ),
         ]

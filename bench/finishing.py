@@ -1,4 +1,4 @@
-"""A worker's memory and time while it smooths, and upscales, a short video and a long one.
+"""A worker's memory and time while it smooths and upscales a short video and a long one.
 
 python -m bench.finishing [--minutes 1 10] [--upscaler FILE.safetensors]
 """
@@ -6,6 +6,7 @@ python -m bench.finishing [--minutes 1 10] [--upscaler FILE.safetensors]
 import argparse
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from bench.advert.materials import train_upscaler
 from tests.support import clips
 from tests.support.harness import Servers, Site
 from tests.support.media import write_video
@@ -34,22 +36,24 @@ def held_out_errors(site, truth):
 
 def worker_megabytes(site):
     """Of the supervisor, the engine and the decoders. Pages that they share count once."""
-    total = 0
+    used = Counter()
     for process in [site.process("worker"), *site.process("worker").children(recursive=True)]:
         with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 2**20
+            role = next((role for role in ("engine", "decoders") if role in " ".join(process.cmdline())), "supervisor")
+            used[role] += process.memory_full_info().pss / 2**20
+    return used
 
 
-def finish(site, path, upscales):
-    """Returns the peak memory and the last job."""
-    stages = [{"name": "smoothed", "model": "smooth", "inputs": {"video": path}}]
-    if upscales:
-        stages.append({"model": "upscaler", "inputs": {"video": "@smoothed"}})
+def finish(site, path):
+    """Returns the memory at its peak, and the last job."""
+    stages = [
+        {"name": "smoothed", "model": "smooth", "inputs": {"video": path}},
+        {"model": "upscaler", "inputs": {"video": "@smoothed"}},
+    ]
     job = site.client.submit_batch(stages).jobs[-1]
-    peak = 0
+    peak = Counter()
     while not (job := site.client.get(job)).done:
-        peak = max(peak, worker_megabytes(site))
+        peak = max(peak, worker_megabytes(site), key=Counter.total)
         time.sleep(SAMPLE_SECONDS)
     assert job.status == "succeeded", job.error
     return peak, job
@@ -62,8 +66,10 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Servers(Path(folder)) as servers, Site(servers) as site:
         site.start("worker", "api", "keeper", OMP_NUM_THREADS=1)
-        if options.upscaler:
-            site.add_model("upscaler", options.upscaler.absolute())
+        upscaler = options.upscaler or Path(folder) / "twice.safetensors"
+        if not options.upscaler:
+            train_upscaler(upscaler)
+        site.add_model("upscaler", upscaler.absolute())
         truth = clips.frames_of(site.client.generate("a red circle moving left", seed=1, format="frames"))
         print("Error on held-out frames: smooth {:.2f}, repeating {:.2f}".format(*held_out_errors(site, truth)))
         small = np.ascontiguousarray(truth[:, :: clips.DEMO_SIDE // SIDE, :: clips.DEMO_SIDE // SIDE])
@@ -72,10 +78,12 @@ def main():
             frames = islice(cycle([*small, *small[-2:0:-1]]), round(minutes * 60 * SOURCE_FPS))
             write_video(path, frames, rate=SOURCE_FPS)
             began = time.monotonic()
-            peak, job = finish(site, path, upscales=bool(options.upscaler))
+            peak, job = finish(site, path)
             (output,) = job.outputs
             made = f"{output.num_frames} frames of {output.width}x{output.height}"
-            print(f"{minutes:g} min: {made} in {time.monotonic() - began:.0f} s, at most {peak:.0f} MiB", flush=True)
+            each = ", ".join(f"{role} {megabytes:.0f}" for role, megabytes in peak.items())
+            memory = f"at most {peak.total():.0f} MiB ({each})"
+            print(f"{minutes:g} min: {made} in {time.monotonic() - began:.0f} s, {memory}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -77,7 +78,18 @@ def compare_workers(site, folder):
     site.sql("DELETE FROM workers WHERE id LIKE %(id)s RETURNING id", id=f"%-{site.process(WORKERS[1]).pid}-%")
     one_seconds, alone = timed_render(site, folder, "one worker", "-o", "one.mp4")
     same = shared[-1].outputs[0].sha256 == alone[-1].outputs[0].sha256
-    say(f"two take {two_seconds / one_seconds:.3f} of one's time; the films are {'the same' if same else 'DIFFERENT'}")
+    say(f"two take {two_seconds / one_seconds:.3f} of that; the films are {'the same' if same else 'DIFFERENT'}")
+    confine_to_one_core(site.process(WORKERS[0]))
+    confined_seconds, _ = timed_render(site, folder, "one worker, confined to one core", "-o", "one.mp4")
+    say(f"two take {two_seconds / confined_seconds:.3f} of that")
+
+
+def confine_to_one_core(worker):
+    """Otherwise a lone worker encodes and decodes on a second core, which two have no counterpart of on two cores."""
+    core = min(os.sched_getaffinity(0))
+    for process in [worker, *worker.children(recursive=True)]:
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, {core})
 
 
 def warm_up(site):

@@ -87,11 +87,12 @@ def _is_animation(path: Path, formats: tuple[str, ...] = ANIMATED) -> bool:
 
 
 class _ZippedFrames:
+    """The zip stays open for as long as this lives, since reading a long one's directory is slow."""
+
     def __init__(self, path: Path, usual_rate: float) -> None:
-        self._path = path
-        with zipfile.ZipFile(path) as archive:
-            self._rate = frame_zips.stated_rate(archive) or usual_rate
-            self._names = sorted(filter(ZIPPED_FRAME.search, archive.namelist()), key=_counting_order)
+        self._archive = zipfile.ZipFile(path)
+        self._rate = frame_zips.stated_rate(self._archive) or usual_rate
+        self._names = sorted(filter(ZIPPED_FRAME.search, self._archive.namelist()), key=_counting_order)
 
     def size(self) -> Size:
         for frame in self.frames():
@@ -105,10 +106,9 @@ class _ZippedFrames:
         return 0, len(self._names) / self._rate
 
     def frames(self, seek_to: float | None = None) -> Iterator[TimedFrame]:
-        with zipfile.ZipFile(self._path) as archive:
-            for index in range(int((seek_to or 0) * self._rate), len(self._names)):
-                picture = partial(_unzip, archive, self._names[index])
-                yield TimedFrame(index / self._rate, (index + 1) / self._rate, picture)
+        for index in range(int((seek_to or 0) * self._rate), len(self._names)):
+            picture = partial(_unzip, self._archive, self._names[index])
+            yield TimedFrame(index / self._rate, (index + 1) / self._rate, picture)
 
 
 def _unzip(archive: zipfile.ZipFile, name: str) -> Image.Image:

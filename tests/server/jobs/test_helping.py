@@ -63,7 +63,8 @@ def test_a_helper_is_spare_capacity(api_only, fake):
 def test_the_command_line_and_the_dashboard_say_whom_a_worker_helps(api_only, fake):
     report(fake, "a", helping="job_1")
     assert run(api_only, "workers", "list").stdout.splitlines()[1].split()[:2] == ["a", "helping"]
-    page = signed_in(api_only).get("/workers").text
+    with signed_in(api_only) as visitor:
+        page = visitor.get("/workers").text
     assert "Helping with</dt><dd><code>job_1" in page
     assert ">Idle<" not in page
 

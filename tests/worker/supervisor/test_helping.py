@@ -34,7 +34,7 @@ from farm_worker.sharing import Sharing
 from farm_worker.supervisor import engine_client
 from farm_worker.supervisor.health.models import ModelHealth
 from farm_worker.supervisor.health.spool import LONGEST_SOCKET_PATH, engine_socket
-from farm_worker.supervisor.helping import board, defaults, helper, owner
+from farm_worker.supervisor.helping import board, defaults, offerer, requester
 from farm_worker.supervisor.scheduler.admission import Admission
 from farm_worker.supervisor.scheduler.catalogue import Catalogue
 from farm_worker.supervisor.scheduler.fair_share import FairShare
@@ -47,7 +47,7 @@ LOAD_SECONDS = 10
 class Host:
     def __init__(self, site, folder, monkeypatch):
         self.now = 1000
-        for module in (helper, owner):
+        for module in (offerer, requester):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(engine_client, "EngineProcess", lambda *_: Mock())
         monkeypatch.setattr(engine_client, "ModelFetcher", lambda *_: Mock(names=list, is_fetching=lambda _: False))
@@ -73,8 +73,8 @@ class Worker:
         self.config = catalogue.configs["demo"]
         self.admission = Admission(self.engine, FairShare(turn_seconds=10))
         self.socket = host.board.path.parent / name
-        self.owner = owner.Owner(services, name, self.engine, self.admission, host.board, self.socket)
-        self.helper = helper.Helper(services, name, self.engine, catalogue, self.health, host.board)
+        self.requester = requester.HelpRequester(services, name, self.engine, self.admission, host.board, self.socket)
+        self.offerer = offerer.HelpOfferer(services, name, self.engine, catalogue, self.health, host.board)
         if warm:
             self.finish_loading()
 
@@ -91,15 +91,16 @@ class Worker:
         attempt_id = f"{lease.job_id}-{lease.attempt}"
         self.attempt = Mock(attempt_id=attempt_id, claim=claim, model=self.engine.held()["demo"], latest=None)
         self.admission.add(self.attempt, Sharing.TAKES_TURNS, preempting=False)
-        self.admission.on_start_request(self.owner.with_limit(Start(attempt_id, None, MemoryMode.NONE, None, range(1))))
+        start = Start(attempt_id, None, MemoryMode.NONE, None, range(1))
+        self.admission.on_start_request(self.requester.with_limit(start))
         self.engine.start = self.engine.send
         self.admission.admit()
         return self
 
     def want(self, wanted, joined=0, seconds_left=100):
         self.attempt.latest = Mock(progress=Progress(eta_seconds=seconds_left))
-        self.owner.on_help_wanted(HelpWanted(self.attempt.attempt_id, wanted, joined, call_seconds=1))
-        self.owner.update()
+        self.requester.on_help_wanted(HelpWanted(self.attempt.attempt_id, wanted, joined, call_seconds=1))
+        self.requester.update()
         return self
 
     def sent(self):
@@ -109,7 +110,7 @@ class Worker:
         return commands
 
     def look(self, is_free=True):
-        self.helper.update(is_free=is_free)
+        self.offerer.update(is_free=is_free)
         return self.sent()
 
     def helps(self, other):
@@ -118,7 +119,7 @@ class Worker:
         return told == [(Help, other.socket, other.attempt.attempt_id)]
 
     def end_help(self, lasting=False):
-        self.helper.on_help_ended(HelpEnded(self.engine.helping.attempt_id, "It ended.", lasting))
+        self.offerer.on_help_ended(HelpEnded(self.engine.helping.attempt_id, "It ended.", lasting))
 
 
 @pytest.fixture
@@ -151,7 +152,7 @@ def test_a_notice_goes_with_its_job_and_a_frozen_workers_is_ignored(host):
     assert idle.look() == [StopHelping()]
 
     busy.admission.on_left(busy.attempt.attempt_id)
-    busy.owner.update()
+    busy.requester.update()
     assert list(host.board.path.iterdir()) == []
 
 
@@ -217,7 +218,7 @@ def test_after_a_failure_it_waits_longer_each_time_and_after_a_lasting_one_stays
     busy = host.worker().render().want(1)
     idle = host.worker()
     assert idle.helps(busy)
-    for wait in (helper.FIRST_WAIT, 2 * helper.FIRST_WAIT):
+    for wait in (offerer.FIRST_WAIT, 2 * offerer.FIRST_WAIT):
         idle.end_help()
         host.now += 0.9 * wait
         assert idle.look() == []
@@ -232,7 +233,7 @@ def test_a_job_that_may_have_crashed_the_engine_gets_no_more_help_from_it(host):
     busy = host.worker().render().want(1)
     idle = host.worker()
     assert idle.helps(busy)
-    idle.helper.on_death()
+    idle.offerer.on_death()
     idle.engine.on_death("It crashed.", restart=True)
     idle.engine.on_report(GPU)
     idle.finish_loading()
@@ -264,7 +265,7 @@ def test_a_part_gets_the_gpus_that_a_finished_one_leaves(host):
     workers = [host.worker().render(lease, parts=2, gpus=3) for lease in leases]
     assert [worker.sent()[0].max_helpers for worker in workers] == [1, 0]
     host.fake.do(split.finish_part, leases[0], Metrics())
-    workers[1].owner.update()
+    workers[1].requester.update()
     assert workers[1].sent() == [LimitHelpers(workers[1].attempt.attempt_id, 2)]
 
 

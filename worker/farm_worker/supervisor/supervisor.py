@@ -50,8 +50,8 @@ from farm_worker.supervisor.health.self_test import SelfTests
 from farm_worker.supervisor.heartbeat import Heartbeat, Orders
 from farm_worker.supervisor.helping import defaults
 from farm_worker.supervisor.helping.board import Board
-from farm_worker.supervisor.helping.helper import Helper
-from farm_worker.supervisor.helping.owner import Owner
+from farm_worker.supervisor.helping.offerer import HelpOfferer
+from farm_worker.supervisor.helping.requester import HelpRequester
 from farm_worker.supervisor.model_fetcher import Fetched
 from farm_worker.supervisor.scheduler import idle_loads
 from farm_worker.supervisor.scheduler.admission import Admission
@@ -113,8 +113,8 @@ class Supervisor:
         self._poller = Poller(services, self._id, self._engine, self._admission, self._catalogue, shares)
         self._commands = CommandRunner(services, self._engine, self._admission, self._catalogue, self._models, spool)
         board = Board.in_folder(spool.parent)
-        self._owner = Owner(services, self._id, self._engine, self._admission, board, engine_socket)
-        self._helper = Helper(services, self._id, self._engine, self._catalogue, self._models, board)
+        self._requester = HelpRequester(services, self._id, self._engine, self._admission, board, engine_socket)
+        self._offerer = HelpOfferer(services, self._id, self._engine, self._catalogue, self._models, board)
         self._status_reader = StatusReader(
             self._id, self._engine, self._admission, self._catalogue, self._machine, self._models, settings.turn_seconds
         )
@@ -130,7 +130,7 @@ class Supervisor:
             self._drain()
         finally:
             self._ending = "stopped"
-            self._owner.withdraw_all()
+            self._requester.withdraw_all()
             self._engine.process.kill()
             with suppress(Unavailable):
                 self._heartbeat.beat()
@@ -142,7 +142,7 @@ class Supervisor:
     def _act(self) -> None:
         self._engine.set_slow_load_aside()
         self._admission.admit()
-        self._owner.update()
+        self._requester.update()
         if self._engine.available and (model := self._self_tests.begin_next(self._engine.on_device())):
             self._engine.send(SelfTest(model))
         for answer in self._commands.advance():
@@ -154,7 +154,7 @@ class Supervisor:
             self._give_up_jobs_if_cut_off()
             if self._may_claim() and self._poller.poll(self._begin):
                 self._load_if_idle()
-        self._helper.update(is_free=self._is_free())
+        self._offerer.update(is_free=self._is_free())
         listening = self._may_claim() and self._poller.has_room()
         self._consumer.listen(*map(model_queue, self._engine.places if listening else ()))
         self._timekeeper.observe()
@@ -177,7 +177,7 @@ class Supervisor:
             case "wake":
                 self._poller.hurry()
             case Start():
-                self._admission.on_start_request(self._owner.with_limit(event))
+                self._admission.on_start_request(self._requester.with_limit(event))
             case Stop():
                 self._admission.on_stop_request(event)
             case Stepped() | Journalled() | Previewed() | Ended():
@@ -190,9 +190,9 @@ class Supervisor:
             case Closed(ended):
                 self._on_close(ended)
             case HelpWanted():
-                self._owner.on_help_wanted(event)
+                self._requester.on_help_wanted(event)
             case HelpEnded():
-                self._helper.on_help_ended(event)
+                self._offerer.on_help_ended(event)
             case Orders(pending):
                 self._commands.accept(pending)
             case SelfTested(_, fault):
@@ -210,7 +210,7 @@ class Supervisor:
         self._self_tests.on_death(cause, had_jobs=bool(helping or self._admission.in_phase("in_engine")))
         if helping:
             self._self_tests.suspect(helping.config)
-        self._helper.on_death()
+        self._offerer.on_death()
         self._admission.on_death(cause)
         self._engine.on_death(cause, restart=not self._ending)
 
@@ -284,7 +284,7 @@ class Supervisor:
         admission = self._admission
         log.info("draining", jobs=len(admission.attempts()))
         self._consumer.listen()
-        self._helper.update(is_free=False)
+        self._offerer.update(is_free=False)
         for attempt in admission.attempts():
             attempt.stop()
         while admission.in_phase("in_engine") and not (self._engine.process.compiling or self._engine.mid_load):

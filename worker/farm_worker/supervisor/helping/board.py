@@ -1,6 +1,6 @@
 """The folder in which this user's workers on this host post the jobs that can use help.
 
-A notice is a folder there. Its seats are files that helpers lock, so a dead helper's seat frees itself. Nothing here
+A notice is a folder there. Its slots are files that helpers lock, so a dead helper's slot frees itself. Nothing here
 is needed to finish a job: with a board that can't be used, workers only work alone.
 """
 
@@ -53,7 +53,7 @@ class Notice(Value):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     """A helper's place at a notice, from before it loads the model until it leaves."""
 
     notice: Notice
@@ -98,10 +98,10 @@ class Board:
                     notices.append(Notice.model_validate_json((folder / NOTICE_FILE).read_bytes()))
         return notices
 
-    def take_seat(self, notice: Notice, number: int) -> Seat | None:
+    def take_slot(self, notice: Notice, number: int) -> Slot | None:
         """None if another helper has it, or the notice has gone."""
         try:
-            descriptor = os.open(self.path / notice.name / f"seat-{number}", os.O_CREAT | os.O_RDWR, 0o600)
+            descriptor = os.open(self.path / notice.name / f"slot-{number}", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError:
             return None
         try:
@@ -109,7 +109,7 @@ class Board:
         except OSError:
             os.close(descriptor)
             return None
-        return Seat(notice, number, descriptor)
+        return Slot(notice, number, descriptor)
 
     def _folders(self) -> list[Path]:
         try:

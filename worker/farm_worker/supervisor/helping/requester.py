@@ -28,7 +28,7 @@ class Posted:
     at: float
 
 
-class Owner:
+class HelpRequester:
     def __init__(
         self,
         services: Services,

@@ -17,7 +17,7 @@ from farm_worker.protocol import Help, HelpEnded
 from farm_worker.supervisor.engine_client import EngineClient, Helping
 from farm_worker.supervisor.health.models import ModelHealth
 from farm_worker.supervisor.helping import defaults
-from farm_worker.supervisor.helping.board import Board, Notice, Seat
+from farm_worker.supervisor.helping.board import Board, Notice, Slot
 from farm_worker.supervisor.scheduler.catalogue import Catalogue
 
 LOAD_FACTOR = 3
@@ -26,7 +26,7 @@ LOAD_FACTOR = 3
 One helper halves what is left after the load, so the job then gains at least as long as the load kept this worker
 from jobs of its own.
 """
-SEATS = 64
+SLOTS = 64
 FIRST_WAIT = 0.2
 LONGEST_WAIT = 30
 log = structlog.get_logger()
@@ -47,7 +47,7 @@ class History:
         self.retry_at = math.inf
 
 
-class Helper:
+class HelpOfferer:
     def __init__(
         self,
         services: Services,
@@ -63,36 +63,36 @@ class Helper:
         self._catalogue = catalogue
         self._health = health
         self._board = board
-        self._seat: Seat | None = None
+        self._slot: Slot | None = None
         """At the job that it helps with, or is on its way to."""
         self._histories: dict[str, History] = {}
 
     def update(self, *, is_free: bool) -> None:
         """`is_free`: the worker has no job, and would take one."""
         notices = self._servable_notices() if is_free else []
-        self._review_seat(notices)
-        if self._seat is None and self._engine.available:
-            self._seat = self._find_seat(notices)
-        self._go_to_seat()
+        self._review_slot(notices)
+        if self._slot is None and self._engine.available:
+            self._slot = self._find_slot(notices)
+        self._go_to_slot()
 
     def on_help_ended(self, ended: HelpEnded) -> None:
         log.info("help_ended", attempt=ended.attempt_id, cause=ended.cause)
         was_told_to_leave = self._engine.helping is None or self._engine.helping.is_leaving
         self._engine.helping = None
-        if self._seat is None or was_told_to_leave:
+        if self._slot is None or was_told_to_leave:
             return
-        history = self._histories[self._seat.notice.name]
+        history = self._histories[self._slot.notice.name]
         if ended.lasting:
             history.give_up()
         else:
             history.wait()
-        self._leave_seat()
+        self._leave_slot()
 
     def on_death(self) -> None:
         """The job may be what crashed the engine, so it gets no more help from here."""
-        if self._seat:
-            self._histories[self._seat.notice.name].give_up()
-            self._leave_seat()
+        if self._slot:
+            self._histories[self._slot.notice.name].give_up()
+            self._leave_slot()
 
     def _servable_notices(self) -> list[Notice]:
         if defaults.most_helpers(self._services.settings, self._engine.gpu_mb) == 0:
@@ -122,32 +122,32 @@ class Helper:
             self._histories[notice.name] = History(retry_at=0 if is_ours else math.inf)
         return time.monotonic() >= self._histories[notice.name].retry_at
 
-    def _review_seat(self, notices: Sequence[Notice]) -> None:
-        """Leave a seat that is of no more use, or change it for one at a job that has fewer helpers."""
-        seat = self._seat
-        if seat is None:
+    def _review_slot(self, notices: Sequence[Notice]) -> None:
+        """Leave a slot that is of no more use, or change it for one at a job that has fewer helpers."""
+        slot = self._slot
+        if slot is None:
             return
-        current = next((notice for notice in notices if notice.name == seat.notice.name), None)
+        current = next((notice for notice in notices if notice.name == slot.notice.name), None)
         is_at_work = self._engine.helping is not None and not self._engine.helping.is_leaving
         if current is None or not (is_at_work or current.has_room):
-            self._leave_seat()
+            self._leave_slot()
         elif is_at_work:
-            # A move always lowers its seat's number, so helpers settle.
+            # A move always lowers its slot's number, so helpers settle.
             needier = [notice for notice in self._warm(notices) if notice.joined + 1 < current.joined]
-            if better := self._lowest_seat(needier, below=seat.number):
-                self._leave_seat()
-                self._seat = better
+            if better := self._lowest_slot(needier, below=slot.number):
+                self._leave_slot()
+                self._slot = better
 
-    def _find_seat(self, notices: Sequence[Notice]) -> Seat | None:
-        """With the model at hand it may take any seat: the engine turns away a helper too many, at no cost.
+    def _find_slot(self, notices: Sequence[Notice]) -> Slot | None:
+        """With the model at hand it may take any slot: the engine turns away a helper too many, at no cost.
 
-        To load one it needs a seat among those wanted, so that no more workers load it than the job can use.
+        To load one it needs a slot among those wanted, so that no more workers load it than the job can use.
         """
-        if seat := self._lowest_seat(self._warm(notices), below=SEATS):
-            return seat
+        if slot := self._lowest_slot(self._warm(notices), below=SLOTS):
+            return slot
         for notice in sorted(notices, key=lambda notice: -notice.seconds_left):
-            if notice.has_room and self._load_pays(notice) and (seat := self._lowest_seat([notice], notice.wanted)):
-                return seat
+            if notice.has_room and self._load_pays(notice) and (slot := self._lowest_slot([notice], notice.wanted)):
+                return slot
         return None
 
     def _warm(self, notices: Sequence[Notice]) -> list[Notice]:
@@ -162,19 +162,19 @@ class Helper:
         seconds = self._engine.cost(config) if self._engine.holds(config) else notice.load_seconds
         return notice.seconds_left > LOAD_FACTOR * seconds
 
-    def _lowest_seat(self, notices: Sequence[Notice], below: int) -> Seat | None:
+    def _lowest_slot(self, notices: Sequence[Notice], below: int) -> Slot | None:
         """So jobs get helpers evenly, and the longest gets any that is left over."""
         longest_first = sorted(notices, key=lambda notice: -notice.seconds_left)
         for number in range(below):
             for notice in longest_first:
-                if seat := self._board.take_seat(notice, number):
-                    return seat
+                if slot := self._board.take_slot(notice, number):
+                    return slot
         return None
 
-    def _go_to_seat(self) -> None:
-        """Take the engine one step towards its seat: away from another job, through the load, and into this one."""
+    def _go_to_slot(self) -> None:
+        """Take the engine one step towards its slot: away from another job, through the load, and into this one."""
         engine = self._engine
-        notice = self._seat.notice if self._seat else None
+        notice = self._slot.notice if self._slot else None
         if engine.helping:
             if notice is None or notice.attempt_id != engine.helping.attempt_id:
                 engine.stop_helping()
@@ -189,7 +189,7 @@ class Helper:
         elif not engine.is_fetching(config):
             engine.load(config, preempting=False)
 
-    def _leave_seat(self) -> None:
-        if self._seat:
-            self._seat.release()
-            self._seat = None
+    def _leave_slot(self) -> None:
+        if self._slot:
+            self._slot.release()
+            self._slot = None

@@ -23,7 +23,7 @@ from farm_worker.speed.sequence.shares import even_shares
 from farm_worker.speed.sparse import scope as sparse_scope
 
 BACKEND = "farm_sequence"
-USUAL_BACKEND, _ = _AttentionBackendRegistry.get_active_backend()
+USUAL_BACKEND = _AttentionBackendRegistry.get_active_backend()[0]
 
 
 @contextmanager
@@ -36,7 +36,6 @@ def as_backend() -> Iterator[None]:
         _AttentionBackendRegistry.set_active_backend(USUAL_BACKEND)
 
 
-@_AttentionBackendRegistry.register(BACKEND)
 def _backend(
     query: Tensor,
     key: Tensor,
@@ -50,6 +49,9 @@ def _backend(
         query, key, value = (heads.to(dtype) for heads in (query, key, value))
     output: Tensor = torch.ops.farm.split_attention.default(query, key, value, attn_mask, is_causal, scale)
     return output
+
+
+_AttentionBackendRegistry.register(BACKEND)(_backend)
 
 
 @custom_op("farm::split_attention", mutates_args=())
@@ -106,7 +108,8 @@ def _mask_for_own_heads(call: Scope, mask: Tensor | None, key_lengths: list[int]
     whole = exchange.gather_tokens(call.group, mask, 3, key_lengths)
     if whole.shape[1] == 1:
         return whole
-    return whole.split(even_shares(heads, call.group.size), 1)[call.group.rank]
+    own: Tensor = whole.split(even_shares(heads, call.group.size), 1)[call.group.rank]
+    return own
 
 
 def _attend_stream_by_stream(

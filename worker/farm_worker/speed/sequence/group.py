@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import FileStore, PrefixStore, Store
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 
 from farm_worker import blame
 from farm_worker.calls.device import raise_if_device_error, wait_for_stream
@@ -39,6 +39,8 @@ class Group:
         on_wait: Callable[[], None] = lambda: None,
     ) -> None:
         """Wait for all the ranks to name the same folder, which no other group has used.
+
+        Delete it only well after they have closed: torch's file store aborts its process if the two coincide.
 
         `on_wait` is called now and then while a rank is waited for. It may raise `SplitFailed`, to give up.
         """

@@ -58,15 +58,15 @@ def _cutting(kind: type[Module], cuts: Cuts, code: Code) -> Code:
 
 
 # A plan may name a layer inside a compiled block, as Helios's does. Its code then breaks around these two.
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _split_arguments(kind: type[Module], cuts: Cuts, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    names = _parameter_names(kind)
+    names = _parameter_names(kind.forward)
     by_position = [_split(cuts.inputs.get(name), name, value) for name, value in zip(names, args, strict=False)]
     by_name = {name: _split(cuts.inputs.get(name), name, value) for name, value in kwargs.items()}
     return (*by_position, *args[len(by_position) :]), by_name
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _cut_outputs(cuts: Cuts, output: Any) -> Any:
     if not (cuts.split_outputs or cuts.gathered_outputs):
         return output
@@ -97,5 +97,5 @@ def _current() -> Scope:
 
 
 @cache
-def _parameter_names(kind: type[Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _parameter_names(forward: Code) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]

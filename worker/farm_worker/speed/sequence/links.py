@@ -15,7 +15,7 @@ from pathlib import Path
 from select import POLLHUP, POLLIN, POLLOUT, poll
 from typing import Any
 
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from farm_worker.speed.sequence.errors import SplitFailed
 
@@ -83,8 +83,9 @@ class Links:
 
     def close(self) -> None:
         with self._sending:
-            for end in (*self._sockets.values(), *self._connections.values()):
+            for peer, end in self._sockets.items():
                 end.close()
+                self._connections[peer].close()
 
     def _beat(self, ended: threading.Event) -> None:
         deadline = time.monotonic() + MOST_BUSY_SECONDS

@@ -29,7 +29,7 @@ class Scope:
         if not can_share(tokens, self.group.size):
             raise Unsplittable(f"{tokens} tokens are too few for {self.group.size} GPUs.")
         self._streams.add(tokens)
-        share = tensor.split(token_shares(tokens, self.group.size), axis)[self.group.rank]
+        share: Tensor = tensor.split(token_shares(tokens, self.group.size), axis)[self.group.rank]
         # Compiled code is specialised on strides and offsets, and a fresh tensor's are the same on every rank.
         return share.new_empty(share.shape).copy_(share)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as distributed
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from farm_worker.speed.sequence.errors import SplitFailed
 
@@ -41,7 +42,7 @@ class Trade(NamedTuple):
 class Gloo:
     forming_seconds = 0
 
-    def __init__(self, store: distributed.Store, rank: int, size: int, seconds: float) -> None:
+    def __init__(self, store: Store, rank: int, size: int, seconds: float) -> None:
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
@@ -62,7 +63,7 @@ class Gloo:
 class Nccl:
     forming_seconds = 60
 
-    def __init__(self, store: distributed.Store, rank: int, size: int, seconds: float) -> None:
+    def __init__(self, store: Store, rank: int, size: int, seconds: float) -> None:
         os.environ.update(NCCL_DEFAULTS | dict(os.environ) | NCCL_REQUIRED)
         nccl: Any = distributed.ProcessGroupNCCL
         self._backend = nccl(store, rank, size, nccl.Options())

@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from farm_worker.speed import backend
+from farm_worker.speed import backend, flash_attention
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.sequence.launcher import Split
-from farm_worker.speed.sparse import attention, scope
+from farm_worker.speed.sparse import attention, check, scope
 from farm_worker.speed.verifying.trials import distance
 from tests.support import split_calls
 
@@ -53,10 +53,10 @@ def test_a_plan_may_name_layers_inside_a_compiled_block(ranks_of, graphs):
 
 def test_sparse_attention_sees_the_tokens_in_order_and_tallies_every_ranks_heads(ranks_of, monkeypatch):
     monkeypatch.setattr(scope, "FROM_TOKENS", 256)
-    monkeypatch.setattr(attention, "FROM_KEYS", 256)
+    monkeypatch.setattr(flash_attention, "FP8_FROM_TOKENS", 256)
     monkeypatch.setattr(attention, "CHANNELS", (16,))
     monkeypatch.setattr(attention, "DTYPES", (torch.float32,))
-    monkeypatch.setattr("farm_worker.speed.sparse.check.BOUND", 10)
+    monkeypatch.setattr(check, "BOUND", 10)
     sparse = replace(COMPILED, sparse_attention=True)
     ranks, call = ranks_of(partial(split_calls.flux, tokens=640), sparse)
     wanted = ranks.owner.launch(call, replayable=False)

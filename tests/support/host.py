@@ -35,7 +35,7 @@ class HelperEngine:
         return [report for report in self.harness.reports if isinstance(report, HelpEnded)]
 
     def wait_for_ending(self):
-        until(lambda: not self.harness.engine.helper.is_helping and self.endings(), every=0.002)
+        until(lambda: not self.harness.engine.helper_loop.is_helping and self.endings(), every=0.002)
         return self.endings()[-1]
 
     def close(self):
@@ -54,7 +54,7 @@ class HelperEngine:
 
     def _take_turns(self):
         engine = self.harness.engine
-        while engine.helper.is_helping and not self._is_wanted.is_set():
+        while engine.helper_loop.is_helping and not self._is_wanted.is_set():
             engine.turn()
 
 
@@ -72,7 +72,7 @@ class Host(ExitStack):
         self.owner = EngineHarness(
             source, scratch / "owner", socket=self.socket, split_seconds=split_seconds, **options
         )
-        self.callback(self.owner.engine.owner.close)
+        self.callback(self.owner.engine.shared_jobs.close)
 
     def add_helper(self, source=None):
         self._helpers += 1

@@ -15,8 +15,8 @@ from farm_worker import blame, protocol
 from farm_worker.calls.device import find_arithmetic_fault, free_memory, raise_if_fatal
 from farm_worker.calls.task import Task, next_up
 from farm_worker.engine import rehearsal, self_test
-from farm_worker.engine.helping.helper import Helper
-from farm_worker.engine.helping.owner import Owner
+from farm_worker.engine.helping.helper_loop import HelperLoop
+from farm_worker.engine.helping.shared_jobs import SharedJobs
 from farm_worker.engine.model_cache import ModelCache
 from farm_worker.engine.profiler import Profiler
 from farm_worker.engine.render.job import RenderJob
@@ -59,8 +59,8 @@ class Engine:
         self.writer = ThreadPoolExecutor(1, "writer")
         self._profiler: Profiler | None = None
         self._pulsed_at = 0.0
-        self.owner = Owner(settings, send, self._pulse)
-        self.helper = Helper(self.models, send, self._pulse)
+        self.shared_jobs = SharedJobs(settings, send, self._pulse)
+        self.helper_loop = HelperLoop(self.models, send, self._pulse)
 
     def serve(self, commands: SimpleQueue[Command]) -> NoReturn:
         def is_wanted() -> bool:
@@ -76,7 +76,7 @@ class Engine:
                 self._profiler.tick(busy=busy)
             busy = self.turn(is_wanted)
             self._pulse()
-            if not (self.jobs or self.helper.is_helping):
+            if not (self.jobs or self.helper_loop.is_helping):
                 self.rehearse(is_wanted)
 
     def turn(self, is_wanted: Callable[[], bool] = lambda: False) -> bool:
@@ -84,13 +84,13 @@ class Engine:
 
         `is_wanted` tells whether a command waits.
         """
-        if self.helper.is_helping:
-            self.helper.turn(is_wanted)
+        if self.helper_loop.is_helping:
+            self.helper_loop.turn(is_wanted)
             return True
         ready = {name: tasks for name, model in self.models.loaded.items() if (tasks := next_up(model.loop.tasks))}
         if ready:
             name = max(ready, key=self._rank_of)
-            self.owner.on_turn(ready[name])
+            self.shared_jobs.on_turn(ready[name])
             self._take_turn(name, ready[name][0])
         self.retire_ended_jobs()
         return bool(ready)
@@ -102,7 +102,7 @@ class Engine:
 
     def obey(self, command: Command) -> None:
         if isinstance(command, ENDS_HELPING):
-            self.helper.leave()
+            self.helper_loop.leave()
         match command:
             case protocol.Load():
                 self._load(command)
@@ -123,11 +123,11 @@ class Engine:
             case protocol.SelfTest(model):
                 self._send(protocol.SelfTested(model, self._self_test(model)))
             case protocol.LimitHelpers(attempt_id, max_helpers):
-                self.owner.limit(attempt_id, max_helpers)
+                self.shared_jobs.limit(attempt_id, max_helpers)
             case protocol.Help() if self.jobs:
                 self._send(HelpEnded(command.attempt_id, "This worker has a job of its own."))
             case protocol.Help():
-                self.helper.join(command)
+                self.helper_loop.join(command)
 
     def retire_ended_jobs(self) -> None:
         for attempt_id, job in list(self.jobs.items()):
@@ -135,7 +135,7 @@ class Engine:
                 job.stop()
             if job.has_finished:
                 del self.jobs[attempt_id]
-                self.owner.on_end(attempt_id)
+                self.shared_jobs.on_end(attempt_id)
                 ended = job.close(shared=bool(self.jobs))
                 if ended.how == "out_of_memory":
                     torch.cuda.empty_cache()
@@ -177,7 +177,7 @@ class Engine:
             self._turn_away(Ended(start.attempt_id, verdict.how, verdict.cause))
             return
         self.jobs[start.attempt_id] = job
-        self.owner.on_start(start, job.task, model)
+        self.shared_jobs.on_start(start, job.task, model)
 
     def _turn_away(self, ended: Ended) -> None:
         self._send(ended)

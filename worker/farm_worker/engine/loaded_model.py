@@ -8,6 +8,7 @@ import torch
 from farm.host import compiler
 from farm.spec.model_config import ModelConfig
 from farm_worker.calls import seam
+from farm_worker.calls.alterations import Alterations
 from farm_worker.calls.batch_sizer import BatchSizer
 from farm_worker.calls.loop import Loop
 from farm_worker.engine.cold_start import EAGER_JOBS, ColdStart
@@ -84,6 +85,7 @@ class LoadedModel:
             *runner.library_versions,
         )
         """Engines that agree on this may compute each other's calls."""
+        self.alterations = {name: Alterations(denoiser) for name, denoiser in runner.denoisers.items()}
 
         stacks = abilities.stacks and runner.traits.offload != "model"
         sizer = BatchSizer(settings.max_batch if stacks else 1, compiled=compile)

@@ -232,3 +232,17 @@ def test_help_that_measures_no_faster_is_given_up(host_of, wan_folder, alone, mo
     assert np.array_equal(take.frames(), alone)
     assert len(helpers_calls) == 1 + ROUNDS
     assert helper.wait_for_ending().lasting
+
+
+def test_a_setting_that_a_pipeline_changes_in_mid_render_ends_the_sharing(wan_host, helper, monkeypatch):
+    norm = wan_host.owner.pipeline.transformer.norm_out
+
+    def render(*helpers):
+        take = wan_host.start(*helpers, **EXACT)
+        wan_host.owner.run_until(lambda: take.task.computed == 7)
+        with monkeypatch.context() as patches:
+            patches.setattr(norm, "eps", 1.0)
+            return take.frames()
+
+    assert np.array_equal(render(helper), render())
+    helper.wait_for_ending()

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from diffusers import LayerSkipConfig, SkipLayerGuidance
 
-from farm_worker.engine.helping import executor, membership
+from farm_worker.engine.helping import executor, group_member
 from farm_worker.protocol import StopHelping
 from farm_worker.speed.sequence.errors import SplitFailed
 from tests.support import tiny
@@ -20,7 +21,7 @@ def groups_form_between_calls(monkeypatch):
 
     def launch_and_wait(self, call, *, replayable):
         launched = launch(self, call, replayable=replayable)
-        if teamed := self._lineups._teamed:
+        if teamed := self._planner._teamed:
             until(lambda: teamed.is_formed or teamed.was_disturbed, every=0.002)
         return launched
 
@@ -107,8 +108,21 @@ def test_groups_that_never_form_are_given_up(wan_host, helper, unguided, monkeyp
     def refuse(*args, **kwargs):
         raise SplitFailed("No transport.")
 
-    monkeypatch.setattr(membership, "Group", refuse)
+    monkeypatch.setattr(group_member, "Group", refuse)
     take = wan_host.start(helper, **UNGUIDED)
     assert np.array_equal(take.frames(), unguided)
     assert take.metrics().max_gpus == 1
     helper.wait_for_ending()
+
+
+@pytest.mark.slow
+def test_a_call_for_which_a_guider_hooks_the_denoiser_runs_on_the_owner_alone(host_of, tmp_path):
+    host = host_of(tiny.saved(tiny.modular_wan, tmp_path / "model"))
+    layers = LayerSkipConfig([1], fqn="blocks")
+    guider = SkipLayerGuidance(skip_layer_guidance_start=0.5, skip_layer_guidance_stop=1, skip_layer_config=layers)
+    host.owner.pipeline.update_components(guider=guider)
+    request = GUIDED | {"num_inference_steps": 8}
+    wanted = host.owner.render(**request).astype(int)
+    take = host.start(host.add_helper(), host.add_helper(), **request)
+    assert_within_rounding(take, wanted)
+    assert take.metrics().max_gpus == 3

@@ -20,19 +20,19 @@ from farm_worker.engine.helping.arrangement import (
     arrangements,
 )
 from farm_worker.engine.helping.lineup import Lineup, Result
-from farm_worker.engine.helping.lineups import Lineups
 from farm_worker.engine.helping.messages import Compute, pack
+from farm_worker.engine.helping.planner import Planner
+from farm_worker.engine.helping.pool import HelperPool
 from farm_worker.engine.helping.prediction import Predictor, Snapshot
-from farm_worker.engine.helping.roster import Roster
-from farm_worker.engine.helping.team import Home
-from farm_worker.engine.helping.trials import Trials
+from farm_worker.engine.helping.team import TeamContext
+from farm_worker.engine.helping.warm_ups import WarmUps
 from farm_worker.sharing import Sharing
 from farm_worker.speed.recipe import Recipe
 
 LEAST_WAIT = 0.5
 """A late helper is waited for as long as the call would take here, or this long if that is more."""
-TRIAL_WAIT = 0.25
-"""Of that wait. A trial ends at about the same time as the owner's own call, and is needed for the next."""
+WARM_UP_WAIT = 0.25
+"""Of that wait. A warm-up ends at about the same time as the owner's own call, and is needed for the next."""
 SILENT_SECONDS = 10
 SILENT_CALLS = 4
 """A helper that has owed an answer for longer than both makes room for another."""
@@ -55,23 +55,23 @@ class SharingExecutor:
     def __init__(
         self,
         task: Task[Recipe],
-        home: Home,
-        roster: Roster,
+        context: TeamContext,
+        pool: HelperPool,
         budget: CompileBudget,
         split_seconds: float,
     ) -> None:
-        self.roster = roster
+        self.pool = pool
         self.task = task
-        self._home = home
-        self._local = home.model.executor
+        self._context = context
+        self._local = context.model.executor
         self._budget = budget
         self._split_seconds = split_seconds
         self._max_helpers: int | None = None
         self._wanted_by_size: dict[Hashable, int] = {}
         self._gains: dict[Hashable, Gains] = defaultdict(lambda: Gains(must_gain=split_seconds > 0))
         self._predictor = Predictor()
-        self._trials = Trials(roster, task.recipe)
-        self._lineups = Lineups(home)
+        self._warm_ups = WarmUps(pool, task.recipe)
+        self._planner = Planner(context)
         self._guess: _Guess | None = None
         self._position: Position | None = None
         self._call_seconds = 0.0
@@ -83,28 +83,28 @@ class SharingExecutor:
     def limit(self, max_helpers: int | None) -> None:
         """A higher limit takes effect at the next call."""
         self._max_helpers = max_helpers
-        if max_helpers is not None and max_helpers < self.roster.wanted:
+        if max_helpers is not None and max_helpers < self.pool.wanted:
             self._wanted_by_size.clear()
-            self.roster.want(max_helpers, self._call_seconds)
+            self.pool.want(max_helpers, self._call_seconds)
 
     def release_helpers(self) -> None:
         """Its next call asks for them again."""
         self._wanted_by_size.clear()
         self._guess = None
         self.task.help.helpers = ()
-        self._lineups.disband()
-        self.roster.want(0)
+        self._planner.disband()
+        self.pool.want(0)
 
     def close(self) -> None:
         """The job's last report still names the helpers of its last step."""
-        self._lineups.disband()
-        self.roster.want(0, lasting=True)
+        self._planner.disband()
+        self.pool.want(0, lasting=True)
         self.task.executor = None  # so that the calls that it holds are freed at once
 
     def launch(self, call: Call, *, replayable: bool) -> Launched:
-        timed = self._home.model.loop.sizer.call_seconds(self.task.workload_of(call))
+        timed = self._context.model.loop.sizer.call_seconds(self.task.workload_of(call))
         is_short = timed is not None and timed < self._split_seconds
-        if is_short and not self.roster.wanted:
+        if is_short and not self.pool.wanted:
             return self._local.launch(call, replayable=replayable)
         if is_short or not (call.tensors and call.is_plain):
             self._want(call, 0)
@@ -112,17 +112,18 @@ class SharingExecutor:
 
         self._call_seconds = timed or 0.0
         self._follow(call)
-        if guess := self._take_guess_at(call):
+        is_altered = bool(self.pool.helpers or self._guess) and self._is_denoiser_altered(call)
+        if guess := self._take_guess_at(call, is_altered=is_altered):
             return self._collect(guess, call, replayable=replayable)
         halving = self._halving_of(call)
         candidates = self._candidates_for(call, halving)
         if timed or not self._split_seconds:
             self._ask_for_helpers(call, candidates)
-        if not self.roster.helpers:
-            self._lineups.disband()
+        if not self.pool.helpers:
+            self._planner.disband()
             return self._local.launch(call, replayable=replayable)
         recipe = self._local.settled_recipe(call)
-        if recipe is None:
+        if recipe is None or is_altered:
             return self._local.launch(call, replayable=replayable)
         # A helper runs what was settled here, and verifies nothing itself.
         recipe = replace(recipe, verifies=False)
@@ -134,9 +135,12 @@ class SharingExecutor:
         if call.position != self._position:
             self._position = call.position
             self.task.help.helpers = ()
-        for helper in self.roster.helpers:
+        for helper in self.pool.helpers:
             if helper.silent_seconds > max(SILENT_SECONDS, SILENT_CALLS * self._call_seconds):
-                self.roster.dismiss(helper, "It didn't answer in time.")
+                self.pool.dismiss(helper, "It didn't answer in time.")
+
+    def _is_denoiser_altered(self, call: Call) -> bool:
+        return self._context.model.alterations[call.denoiser.name].exist()
 
     def _halving_of(self, call: Call) -> Halving | None:
         """Halves round differently from the whole, as a batch does. So only a job that may be stacked is halved."""
@@ -163,7 +167,7 @@ class SharingExecutor:
     def _want(self, call: Call, count: int, *, lasting: bool = False) -> None:
         """Helpers stay through calls of other sizes, such as a small second denoiser's."""
         self._wanted_by_size[call.size] = count
-        self.roster.want(max(self._wanted_by_size.values()), self._call_seconds, lasting=lasting)
+        self.pool.want(max(self._wanted_by_size.values()), self._call_seconds, lasting=lasting)
 
     def _share(
         self,
@@ -177,14 +181,14 @@ class SharingExecutor:
         halves = stacking.halve(call) if halving == "rows" else None
         sample = halves[1] if halves else call
         kind = (recipe, sample.size)
-        self._trials.judge()
-        on_trial = {helper: helper.ask(Compute(recipe, pack(sample))) for helper in self._trials.due(kind)}
+        self._warm_ups.judge()
+        warming_up = {helper: helper.ask(Compute(recipe, pack(sample))) for helper in self._warm_ups.due(kind)}
 
         gains = self._gains[call.size]
-        lineup = self._lineups.choose(self.roster.helpers, kind, candidates, gains, self._patience)
+        lineup = self._planner.choose(self.pool.helpers, kind, candidates, gains, self._patience)
         is_alone = lineup.arrangement == ALONE or not self._call_seconds  # a gain is measured against that time
         if is_alone:
-            launched = Lineup(self._home, ALONE, []).run(call, self._patience, replayable=replayable).launched
+            launched = Lineup(self._context, ALONE, []).run(call, self._patience, replayable=replayable).launched
         elif lineup.arrangement.halving == "calls":
             launched = self._share_calls(call, recipe, lineup, replayable=replayable)
         elif lineup.arrangement.halving == "rows" and halves:
@@ -192,11 +196,11 @@ class SharingExecutor:
         else:
             launched = self._share_tokens(call, lineup)
 
-        if on_trial:
+        if warming_up:
             output = launched.output()
-            self._trials.expect(kind, on_trial, stacking.split(output, halves)[1] if halves else output)
+            self._warm_ups.expect(kind, warming_up, stacking.split(output, halves)[1] if halves else output)
             if is_alone:
-                self._trials.wait(TRIAL_WAIT * self._patience, self._home.pulse)
+                self._warm_ups.wait(WARM_UP_WAIT * self._patience, self._context.pulse)
         return launched
 
     def _share_calls(self, call: Call, recipe: Recipe, lineup: Lineup, *, replayable: bool) -> Launched:
@@ -211,10 +215,10 @@ class SharingExecutor:
         self._guess = _Guess(snapshot, call.size, lineup, first, time.monotonic() - started)
         return first.launched
 
-    def _take_guess_at(self, call: Call) -> _Guess | None:
+    def _take_guess_at(self, call: Call, *, is_altered: bool) -> _Guess | None:
         guess = self._guess
         self._guess = None
-        if guess is None or guess.call.equals(call):
+        if guess is None or (guess.call.equals(call) and not is_altered):
             return guess
         self._account([guess.first], guess.first_seconds, calls=1)
         self._measure(guess.size, guess.lineup, [guess.first], self._call_seconds / guess.first_seconds)

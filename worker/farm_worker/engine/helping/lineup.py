@@ -9,7 +9,7 @@ from farm_worker.calls.device import wait_for_stream
 from farm_worker.calls.executor import Launched
 from farm_worker.engine.helping.arrangement import Arrangement
 from farm_worker.engine.helping.remote import RemoteHelper
-from farm_worker.engine.helping.team import Home, Team
+from farm_worker.engine.helping.team import Team, TeamContext
 from farm_worker.speed.recipe import Recipe
 
 
@@ -26,14 +26,14 @@ class Result(NamedTuple):
 class Lineup:
     """`patience` is how many seconds a helper that is late is waited for."""
 
-    def __init__(self, home: Home, arrangement: Arrangement, helpers: Sequence[RemoteHelper]) -> None:
+    def __init__(self, context: TeamContext, arrangement: Arrangement, helpers: Sequence[RemoteHelper]) -> None:
         """It takes the first helpers, as many as it needs."""
         self.arrangement = arrangement
         self.helpers = helpers[: arrangement.gpus - 1]
-        self._home = home
+        self._context = context
         with_owner = arrangement.team_size - 1
-        self._own = Team(home, self.helpers[:with_owner], with_owner=True)
-        self._other = Team(home, self.helpers[with_owner:], with_owner=False) if arrangement.halving else None
+        self._own = Team(context, self.helpers[:with_owner], with_owner=True)
+        self._other = Team(context, self.helpers[with_owner:], with_owner=False) if arrangement.halving else None
         self._teams = [self._own, self._other] if self._other else [self._own]
 
     @property
@@ -50,13 +50,13 @@ class Lineup:
 
     def run(self, call: Call, patience: float, *, replayable: bool = False) -> Result:
         """Run a call on the owner's team or, if that can't, on the owner alone."""
-        executor = self._home.model.executor
+        executor = self._context.model.executor
         is_usable = self._own.size > 1 and not self._own.has_failed
         split = executor.plan_split(call, self._own.size) if is_usable else None
         if split and all(helper.wait_until_free(patience) for helper in self._own.helpers):
             if launched := self._own.run(call, split, patience):
                 return Result(self._finish(replace(launched, helped=True)), self._own.helpers, split.is_checked)
-            self._home.pulse()
+            self._context.pulse()
         return Result(self._finish(executor.launch(call, replayable=replayable)))
 
     def send(self, call: Call, recipe: Recipe, patience: float) -> bool:
@@ -76,6 +76,6 @@ class Lineup:
     def _finish(self, launched: Launched) -> Launched:
         """Wait for the device, so that the clock tells what a call took."""
         output = launched.output()
-        wait_for_stream(self._home.model.device)
-        self._home.pulse()
+        wait_for_stream(self._context.model.device)
+        self._context.pulse()
         return replace(launched, output=lambda: output)

@@ -11,7 +11,7 @@ import structlog
 
 from farm_worker.calls.call import Call
 from farm_worker.calls.executor import Launched
-from farm_worker.engine.helping.membership import Membership
+from farm_worker.engine.helping.group_member import GroupMember
 from farm_worker.engine.helping.messages import Compute, ComputeShare, Form, Formed, pack, unpack
 from farm_worker.engine.helping.remote import RemoteHelper, Reply
 from farm_worker.engine.loaded_model import LoadedModel
@@ -24,7 +24,7 @@ KEEP_FOLDER_SECONDS = 120
 log = structlog.get_logger()
 
 
-class Home(NamedTuple):
+class TeamContext(NamedTuple):
     """What a job's teams need of its engine."""
 
     model: LoadedModel
@@ -36,15 +36,15 @@ class Home(NamedTuple):
 class Team:
     """Making one starts to form its group, which may raise `OSError`. A team that has failed is never used again."""
 
-    def __init__(self, home: Home, helpers: Sequence[RemoteHelper], *, with_owner: bool) -> None:
+    def __init__(self, context: TeamContext, helpers: Sequence[RemoteHelper], *, with_owner: bool) -> None:
         """The owner, or else the first helper, is rank 0."""
         self.helpers = helpers
         self.size = len(helpers) + with_owner
-        self._home = home
+        self._context = context
         self._replies: list[Reply] = []
         self._formed: list[Formed] = []
         self._split_failed = False
-        self._membership: Membership | None = None
+        self._member: GroupMember | None = None
         self._folder: Path | None = None
         if self.size > 1:
             self._form(with_owner=with_owner)
@@ -69,7 +69,7 @@ class Team:
         if self.size == 1:
             self._replies = [self.helpers[0].ask(Compute(recipe, pack(call)))]
             return True
-        split = self._home.model.executor.plan_split(call, self.size)
+        split = self._context.model.executor.plan_split(call, self.size)
         if split is None or split.is_checked:  # only the owner gives verdicts
             return False
         self._ask_for_shares(call, split, patience)
@@ -88,10 +88,10 @@ class Team:
 
     def run(self, call: Call, split: Split, patience: float) -> Launched | None:
         """Run a call on the owner's team. Returns None if that broke."""
-        assert self._membership
+        assert self._member
         self._ask_for_shares(call, split, patience)
         try:
-            return self._home.model.executor.launch_split(call, split, self._membership.group(patience))
+            return self._context.model.executor.launch_split(call, split, self._member.group(patience))
         except SplitFailed as failure:
             log.info("split_failed", cause=failure.cause)
             self._split_failed = True
@@ -100,8 +100,8 @@ class Team:
     def close(self) -> None:
         if self._folder is None:
             return
-        if self._membership:
-            self._membership.close()
+        if self._member:
+            self._member.close()
         for helper in self.helpers:
             helper.disband()
         removal = threading.Timer(KEEP_FOLDER_SECONDS, shutil.rmtree, [self._folder], {"ignore_errors": True})
@@ -109,18 +109,18 @@ class Team:
         removal.start()
 
     def _form(self, *, with_owner: bool) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="group-", dir=self._home.folder))
+        self._folder = Path(tempfile.mkdtemp(prefix="group-", dir=self._context.folder))
         for rank, helper in enumerate(self.helpers, start=1 if with_owner else 0):
             helper.ask_to_form(Form(self._folder, rank, self.size), self._formed.append)
         if with_owner:
             own = Form(self._folder, 0, self.size)
-            self._membership = Membership(own, self._home.model.device, self._formed.append, self._wait)
+            self._member = GroupMember(own, self._context.model.device, self._formed.append, self._wait)
 
     def _ask_for_shares(self, call: Call, split: Split, patience: float) -> None:
         order = ComputeShare(split, pack(call), patience)
         self._replies = [helper.ask(order) for helper in self.helpers]
 
     def _wait(self) -> None:
-        self._home.pulse()
+        self._context.pulse()
         if any(reply.is_compiling and not reply.done for reply in self._replies):
             raise SplitFailed("A helper must compile first.")

@@ -11,7 +11,7 @@ from farm_worker.protocol import HelpWanted, Report
 NOT_WANTED = "The job has all the helpers that it can use."
 
 
-class Roster:
+class HelperPool:
     """Helpers come and go on their channels' threads, at any moment. The supervisor is told of each change."""
 
     def __init__(

@@ -1,7 +1,6 @@
-"""A helper's first call of each kind is one that the owner computes too.
+"""A helper's first call of each kind is a warm-up, which the owner computes too.
 
-That warms the helper up at no cost to the job, and shows whether its answers may be used: a pipeline may have set
-something on the owner's denoiser that no call carries.
+So the job never waits while a helper merges LoRAs or compiles, and the two answers show whether it may be used.
 """
 
 from collections.abc import Callable, Hashable
@@ -12,8 +11,8 @@ from torch.utils import _pytree as pytree
 
 from farm_worker.calls.call import PLAIN
 from farm_worker.engine.helping.messages import unpack
+from farm_worker.engine.helping.pool import HelperPool
 from farm_worker.engine.helping.remote import RemoteHelper, Reply
-from farm_worker.engine.helping.roster import Roster
 from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
 
@@ -23,45 +22,45 @@ COARSE_TOLERANCE = 0.2
 """FP8 and sparse attention magnify a difference in rounding."""
 
 
-class _Trial(NamedTuple):
+class _WarmUp(NamedTuple):
     kind: Hashable
     reply: Reply
     wanted: Any
 
 
-class Trials:
-    def __init__(self, roster: Roster, recipe: Recipe) -> None:
-        self._roster = roster
+class WarmUps:
+    def __init__(self, pool: HelperPool, recipe: Recipe) -> None:
+        self._pool = pool
         self._tolerance = _tolerance_of(recipe)
-        self._open: dict[RemoteHelper, _Trial] = {}
+        self._open: dict[RemoteHelper, _WarmUp] = {}
 
     def due(self, kind: Hashable) -> list[RemoteHelper]:
-        """The helpers that could be given a trial on that kind of call now."""
-        untried = [helper for helper in self._roster.helpers if kind not in helper.passed]
+        """The helpers that could be given a warm-up on that kind of call now."""
+        untried = [helper for helper in self._pool.helpers if kind not in helper.passed]
         return [helper for helper in untried if helper.is_free and helper not in self._open]
 
     def expect(self, kind: Hashable, replies: dict[RemoteHelper, Reply], output: Any) -> None:
         wanted = pytree.tree_map_only(torch.Tensor, torch.clone, output)  # pipelines change outputs in place
         for helper, reply in replies.items():
-            self._open[helper] = _Trial(kind, reply, wanted)
+            self._open[helper] = _WarmUp(kind, reply, wanted)
 
     def wait(self, seconds: float, pulse: Callable[[], None]) -> None:
-        """Give the open trials that long, all together."""
+        """Give the open warm-ups that long, all together."""
         share = seconds / max(1, len(self._open))
-        for trial in self._open.values():
-            trial.reply.wait(share, pulse)
+        for warm_up in self._open.values():
+            warm_up.reply.wait(share, pulse)
 
     def judge(self) -> None:
         """Pass or send away each helper whose answer has come."""
-        for helper, trial in list(self._open.items()):
+        for helper, warm_up in list(self._open.items()):
             if helper.is_gone:
                 del self._open[helper]
-            elif (done := trial.reply.done) and done.output:
+            elif (done := warm_up.reply.done) and done.output:
                 del self._open[helper]
-                if _agree(unpack(done.output), trial.wanted, self._tolerance):
-                    helper.passed.add(trial.kind)
+                if _agree(unpack(done.output), warm_up.wanted, self._tolerance):
+                    helper.passed.add(warm_up.kind)
                 else:
-                    self._roster.dismiss(helper, "Its answer differed from the job's own GPU's.", lasting=True)
+                    self._pool.dismiss(helper, "Its answer differed from the job's own GPU's.", lasting=True)
 
 
 def _tolerance_of(recipe: Recipe) -> float:

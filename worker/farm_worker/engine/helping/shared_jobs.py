@@ -9,16 +9,16 @@ from farm_worker.engine.helping.arrangement import CompileBudget
 from farm_worker.engine.helping.channel import Channel, Listener
 from farm_worker.engine.helping.executor import SharingExecutor
 from farm_worker.engine.helping.messages import Farewell, Message, Offer
+from farm_worker.engine.helping.pool import NOT_WANTED, HelperPool
 from farm_worker.engine.helping.remote import RemoteHelper
-from farm_worker.engine.helping.roster import NOT_WANTED, Roster
-from farm_worker.engine.helping.team import Home
+from farm_worker.engine.helping.team import TeamContext
 from farm_worker.engine.loaded_model import LoadedModel
 from farm_worker.protocol import Configure, Note, Report, Start
 from farm_worker.sharing import Sharing
 from farm_worker.speed.recipe import Recipe
 
 
-class Owner:
+class SharedJobs:
     def __init__(self, settings: Configure, send: Callable[[Report], None], pulse: Callable[[], None]) -> None:
         self._split_seconds = settings.split_seconds
         self._socket = settings.socket
@@ -36,10 +36,10 @@ class Owner:
     def on_start(self, start: Start, task: Task[Recipe], model: LoadedModel) -> None:
         if not (self._socket and self._listener and _can_be_helped(task.recipe)):
             return
-        roster = Roster(start.attempt_id, model.identity, task.help, self._send)
-        home = Home(model, self._socket.parent, self._pulse)
+        pool = HelperPool(start.attempt_id, model.identity, task.help, self._send)
+        context = TeamContext(model, self._socket.parent, self._pulse)
         budget = self._budgets.setdefault(model, CompileBudget())
-        executor = SharingExecutor(task, home, roster, budget, self._split_seconds)
+        executor = SharingExecutor(task, context, pool, budget, self._split_seconds)
         executor.limit(start.max_helpers)
         task.executor = executor
         self._executors[start.attempt_id] = executor
@@ -51,7 +51,7 @@ class Owner:
     def on_turn(self, taking_it: Collection[Task[Recipe]]) -> None:
         """A job that must wait for others lets its helpers go, so that they can help those."""
         for executor in self._executors.values():
-            if executor.roster.wanted and executor.task not in taking_it and executor.task.ready:
+            if executor.pool.wanted and executor.task not in taking_it and executor.task.ready:
                 executor.release_helpers()
 
     def limit(self, attempt_id: str, max_helpers: int | None) -> None:
@@ -63,36 +63,36 @@ class Owner:
             self._listener.close()
 
     def _on_channel(self, channel: Channel) -> None:
-        channel.start(_Arrival(channel, self._roster_of))
+        channel.start(_Arrival(channel, self._pool_of))
 
-    def _roster_of(self, attempt_id: str) -> Roster | None:
+    def _pool_of(self, attempt_id: str) -> HelperPool | None:
         executor = self._executors.get(attempt_id)
-        return executor.roster if executor else None
+        return executor.pool if executor else None
 
 
 class _Arrival:
-    """Takes a new channel's messages: an offer first, and then whatever the helper's roster should hear."""
+    """Takes a new channel's messages: an offer first, and then whatever the helper's pool should hear."""
 
-    def __init__(self, channel: Channel, roster_of: Callable[[str], Roster | None]) -> None:
+    def __init__(self, channel: Channel, pool_of: Callable[[str], HelperPool | None]) -> None:
         self._channel = channel
-        self._roster_of = roster_of
-        self._admitted: tuple[Roster, RemoteHelper] | None = None
+        self._pool_of = pool_of
+        self._admitted: tuple[HelperPool, RemoteHelper] | None = None
 
     def __call__(self, message: Message) -> None:
         if self._admitted:
-            roster, helper = self._admitted
-            roster.on_message(helper, message)
+            pool, helper = self._admitted
+            pool.on_message(helper, message)
         elif isinstance(message, Offer):
             self._answer(message)
 
     def _answer(self, offer: Offer) -> None:
         helper = RemoteHelper(offer.worker, self._channel)
-        roster = self._roster_of(offer.attempt_id)
-        refusal = roster.admit(helper, offer) if roster else Farewell(NOT_WANTED)
+        pool = self._pool_of(offer.attempt_id)
+        refusal = pool.admit(helper, offer) if pool else Farewell(NOT_WANTED)
         if refusal:
             helper.send_away(refusal.cause, lasting=refusal.lasting)
-        elif roster:
-            self._admitted = (roster, helper)
+        elif pool:
+            self._admitted = (pool, helper)
 
 
 def _can_be_helped(recipe: Recipe) -> bool:

@@ -14,7 +14,7 @@ from farm_worker.speed.sequence.group import Group
 log = structlog.get_logger()
 
 
-class Membership:
+class GroupMember:
     def __init__(
         self,
         form: Form,

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from farm_worker.engine.helping.arrangement import Arrangement, Gains
 from farm_worker.engine.helping.lineup import Lineup
 from farm_worker.engine.helping.remote import RemoteHelper
-from farm_worker.engine.helping.team import Home
+from farm_worker.engine.helping.team import TeamContext
 
 LATE_CALLS = 1.5
 """A helper that has owed an answer for this many times the owner's patience has no place in a team."""
@@ -13,11 +13,11 @@ CATCH_UP = 0.1
 """Of that patience. A team's helpers report just after the owner has finished the same call."""
 
 
-class Lineups:
+class Planner:
     """A helper is in one group at a time, since two of NCCL's at work in one process can deadlock."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, context: TeamContext) -> None:
+        self._context = context
         self._teamed: Lineup | None = None
         """The one whose teams are formed or forming. Teams of one need no forming, and aren't kept."""
         self._has_worked = False
@@ -33,7 +33,7 @@ class Lineups:
         """The best that can take a call of that kind now. Groups begin to form for a better one."""
         self._disband_if_failed(gains)
         present = [helper for helper in helpers if not helper.is_late(LATE_CALLS * patience)]
-        if self._has_worked:  # teams at work are not broken up for a helper that is still on trial
+        if self._has_worked:  # teams at work are not broken up for a helper that is still warming up
             members = self._teamed.helpers if self._teamed else ()
             present = [helper for helper in present if kind in helper.passed or helper in members]
         self._aim_for(gains.best(candidates, len(present)), present, gains)
@@ -44,7 +44,7 @@ class Lineups:
             return teamed
         ready = [helper for helper in helpers if helper.is_free and kind in helper.passed]
         without_teams = [arrangement for arrangement in candidates if arrangement.team_size == 1]
-        return Lineup(self._home, gains.best(without_teams, len(ready)), ready)
+        return Lineup(self._context, gains.best(without_teams, len(ready)), ready)
 
     def disband(self) -> None:
         if self._teamed:
@@ -67,7 +67,7 @@ class Lineups:
         if arrangement.team_size == 1:
             return
         try:
-            self._teamed = Lineup(self._home, arrangement, present)
+            self._teamed = Lineup(self._context, arrangement, present)
         except OSError:  # the disk has no room for a group's folder
             gains.observe_failure(arrangement)
 

@@ -10,7 +10,7 @@ from farm_worker import blame
 from farm_worker.calls.device import raise_if_fatal
 from farm_worker.calls.job_thread import Stopped
 from farm_worker.engine.helping.channel import connect
-from farm_worker.engine.helping.membership import Membership
+from farm_worker.engine.helping.group_member import GroupMember
 from farm_worker.engine.helping.messages import (
     Closed,
     Compiling,
@@ -38,7 +38,7 @@ OWN_WORK = "This worker is needed elsewhere."
 log = structlog.get_logger()
 
 
-class Helper:
+class HelperLoop:
     def __init__(self, models: ModelCache, send: Callable[[Report], None], pulse: Callable[[], None]) -> None:
         self._models = models
         self._send = send
@@ -93,7 +93,7 @@ class _Visit:
         self._models = models
         self._pulse = pulse
         self._is_wanted: Callable[[], bool] = lambda: False
-        self._membership: Membership | None = None
+        self._member: GroupMember | None = None
         self._has_compiled = False
         """For the present order."""
         self._due_at = 0.0
@@ -119,7 +119,7 @@ class _Visit:
                 self._obey(message)
             case Form():
                 self._disband()
-                self._membership = Membership(message, self.model.device, self._channel.send, self._on_wait)
+                self._member = GroupMember(message, self.model.device, self._channel.send, self._on_wait)
             case Disband():
                 self._disband()
         return None
@@ -145,13 +145,13 @@ class _Visit:
         return Done(time.monotonic() - started, output, launched.compiled, launched.attention)
 
     def _compute_share(self, order: ComputeShare) -> Done:
-        assert self._membership
+        assert self._member
         started = time.monotonic()
         self._due_at = started + order.patience
         call = unpack(order.call)
         executor = self.model.executor
         try:
-            group = self._membership.group(order.patience)
+            group = self._member.group(order.patience)
             launched = executor.launch_split(call, order.split, group)
         except SplitFailed as failure:
             if _is_own_fault(failure, order):
@@ -163,9 +163,9 @@ class _Visit:
         return Done(time.monotonic() - started, output, launched.compiled, launched.attention)
 
     def _disband(self) -> None:
-        if self._membership:
-            self._membership.close()
-            self._membership = None
+        if self._member:
+            self._member.close()
+            self._member = None
 
     def _on_compile(self) -> None:
         if self._is_wanted():

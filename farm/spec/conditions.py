@@ -4,7 +4,7 @@ from typing import Any
 
 from farm.spec.card import Card
 from farm.spec.errors import suggest
-from farm.spec.plan import opening_input
+from farm.spec.frames import opening_input
 from farm.spec.request import JobRequest
 from farm.spec.values import refused
 

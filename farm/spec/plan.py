@@ -3,22 +3,22 @@
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from farm.spec import source_cuts
 from farm.spec.card import Card, Motion
-from farm.spec.filters import SOURCE_FPS, card_for
+from farm.spec.filters import card_for
+from farm.spec.frames import frame_counts, frame_rate, opening_input, running_inputs, scene_ends, source_rate, stride_of
 from farm.spec.request import JobRequest, output_seed, rejoin_name
 from farm.spec.shots import Shot, count_shots, ending_of, shots_of
 
 MOST_PARTS = 64
 """Each has a row, and an attempt in the job's record. With more shots than this, a part has several."""
-RUNNING_INPUTS = ("video", "control_video", "conditioning_frames", "mask")
 MOST_FADED_FRAMES = 8
 FILTER_WINDOW_SECONDS = 4
 FILTER_WINDOW_PIXELS = 2**26
@@ -165,69 +165,19 @@ class Plan:
         return [math.floor(frame * self.stride) - window.fresh.start for frame in in_shot]
 
 
+class _Call(NamedTuple):
+    """The fields of a `Window` that follow from the model's limits."""
+
+    frames: int
+    overlap: int
+    fresh: range
+    ahead: int
+    passes: int
+
+
 def count_parts(request: JobRequest) -> int:
     """How many parts of a job may render at once, each on a GPU of its own."""
     return min(request.n * count_shots(request), request.gpus or MOST_PARTS, MOST_PARTS)
-
-
-class FrameCounts(NamedTuple):
-    rendered: int
-    """At the model's rate."""
-    played: int
-
-
-@lru_cache
-def frame_rate(fps: float) -> Fraction:
-    """23.976, 29.97 and 59.94 stand for the broadcast rates, such as 30000/1001."""
-    broadcast = Fraction(round(fps) * 1000, 1001)
-    if fps > 20 and abs(broadcast - fps) < 0.005:
-        return broadcast
-    return Fraction(fps).limit_denominator(1000)
-
-
-def _stride(request: JobRequest, motion: Motion) -> Fraction:
-    """Rendered frames for each played one. A length in frames plays every frame, at whatever rate."""
-    if not request.duration:
-        return Fraction(1)
-    return frame_rate(motion.fps) / frame_rate(request.fps or motion.fps)
-
-
-def frame_counts(request: JobRequest, motion: Motion) -> FrameCounts:
-    """Of one shot. Each is rounded by itself, so that none depends on the lengths of those before."""
-    played = request.num_frames or round((request.duration or 0) * frame_rate(request.fps or motion.fps))
-    rendered = math.floor((played - 1) * _stride(request, motion)) + 1
-    return FrameCounts(rendered, played)
-
-
-def scene_ends(request: JobRequest, motion: Motion) -> list[int]:
-    """For each scene of a shot, how many frames have been rendered by its end."""
-    rendered = frame_counts(request, motion).rendered
-    ends = accumulate(scene.seconds for scene in (request.scenes or [])[:-1])
-    return [*(min(round(end * motion.fps), rendered) for end in ends), rendered]
-
-
-def opening_input(request: JobRequest, motion: Motion | None) -> str | None:
-    """The input that the video goes on from. Only a model that continues from its own frames has one.
-
-    A video that comes with a mask is repainted instead.
-    """
-    if not (motion and motion.continuation) or "mask" in request.inputs:
-        return None
-    return next((name for name in ("video", "image") if name in request.inputs), None)
-
-
-def running_inputs(request: JobRequest, motion: Motion) -> tuple[str, ...]:
-    """The inputs that run along the whole output, of which each window redraws its own stretch."""
-    if motion.continuation and motion.continuation.style != "masked_video":
-        return ()
-    opening = opening_input(request, motion)
-    return tuple(name for name in RUNNING_INPUTS if name in request.inputs and name != opening)
-
-
-def source_rate(request: JobRequest) -> float:
-    """That at which a filter reads its source. Frames that the output has no room for are never decoded."""
-    fps = request.fps or 1
-    return min(fps, float(request.params.get(SOURCE_FPS) or fps))
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -250,7 +200,7 @@ def make_plan(request: JobRequest, card: Card) -> Plan:
     windows: list[Window] = []
     for shot in shots_of(request):
         windows += _chain(request, shot, card.motion, shot_start=windows[-1].played.stop if windows else 0)
-    stride = _stride(request, card.motion)
+    stride = stride_of(request, card.motion)
     plan = Plan(width, height, windows, request.n, stride, opening_input(request, card.motion))
     running = running_inputs(request, card.motion)
     if not running:
@@ -314,63 +264,67 @@ def _only_window(request: JobRequest) -> Window:
     )
 
 
+def _calls(request: JobRequest, motion: Motion, scene: range, cuts: Sequence[int]) -> Iterator[_Call]:
+    """The pipeline calls that render a scene's frames. `cuts` are those of the video that its shot redraws."""
+    history = motion.continuation.history if motion.continuation else 0
+    fades = running_inputs(request, motion) and not motion.continuation
+    faded = min(MOST_FADED_FRAMES, motion.window // 4) if fades else 0
+    rendered = frame_counts(request, motion).rendered
+    start = scene.start
+    while start < scene.stop:
+        goes_on = start not in cuts if start else opening_input(request, motion) == "video"
+        overlap = history if goes_on else 0
+        next_cut = next((cut for cut in cuts if cut > start), rendered)
+        end = min(scene.stop, next_cut)
+        is_last = end == next_cut and end - start <= motion.window
+        ahead = 0 if is_last else faded
+        frames = call_frames(overlap + end - start + ahead, motion)
+        stop = min(end, start + frames - overlap - ahead)
+        passes = 1 + max(0, math.ceil((frames - motion.window) / max(1, motion.window - history)))
+        yield _Call(frames, overlap, range(start, stop), ahead, passes)
+        start = stop
+
+
 def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> list[Window]:
     """A shot's windows."""
-    history = motion.continuation.history if motion.continuation else 0
-    stride = _stride(shot.request, motion)
-    played = frame_counts(shot.request, motion).played
+    stride = stride_of(shot.request, motion)
+    counts = frame_counts(shot.request, motion)
     opening = opening_input(shot.request, motion)
     inputs = {name: source for name, source in shot.names.items() if name != opening}
-    rendered = frame_counts(shot.request, motion).rendered
-    fades = running_inputs(shot.request, motion) and not motion.continuation
-    faded = min(MOST_FADED_FRAMES, motion.window // 4) if fades else 0
-    cuts = source_cuts.cut_frames(request.source_cuts, motion.fps, rendered)
+    cuts = source_cuts.cut_frames(request.source_cuts, motion.fps, counts.rendered)
     seed = request.seed or 0
     seed_uses = 0
     opening_name = shot.names[opening] if opening else None
     windows: list[Window] = []
-    start = 0
-    for index, end in zip(shot.scenes, scene_ends(shot.request, motion), strict=True):
+    spans = pairwise([0, *scene_ends(shot.request, motion)])
+    for index, (scene_start, scene_end) in zip(shot.scenes, spans, strict=True):
         scene = request.scenes[index] if request.scenes else None
         if scene and scene.seed is not None:
             seed = scene.seed
             seed_uses = 0
         ending = ending_of(request, index)
-        rejoins = rejoin_name(index) if scene and scene.rejoin else None
-        scene_start = start
-        while start < end:
-            at_source_cut = start in cuts
+        for call in _calls(shot.request, motion, range(scene_start, scene_end), cuts):
+            at_source_cut = call.fresh.start in cuts
             if at_source_cut:
                 seed_uses = 0
-            goes_on = not at_source_cut if start else opening == "video"
-            overlap = history if goes_on else 0
-            next_cut = next((cut for cut in cuts if cut > start), rendered)
-            limit = min(end, next_cut)
-            is_last = limit == next_cut and limit - start <= motion.window
-            ahead = 0 if is_last else faded
-            frames = call_frames(overlap + limit - start + ahead, motion)
-            stop = min(limit, start + frames - overlap - ahead)
-            shown = range(math.ceil(start / stride), min(played, math.ceil(stop / stride)))
+            ends_scene = call.fresh.stop == scene_end
+            first_shown = math.ceil(call.fresh.start / stride)
+            shown_until = min(counts.played, math.ceil(call.fresh.stop / stride))
             window = Window(
+                **call._asdict(),
                 prompt=scene.prompt if scene else request.prompt,
-                frames=frames,
-                overlap=overlap,
-                fresh=range(start, stop),
-                played=range(shot_start + shown.start, shot_start + shown.stop),
-                opens_scene=start == scene_start or at_source_cut,
-                passes=1 + max(0, math.ceil((frames - motion.window) / max(1, motion.window - history))),
+                played=range(shot_start + first_shown, shot_start + shown_until),
+                opens_scene=call.fresh.start == scene_start or at_source_cut,
                 seed=seed,
                 seed_uses=seed_uses,
                 negative_prompt=scene.negative_prompt if scene else None,
                 opening=opening_name,
-                inputs=inputs | {"last_image": ending} if ending and stop == end else inputs,
+                inputs=inputs | {"last_image": ending} if ending and ends_scene else inputs,
                 shot_start=shot_start,
-                ahead=ahead,
-                after_cut=at_source_cut if start else shot_start > 0,
-                rejoins=rejoins if stop == end else None,
+                after_cut=at_source_cut if windows else shot_start > 0,
+                rejoins=rejoin_name(index) if scene and scene.rejoin and ends_scene else None,
             )
             windows.append(window)
             opening_name = window.rejoins
             seed_uses += 1
-            start = stop
     return windows

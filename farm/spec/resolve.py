@@ -10,8 +10,9 @@ from farm.spec.card import Card, JsonType, Motion, Sound
 from farm.spec.conditions import check_inputs, check_needs
 from farm.spec.errors import suggest
 from farm.spec.filters import card_for
+from farm.spec.frames import frame_counts, opening_input, running_inputs, scene_ends
 from farm.spec.params import check_params
-from farm.spec.plan import call_frames, frame_counts, opening_input, running_inputs, scene_ends
+from farm.spec.plan import call_frames
 from farm.spec.request import SOUNDTRACK, ImageFormat, JobRequest, VideoFormat, rejoin_name, too_long
 from farm.spec.scene_checks import scene_requests
 from farm.spec.shots import shots_of

@@ -9,7 +9,7 @@ from typing import Any
 from farm.spec import limits, sizes
 from farm.spec.card import Card, Filter
 from farm.spec.filters import SOURCE_FPS, USUAL_FPS
-from farm.spec.plan import frame_rate, running_inputs
+from farm.spec.frames import frame_rate, running_inputs
 from farm.spec.request import JobRequest
 from farm.spec.resolve import needs_one_window, resolve
 from farm.spec.sizes import Size

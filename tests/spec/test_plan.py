@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from farm.models import presets
 from farm.spec.card import Continuation, Motion
 from farm.spec.errors import InvalidRequest
-from farm.spec.plan import frame_rate, make_plan
+from farm.spec.frames import frame_rate
+from farm.spec.plan import make_plan
 from farm.spec.request import JobRequest
 from farm.spec.resolve import resolve
 

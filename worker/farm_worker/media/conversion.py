@@ -16,7 +16,8 @@ from PIL import Image
 from farm.server.storage import formats
 from farm.spec import limits
 from farm.spec.card import Card, InputKind
-from farm.spec.plan import Plan, frame_rate
+from farm.spec.frames import frame_rate
+from farm.spec.plan import Plan
 from farm.spec.request import SOUNDTRACK, JobRequest, param_of
 from farm.spec.sizes import Size
 from farm.spec.source_fit import Measured

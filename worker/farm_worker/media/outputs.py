@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from farm.spec.errors import InvalidRequest, RenderFailed
+from farm.spec.frames import frame_rate
 from farm.spec.job import FILE_TYPES, Media
-from farm.spec.plan import Plan, frame_rate
+from farm.spec.plan import Plan
 from farm.spec.request import SOUNDTRACK, Format, JobRequest
 from farm.spec.resolve import DEFAULT_CRF
 from farm_worker.blame import DamagedPiece

@@ -14,7 +14,7 @@ from PIL import Image
 
 from farm.models import presets
 from farm.spec.card import Options
-from farm.spec.plan import frame_rate, source_rate
+from farm.spec.frames import frame_rate, source_rate
 from farm_worker.calls import job_thread
 from farm_worker.calls.steps import Steps
 from farm_worker.protocol import Snapshot

@@ -13,7 +13,7 @@ from torch.nn import GroupNorm, Module
 from farm_worker.speed import streaming
 from farm_worker.speed.recipe import Recipe
 
-COMMON_BLOCKS = re.compile(r"ResnetBlock2D|GroupNorm|\w*(RMS_norm|DiTBlock)")
+COMMON_BLOCKS = re.compile(r"ResnetBlock2D|Upsample2D|GroupNorm|\w*(RMS_norm|DiTBlock)")
 """Worth compiling in any model, beside the blocks that it declares."""
 RECOMPILE_LIMIT = 256
 SPEED_ERRORS = (RuntimeError, torch._dynamo.exc.FailOnRecompileLimitHit)

@@ -192,7 +192,7 @@ class _Video:
 
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
-        with av.open(self.path, options=CONTAINERS, metadata_errors="replace") as container:
+        with av.open(self.path, options=CONTAINERS) as container:
             moving = [video for video in container.streams.video if Disposition.attached_pic not in video.disposition]
             stream = moving[0]
             widening = max(1, stream.sample_aspect_ratio or 1)

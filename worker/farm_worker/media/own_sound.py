@@ -34,7 +34,7 @@ def _delay_seconds(path: Path) -> float | None:
     """How long after the picture the sound starts. None if there is no sound."""
     if clips.moves(path):
         return None
-    with av.open(path, options=clips.CONTAINERS, metadata_errors="replace") as container:
+    with av.open(path, options=clips.CONTAINERS) as container:
         first = next(container.decode(audio=0), None) if container.streams.audio else None
         if first is None:
             return None

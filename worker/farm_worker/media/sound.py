@@ -40,7 +40,7 @@ def decode(path: Path, rate: int, most_samples: int) -> Samples:
 def decode_blocks(path: Path | IO[bytes], rate: int, most_samples: int) -> Iterator[Samples]:
     """The same, a little at a time. There is at least one block."""
     length = 0
-    with av.open(path, "r", options=CONTAINERS, metadata_errors="replace") as container:
+    with av.open(path, "r", options=CONTAINERS) as container:
         stream = container.streams.audio[0]
         resampler = av.AudioResampler("fltp", layout_of(stream.channels), rate)
         for frame in chain(container.decode(stream), [None]):

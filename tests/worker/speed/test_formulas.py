@@ -32,3 +32,10 @@ def test_a_group_norm_agrees_with_double_precision(values):
     weight, bias = torch.randn(2, 16)
     wanted = functional.group_norm(values.double(), 4, weight.double(), bias.double(), EPS)
     assert relative_error(formulas.group_norm(values, 4, 16, weight, bias, EPS), wanted) < 5e-4
+
+
+def test_gelu_agrees_with_double_precision_at_every_size():
+    sizes = torch.logspace(-30, 38, 2000)
+    values = torch.cat([-sizes, sizes, torch.linspace(-12, 12, 2001)])
+    wanted = functional.gelu(values.double(), approximate="tanh")
+    assert torch.allclose(formulas.gelu(values).double(), wanted, rtol=1e-5, atol=1e-12)

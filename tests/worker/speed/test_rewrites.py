@@ -33,7 +33,7 @@ def test_a_rewritten_transformer_is_as_near_to_single_precision_as_the_stock_one
         *halved,
         return_dict=False,
     )
-    assert all(sign in code for sign in ("farm.flash", "<< 16", ".sigmoid()", ".rsqrt()"))
+    assert all(sign in code for sign in ("farm.flash", "<< 16", ".exp2()", ".rsqrt()"))
     assert relative_error(found, truth) < 1.1 * relative_error(stock, truth) < 0.02
 
 

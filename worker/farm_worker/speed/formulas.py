@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+GELU_SLOPE = -math.sqrt(8 / math.pi) * math.log2(math.e)
+
 
 def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     values = values if weight is None else values * weight
@@ -50,9 +52,14 @@ def _moments_of_lines(pictures: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gelu(inputs: Tensor) -> Tensor:
-    """The tanh form, through the cheaper sigmoid."""
+    """The tanh form, as a sigmoid.
+
+    On a GPU, `exp2` and `rsqrt` are one instruction each, where `exp` and a division are several.
+    """
     wide = inputs.float()
-    return wide * (wide * (1 + 0.044715 * wide * wide) * math.sqrt(8 / math.pi)).sigmoid()
+    exponent = wide * (GELU_SLOPE + GELU_SLOPE * 0.044715 * (wide * wide))
+    root_of_sigmoid = (1 + exponent.exp2()).rsqrt()
+    return wide * root_of_sigmoid * root_of_sigmoid
 
 
 def linear_by_parts(

@@ -10,7 +10,8 @@ from farm_worker.speed.sparse.kernels.constants import BLOCK, DENSE, SAMPLES, SI
 def _highest(scores, head, query_block, count, blocks, pooled_blocks, WIDTH: tl.constexpr):
     """Whether each pooled block is among the `count` that score highest for a block of queries.
 
-    The lowest such score is found bit by bit. Its last bits are the block's number, so that no two are equal.
+    A threshold is found bit by bit, until just that many reach it. A score's last bits are its block's
+    number, so that no two are equal.
     """
     block = tl.arange(0, WIDTH)
     is_pooled = block < pooled_blocks
@@ -19,9 +20,13 @@ def _highest(scores, head, query_block, count, blocks, pooled_blocks, WIDTH: tl.
     ascending = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> 1) + (1 << 30)
     rank = tl.where(is_pooled, (ascending & -WIDTH) | block, -1)
     lowest = 0
-    for bit in range(30, -1, -1):
-        trial = lowest | (1 << bit)
-        lowest = tl.where(tl.sum((rank >= trial).to(tl.int32)) >= count, trial, lowest)
+    passing = pooled_blocks
+    bit = 1 << 30
+    while (bit != 0) & (passing != count):
+        trial = lowest | bit
+        passing = tl.sum((rank >= trial).to(tl.int32))
+        lowest = tl.where(passing >= count, trial, lowest)
+        bit >>= 1
     return rank >= lowest
 
 

@@ -90,10 +90,10 @@ class Variant:
         """Torch keeps the code for the next model of this shape."""
         self.run()
 
-    def count_operations(self):
+    def count_and_measure(self):
         with FlopCounterMode(display=False) as counter:
             self.run()
-        return counter.get_total_flops()
+        return Result(counter.get_total_flops(), {self._way: self.measure()})
 
     def measure(self):
         output = self.run().float().cpu().numpy()
@@ -148,10 +148,10 @@ class Processes:
                     threads.submit(self._compile, name, way)
 
     def measure(self, name):
-        operations = self._apply(Variant.count_operations, name, "plain")
-        result = Result(operations, {})
-        for way in ["plain", "tuned", *recipes()]:
-            timed = result.ways[way] = self._apply(Variant.measure, name, way)
+        result = self._apply(Variant.count_and_measure, name, "plain")
+        for way in ["tuned", *recipes()]:
+            result.ways[way] = self._apply(Variant.measure, name, way)
+        for way, timed in result.ways.items():
             timing.say(f"{name}, {way}: {1000 * timed.seconds:.1f} ms. {timed.kernels}")
         return result
 

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from diffusers import WanTransformer3DModel
 
-from bench import command_line
+from bench import command_line, timing
 from bench.models import WAN_TRANSFORMERS
 from bench.speed.call_timing import add_timing_options, before_timing, describe_kernels, recipes, seconds_of_call
 from bench.speed.few_blocks import repeat_first
@@ -23,9 +23,10 @@ from farm_worker.speed.sparse import check, scope
 from farm_worker.speed.sparse.layout import Grid
 
 FORCED_DENSITY = 0.15
-CASES = {"1.3b": (Grid(21, 30, 52), 30), "14b": (Grid(21, 45, 80), 4)}
+CASES = {"1.3b": (Grid(21, 30, 52), 30), "14b": (Grid(21, 45, 80), 8)}
 """The tokens of 81 frames at 480p and at 720p, and how many blocks of the model run."""
 ROUNDS = 5
+TIMED_SECONDS = 16
 
 
 def forced_density(density=FORCED_DENSITY):
@@ -68,12 +69,17 @@ def ways_to_call(name):
 
 def median_seconds(ways):
     """The ways take turns, since the GPU's clock drifts. Each is timed straight after a call of its own."""
-    seconds = {way: [] for way in ways}
-    for _ in range(ROUNDS):
-        for way, call in ways.items():
-            call()
-            seconds[way].append(seconds_of_call(call))
-    return {way: statistics.median(times) for way, times in seconds.items()}
+
+    def time_round():
+        return {way: seconds_after_warming(call) for way, call in ways.items()}
+
+    rounds = timing.sample(time_round, ROUNDS, within_seconds=TIMED_SECONDS)
+    return {way: statistics.median(seconds[way] for seconds in rounds) for way in ways}
+
+
+def seconds_after_warming(call):
+    call()
+    return seconds_of_call(call)
 
 
 def report(name, ways, kernels):

@@ -55,7 +55,7 @@ def save_with_ffmpeg(path, container, codec, pixels, matrix, **tags):
     yuv = frame.reformat(format="yuv420p10le", dst_colorspace=names[matrix], dst_color_range="MPEG")
     with av.open(path, "w", container) as output:
         stream = output.add_stream(codec, 24, {"crf": "1"}, width=yuv.width, height=yuv.height)
-        stream.pix_fmt = yuv.format.name
+        stream.codec_context.pix_fmt = yuv.format.name
         yuv.colorspace = stream.codec_context.colorspace
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)

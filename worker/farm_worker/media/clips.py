@@ -195,8 +195,9 @@ class _Video:
         with av.open(self.path, options=CONTAINERS) as container:
             moving = [video for video in container.streams.video if Disposition.attached_pic not in video.disposition]
             stream = moving[0]
+            coded = stream.codec_context
             widening = max(1, stream.sample_aspect_ratio or 1)
-            pictures.require_within_limit((round(stream.width * widening), stream.height))
+            pictures.require_within_limit((round(coded.width * widening), coded.height))
             yield container, stream
 
 

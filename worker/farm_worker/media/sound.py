@@ -42,7 +42,7 @@ def decode_blocks(path: Path | IO[bytes], rate: int, most_samples: int) -> Itera
     length = 0
     with av.open(path, "r", options=CONTAINERS) as container:
         stream = container.streams.audio[0]
-        resampler = av.AudioResampler("fltp", layout_of(stream.channels), rate)
+        resampler = av.AudioResampler("fltp", layout_of(stream.codec_context.channels), rate)
         for frame in chain(container.decode(stream), [None]):
             for resampled in resampler.resample(frame):
                 # Mixing surround sound down can add up to more than full scale.

@@ -45,10 +45,11 @@ def encode_clip(
     """Write frames as a clip with no sound."""
     with scratch.open_container(path) as container:
         stream = _add_video_stream(container, codec, rate, frames[0])
+        context = stream.codec_context
         reformatter = VideoReformatter()
         for index, pixels in enumerate(frames):
             check()
-            frame = _to_yuv(reformatter, pixels[: stream.height, : stream.width], codec)
+            frame = _to_yuv(reformatter, pixels[: context.height, : context.width], codec)
             frame.pts = index
             frame.time_base = 1 / rate
             container.mux(stream.encode(frame))
@@ -58,10 +59,10 @@ def encode_clip(
 def _add_video_stream(container: OutputContainer, codec: Codec, rate: Fraction, like: NDArray[np.uint8]) -> Any:
     stream: Any = container.add_stream(codec.name, rate, dict(codec.options))
     height, width, _ = like.shape
-    stream.width = width - width % 2  # colour is stored for pairs of pixels
-    stream.height = height - height % 2
-    stream.pix_fmt = codec.pixel_format
     context = stream.codec_context
+    context.width = width - width % 2  # colour is stored for pairs of pixels
+    context.height = height - height % 2
+    context.pix_fmt = codec.pixel_format
     context.colorspace = context.color_primaries = context.color_trc = BT709
     context.color_range = ColorRange.MPEG
     context.thread_type = "AUTO"

@@ -118,11 +118,13 @@ def test_groups_that_never_form_are_given_up(wan_host, helper, unguided, monkeyp
 @pytest.mark.slow
 def test_a_call_for_which_a_guider_hooks_the_denoiser_runs_on_the_owner_alone(host_of, tmp_path):
     host = host_of(tiny.saved(tiny.modular_wan, tmp_path / "model"))
-    layers = LayerSkipConfig([1], fqn="blocks")
-    guider = SkipLayerGuidance(skip_layer_guidance_start=0.5, skip_layer_guidance_stop=1, skip_layer_config=layers)
+    layers = LayerSkipConfig([1], fqn="blocks", skip_attention=False)
+    from_halfway = {"skip_layer_guidance_start": 0.5, "skip_layer_guidance_stop": 1}
+    guider = SkipLayerGuidance(**from_halfway, skip_layer_guidance_scale=50, skip_layer_config=layers)
     host.owner.pipeline.update_components(guider=guider)
     request = GUIDED | {"num_inference_steps": 8}
     wanted = host.owner.render(**request).astype(int)
     take = host.start(host.add_helper(), host.add_helper(), **request)
     assert_within_rounding(take, wanted)
     assert take.metrics().max_gpus == 3
+    assert take.metrics().computed_calls > 2 * 8

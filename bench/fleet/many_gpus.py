@@ -26,7 +26,7 @@ PROMPT = "a red circle moving left"
 ONE_THREAD = {"OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
 SMALL_TRANSFORMER = {"num_attention_heads": 4, "attention_head_dim": 64, "ffn_dim": 1024, "num_layers": 2}
 SIZES = {
-    "small": {"width": 448, "height": 384, "num_frames": 9, "num_inference_steps": 30, "format": "latents"},
+    "small": {"width": 448, "height": 384, "num_frames": 9, "num_inference_steps": 50, "format": "latents"},
     "1.3b": {"width": 832, "height": 480, "num_frames": 81, "num_inference_steps": 50},
     "5b": {"width": 1280, "height": 704, "num_frames": 81, "num_inference_steps": 50},
     "14b": {"width": 832, "height": 480, "num_frames": 81, "num_inference_steps": 40},
@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "parts": Case({"quality": "exact", "n": 4, "guidance_scale": 1, "num_inference_steps": 10}, most_gpus=4),
+    "parts": Case({"quality": "exact", "n": 4, "guidance_scale": 1, "num_inference_steps": 20}, most_gpus=4),
     "guidance": Case({"quality": "exact"}, most_gpus=2),
     "sequence": Case({"quality": "lossless", "guidance_scale": 1}),
     "both": Case({"quality": "lossless"}),
@@ -50,7 +50,7 @@ CASES = {
 
 
 def save_small(folder):
-    """A call of its 2,016 tokens takes one core about a quarter of a second."""
+    """A call of its 2,016 tokens takes one core about 0.22 s."""
     torch.manual_seed(0)
     pipeline = models.wan("1.3b", toy=True)
     pipeline.transformer = diffusers.WanTransformer3DModel(**models.TOY_WAN_TRANSFORMER | SMALL_TRANSFORMER)

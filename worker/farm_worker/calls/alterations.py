@@ -14,44 +14,44 @@ SCALARS = (bool, int, float, str)
 class Alterations:
     """Watches each layer's hooks, its attention processor, and the settings that it had when this was made.
 
-    Anything else, such as a table that a layer fills at its first call, is not an alteration.
+    Anything else, such as a table that a layer fills at its first call, is not an alteration. The GPU waits while
+    this looks at a thousand layers, so what to look at is listed beforehand.
     """
 
     def __init__(self, denoiser: Module) -> None:
-        self._layers = [(layer, _names_of_settings(layer)) for layer in denoiser.modules()]
+        layers = list(denoiser.modules())
+        self._attributes = [vars(layer) for layer in layers]
+        self._hooks = [hooks for layer in layers for hooks in (layer._forward_hooks, layer._forward_pre_hooks)]
+        self._attentions = [layer for layer in layers if hasattr(layer, "processor")]
+        self._settings = [(own, name) for own in self._attributes for name in own if _is_setting(own[name])]
         self._as_loaded = self._state()
 
     def exist(self) -> bool:
         return self._state() != self._as_loaded
 
-    def _state(self) -> list[Any]:
-        return [_state_of(layer, names) for layer, names in self._layers]
+    def _state(self) -> tuple[Any, ...]:
+        values = [own.get(name) for own, name in self._settings]
+        return (
+            list(map(len, self._hooks)),
+            [place for place, own in enumerate(self._attributes) if "forward" in own and _is_wrapped(own["forward"])],
+            sum(len(own["_diffusers_hook"].hooks) for own in self._attributes if "_diffusers_hook" in own),
+            [type(layer.processor) for layer in self._attentions],
+            [value if isinstance(value, SCALARS) else _frozen(value) for value in values],
+        )
 
 
-def _state_of(layer: Module, names: list[str]) -> tuple[Any, ...]:
-    own = vars(layer)
-    registry = own.get("_diffusers_hook")
-    forward = own.get("forward")  # a hook of diffusers' that is removed leaves the original here
-    return (
-        len(own["_forward_hooks"]),
-        len(own["_forward_pre_hooks"]),
-        len(registry.hooks) if registry else 0,
-        getattr(forward, "__func__", None) if forward else type(layer).forward,
-        type(own.get("processor") or own["_modules"].get("processor")),
-        [_frozen(own.get(name)) for name in names],
-    )
-
-
-def _names_of_settings(layer: Module) -> list[str]:
-    return [name for name, value in vars(layer).items() if _is_setting(value)]
+def _is_wrapped(forward: Any) -> bool:
+    """A hook of diffusers' that has been removed leaves the layer's own method behind."""
+    owner = getattr(forward, "__self__", None)
+    return owner is None or getattr(forward, "__func__", None) is not getattr(type(owner), "forward", None)
 
 
 def _is_setting(value: Any) -> bool:
-    """A scalar, or a collection that starts with one: a model's config, or an adapter's scales."""
+    """A scalar, or a list or mapping that holds one: a model's config, or an adapter's scales."""
     if isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        return bool(value) and _is_setting(value[0])
+    if isinstance(value, list):
+        return any(isinstance(item, SCALARS) for item in value)
     return isinstance(value, SCALARS)
 
 

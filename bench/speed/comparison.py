@@ -1,11 +1,8 @@
 """One model, loaded by a baseline's process and by a farm's worker, and the ways to time each."""
 
-import os
-import signal
 import statistics
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import httpx2
 from safetensors.torch import load
@@ -17,7 +14,6 @@ from farm.client.client import succeeded
 from tests.support.harness import Site
 
 TIMEOUT_SECONDS = 900
-STARTUP = Path(__file__).parent / "startup"
 
 
 @dataclass(frozen=True)
@@ -74,12 +70,10 @@ class Comparison:
     def start_worker(self, preload="model"):
         self.worker = f"worker-{len(self.site.programs)}"
         compiling = "on" if nvidia_smi.HAS_GPU else "auto"  # `auto` would leave the first jobs uncompiled
-        path = os.pathsep.join([str(STARTUP), self.site.environment()["PYTHONPATH"]])
-        self.site.start(self.worker, wait=False, preload=preload, compile=compiling, PYTHONPATH=path)
+        self.site.start(self.worker, wait=False, preload=preload, compile=compiling, **self.worker_variables())
 
-    def force_sparse_density(self):
-        """From the worker's next job on, overrule sparse attention's check."""
-        self.site.engine(self.worker).send_signal(signal.SIGUSR1)
+    def worker_variables(self):
+        return {}
 
     def close(self):
         if self.worker:

@@ -1,7 +1,9 @@
 """The cases of Wan."""
 
+import os
 import statistics
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +15,11 @@ from bench.speed.case import FAST, FP8_ALONE, Case
 from bench.speed.sparse import FORCED_DENSITY
 from bench.timing import job_seconds
 from farm.client.client import succeeded
+from tests.support.harness import until
 
 SIZE_480P = {"width": 832, "height": 480, "num_frames": 81}
 TOY_SIZE = {"width": 96, "height": 64, "num_frames": 9}
+STARTUP = Path(__file__).parent / "startup"
 PIPELINE_STAGES = ("preparing", "denoising", "decoding")
 
 
@@ -65,10 +69,23 @@ class SmallWan(Wan):
         fast = long | FAST | {"prompt": "a red square"}  # a prompt that the worker hasn't encoded yet
         self.compare_job(f"{title}, fast", fast, plain=plain.long, tuned=tuned.long)
 
-        self.force_sparse_density()
+        self._force_sparse_density()
         self.farm_denoise(self.two_calls(), **FP8_ALONE)
         forced = f"{title}, fast, at a FORCED {FORCED_DENSITY:.0%} of blocks"
         self.compare_job(forced, fast | {"prompt": "a white square"}, plain=plain.long, tuned=tuned.long)
+
+    def worker_variables(self):
+        path = os.pathsep.join([str(STARTUP), self.site.environment()["PYTHONPATH"]])
+        return {"PYTHONPATH": path, "DENSITY_REQUEST": self._density_request}
+
+    @property
+    def _density_request(self):
+        return self.site.folder.path / "force-density"
+
+    def _force_sparse_density(self):
+        """From the worker's next job on, overrule sparse attention's check."""
+        self._density_request.touch()
+        until(lambda: not self._density_request.exists(), seconds=30)
 
     def _time_baseline(self, short_request, long_request):
         short = self.baseline("render", [short_request])

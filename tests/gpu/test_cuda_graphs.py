@@ -49,6 +49,13 @@ def test_stacked_jobs_share_a_graph_and_each_gets_its_own_result(engine, plain, 
     assert takes[0].task.computed / 2 < len(replays) < 2 * takes[0].task.computed
 
 
+def test_jobs_that_encode_and_decode_beside_replays_get_their_own_frames(engine, plain):
+    jobs = [JOB | {"prompt": f"a blue square {'up ' * seed}", "num_inference_steps": 4 + 3 * seed} for seed in range(5)]
+    takes = [engine.start(**job) for job in jobs]
+    for job, take in zip(jobs, takes, strict=True):
+        assert np.abs(take.frames() - gpu.plain_frames(plain, **job)).mean() < 1
+
+
 def test_exact_replays_no_graph_and_equals_plain_diffusers(engine, plain, replays):
     gpu.latents(engine, **JOB)
     replays.clear()

@@ -14,6 +14,7 @@ from farm_worker.calls.device import raise_if_device_error
 from farm_worker.calls.job_thread import on_loop_thread
 from farm_worker.speed.fallback import Fallback
 from farm_worker.speed.half_vae import HalfVae
+from farm_worker.speed.overtaking import overtake
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.regions import SPEED_ERRORS
 from farm_worker.speed.streaming import with_room
@@ -40,8 +41,8 @@ class Decoder:
         differs = recipe.half_vae or recipe.tiled_decode or recipe.sliced_decode or recipe.tiles_if_needed
         stock_decode = partial(with_room, self._vae.decode)
         decode = partial(self._decode, recipe.for_decoder, verifier) if differs else stock_decode
-        vars(vae)["decode"] = partial(on_loop_thread, decode)
-        vars(vae)["encode"] = partial(on_loop_thread, with_room, self._vae.encode)
+        vars(vae)["decode"] = partial(on_loop_thread, overtake, decode)
+        vars(vae)["encode"] = partial(on_loop_thread, overtake, with_room, self._vae.encode)
         return vae
 
     def release(self) -> None:

@@ -14,6 +14,7 @@ from farm_worker.calls.call import Call
 from farm_worker.calls.device import synchronize
 from farm_worker.speed.constants import constants_of
 from farm_worker.speed.fallback import Fallback
+from farm_worker.speed.overtaking import note_replay
 from farm_worker.speed.verifying.trials import HALF_TOLERANCE, distance, is_finite
 
 MOST_GRAPHS = 48
@@ -70,6 +71,7 @@ class Graphs:
         replay_stream.wait_stream(jobs_stream)
         with torch.cuda.stream(replay_stream):
             graph.graph.replay()
+        note_replay(replay_stream)
 
         def get_output() -> Any:
             jobs_stream.wait_stream(replay_stream)

@@ -26,6 +26,7 @@ from farm_worker.runners.diffusers.placement import Placement
 from farm_worker.runners.diffusers.text_cache import TextEncoderCache
 from farm_worker.runners.runner import InvalidModel, Output, Runner, Sample, WindowRequest
 from farm_worker.speed.decoder import Decoder
+from farm_worker.speed.overtaking import overtake
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.recipe_book import Traits
 
@@ -58,7 +59,7 @@ class DiffusersRunner(Runner):
         modules = load.modules(self.pipeline)
         for name, module in modules.items():
             if name not in self.denoisers and name != "vae":
-                vars(module)["_call_impl"] = partial(on_loop_thread, module._call_impl)
+                vars(module)["_call_impl"] = partial(on_loop_thread, overtake, module._call_impl)
         self._adapters = Adapters(self.pipeline, device)
         self._adapters.bind(snapshot.loras)
         self._placement = Placement(self.pipeline, self.options, device)

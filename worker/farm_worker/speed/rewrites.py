@@ -1,5 +1,6 @@
 """Swaps faster kernels and formulas into a traced graph, by two tables of rules."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,18 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from farm_worker.speed.recipe import Recipe
-from farm_worker.speed.rules import attention, in_place, linear, norms, rotary, sizes, widening
+from farm_worker.speed.rules import (
+    attention,
+    convolutions,
+    gates,
+    group_norms,
+    in_place,
+    linear,
+    norms,
+    rotary,
+    sizes,
+    widening,
+)
 from farm_worker.speed.rules.nodes import example
 
 Rule = Callable[[Node, Recipe], Any]
@@ -23,7 +35,10 @@ RULES: dict[Any, Rule] = {
     functional.linear: linear.linear_by_parts,
     functional.gelu: linear.gelu,
     functional.layer_norm: norms.layer_norm,
-    functional.group_norm: norms.group_norm,
+    functional.group_norm: group_norms.group_norm,
+    functional.silu: group_norms.silu,
+    torch.conv2d: convolutions.convolution,
+    operator.mul: gates.geglu,
     "float": widening.widen_after_storing,
     "type_as": rotary.rotary,
     torch.stack: rotary.quarter_turn,

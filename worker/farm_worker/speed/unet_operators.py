@@ -34,7 +34,8 @@ def group_norm(
     The pictures have their channels last, and the offsets are rows by channels.
     """
     wide = pictures.float() if offsets is None else pictures.float() + offsets[:, None, None]
-    normal = functional.group_norm(wide.movedim(-1, 1).contiguous(), groups, weight.float(), bias.float(), eps)
+    channels_first = wide.movedim(-1, 1).contiguous()  # on channels-last, a large mean drowns the variance
+    normal = functional.group_norm(channels_first, groups, weight.float(), bias.float(), eps)
     output = functional.silu(normal) if silu else normal
     return output.movedim(1, -1).to(pictures.dtype).contiguous()
 

@@ -61,7 +61,7 @@ def call(
     """
     arguments = dict(arguments)
     private: Pipeline = copy.copy(pipeline)
-    private.__class__ = _running_on(device, type(pipeline))
+    private.__class__ = _running_on(device, pipeline.__class__)
     stateful = {name: part for name, part in vars(pipeline).items() if isinstance(part, STATEFUL)}
     private.__dict__.update(copy.deepcopy(stateful), **stand_ins, maybe_free_model_hooks=lambda: None)
     scheduler = getattr(private, "scheduler", None)

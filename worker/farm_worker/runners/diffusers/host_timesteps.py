@@ -16,7 +16,7 @@ from farm_worker.runners.diffusers.schedulers import Scheduler
 def read_on_host(scheduler: Scheduler) -> None:
     """Have one job's scheduler step by a copy of its timesteps, if it is of those kinds. Results are the same."""
     if type(scheduler) in (diffusers.DDIMScheduler, diffusers.PNDMScheduler):
-        scheduler.__class__ = _reading_on_host(type(scheduler))
+        scheduler.__class__ = _reading_on_host(scheduler.__class__)
 
 
 @cache

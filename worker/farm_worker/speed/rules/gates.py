@@ -26,7 +26,7 @@ def geglu(node: Node, recipe: Recipe) -> Any:
 
 def _gated_layer(node: Node) -> Node | None:
     """The linear layer, if the node is the first half of its output times the exact GELU of the second."""
-    values, gates = node.args
+    values, gates = arguments(node, "a", "b")
     match expression(values, depth=1), expression(gates, depth=2):
         case (operator.getitem, Node() as halves, 0), (functional.gelu, (operator.getitem, same_halves, 1)):
             _, form = arguments(gates, "input", "approximate")

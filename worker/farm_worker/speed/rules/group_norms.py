@@ -52,7 +52,7 @@ def _without_offsets(node: Node) -> tuple[Any, list[Any]]:
     Adding those first would take a pass over the pictures.
     """
     if node.target is operator.add and len(node.users) == 1 and _adds_to_channels(node):
-        source, addend = node.args
+        source, addend = arguments(node, "a", "b")
         pictures, addends = _without_offsets(source)
         return pictures, [*addends, traced(addend).flatten(1)]
     if node.target is torch.conv2d and len(node.users) == 1 and not node.kwargs:

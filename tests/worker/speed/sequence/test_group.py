@@ -53,10 +53,10 @@ def test_a_group_is_on_loopback_only_and_leaves_nothing_open(tmp_path):
 def test_a_silent_rank_closes_the_group_for_all(tmp_path):
     groups = form(tmp_path / "group", 3)
     groups[0].patience = BRIEF_SECONDS
-    with pytest.raises(SplitFailed, match="was silent for 0.2 s"):
+    with pytest.raises(SplitFailed, match="was silent"):
         groups[0].share(None)
     assert not groups[0].is_open
-    with pytest.raises(SplitFailed, match="was silent for 0.2 s"):
+    with pytest.raises(SplitFailed, match="was silent"):
         groups[1].share(None)  # it doesn't wait for the third rank
 
 

@@ -34,7 +34,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    gc.set_threshold(50_000)  # the usual 700 costs Hypothesis and torch.compile a tenth of their time
+    gc.set_threshold(50_000)  # the usual 700 costs Hypothesis and torch.compile a twentieth of their time
     with importing():
         return (yield)
 

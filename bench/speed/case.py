@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import torch
 
 from bench.speed.comparison import Comparison
-from tests.support.distance import distance
+from farm_worker.speed.distance import relative_l2
 
 PROMPT = "a red circle moving left"
 LOSSLESS = {"quality": "lossless"}
@@ -15,7 +15,7 @@ FP8_ALONE = FAST | {"compute_share": 1}
 
 
 def latents_off(found, wanted):
-    return f"{distance(torch.from_numpy(found), torch.from_numpy(wanted)):.2%} off"
+    return f"{relative_l2(torch.from_numpy(found), torch.from_numpy(wanted)):.2%} off"
 
 
 class Case(Comparison):

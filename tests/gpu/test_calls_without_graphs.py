@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from farm.models.presets import DEMO_FOLDER
+from farm_worker.speed.distance import relative_l2
 from tests.support import gpu
 from tests.support.clips import DEMO_CALL
-from tests.support.distance import distance
 
 JOB = DEMO_CALL | {"prompt": "a red circle moving left", "seed": 1}
 SHORTER_JOB = JOB | {"num_frames": 9}
@@ -35,12 +35,12 @@ def test_a_call_that_cannot_be_captured_costs_only_its_own_graph(tmp_path, repla
     wanted_shorter = gpu.plain_latents(plain, **SHORTER_JOB)
     with gpu.gpu_engine(DEMO_FOLDER, tmp_path, compile="on", min_frames=9) as engine:
         with engine.pipeline.transformer.proj_out.register_forward_pre_hook(obstacle):
-            assert distance(gpu.latents(engine, **JOB), wanted) < 0.005
+            assert relative_l2(gpu.latents(engine, **JOB), wanted) < 0.005
         assert replays == []
         assert any("No CUDA graphs" in note for note in engine.notes())
         # A capture takes over the GPU's generator and its allocator.
         assert torch.randn(1, device=gpu.DEVICE).isfinite().all()
         assert can_give_memory_back()
 
-        assert distance(gpu.latents(engine, **SHORTER_JOB), wanted_shorter) < 0.005
+        assert relative_l2(gpu.latents(engine, **SHORTER_JOB), wanted_shorter) < 0.005
         assert replays

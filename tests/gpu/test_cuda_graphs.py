@@ -6,9 +6,9 @@ import torch
 
 from farm.models.presets import DEMO_FOLDER
 from farm_worker import protocol
+from farm_worker.speed.distance import relative_l2
 from tests.support import gpu
 from tests.support.clips import DEMO_CALL
-from tests.support.distance import distance
 
 JOB = DEMO_CALL | {"prompt": "a red circle moving left", "seed": 1}
 TOLERANCE = 0.005
@@ -32,7 +32,7 @@ def test_a_graph_is_replayed_with_each_jobs_own_inputs(engine, plain, replays):
     replays.clear()
     other = JOB | {"prompt": "a blue square moving up", "seed": 2}
     take = engine.start(**other, format="latents")
-    assert distance(gpu.latents_of(take), gpu.plain_latents(plain, **other)) < TOLERANCE
+    assert relative_l2(gpu.latents_of(take), gpu.plain_latents(plain, **other)) < TOLERANCE
     assert take.metrics().compiled
     assert len(replays) == take.task.computed
     assert set(replays) <= graphs
@@ -44,7 +44,7 @@ def test_stacked_jobs_share_a_graph_and_each_gets_its_own_result(engine, plain, 
     jobs = [JOB | {"seed": seed} for seed in range(4)]
     takes = [engine.start(**job, format="latents") for job in jobs]
     for job, take in zip(jobs, takes, strict=True):
-        assert distance(gpu.latents_of(take), gpu.plain_latents(plain, **job)) < TOLERANCE
+        assert relative_l2(gpu.latents_of(take), gpu.plain_latents(plain, **job)) < TOLERANCE
         assert take.task.max_batch == 4
     assert takes[0].task.computed / 2 < len(replays) < 2 * takes[0].task.computed
 
@@ -68,7 +68,7 @@ def test_graphs_are_captured_again_after_the_weights_have_moved(engine, plain, r
     engine.engine.obey(protocol.Sleep())
     in_their_place = [torch.full((2**18,), torch.nan, device=gpu.DEVICE) for _ in range(256)]
     replays.clear()
-    assert distance(gpu.latents(engine, **JOB), gpu.plain_latents(plain, **JOB)) < TOLERANCE
+    assert relative_l2(gpu.latents(engine, **JOB), gpu.plain_latents(plain, **JOB)) < TOLERANCE
     assert replays
     del in_their_place
 
@@ -83,5 +83,5 @@ def test_the_self_test_passes_on_a_compiled_model_and_leaves_its_graphs_good(eng
     engine.engine.obey(protocol.SelfTest("model"))
     assert engine.reports[-1] == protocol.SelfTested("model", fault=None)
     replays.clear()
-    assert distance(gpu.latents(engine, **JOB), gpu.plain_latents(plain, **JOB)) < TOLERANCE
+    assert relative_l2(gpu.latents(engine, **JOB), gpu.plain_latents(plain, **JOB)) < TOLERANCE
     assert replays

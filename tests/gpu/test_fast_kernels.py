@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from farm_worker.runners.diffusers import checkup
+from farm_worker.speed.distance import relative_l2
 from tests.support import gpu, tiny
-from tests.support.distance import distance
 
 JOB = {
     "prompt": "red",
@@ -60,18 +60,18 @@ def test_the_tolerances_would_show_an_attention_kernel_that_is_wrong(folder, wan
     pipeline = gpu.load_plain(folder, torch.bfloat16)
     for block in pipeline.transformer.blocks:
         block.attn1.norm_q.weight.data /= 2
-    assert distance(gpu.plain_latents(pipeline, **JOB), wanted) > FP8_TOLERANCE
+    assert relative_l2(gpu.plain_latents(pipeline, **JOB), wanted) > FP8_TOLERANCE
 
 
 def test_lossless_uses_flash_attention_3_and_no_fp8(engine, wanted, flash_dtypes, fp8_products):
-    assert distance(gpu.latents(engine, **JOB), wanted) < LOSSLESS_TOLERANCE
+    assert relative_l2(gpu.latents(engine, **JOB), wanted) < LOSSLESS_TOLERANCE
     assert set(flash_dtypes) == {torch.bfloat16}
     assert fp8_products == []
 
 
 def test_fast_uses_fp8_for_linear_layers_and_for_attention(engine, wanted, flash_dtypes, fp8_products):
     found = gpu.latents(engine, **JOB, quality="fast", compute_share=1)
-    assert distance(found, wanted) < FP8_TOLERANCE
+    assert relative_l2(found, wanted) < FP8_TOLERANCE
     assert set(flash_dtypes) == {FP8}
     assert set(fp8_products) == {(FP8, FP8)}
 
@@ -92,7 +92,7 @@ def test_another_model_is_parked_to_make_room_for_the_fp8_weights(folder, wanted
     ):
         engine.load("other", folder)
         ballast = torch.empty(9 * GIB, dtype=torch.uint8, device=gpu.DEVICE)
-        assert distance(gpu.latents(engine, **JOB, quality="fast", compute_share=1), wanted) < FP8_TOLERANCE
+        assert relative_l2(gpu.latents(engine, **JOB, quality="fast", compute_share=1), wanted) < FP8_TOLERANCE
         assert fp8_products
         assert gpu.places(engine) == {"model": "device", "other": "host"}
         del ballast

@@ -11,8 +11,8 @@ from farm.spec.memory_mode import MemoryMode
 from farm_worker import protocol
 from farm_worker.runners.diffusers import placement
 from farm_worker.speed import fp8, uploader
+from farm_worker.speed.distance import relative_l2
 from tests.support import gpu, tiny
-from tests.support.distance import distance
 from tests.support.engine_harness import lora
 
 JOB = {"prompt": "red", "seed": 1, "width": 64, "height": 64, "num_frames": 5, "num_inference_steps": 4}
@@ -101,14 +101,14 @@ def test_a_streamed_model_gives_the_results_of_a_whole_one_in_any_order_of_quali
         held_after = []
         for job, latents in zip(jobs, wanted, strict=True):
             tolerance = 0 if job.get("quality") == "exact" else 0.02
-            assert distance(gpu.latents(engine, **job), latents) <= tolerance
+            assert relative_l2(gpu.latents(engine, **job), latents) <= tolerance
             held_after.append(held())
         if fp8.runs_on(torch.device("cuda")):
             assert products
             assert held_after[-1] < held_after[-2] - 0.1, "FP8 should have replaced the 16-bit weights"
         lora_latents = wanted[jobs.index(with_lora)]
         found = gpu.latents(engine, **fast, loras=[file])
-        assert distance(found, lora_latents) < 0.5 * distance(wanted[0], lora_latents)
+        assert relative_l2(found, lora_latents) < 0.5 * relative_l2(wanted[0], lora_latents)
 
 
 def test_a_job_that_ran_out_of_memory_offloads_for_itself_alone(folder, wanted, held_in_decoding, tmp_path):

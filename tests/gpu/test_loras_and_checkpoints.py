@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from farm_worker.runners.diffusers.lora.rounding import round_fairly
+from farm_worker.speed.distance import relative_l2
 from tests.support import gpu, tiny
 from tests.support.checkpoints import write_fp8, write_gguf
-from tests.support.distance import distance
 from tests.support.engine_harness import lora
 
 JOB = {"prompt": "red", "seed": 1, "width": 64, "height": 64, "num_frames": 5, "num_inference_steps": 4}
@@ -44,11 +44,11 @@ def test_loras_come_and_go_and_each_job_gets_its_own(folder, tmp_path, name):
     for scale in (0.05, -0.05):
         plain.set_adapters("style", scale)
         wanted[scale] = gpu.plain_latents(plain, **JOB)
-        assert distance(wanted[scale], wanted[0]) > 3 * TOLERANCE
+        assert relative_l2(wanted[scale], wanted[0]) > 3 * TOLERANCE
 
     with gpu.gpu_engine(source, tmp_path / "work", **options) as engine:
         for scale in (0, 0.05, -0.05, 0):
             take = engine.start(**JOB, loras=[lora(path, scale)] if scale else [], format="latents")
-            assert distance(gpu.latents_of(take), wanted[scale]) < TOLERANCE
+            assert relative_l2(gpu.latents_of(take), wanted[scale]) < TOLERANCE
             assert take.metrics().compiled
         assert engine.notes() == []

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from farm_worker.speed.backend import Backend
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
-from tests.support.distance import distance
 
 TOKENS = 8300
 
@@ -34,5 +34,5 @@ def test_each_row_attends_to_its_own_visible_tokens(spy, in_fp8, tolerance):
     assert len(calls) == 1
     for row in range(3):
         alone = functional.scaled_dot_product_attention(*(head[row][:, visible[row]].float() for head in heads))
-        assert distance(found[row][:, visible[row]], alone) < tolerance
+        assert relative_l2(found[row][:, visible[row]], alone) < tolerance
     assert not found.transpose(1, 2)[~visible].any()

@@ -7,10 +7,10 @@ import torch
 
 from farm_worker.speed import attention as dense_attention
 from farm_worker.speed import fp8
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.sparse import attention, check, scope, support
 from farm_worker.speed.sparse.layout import Grid
 from tests.support import gpu, tiny
-from tests.support.distance import distance
 from tests.support.video_heads import errors_by_head, exact_attention, video_heads
 
 DEVICE = torch.device("cuda", 0)
@@ -78,7 +78,7 @@ def test_local_heads_run_sparse_beside_dense_ones_and_padding(attend, kernel):
         assert torch.equal(run(), found)
     assert errors_by_head(found, exact_attention(query, key, value, key_counts)).max() < check.BOUND
     assert 0.5 < tally.density.value < 0.7
-    assert distance(found[0, :, 1], run()[0, :, 1]) < 0.005
+    assert relative_l2(found[0, :, 1], run()[0, :, 1]) < 0.005
 
 
 def test_a_fast_job_reports_its_checks_and_resumes_to_the_same_file(tmp_path, monkeypatch):

@@ -6,10 +6,10 @@ import torch
 
 from farm.models.presets import DEMO_FOLDER
 from farm_worker.speed import fp8, graphs
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.verifying.trials import FP8_TOLERANCE, HALF_TOLERANCE
 from tests.support import gpu, planted, tiny
 from tests.support.clips import DEMO_CALL
-from tests.support.distance import distance
 from tests.support.planted import outcomes
 
 CLIP = {"prompt": "red", "seed": 1, "width": 512, "height": 512, "num_frames": 33, "num_inference_steps": 3}
@@ -36,7 +36,7 @@ def test_a_wrong_rewrite_is_dropped_alone(tmp_path, monkeypatch, compiled_afresh
     planted.plant_wrong_rewrite(monkeypatch)
     folder = tiny.saved(wide_wan, tmp_path / "model")
     with gpu.gpu_engine(folder, tmp_path / "work", compile="auto", dtype="bfloat16") as engine:
-        assert distance(gpu.latents(engine, **CLIP), gpu.latents(engine, **CLIP, quality="exact")) < HALF_TOLERANCE
+        assert relative_l2(gpu.latents(engine, **CLIP), gpu.latents(engine, **CLIP, quality="exact")) < HALF_TOLERANCE
         assert dropped(engine) == {"rewrites": False}
 
 
@@ -46,7 +46,7 @@ def test_an_fp8_layer_with_huge_outliers_costs_only_its_block_its_fp8(tmp_path):
     folder = tiny.saved(lambda: planted.with_an_outlier(wide_wan()), tmp_path / "model")
     with gpu.gpu_engine(folder, tmp_path / "work", compile="auto", dtype="bfloat16") as engine:
         found = gpu.latents(engine, **CLIP, quality="fast", compute_share=1)
-        assert distance(found, gpu.latents(engine, **CLIP, quality="exact")) < FP8_TOLERANCE
+        assert relative_l2(found, gpu.latents(engine, **CLIP, quality="exact")) < FP8_TOLERANCE
         assert dropped(engine) == {"fp8_linear": ["blocks.1"]}
 
 

@@ -67,7 +67,7 @@ def test_a_preset_renders_with_its_own_defaults(farm, tmp_path, name):
         return
     with av.open(content) as container:
         [video] = container.streams.video
-        assert (video.width, video.height) == size
+        assert (video.codec_context.width, video.codec_context.height) == size
         assert video.frames == wanted.frames
         assert video.average_rate == wanted.fps
         assert bool(container.streams.audio) == (name == "ltx-2.5")

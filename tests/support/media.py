@@ -67,7 +67,9 @@ def write_tone(path, container="wav", codec="pcm_s16le", layout="mono", seconds=
     one_second = np.sin(np.arange(rate) / rate * 2 * np.pi * 440).astype(np.float32) / 4
     with av.open(path, "w", container) as output:
         stream = output.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.tile(one_second, (stream.channels, seconds)), "fltp", layout)
+        frame = av.AudioFrame.from_ndarray(
+            np.tile(one_second, (stream.codec_context.channels, seconds)), "fltp", layout
+        )
         frame.sample_rate = rate
         frame.time_base = Fraction(1, rate)
         frame.pts = 0

@@ -6,11 +6,11 @@ from diffusers import AutoencoderKL
 
 from farm_worker.speed import wan
 from farm_worker.speed.decoder import Decoder
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.verifying.verifier import Verifier
 from tests.support import tiny
 from tests.support.planted import overflow_finitely
-from tests.support.tensors import relative_error
 
 HALF = Recipe(half_vae=True, verifies=True)
 
@@ -31,7 +31,7 @@ def decoding(vae, recipe):
 
 
 def is_halved(decode, vae, latents):
-    return 0 < relative_error(decode(latents), vae.decode(latents)[0]) < 0.01
+    return 0 < relative_l2(decode(latents), vae.decode(latents)[0]) < 0.01
 
 
 @pytest.mark.parametrize(("build", "shape"), [(tiny.wan, (1, 16, 2, 4, 4)), (tiny.stable_diffusion, (1, 4, 8, 8))])
@@ -61,7 +61,7 @@ def test_a_vae_that_overflows_and_stays_finite_decodes_in_its_own_precision():
     latents = torch.randn(1, 4, 8, 8)
     halved, _ = decoding(vae, Recipe(half_vae=True))
     assert halved(latents).isfinite().all()
-    assert relative_error(halved(latents), vae.decode(latents)[0]) > 0.1
+    assert relative_l2(halved(latents), vae.decode(latents)[0]) > 0.1
 
     decode, notes = decoding(vae, HALF)
     assert torch.equal(decode(latents), vae.decode(latents)[0])
@@ -157,7 +157,7 @@ def test_a_stock_decode_that_would_need_tiles_drops_nothing(monkeypatch):
     wanted = vae.decode(latents)[0]
     monkeypatch.setattr(AutoencoderKL, "decode", decode_in_little_memory)
     decode, notes = decoding(vae, Recipe(half_vae=True, verifies=True, tiles_if_needed=True))
-    assert 0 < relative_error(decode(latents), wanted) < 0.01
+    assert 0 < relative_l2(decode(latents), wanted) < 0.01
     [note] = notes
     assert "unverified" in note
 
@@ -168,4 +168,4 @@ def test_wans_vae_decodes_the_same_with_fewer_copies():
     with torch.no_grad():
         wanted = vae.decode(latents)[0]
         wan.spare_copies(vae)
-        assert relative_error(vae.decode(latents)[0], wanted) < 1e-3
+        assert relative_l2(vae.decode(latents)[0], wanted) < 1e-3

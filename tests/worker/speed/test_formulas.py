@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from farm_worker.speed import formulas
-from tests.support.tensors import relative_error
+from farm_worker.speed.distance import relative_l2
 
 EPS = 1e-5
 OFFSETS = {
@@ -25,13 +25,13 @@ def values(request):
 def test_a_layer_norm_agrees_with_double_precision(values):
     weight, bias = torch.randn(2, 64)
     wanted = functional.layer_norm(values.double(), (64,), weight.double(), bias.double(), EPS)
-    assert relative_error(formulas.layer_norm(values, weight, bias, EPS), wanted) < 5e-4
+    assert relative_l2(formulas.layer_norm(values, weight, bias, EPS), wanted) < 5e-4
 
 
 def test_a_group_norm_agrees_with_double_precision(values):
     weight, bias = torch.randn(2, 16)
     wanted = functional.group_norm(values.double(), 4, weight.double(), bias.double(), EPS)
-    assert relative_error(formulas.group_norm(values, 4, 16, weight, bias, EPS), wanted) < 5e-4
+    assert relative_l2(formulas.group_norm(values, 4, 16, weight, bias, EPS), wanted) < 5e-4
 
 
 def test_gelu_agrees_with_double_precision_at_every_size():

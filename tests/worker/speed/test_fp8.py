@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from farm_worker.speed import flash_attention, fp8
-from tests.support.tensors import relative_error
+from farm_worker.speed.distance import relative_l2
 
 
 def linear_in_fp8(inputs, weight, bias=None, bound=None):
@@ -27,7 +27,7 @@ def test_a_layer_is_as_accurate_on_every_token_with_outliers_as_without(outliers
         weight[0, 0] *= 300
     found = linear_in_fp8(inputs, weight)[0, :, 1:]
     wanted = (inputs @ weight.T)[0, :, 1:]
-    assert max(map(relative_error, found, wanted)) < 0.06
+    assert max(map(relative_l2, found, wanted)) < 0.06
 
 
 @pytest.mark.parametrize("outliers", ["none", "ignored channels", "rows", "aligned", "bias"])
@@ -50,7 +50,7 @@ def test_the_bound_on_a_gelu_holds_and_costs_no_accuracy(outliers):
     assert (loose >= tight).all()
 
     def error_with(bound):
-        return relative_error(linear_in_fp8(hidden, second, bound=bound), hidden @ second.T)
+        return relative_l2(linear_in_fp8(hidden, second, bound=bound), hidden @ second.T)
 
     assert error_with(loose) < 1.25 * error_with(tight) < 0.06
 
@@ -70,7 +70,7 @@ def test_attention_is_as_accurate_with_outliers_as_without(outliers):
     scale = 2 / float((query[0, :, 0] @ (key - key.mean(1))[0, :, 0].T).std())
     wanted = flash_attention.attend(*heads.bfloat16(), scale)
     found = flash_attention.attend_in_fp8(*heads.bfloat16(), scale, 128)
-    assert relative_error(found - centre, wanted - centre) < 0.1
+    assert relative_l2(found - centre, wanted - centre) < 0.1
 
 
 @pytest.mark.parametrize("size", [0, 1, 1000])
@@ -97,7 +97,7 @@ def test_tokens_and_weights_in_any_layout_reach_the_product_as_cublas_takes_them
     torch.manual_seed(0)
     inputs = torch.randn(1, 64, 16).transpose(1, 2)
     weight = torch.randn(64, 32).T
-    assert relative_error(linear_in_fp8(inputs, weight), inputs @ weight.T) < 0.06
+    assert relative_l2(linear_in_fp8(inputs, weight), inputs @ weight.T) < 0.06
 
 
 def test_a_stand_in_multiplies_as_its_weight_did_and_holds_none_of_its_values():

@@ -8,10 +8,10 @@ from diffusers.models.transformers.transformer_flux import FluxSingleTransformer
 from torch.nn import functional
 
 from farm_worker.speed import attention, flash_attention, regions
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
 from tests.support import tiny
 from tests.support.rewriting import rewritten
-from tests.support.tensors import relative_error
 
 FP8 = Recipe(rewrites=True, fp8_linear=True)
 
@@ -34,7 +34,7 @@ def test_a_rewritten_transformer_is_as_near_to_single_precision_as_the_stock_one
         return_dict=False,
     )
     assert all(sign in code for sign in ("farm.flash", "<< 16", ".exp2()", ".rsqrt()"))
-    assert relative_error(found, truth) < 1.1 * relative_error(stock, truth) < 0.02
+    assert relative_l2(found, truth) < 1.1 * relative_l2(stock, truth) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_the_numbers_of_queries_and_keys_choose_the_attention_kernel(queries, ke
     found, code = rewritten(attend, recipe, query, key, value)
     assert ("farm.flash" in code) == (kernel != "none")
     assert ("farm.rotate_to_fp8" in code) == (kernel == "fp8")
-    assert relative_error(found, attend(query, key, value)[0]) < (0.1 if kernel == "fp8" else 0.01)
+    assert relative_l2(found, attend(query, key, value)[0]) < (0.1 if kernel == "fp8" else 0.01)
 
 
 def test_a_kernel_that_is_listed_is_checked_and_used(monkeypatch):
@@ -74,7 +74,7 @@ def test_a_kernel_that_is_listed_is_checked_and_used(monkeypatch):
     heads = torch.randn(3, 1, 2, 5, 8).unbind()
     found, code = rewritten(model, Recipe(attention_kernel="plain"), *heads)
     assert "einsum" in code
-    assert relative_error(found, model(*heads)[0]) < 1e-5
+    assert relative_l2(found, model(*heads)[0]) < 1e-5
 
 
 @pytest.mark.slow
@@ -83,7 +83,7 @@ def test_a_rewritten_unet_gives_the_stock_result():
     arguments = (torch.randn(2, 4, 8, 12) + 3, torch.ones(2), torch.randn(2, 3, 16))
     found, code = rewritten(unet, Recipe(rewrites=True), *arguments, return_dict=False)
     assert "repeat_interleave" in code
-    assert relative_error(found, unet(*arguments)[0].detach()) < 1e-5
+    assert relative_l2(found, unet(*arguments)[0].detach()) < 1e-5
 
 
 @pytest.mark.slow
@@ -95,11 +95,11 @@ def test_a_block_that_joins_two_branches_is_near_the_stock_one_in_fp8_and_withou
 
     found, code = rewritten(block, Recipe(rewrites=True), *arguments)
     assert "slice(1024, 2048" in code
-    assert relative_error(found, wanted) < 0.003
+    assert relative_l2(found, wanted) < 0.003
 
     found, code = rewritten(block, FP8, *arguments)
     assert [code.count(sign) for sign in ("farm.linear_fp8", "float8_e4m3fn", "farm.longest_row")] == [5, 2, 1]
-    assert 0 < relative_error(found, wanted) < 0.01
+    assert 0 < relative_l2(found, wanted) < 0.01
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_fp8_takes_a_layers_bound_only_if_nothing_changed_its_output_in_place():
         return layer(functional.gelu(hidden))
 
     found, _ = rewritten(magnified, FP8, tokens)
-    assert relative_error(found, magnified(tokens)[0].detach()) < 0.1
+    assert relative_l2(found, magnified(tokens)[0].detach()) < 0.1
 
 
 @pytest.mark.parametrize("changes_in_place", [False, True])

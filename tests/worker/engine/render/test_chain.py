@@ -79,7 +79,7 @@ def test_sound_lasts_as_long_as_the_picture_across_windows(harness_of, kind, fps
     with av.open(harness.start(**SMALL, seconds=2.5, fps=fps, format=kind).file()) as container:
         audio = container.streams.audio[0]
         assert container.streams.video[0].frames == 2.5 * (fps or 24)
-        assert audio.sample_rate == 24000
+        assert audio.codec_context.sample_rate == 24000
         assert audio.start_time == 0
         assert float(audio.duration * audio.time_base) == pytest.approx(2.5, abs=0.002)
         assert np.abs(np.concatenate([frame.to_ndarray() for frame in container.decode(audio)], 1)).max() > 0

@@ -5,10 +5,10 @@ import torch
 from torch.nn import functional
 
 from farm_worker.speed import rewrites
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.rules.nodes import traced
 from tests.support.rewriting import rewritten
-from tests.support.tensors import relative_error
 
 FORMULAS = Recipe(rewrites=True)
 CHANGES = {
@@ -29,7 +29,7 @@ def seeded_and_uncompiled():
 def error_of(model, recipe, *tensors):
     wanted = model(*(tensor.clone() for tensor in tensors))[0]
     found, _ = rewritten(model, recipe, *tensors)
-    return relative_error(found, wanted)
+    return relative_l2(found, wanted)
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
@@ -95,4 +95,4 @@ def test_a_nodes_own_argument_may_change_before_it_and_after():
     tokens = torch.randn(3, 8)
     found, code = rewritten(model, FORMULAS, tokens.clone())
     assert "layer_norm(" not in code
-    assert relative_error(found, model(tokens)[0]) < 1e-6
+    assert relative_l2(found, model(tokens)[0]) < 1e-6

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional
 
 from farm_worker.speed import flash_attention
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
 from tests.support.rewriting import rewritten
-from tests.support.tensors import relative_error
 
 FLASH = Recipe(attention_kernel="FlashAttention-3")
 ROWS = 3
@@ -69,7 +69,7 @@ def attend_both_ways(make_mask, recipe):
     visible = torch.rand(ROWS, TOKENS) < 0.6
     visible[-1] = False
     found, code = rewritten(model, recipe, *heads, visible.clone())
-    return relative_error(found, model(*heads, visible)[0]), "farm.flash" in code
+    return relative_l2(found, model(*heads, visible)[0]), "farm.flash" in code
 
 
 @pytest.mark.parametrize("make_mask", PADDING.values(), ids=PADDING)

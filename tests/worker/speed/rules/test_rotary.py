@@ -5,10 +5,10 @@ import torch
 from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.transformers.transformer_ltx2 import apply_split_rotary_emb
 
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.rewrites import rewrite
 from tests.support.rewriting import rewritten
-from tests.support.tensors import relative_error
 
 
 @pytest.mark.parametrize(("dtype", "is_rewritten"), [(torch.complex64, True), (torch.complex128, False)])
@@ -20,7 +20,7 @@ def test_a_complex_rotary_embedding_gives_the_stock_result(dtype, is_rewritten):
     turns = torch.randn(2, 5, 4, dtype=dtype)
     found, code = rewritten(model, Recipe(rewrites=True), heads, turns)
     assert ("<< 16" in code) == is_rewritten
-    assert relative_error(found, model(heads, turns)[0]) < 1e-3
+    assert relative_l2(found, model(heads, turns)[0]) < 1e-3
 
 
 @pytest.mark.parametrize(("pair_axis", "is_rewritten"), [(-1, True), (-2, False)], ids=["neighbours", "halves"])

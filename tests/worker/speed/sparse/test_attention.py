@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.sparse import attention, check, scope
 from farm_worker.speed.sparse.heads import DENSE
 from farm_worker.speed.sparse.layout import BLOCK, Grid, layout_of
 from farm_worker.speed.sparse.reference import ReferenceBlocks
-from tests.support.distance import distance
 from tests.support.video_heads import as_heads, errors_by_head, exact_attention, video_heads
 
 GRID = Grid(4, 16, 24)
@@ -37,7 +37,7 @@ def text(tokens, rows=1, heads=1):
 def test_with_every_block_it_is_exact():
     heads = torch.cat([torch.stack(video_heads(GRID, [LOCAL])), text(50)], dim=2)
     blocks, layout = blocks_of(*heads)
-    assert distance(blocks.attend(torch.tensor([[layout.pooled_blocks]])), exact_attention(*heads)) < 1e-5
+    assert relative_l2(blocks.attend(torch.tensor([[layout.pooled_blocks]])), exact_attention(*heads)) < 1e-5
 
 
 def test_a_pooled_term_is_exact_where_a_blocks_keys_are_equal():
@@ -45,7 +45,7 @@ def test_a_pooled_term_is_exact_where_a_blocks_keys_are_equal():
     order = layout_of(GRID, GRID.tokens, key.device).order[: GRID.tokens]
     key[:, order] = key[:, order[::BLOCK]].repeat_interleave(BLOCK, dim=1)
     blocks, _ = blocks_of(query, key, value)
-    assert distance(blocks.attend(torch.tensor([[1]])), exact_attention(query, key, value)) < 1e-5
+    assert relative_l2(blocks.attend(torch.tensor([[1]])), exact_attention(query, key, value)) < 1e-5
 
 
 def test_a_tighter_bound_gives_a_head_more_blocks_and_then_all(monkeypatch):
@@ -81,7 +81,7 @@ def test_a_few_rows_unlike_their_blocks_are_found():
     key[:, far_keys] = secret / 2
     value[:, far_keys] *= 10
     found, _ = attend(query, key, value)
-    assert distance(found, exact_attention(query, key, value)) < check.BOUND
+    assert relative_l2(found, exact_attention(query, key, value)) < check.BOUND
 
 
 @pytest.mark.parametrize("text_first", [False, True])
@@ -91,7 +91,7 @@ def test_text_is_exact_before_or_after_the_video(text_first):
     place = slice(40) if text_first else slice(-40, None)
     found, tally = attend(*heads)
     assert tally.density.value < 0.7
-    assert distance(found[:, place], exact_attention(*heads)[:, place]) < 1e-5
+    assert relative_l2(found[:, place], exact_attention(*heads)[:, place]) < 1e-5
 
 
 def test_padding_is_ignored_and_a_row_that_hides_video_is_dense():

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from farm_worker.speed import backend, fp8, regions
+from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.verifying import trials
 from tests.support import planted, tiny
 from tests.support.engine_harness import EngineHarness, lora
 from tests.support.planted import outcomes, verdicts
-from tests.support.tensors import relative_error
 
 JOB = {"prompt": "red", "num_inference_steps": 4, "width": 32, "height": 32, "num_frames": 5, "format": "latents"}
 
@@ -53,7 +53,7 @@ def small_wan():
 def test_a_wrong_rewrite_is_dropped_alone_before_it_touches_a_job(harness_of, monkeypatch):
     planted.plant_wrong_rewrite(monkeypatch)
     harness, _ = harness_of(small_wan, compile="on")
-    assert relative_error(latents(harness), latents(harness, quality="exact")) < trials.SINGLE_TOLERANCE
+    assert relative_l2(latents(harness), latents(harness, quality="exact")) < trials.SINGLE_TOLERANCE
     assert outcomes(harness) == {"compiled": True, "rewrites": False}
     assert harness.takes[0].metrics().compiled
 
@@ -69,8 +69,8 @@ def test_an_fp8_layer_with_huge_outliers_costs_only_its_block_its_fp8(harness_of
         monkeypatch.setattr(harness.model.recipes, "resolve", lambda *arguments: recipe)
         return latents(harness)
 
-    assert relative_error(latents_by(replace(lossless, fp8_linear=True, verifies=False)), wanted) > trials.FP8_TOLERANCE
-    assert 0 < relative_error(latents_by(replace(lossless, fp8_linear=True)), wanted) < trials.FP8_TOLERANCE
+    assert relative_l2(latents_by(replace(lossless, fp8_linear=True, verifies=False)), wanted) > trials.FP8_TOLERANCE
+    assert 0 < relative_l2(latents_by(replace(lossless, fp8_linear=True)), wanted) < trials.FP8_TOLERANCE
     assert outcomes(harness) == {"compiled": True, "rewrites": True, "fp8_linear": ["blocks.1"]}
 
 
@@ -143,7 +143,7 @@ def test_a_merged_lora_is_compared_with_the_unmerged_one_once_for_any_scale(harn
     plain = latents(harness, quality="exact")
     for scale in (1.0, 0.5):
         wanted = latents(harness, loras=[lora(path, scale)], quality="exact")
-        assert relative_error(latents(harness, loras=[lora(path, scale)]), wanted) < 1e-4
+        assert relative_l2(latents(harness, loras=[lora(path, scale)]), wanted) < 1e-4
     assert len(verdicts(harness)) == 2
     assert outcomes(harness)["merged_loras"] is True
     assert torch.equal(latents(harness, quality="exact"), plain)

@@ -19,9 +19,9 @@ from farm_worker.runners.diffusers.checkpoints.packed_linear import PackedLinear
 from farm_worker.runners.diffusers.checkpoints.stored import e4m3_by_bits
 from farm_worker.runners.diffusers.lora import Adapters
 from farm_worker.runners.runner import InvalidModel
+from farm_worker.speed.distance import relative_l2
 from tests.support import tiny
 from tests.support.checkpoints import write_fp8, write_gguf
-from tests.support.distance import distance
 from tests.support.engine_harness import lora
 from tests.support.lora_layouts import Trainer
 from tests.support.tiny import original
@@ -72,7 +72,7 @@ def test_it_computes_with_the_file_s_values_and_is_no_larger(wan, tmp_path, name
     values = FORMATS[name](tmp_path / name, original.renamed(wan.state_dict(), original.WAN))
     model = read(wan, tmp_path / name, dtype)
     assert model.dtype == dtype
-    assert distance(output(model), output(with_values(wan, values))) < tolerance
+    assert relative_l2(output(model), output(with_values(wan, values))) < tolerance
     held = [*model.parameters(), *(buffer for key, buffer in model.named_buffers() if "rope" not in key)]
     has_wider_layers = name == "bf16.gguf" and dtype == torch.bfloat16  # which Wan keeps in float32
     assert has_wider_layers or sum(tensor.nbytes for tensor in held) <= (tmp_path / name).stat().st_size
@@ -94,7 +94,7 @@ def test_fused_layers_are_cut_apart_with_their_scales(tmp_path, name):
     layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, PackedLinear)}
     assert layers.keys() >= {"transformer_blocks.0.attn.to_v", "norm_out.linear"}
     for path, layer in layers.items():
-        assert distance(layer.unpacked(torch.float32, CPU), wanted[f"{path}.weight"]) < 1e-3, path
+        assert relative_l2(layer.unpacked(torch.float32, CPU), wanted[f"{path}.weight"]) < 1e-3, path
 
 
 @pytest.mark.parametrize("name", ["q4_1.gguf", "kijai.safetensors"])
@@ -116,9 +116,9 @@ def test_loras_of_every_kind_go_on_top_and_come_off(wan, tmp_path, name):
     adapters = Adapters(SimpleNamespace(components={"transformer": model}), CPU)
     adapters.bind([lora(tmp_path / "bound.safetensors", 0.5)])
     before = output(model)
-    assert distance(before, output(with_values(wan, bound.merged))) < 2e-3
+    assert relative_l2(before, output(with_values(wan, bound.merged))) < 2e-3
     adapters.apply([lora(tmp_path / "own.safetensors", 0.8)], lambda weight: None, merge=True)
-    assert distance(output(model), output(with_values(wan, own.merged))) < 2e-3
+    assert relative_l2(output(model), output(with_values(wan, own.merged))) < 2e-3
     adapters.remove()
     assert torch.equal(output(model), before)
 

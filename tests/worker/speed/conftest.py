@@ -1,13 +1,9 @@
-"""Compares tensors, and stands in for the kernel that only a GPU has."""
+"""Stands in for the kernel that only a GPU has."""
 
 import torch
 from torch.nn import functional
 
 from farm_worker.speed import flash_attention
-
-
-def relative_error(found, wanted):
-    return float((found.float() - wanted.float()).norm() / wanted.float().norm())
 
 
 @flash_attention.flash.register_kernel("cpu")

@@ -5,7 +5,8 @@
 
 The same workers render each job with `gpus: 1` and with more. A time runs from submission to result. `--model` is
 small, 1.3b, 5b or 14b: a Wan with random weights. `--only` takes the names of cases, with commas.
-The small model returns latents: on a CPU, even a toy VAE takes far more of a job than a real one does on a GPU.
+The small model has `--layers` layers. It returns latents: on a CPU, even a toy VAE takes far more of a job than a
+real one does on a GPU.
 """
 
 import statistics
@@ -24,7 +25,7 @@ from farm.cli.local.children import Program
 
 PROMPT = "a red circle moving left"
 ONE_THREAD = {"OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
-SMALL_TRANSFORMER = {"num_attention_heads": 4, "attention_head_dim": 64, "ffn_dim": 1024, "num_layers": 2}
+SMALL_TRANSFORMER = {"num_attention_heads": 4, "attention_head_dim": 64, "ffn_dim": 1024}
 SIZES = {
     "small": {"width": 448, "height": 384, "num_frames": 9, "num_inference_steps": 50, "format": "latents"},
     "1.3b": {"width": 832, "height": 480, "num_frames": 81, "num_inference_steps": 50},
@@ -49,22 +50,23 @@ CASES = {
 }
 
 
-def save_small(folder):
-    """A call of its 2,016 tokens takes one core about 0.22 s."""
+def save_small(folder, layers):
+    """A call of its 2,016 tokens takes one core about 0.11 s a layer."""
     torch.manual_seed(0)
     pipeline = models.wan("1.3b", toy=True)
-    pipeline.transformer = diffusers.WanTransformer3DModel(**models.TOY_WAN_TRANSFORMER | SMALL_TRANSFORMER)
+    sizes = models.TOY_WAN_TRANSFORMER | SMALL_TRANSFORMER | {"num_layers": layers}
+    pipeline.transformer = diffusers.WanTransformer3DModel(**sizes)
     pipeline.save_pretrained(folder)
 
 
-def start_workers(bench, model, count):
+def start_workers(bench, model, count, layers):
     site = bench.site
     names = [f"worker-{number}" for number in range(count)]
     environment = site.environment(**ONE_THREAD) if model == "small" else site.environment()
     for gpu, name in enumerate(names):
         site.launch(Program(name, [sys.executable, "-m", "farm_worker", str(gpu)], options={"env": environment}))
     if model == "small":
-        save_small(bench.scratch / model)
+        save_small(bench.scratch / model, layers)
     else:
         with models.fresh_process() as builder:
             builder.submit(models.save, model, bench.scratch / model, toy=False).result()
@@ -108,12 +110,12 @@ def measure_ceiling(site, request, workers):
 
 
 def main():
-    options = read_options(__doc__, model="small", workers=2, rounds=3, only="")
+    options = read_options(__doc__, model="small", workers=2, layers=2, rounds=3, only="")
     usual = {"model": options.model, "prompt": PROMPT, "seed": 1} | SIZES[options.model]
     by_default = [name for name in CASES if name != "both" or options.model != "small"]
     with side_by_side() as bench:
         site = bench.site
-        start_workers(bench, options.model, options.workers)
+        start_workers(bench, options.model, options.workers, options.layers)
         for name in options.only.split(",") if options.only else by_default:
             case = CASES[name]
             request = usual | case.request

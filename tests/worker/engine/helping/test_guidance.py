@@ -1,5 +1,7 @@
 """One helper takes a step's other call, or half a call's rows. The result is what one engine would have made."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -246,3 +248,21 @@ def test_a_setting_that_a_pipeline_changes_in_mid_render_ends_the_sharing(wan_ho
 
     assert np.array_equal(render(helper), render())
     helper.wait_for_ending()
+
+
+def test_a_helper_that_compiles_is_not_waited_for(wan_host, helper, alone, monkeypatch):
+    take = wan_host.start(helper, **EXACT)
+    wan_host.run_until_helped(take)
+    compiled = threading.Event()
+
+    def compile_slowly(layer, inputs):
+        torch._dynamo.callback_handler.run_start_callbacks(None)
+        compiled.wait()
+
+    monkeypatch.setattr(executor, "LEAST_WAIT", 3600)
+    with helper.harness.pipeline.transformer.proj_out.register_forward_pre_hook(compile_slowly):
+        try:
+            assert np.array_equal(take.frames(), alone)
+        finally:
+            compiled.set()
+        helper.wait_for_ending()

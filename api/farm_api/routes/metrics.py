@@ -1,5 +1,6 @@
 """/metrics, for Prometheus. All of it comes from Postgres, so every API process gives the same answer."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
@@ -7,7 +8,6 @@ from typing import get_args
 from flask import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.utils import floatToGoString
 
 from farm.server.db import Tx
 from farm.server.fleet import usage, workers
@@ -103,11 +103,15 @@ def _histogram(measure: str, models: Collection[str], counts: Sequence[Count]) -
     for model in models:
         own = [count for count in counts if count.model == model and count.measure == measure]
         buckets = [
-            (floatToGoString(bound), sum(count.jobs for count in own if float(count.label) <= bound))
+            (_label_of(bound), sum(count.jobs for count in own if float(count.label) <= bound))
             for bound in endings.BOUNDS
         ]
         histogram.add_metric([model], buckets, sum(count.seconds for count in own))
     return histogram
+
+
+def _label_of(bound: float) -> str:
+    return "+Inf" if bound == math.inf else str(float(bound))
 
 
 @routes.get("/metrics", responses={200: {"description": "Metrics", "content": {"text/plain": {}}}})

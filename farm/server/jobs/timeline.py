@@ -31,6 +31,7 @@ PRECEDENCE: tuple[Phase, ...] = (
     "loading",
     "queued",
 )
+BY_NAME: dict[str, Phase] = {phase: phase for phase in PRECEDENCE}
 MILLISECOND = timedelta(milliseconds=1)
 
 JOB = ByIndex(f"""
@@ -125,8 +126,7 @@ def _of_attempt(job: JobTimes, attempt: AttemptTimes) -> Iterator[_Stretch]:
     yield _Stretch(start, edges[0], "running", workers)
     for (_, name), (began, ended) in zip(marks, pairwise(edges), strict=True):
         if name != "queued":
-            phase = next((phase for phase in PRECEDENCE if phase == name), "running")
-            yield _Stretch(began, ended, phase, workers)
+            yield _Stretch(began, ended, BY_NAME.get(name, "running"), workers)
 
 
 def _foremost(stretches: Sequence[_Stretch]) -> Iterator[_Stretch]:

@@ -1,7 +1,6 @@
 """Lets a job's encoding or decoding go ahead of the CUDA graph that is replayed beside it.
 
-As equals, each of its few hundred small kernels would wait for one of the graph's large ones. It would
-then outlast the graph, and the GPU would idle until the loop had made the next call.
+The loop makes the next call only once that work is done, so the GPU idles if it outlasts the graph.
 """
 
 from collections.abc import Callable

@@ -24,11 +24,15 @@ STOPPED = Failure(
 )
 
 # A retry starts from the windows that it took over.
-_DONE = """greatest(coalesce((progress->'fraction')::float, 0), CASE WHEN retry_of IS NOT NULL THEN (
+_TAKEN_OVER = """CASE WHEN retry_of IS NOT NULL THEN (
     SELECT (old.progress->'fraction')::float FROM jobs old
-    WHERE old.id = u.retry_of AND EXISTS (SELECT FROM artifacts WHERE job_id = u.id AND role = 'stream')) END)"""
+    WHERE old.id = j.retry_of AND EXISTS (SELECT FROM artifacts WHERE job_id = j.id AND role = 'stream')) END"""
+# Progress lags behind a job's start, so a running job counts for its estimate at most, until it has used that.
+_SPENT = f"""CASE WHEN status = 'running' THEN (
+    SELECT share FROM (SELECT {GPU_SECONDS} / nullif({JOB_SECONDS}, 0) AS share) spent WHERE share < 1) END"""
+_DONE = f"greatest(coalesce((progress->'fraction')::float, 0), {_TAKEN_OVER}, {_SPENT})"
 COMMITTED = f"""(SELECT coalesce(sum({JOB_SECONDS}), 0) FROM (
-    SELECT model, shape, sum(work * (1 - {_DONE})) AS work FROM jobs u
+    SELECT model, shape, sum(work * (1 - {_DONE})) AS work FROM jobs j
     WHERE account_id = a.id AND status IN ('queued', 'running') GROUP BY 1, 2) j)"""
 """What the unfinished jobs of the account `a` have yet to use, as SQL. Those of a model with no timings count 0."""
 _COMMITTED_AT_MOST = """(SELECT coalesce(sum(work * (SELECT max(rate) FROM timings WHERE model = j.model)), 0) FROM (

@@ -149,3 +149,14 @@ def test_the_limits_of_an_account_with_no_budget_have_only_the_fields_that_older
     with customer(api_only) as client:
         limits = api_only.http.patch(f"/v1/accounts/{client.name}", json={"max_running": 2}).json()
     assert limits.keys() == {"max_priority", "max_queued", "max_running", "requests_per_second"}
+
+
+def test_a_job_that_has_just_started_takes_no_more_of_the_budget_than_its_estimate(api_only, worker):
+    with customer(api_only, budget_gpu_seconds=2 * JOB_SECONDS) as client:
+        client.submit("red")
+        lease = worker.claim()
+        report(worker, lease, gpu_seconds=1.1 * JOB_SECONDS, fraction=0.5)
+        assert not is_accepted(client)
+        api_only.sql("UPDATE jobs SET progress = '{}' RETURNING id")
+        report(worker, lease, gpu_seconds=0.2, fraction=0)
+        assert is_accepted(client)

@@ -165,3 +165,13 @@ def test_a_crash_is_not_laid_on_a_job_that_was_paused(worker):
     assert paused.deliver.call_args.args[0].how == "stopped"
     assert crashing.deliver.call_args.args[0].how == "crashed"
     assert worker.shares.owes(2, 1)
+
+
+def test_a_jobs_cost_rises_during_a_long_call(worker):
+    attempt = worker.arrive("slow")
+    worker.step("slow", after=100)
+    attempt.latest = attempt.deliver.call_args.args[0]
+    for seconds, shown in ((1, 100), (9, 110)):
+        worker.now += seconds
+        worker.admission.admit()
+        assert attempt.deliver.call_args.args[0].metrics.gpu_seconds == shown

@@ -18,6 +18,8 @@ MOST_SLOW = 4
 MOST_SLOW_IN_ALL = 32
 MOST_PUBLISHING = 8
 KNOWN_SHAPES = 1000
+COST_STEP = 1.03
+"""Between reports, a job's cost is written again once it has grown by this factor."""
 CRASH_SECONDS = 60
 """What restarting the engine and loading its models again is taken to cost the other accounts."""
 
@@ -176,6 +178,7 @@ class Admission:
     def admit(self) -> None:
         """Let in the load and the attempts that may go."""
         self._meter()
+        self._update_costs()
         self._admit_load()
         for state in sorted(self.in_phase("ready"), key=lambda state: -state.precedence):
             if not self._engine.mid_load:
@@ -250,6 +253,16 @@ class Admission:
             self._batch_sizes[state.batch_key] = report.batch_size
         if len(self._batch_sizes) > KNOWN_SHAPES:
             del self._batch_sizes[next(iter(self._batch_sizes))]
+        return self._with_cost(state, report)
+
+    def _update_costs(self) -> None:
+        """Let jobs' costs rise between their reports, or a long call or a compiler could run far past a budget."""
+        for state in self.in_phase("in_engine"):
+            latest = state.attempt.latest
+            if latest and state.gpu_seconds > (latest.metrics.gpu_seconds - latest.metrics.helper_seconds) * COST_STEP:
+                state.attempt.deliver(self._with_cost(state, latest))
+
+    def _with_cost(self, state: AttemptState, report: Stepped) -> Stepped:
         gpu_seconds = round(state.gpu_seconds + report.metrics.helper_seconds, 4)
         return replace(report, metrics=report.metrics.model_copy(update={"gpu_seconds": gpu_seconds}))
 

@@ -236,10 +236,7 @@ class Loaded:
 
         Work stored under another fingerprint is useless.
         """
-        options = self.config.options.model_dump(
-            exclude={"about", "download_gb", "compile"},
-            exclude_defaults=True,
-        )
+        options = self.config.options.model_dump(exclude={"about", "download_gb", "compile"}, exclude_defaults=True)
         shape = self.card.model_dump(include={"motion", "size_multiple"})
         settings = hashlib.sha256(json.dumps([options, shape], sort_keys=True).encode()).hexdigest()
         return f"{self.card.revision}-{settings[:16]}"

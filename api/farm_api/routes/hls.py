@@ -18,13 +18,7 @@ from farm_api.errors import RESPONSES
 from farm_api.params import ById, Param
 from farm_api.playlist import playlist_reply
 
-routes = APIBlueprint(
-    "hls",
-    __name__,
-    url_prefix="/v1",
-    abp_tags=[{"name": "stream"}],
-    abp_responses=RESPONSES,
-)
+routes = APIBlueprint("hls", __name__, url_prefix="/v1", abp_tags=[{"name": "stream"}], abp_responses=RESPONSES)
 
 
 class Token(Param):

@@ -35,13 +35,7 @@ class _OldJob:
     model_fingerprint: str | None
 
 
-OLD_JOBS = select(
-    jobs.c.id,
-    jobs.c.status,
-    jobs.c.model,
-    jobs.c.request,
-    jobs.c.edition.label("model_fingerprint"),
-)
+OLD_JOBS = select(jobs.c.id, jobs.c.status, jobs.c.model, jobs.c.request, jobs.c.edition.label("model_fingerprint"))
 LATEST_RETRY = select(jobs.c.id).where(jobs.c.retry_of == bindparam("id")).order_by(jobs.c.seq.desc()).limit(1)
 # `+ 0` keeps the planner off the account's index, and `OFFSET 0` has it look each job's retry up by itself.
 LOCK_UNRETRIED = ByIndex("""
@@ -64,13 +58,7 @@ def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_batch_id: s
     """Retry a batch's jobs, less those that have been retried, so that asking twice doesn't render twice."""
     batches.summary(tx, caller.account_id, batch_id)
     tx.lock(batch_id)
-    old_ids = tx.all(
-        str,
-        LOCK_UNRETRIED,
-        batch=batch_id,
-        account=caller.account_id,
-        retriable=list(RETRIABLE),
-    )
+    old_ids = tx.all(str, LOCK_UNRETRIED, batch=batch_id, account=caller.account_id, retriable=list(RETRIABLE))
     if not old_ids:
         raise Conflict("The batch has no failed or canceled job that hasn't been retried already.")
     if url := batches.webhook_of(tx, batch_id):
@@ -78,13 +66,7 @@ def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_batch_id: s
     return _submit_again(tx, intake, caller, old_ids, new_batch_id)
 
 
-def _submit_again(
-    tx: Tx,
-    intake: Intake,
-    caller: Caller,
-    old_ids: list[str],
-    batch_id: str | None,
-) -> list[NewJob]:
+def _submit_again(tx: Tx, intake: Intake, caller: Caller, old_ids: list[str], batch_id: str | None) -> list[NewJob]:
     check_room(tx, caller, len(old_ids))
     model_named = cache(partial(registry.get, tx, caller=caller))
     latest_retry = cache(partial(_latest_retry, tx))

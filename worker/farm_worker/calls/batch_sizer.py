@@ -72,10 +72,7 @@ class BatchSizer:
 
     def observe(self, workload: Workload, jobs: int, seconds: float) -> None:
         timings = self._timings[workload.size]
-        timings.seconds_per_job[jobs] = min(
-            timings.seconds_per_job.get(jobs, seconds),
-            seconds / jobs,
-        )
+        timings.seconds_per_job[jobs] = min(timings.seconds_per_job.get(jobs, seconds), seconds / jobs)
         timings.calls += 1
         if timings.calls % RETRIAL_CALLS == 0:
             timings.trials = 0

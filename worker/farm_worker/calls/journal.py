@@ -58,12 +58,7 @@ class _OnDevice(NamedTuple):
 
     def to_host(self) -> JournalEntry:
         leaves = [None if leaf is None else leaf.cpu() for leaf in self.leaves]
-        return JournalEntry(
-            self.signature,
-            _on_host(self.samples),
-            leaves,
-            pytree.treespec_dumps(self.structure),
-        )
+        return JournalEntry(self.signature, _on_host(self.samples), leaves, pytree.treespec_dumps(self.structure))
 
 
 Sink = Callable[[int, list[JournalEntry]], bool]
@@ -198,13 +193,7 @@ def read_chunks(chunks: Mapping[int, Path], header: str) -> Iterator[JournalEntr
         return
 
 
-def _read_entry(
-    chunk: Any,
-    number: int,
-    signature: str,
-    structure: str,
-    strides: list[Any],
-) -> JournalEntry:
+def _read_entry(chunk: Any, number: int, signature: str, structure: str, strides: list[Any]) -> JournalEntry:
     leaves: list[torch.Tensor | None] = []
     for place, stride in enumerate(strides):
         if stride is None:

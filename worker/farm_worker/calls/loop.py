@@ -67,10 +67,7 @@ class Loop(Generic[R]):
                 self._resume(task)
                 return True
         calling = {task: task.state for task in tasks if isinstance(task.state, Call)}
-        working = sorted(
-            (task for task in tasks if task.has_own_work),
-            key=lambda task: task.arrival,
-        )
+        working = sorted((task for task in tasks if task.has_own_work), key=lambda task: task.arrival)
         if calling:
             self._answer(calling, working[:OWN_WORK_PER_CALL])
         else:
@@ -143,9 +140,7 @@ class Loop(Generic[R]):
         if out_of_memory:
             leader, call = next(iter(batch.items()))
             self.sizer.set_ceiling(leader.workload_of(call), len(batch) // 2)
-            self._note(
-                f"{len(batch)} stacked jobs ran out of memory. Fewer are stacked for {CEILING_SECONDS} s.",
-            )
+            self._note(f"{len(batch)} stacked jobs ran out of memory. Fewer are stacked for {CEILING_SECONDS} s.")
             return
         for task in batch:
             task.failed_in_batch = True

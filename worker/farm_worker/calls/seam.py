@@ -35,14 +35,7 @@ def install(name: str, module: torch.nn.Module, device: torch.device) -> None:
             return run_directly(*args, **kwargs)
         steps = _steps.get() or Steps()
         ordinal = steps.count_call((name, _first_shape([*args, *kwargs.values()])))
-        call = Call(
-            denoiser,
-            args,
-            kwargs,
-            job_thread.autocast_mode(device.type),
-            steps.position,
-            ordinal,
-        )
+        call = Call(denoiser, args, kwargs, job_thread.autocast_mode(device.type), steps.position, ordinal)
         return (_ask.get() or _ask_the_loop)(call)
 
     vars(module)["_call_impl"] = intercept

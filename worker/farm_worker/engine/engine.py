@@ -217,11 +217,7 @@ class Engine:
         try:
             if would_disturb or name not in self.models.loaded:
                 return find_arithmetic_fault(self._device)
-            return self_test.find_fault(
-                self.models.bring(name),
-                self._pulse,
-                beside_jobs=bool(self.jobs),
-            )
+            return self_test.find_fault(self.models.bring(name), self._pulse, beside_jobs=bool(self.jobs))
         except Exception as error:  # noqa: BLE001 - the boundary of the engine's own job
             raise_if_fatal(error, self._device)
             return blame.describe(error)

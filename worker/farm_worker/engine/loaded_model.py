@@ -55,14 +55,7 @@ class LoadedModel:
         # On a CPU the compiler costs more than a small job takes.
         worth_compiling = device.type == "cuda" and runner.options.compile and not compiler.find_fault()
         compile = settings.compile == "on" or (settings.compile == "auto" and worth_compiling)
-        self.recipes = RecipeBook(
-            runner.denoisers,
-            runner.traits,
-            runner.options,
-            device,
-            note,
-            compile=compile,
-        )
+        self.recipes = RecipeBook(runner.denoisers, runner.traits, runner.options, device, note, compile=compile)
 
         # A video takes longer than compiling does, and must resume to the same file on any worker.
         starts_eagerly = settings.compile == "auto" and runner.card.motion is None
@@ -73,9 +66,7 @@ class LoadedModel:
         else:
             abilities = probe(runner, device)
         weights_mb = runner.traits.weights_bytes // 2**20
-        self.card = runner.card.model_copy(
-            update={"abilities": abilities, "weights_mb": weights_mb},
-        )
+        self.card = runner.card.model_copy(update={"abilities": abilities, "weights_mb": weights_mb})
 
         device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.identity = (

@@ -74,9 +74,7 @@ KERNELS = {
 def find_kernel_fault(name: str, device: torch.device) -> str | None:
     """Why one of `KERNELS` can't be used on a GPU that it is made for, if it can't."""
     heads = _random_heads(tokens=512, channels=128).to(device, torch.bfloat16)
-    wanted = torch.nn.functional.scaled_dot_product_attention(
-        *heads.transpose(2, 3).float(),
-    ).transpose(1, 2)
+    wanted = torch.nn.functional.scaled_dot_product_attention(*heads.transpose(2, 3).float()).transpose(1, 2)
     query, key, value = heads
     try:
         found = KERNELS[name].attend(query, key, value, None)

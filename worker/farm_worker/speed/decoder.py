@@ -96,13 +96,7 @@ class Decoder:
         output = self._decode_whole_or_tiled(vae, recipe, *self._half_vae.convert(arguments))
         return pytree.tree_map_only(Tensor, lambda leaf: leaf.to(latents.dtype), output)
 
-    def _decode_whole_or_tiled(
-        self,
-        vae: Any,
-        recipe: Recipe,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def _decode_whole_or_tiled(self, vae: Any, recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Tiles after running out of memory save the job another attempt.
 
         The next decode starts whole again.

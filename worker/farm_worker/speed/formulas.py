@@ -62,12 +62,7 @@ def gelu(inputs: Tensor) -> Tensor:
     return wide * root_of_sigmoid * root_of_sigmoid
 
 
-def linear_by_parts(
-    parts: list[Tensor],
-    widths: list[int],
-    weight: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
+def linear_by_parts(parts: list[Tensor], widths: list[int], weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer on a concatenation, which then needn't be made."""
     columns = [weight[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
     products = [functional.linear(part, own).float() for part, own in zip(parts, columns, strict=True)]

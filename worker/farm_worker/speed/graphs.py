@@ -142,10 +142,7 @@ class Graphs:
         return False
 
     def _refuse(self, call: Call, cause: str) -> None:
-        self._capturing.failed(
-            call.layout,
-            f"No CUDA graphs for some calls of the {call.denoiser.name}. {cause}",
-        )
+        self._capturing.failed(call.layout, f"No CUDA graphs for some calls of the {call.denoiser.name}. {cause}")
 
     def _capture(self, call: Call) -> Graph:
         """This doesn't use `torch.cuda.graph`, which collects garbage and empties the allocator first."""

@@ -103,10 +103,7 @@ def _compile(block: Module, recipe: Recipe) -> Any:
     return partial(_by_position, compiled) if getattr(block, "channel_first", False) else compiled
 
 
-def _by_position(
-    norm: Callable[[torch.Tensor], torch.Tensor],
-    pictures: torch.Tensor,
-) -> torch.Tensor:
+def _by_position(norm: Callable[[torch.Tensor], torch.Tensor], pictures: torch.Tensor) -> torch.Tensor:
     """Run a norm over channels on a list of positions, so that one graph serves every length and layout."""
     channels_last = pictures.movedim(1, -1)
     single_position = [1] * (pictures.ndim - 2)

@@ -23,12 +23,7 @@ def levels(frames: torch.Tensor) -> torch.Tensor:
     return values.quantile(values.new_tensor(QUANTILES), dim=1).T
 
 
-def _correct(
-    frames: torch.Tensor,
-    found: torch.Tensor,
-    wanted: torch.Tensor,
-    strength: torch.Tensor,
-) -> None:
+def _correct(frames: torch.Tensor, found: torch.Tensor, wanted: torch.Tensor, strength: torch.Tensor) -> None:
     """Apply the gain and offset, for each channel, that best take one set of levels to the other."""
     centred = found - found.mean(1, keepdim=True)
     change = wanted - found
@@ -38,12 +33,7 @@ def _correct(
     frames.add_(torch.outer(strength, offset)[..., None, None])
 
 
-def steady(
-    frames: torch.Tensor,
-    overlap: int,
-    given: torch.Tensor | None,
-    anchor: torch.Tensor | None,
-) -> torch.Tensor:
+def steady(frames: torch.Tensor, overlap: int, given: torch.Tensor | None, anchor: torch.Tensor | None) -> torch.Tensor:
     """Correct a window in place, and return the levels that the next one should keep to.
 
     `given` is the last frame before the window, which the model redrew as frame `overlap - 1`. Any difference
@@ -51,12 +41,7 @@ def steady(
     """
     fresh = frames[overlap:]
     if given is not None:
-        _correct(
-            fresh,
-            levels(frames[overlap - 1 : overlap]),
-            levels(given),
-            fresh.new_ones(len(fresh)),
-        )
+        _correct(fresh, levels(frames[overlap - 1 : overlap]), levels(given), fresh.new_ones(len(fresh)))
     ending = levels(fresh[-4:])
     if anchor is None or (ending - anchor).abs().max() > DRIFT:
         return ending

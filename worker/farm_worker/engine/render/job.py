@@ -56,12 +56,7 @@ class RenderJob:
         self._recipe = model.recipe_for(start)
         self._handoff = Handoff(start.attempt_id, start.workspace, writer, send)
         journal = Journal(model.device, settings.journal_seconds, skips_steps=self._recipe.step_cache)
-        self.task = Task(
-            JobThread(self._run, model.device),
-            journal,
-            self._recipe,
-            start.precedence,
-        )
+        self.task = Task(JobThread(self._run, model.device), journal, self._recipe, start.precedence)
         self._reporter = Reporter(start, self._plan, self.task, model.loop, model.device, send)
         model.loop.tasks.append(self.task)
 
@@ -209,10 +204,7 @@ class RenderJob:
         ]
         header = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         chunks = self._workspace.replays() if number == self._to_render[0] else {}
-        self.task.journal.open(
-            read_chunks(chunks, header),
-            partial(self._handoff.chunk, number, header),
-        )
+        self.task.journal.open(read_chunks(chunks, header), partial(self._handoff.chunk, number, header))
 
     def _render(self, window: WindowRequest, steps: Steps, *, previews: bool) -> Output:
         def render(steps: Steps) -> Output:
@@ -289,9 +281,7 @@ def _blaming_tensors(window: WindowRequest) -> Iterator[None]:
         names = [f"inputs.{name}" for name, path in window.inputs.items() if path.suffix == ".safetensors"]
         if not names:
             raise
-        raise InvalidRequest(
-            f"{', '.join(names)}: The model can't use it. {blame.describe(error)}",
-        ) from None
+        raise InvalidRequest(f"{', '.join(names)}: The model can't use it. {blame.describe(error)}") from None
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

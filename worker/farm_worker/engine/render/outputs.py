@@ -27,12 +27,7 @@ def checked_sound(output: Output) -> Sound:
     return Sound(_finite(output.sound, "sound").cpu().numpy(), output.sample_rate)
 
 
-def checked_frames(
-    output: Output,
-    count: int,
-    width: int | None,
-    height: int | None,
-) -> torch.Tensor:
+def checked_frames(output: Output, count: int, width: int | None, height: int | None) -> torch.Tensor:
     if output.filtered:
         message = "The model's content filter blocked the result. Change the prompt or the seed."
         raise RenderFailed(message, code="content_filtered")

@@ -24,12 +24,7 @@ MOST_BYTES = 2**31
 class Previewer:
     """An interceptor for the calls of one window."""
 
-    def __init__(
-        self,
-        count: int,
-        render: Callable[[Steps], Output],
-        show: Callable[[int, Pixels], None],
-    ) -> None:
+    def __init__(self, count: int, render: Callable[[Steps], Output], show: Callable[[int, Pixels], None]) -> None:
         """`render` renders the window from the top."""
         self._count = count
         self._render = render

@@ -75,10 +75,7 @@ class ProgressTracker:
     def progress(self) -> Progress:
         stage = self._stage or ("decoding" if self._windows_left else "publishing")
         if not self._steps_per_pass:
-            return Progress(
-                fraction=RENDERING_SHARE * self._passes_done / self._passes,
-                stage=stage,
-            )
+            return Progress(fraction=RENDERING_SHARE * self._passes_done / self._passes, stage=stage)
         total_steps = self._steps_per_pass * self._passes
         step = self._steps_per_pass * self._passes_done + self._step_in_window
         passes_done = self._passes_done + STEPS_SHARE * self._step_in_window / self._steps_per_pass

@@ -28,13 +28,7 @@ GRAY = (128, 128, 128)
 
 
 class CallBuilder:
-    def __init__(
-        self,
-        siblings: Siblings,
-        card: Card,
-        options: Options,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, siblings: Siblings, card: Card, options: Options, device: torch.device) -> None:
         self._siblings = siblings
         self._card = card
         self._device = device
@@ -97,14 +91,10 @@ class CallBuilder:
         continuing = window.history is not None
         sibling = self._siblings.continuing if continuing else self._siblings.taking(names)
         if sibling is None or not names <= sibling.inputs.keys():
-            raise InvalidRequest(
-                f"inputs: {window.request.model} can't take {', '.join(sorted(names))} like this.",
-            )
+            raise InvalidRequest(f"inputs: {window.request.model} can't take {', '.join(sorted(names))} like this.")
         unused = window.request.params.keys() - sibling.parameters.keys()
         if unused and not continuing:
-            raise InvalidRequest(
-                f"params.{min(unused)}: It has no effect with these inputs. Leave it out.",
-            )
+            raise InvalidRequest(f"params.{min(unused)}: It has no effect with these inputs. Leave it out.")
         return sibling
 
     def _read_input(self, name: str, path: Path, kind: InputKind, window: Window) -> Any:
@@ -116,13 +106,7 @@ class CallBuilder:
                 most_values = math.ceil(most_pixels * describe.latent_values_per_pixel(pipeline))
                 return read_tensors(name, path, self._device, None, most_values)
             # A refiner takes another job's latents as its picture.
-            return read_tensors(
-                name,
-                path,
-                self._device,
-                dtype,
-                None if kind == "tensor" else 3 * most_pixels,
-            )
+            return read_tensors(name, path, self._device, dtype, None if kind == "tensor" else 3 * most_pixels)
         values = np.load(path)
         if kind == "audio":
             samples = torch.from_numpy(values).to(self._device, dtype)

@@ -58,15 +58,11 @@ def read_pipeline(snapshot: Snapshot, options: Options, device: torch.device) ->
         pipeline = _read_modular(pipeline_class, snapshot, settings)
     elif snapshot.file:
         if quantization:
-            raise InvalidModel(
-                "quantization: It works on a model in diffusers' folder layout, not on a single file.",
-            )
+            raise InvalidModel("quantization: It works on a model in diffusers' folder layout, not on a single file.")
         pipeline = _read_single_file(pipeline_class, snapshot, snapshot.file, options, settings)
     else:
         if quantization:
-            settings["quantization_config"] = diffusers.PipelineQuantizationConfig(
-                quant_mapping=quantization,
-            )
+            settings["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=quantization)
         pipeline = _read_folder(pipeline_class, snapshot, settings, given=dict.fromkeys(options.left_out))
     if options.scheduler:
         pipeline.scheduler = _replace_scheduler(pipeline.scheduler, options.scheduler)
@@ -85,9 +81,7 @@ def _dtypes(snapshot: Snapshot, options: Options, device: torch.device) -> dict[
 def _quantization_configs(snapshot: Snapshot, options: Options) -> dict[str, Any]:
     if unknown := options.quantization.keys() - snapshot.index.keys():
         name = min(unknown)
-        raise InvalidModel(
-            f"quantization: The model has no part '{name}'. {suggest(name, snapshot.index)}",
-        )
+        raise InvalidModel(f"quantization: The model has no part '{name}'. {suggest(name, snapshot.index)}")
     return {name: configured(choice, name) for name, choice in options.quantization.items()}
 
 
@@ -96,9 +90,7 @@ def _replace_scheduler(scheduler: Any, choice: Configured) -> Any:
     known = inspect.signature(scheduler_class).parameters.keys()
     if unknown := choice.config.keys() - known:
         name = min(unknown)
-        raise InvalidModel(
-            f"scheduler: {choice.name} has no setting '{name}'. {suggest(name, known)}",
-        )
+        raise InvalidModel(f"scheduler: {choice.name} has no setting '{name}'. {suggest(name, known)}")
     return scheduler_class.from_config(scheduler.config, **choice.config)
 
 

@@ -62,11 +62,7 @@ class PromptReader:
                 vars(encoder)["_call_impl"] = partial(_encode_by_chunks, encoder._call_impl)
 
     @contextmanager
-    def reading(
-        self,
-        arguments: Mapping[str, Any],
-        sequence_length: int | None,
-    ) -> Iterator["PromptReading"]:
+    def reading(self, arguments: Mapping[str, Any], sequence_length: int | None) -> Iterator["PromptReading"]:
         """Watch one call of the pipeline.
 
         `sequence_length` is its `max_sequence_length`, if it has one.
@@ -125,9 +121,7 @@ class PromptReading:
         if not rooms or any(count <= room.tokens for count, room in zip(counts, rooms, strict=True)):
             return
         limit, count = max((room.tokens, count) for room, count in zip(rooms, counts, strict=True))
-        raise InvalidRequest(
-            f"{field}: It has {count} tokens, and this model reads {limit}. Shorten it.",
-        )
+        raise InvalidRequest(f"{field}: It has {count} tokens, and this model reads {limit}. Shorten it.")
 
     def _rooms_for(self, text: str) -> list[_Room]:
         letters = _letters_of(text)

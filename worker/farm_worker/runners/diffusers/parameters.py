@@ -47,9 +47,7 @@ def settable_parameters(taken: Parameters, options: Options) -> dict[str, Parame
 
 def _json_types(parameter: inspect.Parameter) -> list[JsonType]:
     """The JSON types that an argument takes, or none if it wants tensors, pictures or code."""
-    annotation = str(
-        type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation,
-    )
+    annotation = str(type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation)
     words = set(re.findall(r"\w+", annotation)) - FILLER_WORDS
     is_field = parameter.name in FIELDS
     if words - TYPE_WORDS.keys() - CONTAINER_WORDS and not is_field:

@@ -38,13 +38,7 @@ class DiffusersRunner(Runner):
     library_versions = VERSIONS
     denoisers: dict[str, Any]
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        options: Options,
-        device: torch.device,
-        note: Callable[[str], None],
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, options: Options, device: torch.device, note: Callable[[str], None]) -> None:
         self.options = presets.effective_options(snapshot.index, snapshot.parts, options)
         self._device = device
         self.pipeline = load.read_pipeline(snapshot, self.options, device)
@@ -144,12 +138,7 @@ class DiffusersRunner(Runner):
         parameter = self.siblings.main.parameters.get(name)
         return arguments.get(name, parameter.default if parameter else None)
 
-    def _check_texts(
-        self,
-        window: WindowRequest,
-        texts: dict[str, str],
-        reading: PromptReading,
-    ) -> None:
+    def _check_texts(self, window: WindowRequest, texts: dict[str, str], reading: PromptReading) -> None:
         """Refuse a user's text that the model would cut short.
 
         The first window answers for every scene.
@@ -157,11 +146,7 @@ class DiffusersRunner(Runner):
         scenes = window.request.scenes or []
         if window.window.played.start == 0 and "prompt" in texts:
             for number, scene in enumerate(scenes):
-                reading.require_read_whole(
-                    f"scenes.{number}.prompt",
-                    scene.prompt,
-                    like=texts["prompt"],
-                )
+                reading.require_read_whole(f"scenes.{number}.prompt", scene.prompt, like=texts["prompt"])
         for name, text in texts.items():
             parameter = self.card.parameters.get(name)
             if parameter and text != parameter.default:
@@ -178,9 +163,7 @@ class DiffusersRunner(Runner):
         if self.options.block_cache is None:
             return None
         if not self._cacheable_denoisers():
-            raise InvalidModel(
-                "block_cache: Diffusers has none for this model. `fast` works without one.",
-            )
+            raise InvalidModel("block_cache: Diffusers has none for this model. `fast` works without one.")
         return load.configured(self.options.block_cache)
 
     def _make_decoder(self, note: Callable[[str], None]) -> Decoder | None:

@@ -64,10 +64,7 @@ class Siblings:
 
     def taking(self, inputs: Set[str]) -> Sibling | None:
         """The first that takes those inputs, and needs no others."""
-        return next(
-            (one for one in self.choices if one.required_inputs <= inputs <= one.inputs.keys()),
-            None,
-        )
+        return next((one for one in self.choices if one.required_inputs <= inputs <= one.inputs.keys()), None)
 
 
 def find_siblings(pipeline: Pipeline, options: Options) -> Siblings:
@@ -81,20 +78,14 @@ def find_siblings(pipeline: Pipeline, options: Options) -> Siblings:
         if pipeline_class and _has_components_for(pipeline, pipeline_class):
             choices.append(_build(pipeline_class, pipeline, options))
     if options.continuation and options.continuation.pipeline:
-        return Siblings(
-            choices,
-            _build(find_class(options.continuation.pipeline), pipeline, options),
-        )
+        return Siblings(choices, _build(find_class(options.continuation.pipeline), pipeline, options))
     return Siblings(choices, main)
 
 
 def _input_kind(parameter: inspect.Parameter) -> InputKind | None:
     if parameter.annotation in (bool, int, float, str, "bool", "int", "float", "str"):
         return None
-    return next(
-        (kind for kind, pattern in INPUT_NAMES.items() if re.fullmatch(pattern, parameter.name)),
-        None,
-    )
+    return next((kind for kind, pattern in INPUT_NAMES.items() if re.fullmatch(pattern, parameter.name)), None)
 
 
 def _has_components_for(pipeline: Pipeline, pipeline_class: Any) -> bool:
@@ -106,7 +97,4 @@ def _build(pipeline_class: Any, pipeline: Pipeline, options: Options) -> Sibling
     """This doesn't use `from_pipe`, which would cast the shared weights to float32."""
     offered = {**pipeline.config, **pipeline.components}
     wanted = inspect.signature(pipeline_class).parameters
-    return Sibling.of(
-        pipeline_class(**{name: offered[name] for name in wanted if name in offered}),
-        options,
-    )
+    return Sibling.of(pipeline_class(**{name: offered[name] for name in wanted if name in offered}), options)

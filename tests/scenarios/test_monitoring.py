@@ -68,7 +68,7 @@ def test_every_query_gives_data_from_a_real_farm(farm, scraper, promtool):
         return [query for query in dashboard_queries() if all(map(math.isnan, scraper.values(query)))]
 
     until(lambda: not without_data(), every=0.25)
-    [workers_query] = [query for query in dashboard_queries() if query.startswith("sum(max by (state)")]
+    [workers_query] = [query for query in dashboard_queries() if query.startswith("max(sum without (state)")]
     assert scraper.values(workers_query) == [1]
     for rule in RULES:
         assert scraper.values(rule["expr"]) == [], rule["alert"]

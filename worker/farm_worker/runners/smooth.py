@@ -8,6 +8,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 import torch
 from PIL import Image

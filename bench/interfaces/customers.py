@@ -10,10 +10,10 @@ from bench.interfaces.feature import Feature
 from bench.interfaces.history import FINISHED_JOBS, FLEET_SIZE, QUEUED_JOBS
 from bench.interfaces.interfaces import PROMPT
 from bench.interfaces.sample_files import MIB
+from bench.interfaces.writes import FORM, submit
 from farm import Client
 from farm.server.db.schema import jobs
 
-FORM = {"model": "demo", "prompt": PROMPT}
 PAGE = 30
 
 
@@ -34,15 +34,7 @@ def customers(farm):
     )
     yield _erase(farm, size=300 * farm.scale)
     farm.client.set_limits("admin", budget_gpu_seconds=10**9)
-    yield Feature(
-        "Submit within a budget",
-        QUEUED_JOBS * farm.scale,
-        "queued",
-        http=lambda _: farm.http("/v1/jobs", json={"prompt": PROMPT}),
-        client=lambda _: farm.client.submit(PROMPT),
-        cli=lambda _: farm.cli("render", PROMPT, "--no-wait"),
-        dashboard=lambda _: farm.dashboard("/jobs", data=FORM),
-    )
+    yield submit(farm, "Submit within a budget")
     farm.client.set_limits("admin", budget_gpu_seconds=None)
 
 

@@ -20,8 +20,15 @@ def changes(farm):
     def cancelled_job():
         return farm.client.cancel(farm.queued_job()).id
 
-    yield Feature(
-        "Submit",
+    yield submit(farm, "Submit")
+    yield _change_job(farm, "cancel", "POST", "/v1/jobs/{}/cancel", prepare=farm.queued_job)
+    yield _change_job(farm, "retry", "POST", "/v1/jobs/{}/retry", prepare=cancelled_job)
+    yield _change_job(farm, "delete", "DELETE", "/v1/jobs/{}", prepare=farm.queued_job)
+
+
+def submit(farm, name):
+    return Feature(
+        name,
         QUEUED_JOBS * farm.scale,
         "queued",
         http=lambda _: farm.http("/v1/jobs", json={"prompt": PROMPT}),
@@ -29,9 +36,6 @@ def changes(farm):
         cli=lambda _: farm.cli("render", PROMPT, "--no-wait"),
         dashboard=lambda _: farm.dashboard("/jobs", data=FORM),
     )
-    yield _change_job(farm, "cancel", "POST", "/v1/jobs/{}/cancel", prepare=farm.queued_job)
-    yield _change_job(farm, "retry", "POST", "/v1/jobs/{}/retry", prepare=cancelled_job)
-    yield _change_job(farm, "delete", "DELETE", "/v1/jobs/{}", prepare=farm.queued_job)
 
 
 def _change_job(farm, action, method, path, prepare):

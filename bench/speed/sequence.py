@@ -129,8 +129,9 @@ def run_rank(rank, options, folder):
         for size in options.ranks:
             if rank < size:
                 own.compare(quality, size)
-    for fault in (signal.SIGSTOP, signal.SIGKILL) if options.faults else ():
-        own.lose_a_rank(max(options.ranks), fault)
+    if options.faults:
+        for fault in (signal.SIGSTOP, signal.SIGKILL):
+            own.lose_a_rank(max(options.ranks), fault)
 
 
 def read_options():

@@ -14,6 +14,7 @@ from farm.server.logs import configure_logs
 
 COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 PR_SET_PDEATHSIG = 1
+POLL_SECONDS = 0.2
 GAVE_UP = 1
 """The exit status of a worker that can't do its job."""
 SETTLED_SECONDS = 120
@@ -23,32 +24,35 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Child:
+    gpu: str
     process: subprocess.Popen[bytes]
     started_at: float
 
 
 def run(choice: str) -> int:
-    """`choice` is "all", or GPU numbers with commas. Returns the exit status."""
+    """Keep the workers running until a signal comes or all have given up. Returns the exit status.
+
+    `choice` is "all", or GPU numbers with commas. A GPU gets a worker for each time that it is named.
+    """
     gpus = _all_gpus() if choice == "all" else choice.split(",")
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
-    children = {gpu: _start(gpu) for gpu in gpus}
+    children = [_start(gpu) for gpu in gpus]
     while children and not stopping.is_set():
-        time.sleep(0.2)
-        for gpu, child in list(children.items()):
+        time.sleep(POLL_SECONDS)
+        for child in list(children):
             status = child.process.poll()
             if status is None or stopping.is_set():
                 continue
             restart = status != GAVE_UP or time.monotonic() - child.started_at > SETTLED_SECONDS
-            log.error("worker_exited", gpu=gpu, status=status, restarting=restart)
+            log.error("worker_exited", gpu=child.gpu, status=status, restarting=restart)
+            children.remove(child)
             if restart:
-                children[gpu] = _start(gpu)
-            else:
-                del children[gpu]
-    for child in children.values():
+                children.append(_start(child.gpu))
+    for child in children:
         child.process.terminate()
-    for child in children.values():
+    for child in children:
         child.process.wait()
     return 0 if children else 1
 
@@ -65,7 +69,7 @@ def _start(gpu: str) -> Child:
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
     command = [sys.executable, "-P", "-m", "farm_worker", gpu]
-    return Child(subprocess.Popen(command, preexec_fn=drain_if_orphaned), time.monotonic())
+    return Child(gpu, subprocess.Popen(command, preexec_fn=drain_if_orphaned), time.monotonic())
 
 
 if __name__ == "__main__":

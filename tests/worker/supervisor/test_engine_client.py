@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -40,6 +41,13 @@ class Worker:
             if isinstance(event, Fetched | LoadFailed):
                 break
 
+    def finish_all_fetches(self):
+        for thread in threading.enumerate():
+            if thread.name == "model-fetch":
+                thread.join(90)
+        while not self._events.empty():
+            self.engine.on_report(self._events.get())
+
     def cause(self):
         return self.health.troubles()["model"].cause
 
@@ -70,6 +78,16 @@ def test_a_verdict_of_one_worker_reaches_the_next_with_its_load(api_only, worker
     other.engine.send_load()
     assert [load.verdicts for load in worker.sent + other.sent] == [(), (verdict,)]
     api_only.sql("DELETE FROM verdicts RETURNING key")
+
+
+def test_a_download_that_a_new_version_replaces_is_no_trouble_of_the_models(worker, hub):
+    hub.trouble = "silence"
+    worker.engine.load(model_config("owner/wrong-model"), preempting=False)
+    corrected = model_config(DEMO_FOLDER).model_copy(update={"version": 2})
+    worker.engine.load(corrected, preempting=False)
+    worker.finish_all_fetches()
+    assert worker.health.troubles() == {}
+    assert worker.engine.can_send_load()
 
 
 def test_a_preset_that_cant_be_held_is_refused_with_no_download(worker, hub):

@@ -42,11 +42,11 @@ class ModelFetcher:
         return list(self._under_way)
 
     def is_fetching(self, config: ModelConfig) -> bool:
-        return _same(self._under_way.get(config.name), config)
+        return _is_same_version(self._under_way.get(config.name), config)
 
     def has(self, config: ModelConfig) -> bool:
         fetched = self._fetched.get(config.name)
-        return fetched is not None and _is_fresh(fetched) and _same(fetched.load.config, config)
+        return fetched is not None and _is_fresh(fetched) and _is_same_version(fetched.load.config, config)
 
     def start(self, config: ModelConfig, gpu_bytes: int) -> None:
         if not (self.has(config) or self.is_fetching(config)):
@@ -74,12 +74,16 @@ class ModelFetcher:
                 raise TooLarge(shortage)
             self._deliver(progress)
 
+        def is_abandoned() -> bool:
+            return not self.is_fetching(config)
+
         try:
             local = fetch_weights.fetch_model(self._services, config)
-            snapshot = fetch(config, local, on_progress, is_abandoned=lambda: not self.is_fetching(config))
+            snapshot = fetch(config, local, on_progress, is_abandoned)
             load = Load(config, snapshot)
         except Exception as error:  # noqa: BLE001 - the task boundary
-            self._deliver(LoadFailed(config, blame.describe(error), lasting=blame.is_lasting(error)))
+            if not is_abandoned():  # or else a newer version has taken its place, and the model is in no trouble
+                self._deliver(LoadFailed(config, blame.describe(error), lasting=blame.is_lasting(error)))
         else:
             self._deliver(Fetched(load, time.monotonic()))
 
@@ -88,5 +92,5 @@ def _is_fresh(fetched: Fetched) -> bool:
     return time.monotonic() - fetched.at < KEPT_SECONDS
 
 
-def _same(one: ModelConfig | None, other: ModelConfig) -> bool:
+def _is_same_version(one: ModelConfig | None, other: ModelConfig) -> bool:
     return one is not None and one.version == other.version

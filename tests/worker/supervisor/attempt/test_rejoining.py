@@ -1,11 +1,18 @@
 """A redone scene that ends where the next one began keeps what follows."""
 
+import errno
+import resource
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from farm import FarmError
+from farm.server.storage.ledger import StoredObject
 from farm_worker.media.pictures import encode_picture
+from farm_worker.protocol import Workspace
+from farm_worker.supervisor.attempt.inputs import InputFetcher
 from tests.support import clips, small_files, tiny
 from tests.support.films import picture
 
@@ -68,3 +75,22 @@ def test_a_scene_that_cannot_rejoin_is_refused(harness, scenes, cause):
     earlier = client.submit(scenes=[FIRST, SECOND, THIRD])
     with pytest.raises(FarmError, match=cause, check=lambda error: error.param == "scenes.1.rejoin"):
         client.submit(scenes=scenes, reuse=earlier)
+
+
+def test_frames_to_rejoin_that_the_disk_cuts_short_keep_the_errno(tmp_path):
+    """Without it, the worker's full disk would be blamed on the job."""
+    tail = np.zeros((1, 64, 64, 3), np.uint8)
+
+    def download(stored, path):
+        with path.open("wb") as file:
+            np.savez_compressed(file, tail=tail)
+
+    reader = SimpleNamespace(rendered_size=(64, 64))
+    fetcher = InputFetcher(None, reader, Workspace(tmp_path), None, SimpleNamespace(download=download), None)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, check=lambda error: error.errno == errno.EFBIG):
+            fetcher._fetch_rejoined(0, StoredObject("carry"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

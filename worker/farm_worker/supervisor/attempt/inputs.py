@@ -1,5 +1,6 @@
 """Brings a job's inputs to its workspace. What a URL gives is kept in the bucket, so every attempt has the same."""
 
+import io
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from farm.server.jobs import checkpoints, fingerprints
 from farm.server.jobs.artifacts import Artifact
@@ -114,8 +116,8 @@ class InputFetcher:
         _, height, width, _ = tail.shape
         if (width, height) != self.reader.rendered_size:
             raise refused(name, "The reused job has another size. Ask for that size, or leave this out.")
-        np.save(self.workspace.opening(name), tail)
-        np.save(self.workspace.opening(picture_name(scene, "last_image")), tail[-1:])
+        _save_frames(self.workspace.opening(name), tail)
+        _save_frames(self.workspace.opening(picture_name(scene, "last_image")), tail[-1:])
 
     def _download_copy(self, name: str, copy: StoredObject) -> bool:
         """Returns False if the job's own copy is missing or damaged."""
@@ -166,6 +168,13 @@ class InputFetcher:
             raise
 
 
+def _save_frames(path: Path, frames: NDArray[np.uint8]) -> None:
+    """Write a few frames through Python's own file, since `np.save` reports a full disk with no errno."""
+    buffer = io.BytesIO()
+    np.save(buffer, frames)
+    path.write_bytes(buffer.getbuffer())
+
+
 class ExcerptFeeder:
     """Decodes a long input a few windows ahead of the engine, so that the disk holds no more than those."""
 
@@ -185,6 +194,7 @@ class ExcerptFeeder:
 
     def advance(self) -> None:
         """Decode one more. If the attempt has been stopped, it still has what was rendered to store."""
-        with suppress(LeaseLost):
-            for number in islice(self._windows, 1):
+        number = next(self._windows, None)
+        if number is not None:
+            with suppress(LeaseLost):
                 self._reader.write_excerpts(number)

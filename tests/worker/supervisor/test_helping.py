@@ -89,7 +89,7 @@ class Worker:
             lease = self.host.fake.claim(worker=self.name)
         claim = Claim(lease, "demo", {"gpus": gpus}, "shape", MemoryMode.NONE, Rank(1, 0, 10), 1, parts)
         attempt_id = f"{lease.job_id}-{lease.attempt}"
-        self.attempt = Mock(attempt_id=attempt_id, claim=claim, model=self.engine.held()["demo"], latest=None)
+        self.attempt = Mock(attempt_id=attempt_id, claim=claim, model=self.engine.models.by_name()["demo"], latest=None)
         self.admission.add(self.attempt, Sharing.TAKES_TURNS, preempting=False)
         start = Start(attempt_id, None, MemoryMode.NONE, None, range(1))
         self.admission.on_start_request(self.requester.with_limit(start))

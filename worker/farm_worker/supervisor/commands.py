@@ -119,7 +119,7 @@ class CommandRunner:
         while self._admission.in_phase("in_engine") or self._engine.loading:
             yield from self._wait_in("asleep")
         self._engine.send(Sleep())
-        while "device" in self._engine.places.values():
+        while "device" in self._engine.models.places.values():
             yield
         return None
 
@@ -130,7 +130,7 @@ class CommandRunner:
         while any(order.action == "sleep" for order in self._under_way):
             yield from self._wait_in("working")
         latest = self._engine.latest_model
-        if was_asleep and latest in self._engine.places:
+        if was_asleep and latest in self._engine.models.places:
             yield from self._bring_to_device(latest)
         return None
 
@@ -155,7 +155,7 @@ class CommandRunner:
                 raise Conflict(trouble.cause)
             if self._mode == "asleep":
                 raise Conflict("The worker is asleep. Wake it first.")
-            if not engine.cost(config):
+            if engine.models.is_on_device(config):
                 return
             engine.load(config, preempting=False)
 
@@ -163,7 +163,7 @@ class CommandRunner:
         while self._engine.loading or self._admission.renders(model):
             yield
         self._engine.unload(model)
-        while model in self._engine.places:
+        while model in self._engine.models.places:
             yield
         return None
 

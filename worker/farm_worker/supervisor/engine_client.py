@@ -1,15 +1,14 @@
-"""The supervisor's side of the engine: keeps one running, takes it through each load, and knows what it holds."""
+"""The supervisor's side of the engine: keeps one running, and takes it through each load."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import structlog
 
 from farm.host import needs, packages
 from farm.server.services import Services
-from farm.spec.admin import Download, HeldModel
+from farm.spec.admin import Download
 from farm.spec.errors import SetupError
 from farm.spec.model_config import ModelConfig
 from farm_worker.protocol import (
@@ -32,15 +31,13 @@ from farm_worker.protocol import (
 from farm_worker.supervisor import shared_verdicts
 from farm_worker.supervisor.engine_process import Died, EngineProcess
 from farm_worker.supervisor.health.models import ModelHealth
+from farm_worker.supervisor.held_models import HeldModels
 from farm_worker.supervisor.model_fetcher import Fetched, ModelFetcher
 from farm_worker.supervisor.weights import fetch_weights
 
 FALSE_STARTS = 3
+"""The worker gives up when so many engines in a row have died before saying hello."""
 MOST_NOTES = 5
-USUAL_LOAD_SECONDS = 30
-LEAST_COST = 0.05
-MOVE_MB_PER_SECOND = 5000
-"""Between the host and the device, with another model going the other way; until it has been timed."""
 FETCH_SECONDS = 3
 """A model whose files take longer to come goes on downloading while the worker takes other jobs."""
 log = structlog.get_logger()
@@ -81,10 +78,8 @@ class EngineClient:
         self._health = health
         self._fetcher = ModelFetcher(services, deliver)
         self._false_starts = 0
-        self._loaded: dict[str, Loaded] = {}
-        """Also of models that have since been dropped, for their load times."""
         self._loads: dict[str, Load] = {}
-        self._move_seconds: dict[str, float] = {}
+        """The latest for each model. It is sent again to bring that back from host memory."""
         self.process = EngineProcess(settings, deliver)
         self.hello: Hello | None = None
         self.is_up = False
@@ -92,10 +87,8 @@ class EngineClient:
         self.loading: Loading | None = None
         self.helping: Helping | None = None
         self.download: Download | None = None
-        self.places: dict[str, Literal["device", "host"]] = {}
-        self.memory_mb = 0
+        self.models = HeldModels()
         self.latest_model: str | None = None
-        self.switched_at = time.monotonic()
         self.new_cards: list[Loaded] = []
         """Loaded models whose cards the registry doesn't have yet."""
         self.notes: list[str] = []
@@ -112,25 +105,6 @@ class EngineClient:
     def gpu_mb(self) -> int:
         return self.hello.gpu_memory_mb if self.hello else 0
 
-    def held(self) -> dict[str, Loaded]:
-        return {name: loaded for name, loaded in list(self._loaded.items()) if name in self.places}
-
-    def on_device(self) -> list[str]:
-        return [name for name in self.held() if self.places[name] == "device"]
-
-    def shown(self) -> dict[str, HeldModel]:
-        """The held models as the worker's record shows them."""
-        places = self.places  # the main thread may replace it meanwhile
-        return {
-            name: HeldModel(place=places[name], load_seconds=round(loaded.seconds, 3), memory_mb=loaded.memory_mb)
-            for name, loaded in list(self._loaded.items())
-            if name in places
-        }
-
-    def holds(self, config: ModelConfig) -> bool:
-        loaded = self.held().get(config.name)
-        return loaded is not None and loaded.config.version == config.version
-
     def is_fetching(self, config: ModelConfig) -> bool:
         return self._fetcher.is_fetching(config)
 
@@ -143,17 +117,6 @@ class EngineClient:
         if loading := self.loading:
             return loading.config.name
         return next(iter(self._fetcher.under_way()), None) if is_idle else None
-
-    def cost(self, config: ModelConfig) -> float:
-        """Seconds to get a model onto the device."""
-        known = self._loaded.get(config.name)
-        if known is None:
-            return max(LEAST_COST, self._guess_load_seconds(config))
-        if not self.holds(config):
-            return max(LEAST_COST, known.seconds)
-        if self.places[config.name] == "device":
-            return 0
-        return max(LEAST_COST, self._move_seconds.get(config.name, known.memory_mb / MOVE_MB_PER_SECOND))
 
     def send(self, command: Command) -> None:
         self.process.send(command)
@@ -173,7 +136,7 @@ class EngineClient:
             self._health.load_failed(config, cause, lasting=True)
             return
         log.info("loading", model=config.name, download_gb=None if config.card else config.options.download_gb)
-        from_host = self.holds(config)
+        from_host = self.models.holds(config)
         self.loading = Loading(config, preempting, from_host, asked_at=time.monotonic())
         if not from_host:
             self._fetcher.start(config, gpu_bytes=self.gpu_mb * 2**20)
@@ -193,7 +156,7 @@ class EngineClient:
         self.loading = replace(self.loading, sent_at=time.monotonic())
 
     def set_slow_load_aside(self) -> None:
-        """Its fetch goes on, and the next `load` of that model finds the files ready."""
+        """Give up a load whose files are slow to come. Its fetch goes on, for that model's next `load`."""
         loading = self.loading
         if loading is None or self.mid_load or self.can_send_load():
             return
@@ -201,9 +164,9 @@ class EngineClient:
             self.loading = None
 
     def unload(self, model: str) -> None:
-        """It is not held from this moment, so that no job is claimed for it before the engine answers."""
-        if model in self.places:
-            self._loaded.pop(model, None)
+        """Drop a model. It counts as gone at once, so that no job is claimed for it before the engine answers."""
+        if model in self.models.places:
+            self.models.forget(model)
             self.send(Unload(model))
 
     def note_once(self, text: str) -> None:
@@ -245,8 +208,7 @@ class EngineClient:
         self.profiling = False
         self.loading = None
         self.helping = None
-        self.places = {}
-        self.memory_mb = 0
+        self.models.on_death()
         if restart:
             self.process = EngineProcess(self._settings, self._deliver)
 
@@ -259,26 +221,22 @@ class EngineClient:
             self._note(note)
 
     def _on_holding(self, holding: Holding) -> None:
-        if any(self.places.get(name) == "host" for name, place in holding.models.items() if place == "device"):
-            self.switched_at = time.monotonic()
-        self.places = holding.models
-        self.memory_mb = holding.memory_mb
+        self.models.on_holding(holding)
         on_the_way = [self.loading.config.name] if self.loading else []
-        fetch_weights.keep_only({*self.places, *on_the_way, *self._fetcher.names()})
+        fetch_weights.keep_only({*self.models.places, *on_the_way, *self._fetcher.names()})
 
     def _on_loaded(self, loaded: Loaded) -> None:
         name = loaded.config.name
         seconds = self._load_seconds()
         if self.loading and self.loading.from_host:
-            self._move_seconds[name] = seconds
+            self.models.on_moved(name, seconds)
         else:
-            self._loaded[name] = replace(loaded, seconds=loaded.seconds or seconds)
+            self.models.on_loaded(replace(loaded, seconds=loaded.seconds or seconds))
             if loaded.card != loaded.config.card:
                 self.new_cards.append(loaded)
         self.loading = None
         self.download = None
         self.latest_model = name
-        self.switched_at = time.monotonic()
         self._health.loaded(loaded.config)
         log.info("loaded", model=name, seconds=round(seconds, 3), abilities=loaded.card.abilities.model_dump())
 
@@ -298,11 +256,6 @@ class EngineClient:
         if self.loading is None or self.loading.sent_at is None:
             return 0
         return time.monotonic() - self.loading.sent_at
-
-    def _guess_load_seconds(self, config: ModelConfig) -> float:
-        """A new model is taken to be like the slowest so far, or to take a second for each GB."""
-        slowest = max((loaded.seconds for loaded in self._loaded.values()), default=USUAL_LOAD_SECONDS)
-        return max(slowest, config.options.download_gb or 0)
 
     def _find_shortage(self, config: ModelConfig) -> str | None:
         """Say why the model can't work on this machine, if that is known before its files are fetched."""

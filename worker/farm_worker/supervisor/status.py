@@ -35,7 +35,7 @@ class StatusReader:
         """`out_of_work` is its state if a signal or a command has stopped it from taking jobs."""
         engine = self.engine
         job_ids = list(dict.fromkeys(attempt.claim.lease.job_id for attempt in self.admission.attempts()))
-        held = engine.shown()
+        held = engine.models.for_status()
         loading = engine.model_on_its_way(is_idle=not job_ids)
         fault = self._fault(is_idle=not job_ids)
         helping = engine.helping
@@ -55,7 +55,7 @@ class StatusReader:
             unfit={model: trouble.cause for model, trouble in self.models.troubles().items()},
             declined=self.catalogue.declined,
             models=held,
-            memory_mb=engine.memory_mb,
+            memory_mb=engine.models.memory_mb,
             download=engine.download,
             jobs=job_ids,
             helping=helping.job_id if helping else None,

@@ -143,7 +143,7 @@ class Supervisor:
         self._engine.set_slow_load_aside()
         self._admission.admit()
         self._requester.update()
-        if self._engine.available and (model := self._self_tests.begin_next(self._engine.on_device())):
+        if self._engine.available and (model := self._self_tests.begin_next(self._engine.models.on_device())):
             self._engine.send(SelfTest(model))
         for answer in self._commands.advance():
             self._heartbeat.answer(answer)
@@ -156,7 +156,7 @@ class Supervisor:
                 self._load_if_idle()
         self._offerer.update(is_free=self._is_free())
         listening = self._may_claim() and self._poller.has_room()
-        self._consumer.listen(*map(model_queue, self._engine.places if listening else ()))
+        self._consumer.listen(*map(model_queue, self._engine.models.places if listening else ()))
         self._timekeeper.observe()
 
     def _take_events(self) -> None:
@@ -218,14 +218,14 @@ class Supervisor:
         return self._commands.allows_claims and self._machine.is_fit and not self._self_tests.running
 
     def _may_claim(self) -> bool:
-        return self._may_work() and self._engine.available and not self._admission.is_swamped()
+        return self._may_work() and self._engine.available and not self._admission.backlog().is_full
 
     def _is_free(self) -> bool:
         """Whether it may help other workers."""
         return self._admission.is_empty() and self._may_work() and not self._models.resting()
 
     def _begin(self, claim: Claim, *, preempting: bool) -> None:
-        model = self._engine.held()[claim.model]
+        model = self._engine.models.by_name()[claim.model]
         attempt = Attempt(self._services, claim, model, self._events.put, self._spool)
         sharing = sharing_of(claim.request["quality"], claim.memory_mode, model.card.abilities)
         self._admission.add(attempt, sharing, preempting=preempting)

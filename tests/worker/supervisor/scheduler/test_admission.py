@@ -12,7 +12,7 @@ from farm.spec.job import Metrics, Progress
 from farm.spec.memory_mode import MemoryMode
 from farm_worker.protocol import Ended, Promote, Rendered, Start, Stepped, Stop
 from farm_worker.sharing import Sharing
-from farm_worker.supervisor.scheduler import admission, attempt_state
+from farm_worker.supervisor.scheduler import admission, attempt_state, backlog, gpu_meter
 from farm_worker.supervisor.scheduler.fair_share import FairShare
 
 LAST_STEP = 9
@@ -21,7 +21,7 @@ LAST_STEP = 9
 class Worker:
     def __init__(self, monkeypatch):
         self.now = 0
-        for module in (admission, attempt_state):
+        for module in (admission, attempt_state, gpu_meter):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.engine = Mock(loading=None, mid_load=False, helping=None)
         self.shares = FairShare(turn_seconds=10)
@@ -134,15 +134,15 @@ def test_a_job_whose_input_was_slow_waits_for_a_turn(worker):
 
 
 def test_slow_inputs_or_outputs_stop_a_worker_from_taking_their_own_accounts_jobs_only(worker):
-    for number in range(admission.MOST_SLOW + 1):
+    for number in range(backlog.MOST_SLOW + 1):
         worker.claim(f"fetching-{number}", account=7)
     worker.claim("fetching", account=8)
     worker.now += attempt_state.FETCH_SECONDS + 1
-    for number in range(admission.MOST_PUBLISHING):
+    for number in range(backlog.MOST_PUBLISHING):
         worker.arrive(f"publishing-{number}", account=9)
         worker.leave(f"publishing-{number}")
-    assert worker.admission.stalled_accounts() == {7, 9}
-    assert not worker.admission.is_swamped()
+    assert worker.admission.backlog().stalled_accounts == {7, 9}
+    assert not worker.admission.backlog().is_full
 
 
 def test_batched_jobs_share_the_time_and_a_whole_batch_may_be_publishing(worker):
@@ -155,7 +155,7 @@ def test_batched_jobs_share_the_time_and_a_whole_batch_may_be_publishing(worker)
     for name in worker.started():
         worker.leave(name)
     assert worker.admission.work() is None
-    assert not worker.admission.stalled_accounts()
+    assert not worker.admission.backlog().stalled_accounts
 
 
 def test_a_crash_is_not_laid_on_a_job_that_was_paused(worker):

@@ -60,7 +60,7 @@ def after(seconds_by_account):
 
 
 def first(*lanes, work=None, settled=0, rivals=NO_RIVALS, left=0, shares=None, paused=(), elsewhere=None, takes=None):
-    """The first step that the policy would try."""
+    """The first action that the policy would try."""
     here = Situation(
         work=work,
         paused=paused,
@@ -73,7 +73,7 @@ def first(*lanes, work=None, settled=0, rivals=NO_RIVALS, left=0, shares=None, p
         expected_seconds=takes if callable(takes) else lambda lane: takes,
         running_elsewhere=lambda account: (elsewhere or {}).get(account, 0),
     )
-    return next(policy.steps(lanes, here), None)
+    return next(policy.actions(lanes, here), None)
 
 
 def test_a_worker_keeps_to_its_warm_model_for_ten_loads_and_never_against_priority():

@@ -153,13 +153,14 @@ class HelpOfferer:
     def _warm(self, notices: Sequence[Notice]) -> list[Notice]:
         """Those that have room, and whose model is on the device."""
         configs = self._catalogue.configs
-        return [notice for notice in notices if notice.has_room and not self._engine.cost(configs[notice.model])]
+        models = self._engine.models
+        return [notice for notice in notices if notice.has_room and models.is_on_device(configs[notice.model])]
 
     def _load_pays(self, notice: Notice) -> bool:
         if self._services.settings.split_seconds == 0:
             return True
         config = self._catalogue.configs[notice.model]
-        seconds = self._engine.cost(config) if self._engine.holds(config) else notice.load_seconds
+        seconds = self._engine.models.cost(config) if self._engine.models.holds(config) else notice.load_seconds
         return notice.seconds_left > LOAD_FACTOR * seconds
 
     def _lowest_slot(self, notices: Sequence[Notice], below: int) -> Slot | None:
@@ -182,7 +183,7 @@ class HelpOfferer:
         if notice is None or not engine.available:
             return
         config = self._catalogue.configs[notice.model]
-        if not engine.cost(config):
+        if engine.models.is_on_device(config):
             log.info("helping", job=notice.lease.job_id, attempt=notice.attempt_id, owner=notice.worker)
             engine.helping = Helping(notice.lease.job_id, notice.attempt_id, config)
             engine.send(Help(notice.socket, notice.attempt_id, notice.model, self._worker_id))

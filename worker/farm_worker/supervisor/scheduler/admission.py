@@ -1,7 +1,6 @@
-"""Lets claimed attempts and loads into the engine, keeps track of who has the GPU, and meters its time."""
+"""Lets claimed attempts and loads into the engine, and keeps track of who has the GPU."""
 
 import time
-from collections import Counter
 from dataclasses import replace
 
 from farm.spec.job import Failure
@@ -9,29 +8,24 @@ from farm_worker.protocol import Ended, JobReport, Promote, Rendered, Start, Ste
 from farm_worker.sharing import Sharing
 from farm_worker.supervisor.attempt.attempt import Attempt
 from farm_worker.supervisor.engine_client import EngineClient
+from farm_worker.supervisor.scheduler import gpu_meter
 from farm_worker.supervisor.scheduler.attempt_state import AttemptState, Phase, foremost, room_in
+from farm_worker.supervisor.scheduler.backlog import Backlog
 from farm_worker.supervisor.scheduler.fair_share import FairShare
 from farm_worker.supervisor.scheduler.policy import PAUSED_SECONDS, Paused, Work
 
-MOST_SLOW = 4
-"""With more of an account's jobs than this stuck in fetching or in publishing, the worker takes no more from it."""
-MOST_SLOW_IN_ALL = 32
-MOST_PUBLISHING = 8
 KNOWN_SHAPES = 1000
-COST_STEP = 1.03
-"""Between reports, a job's cost is written again once it has grown by this factor."""
-CRASH_SECONDS = 60
-"""What restarting the engine and loading its models again is taken to cost the other accounts."""
+"""How many shapes' batch sizes are remembered."""
 
 
 class Admission:
     def __init__(self, engine: EngineClient, shares: FairShare) -> None:
         self._engine = engine
-        self._shares = shares
+        self._meter = gpu_meter.GpuMeter(shares)
         self._states: dict[str, AttemptState] = {}
         self._batch_sizes: dict[tuple[str, str], int] = {}
-        self._metered_at = time.monotonic()
         self._turn: tuple[int, tuple[str, str]] | None = None
+        """The precedence and the batch key of the jobs that have the GPU."""
         self._turn_began_at = time.monotonic()
 
     # What the worker is doing. The heartbeat's thread asks too, which is why these copy `_states`.
@@ -83,25 +77,16 @@ class Admission:
             return None
         return sum(longest.values())
 
-    def is_swamped(self) -> bool:
-        """Whether too many jobs are off the GPU for the worker to take another."""
-        publishing = self.in_phase("off_gpu")
-        return len(publishing) >= 2 * self._most_publishing() or len(self._slow_to_fetch()) > MOST_SLOW_IN_ALL
-
-    def stalled_accounts(self) -> set[int]:
-        """Those with so many jobs off the GPU that the worker takes no more of theirs."""
-        fetching = Counter(state.rank.account_id for state in self._slow_to_fetch())
-        publishing = Counter(state.rank.account_id for state in self.in_phase("off_gpu"))
-        slow_inputs = {account for account, count in fetching.items() if count > MOST_SLOW}
-        slow_outputs = {account for account, count in publishing.items() if count >= self._most_publishing()}
-        return slow_inputs | slow_outputs
+    def backlog(self) -> Backlog:
+        slow_to_fetch = [state for state in self.in_phase("fetching") if state.is_slow_to_fetch]
+        return Backlog(slow_to_fetch, publishing=self.in_phase("off_gpu"))
 
     # What the poller decided.
 
     def add(self, attempt: Attempt, sharing: Sharing, *, preempting: bool) -> None:
         batch_size = self._batch_sizes.get((attempt.claim.model, attempt.claim.shape), 1)
         precedence = self._highest_precedence() + 1 if preempting else self._highest_precedence()
-        self._note_turn()
+        self._note_turn()  # a turn that has just ended must be seen to end, in case this job's looks the same
         self._states[attempt.attempt_id] = AttemptState(attempt, precedence, sharing, batch_size)
         self._note_turn()
 
@@ -146,7 +131,7 @@ class Admission:
         state.attempt.deliver(report)
 
     def on_left(self, attempt_id: str) -> None:
-        self._meter()
+        self._charge()
         if state := self._states.get(attempt_id):
             state.phase = "off_gpu"
             self._forget_if_over(state)
@@ -161,9 +146,7 @@ class Admission:
     def on_death(self, cause: str) -> None:
         """End every attempt. Only those that had the GPU can be to blame, and one that had ended ignores this."""
         suspects = [] if self._engine_is_elsewhere() else foremost(self.in_phase("in_engine"))
-        accounts = {state.rank.account_id for state in suspects}
-        if len(accounts) == 1:
-            self._shares.penalise(accounts.pop(), CRASH_SECONDS)
+        self._meter.charge_for_crash(suspects)
         crash = Failure(code="engine_crashed", message=cause)
         shared = len(self.in_phase("in_engine")) > 1
         for state in list(self._states.values()):
@@ -177,12 +160,17 @@ class Admission:
 
     def admit(self) -> None:
         """Let in the load and the attempts that may go."""
-        self._meter()
-        self._update_costs()
+        self._charge()
+        gpu_meter.update_costs(self.in_phase("in_engine"))
         self._admit_load()
         for state in sorted(self.in_phase("ready"), key=lambda state: -state.precedence):
             if not self._engine.mid_load:
                 self._admit_attempt(state)
+        self._settle_overtaken()
+        self._note_turn()
+
+    def _settle_overtaken(self) -> None:
+        """Deal with the jobs in the engine that others have overtaken, but that can't simply wait there."""
         in_engine = self.in_phase("in_engine")
         front = foremost(in_engine)
         for state in in_engine:
@@ -192,7 +180,6 @@ class Admission:
                 self._set_precedence(state, front[0].precedence)
             elif not state.can_pause and state.can_resume:  # the engine is still running it
                 state.hand_back()
-        self._note_turn()
 
     def _admit_load(self) -> None:
         loading = self._engine.loading
@@ -203,7 +190,7 @@ class Admission:
         in_the_way = self.in_phase("in_engine")
         if loading.preempting:
             # The engine can't hand a job back in the middle of a load, so only a brief one leaves them paused.
-            brief = self._engine.cost(loading.config) < PAUSED_SECONDS
+            brief = self._engine.models.cost(loading.config) < PAUSED_SECONDS
             in_the_way = [state for state in in_the_way if not self._may_stay_during_load(state, brief=brief)]
             self._hand_back(in_the_way)
         if not in_the_way:
@@ -215,20 +202,26 @@ class Admission:
         return state.can_pause and (brief or not state.can_resume)
 
     def _admit_attempt(self, state: AttemptState) -> None:
-        if not self._engine.holds(state.attempt.model.config):
+        if not self._engine.models.holds(state.attempt.model.config):
             self._turn_away(state)
             return
         in_engine = self.in_phase("in_engine")
         running = foremost(other for other in in_engine if not other.decoding)
         if running and self._can_join(state, running):
             state.precedence = running[0].precedence
-        elif running and running[0].precedence >= state.precedence:
+            self._start(state)
+            return
+        if running and running[0].precedence >= state.precedence:
             if running[0].precedence == state.precedence:
                 self._put_last(state)  # the batch that it was claimed for has no room after all
             return
-        elif in_the_way := [other for other in in_engine if not (state.can_pause and other.can_pause)]:
+        in_the_way = [other for other in in_engine if not (state.can_pause and other.can_pause)]
+        if in_the_way:
             self._hand_back(in_the_way)
-            return
+        else:
+            self._start(state)
+
+    def _start(self, state: AttemptState) -> None:
         assert state.start is not None
         state.phase = "in_engine"
         state.had_gpu_at = time.monotonic()
@@ -244,8 +237,8 @@ class Admission:
         return alike and all(other.can_pause for other in self.in_phase("in_engine"))
 
     def _on_step(self, state: AttemptState, report: Stepped) -> Stepped:
-        """Returns the report with the GPU time that was metered here, and its helpers'."""
-        self._meter()
+        """Take note of a job's progress. Returns the report with the job's cost."""
+        self._charge()
         state.decoding = report.progress.step == report.progress.total_steps
         state.sharing = report.sharing
         if report.batch_size:
@@ -253,35 +246,17 @@ class Admission:
             self._batch_sizes[state.batch_key] = report.batch_size
         if len(self._batch_sizes) > KNOWN_SHAPES:
             del self._batch_sizes[next(iter(self._batch_sizes))]
-        return self._with_cost(state, report)
+        return gpu_meter.with_cost(state, report)
 
-    def _update_costs(self) -> None:
-        """Let jobs' costs rise between their reports, or a long call or a compiler could run far past a budget."""
-        for state in self.in_phase("in_engine"):
-            latest = state.attempt.latest
-            if latest and state.gpu_seconds > (latest.metrics.gpu_seconds - latest.metrics.helper_seconds) * COST_STEP:
-                state.attempt.deliver(self._with_cost(state, latest))
-
-    def _with_cost(self, state: AttemptState, report: Stepped) -> Stepped:
-        gpu_seconds = round(state.gpu_seconds + report.metrics.helper_seconds, 4)
-        return replace(report, metrics=report.metrics.model_copy(update={"gpu_seconds": gpu_seconds}))
-
-    def _meter(self) -> None:
-        """Share the time since the last call equally among the jobs that had the GPU."""
-        now = time.monotonic()
-        seconds = now - self._metered_at
-        self._metered_at = now
+    def _charge(self) -> None:
+        """Account for the time since this was last called. Call it before the GPU changes hands."""
         wanting = self._wanting_gpu()
         for state in foremost(wanting):
-            state.had_gpu_at = now
+            state.had_gpu_at = time.monotonic()
         if self._engine_is_elsewhere():
-            return
-        in_engine = self.in_phase("in_engine")
-        payers = [state for state in in_engine if state.decoding] or foremost(in_engine)
-        accounts = {state.rank.account_id for state in wanting}
-        for state in payers:
-            state.gpu_seconds += seconds / len(payers)
-            self._shares.charge(state.rank.account_id, seconds / len(payers), holding=accounts)
+            self._meter.skip()
+        else:
+            self._meter.charge(self.in_phase("in_engine"), wanting)
 
     def _engine_is_elsewhere(self) -> bool:
         """Whether its jobs wait for a load, or for the last call that it makes for another worker."""
@@ -297,14 +272,6 @@ class Admission:
     def _wanting_gpu(self) -> list[AttemptState]:
         placed = self.in_phase("fetching", "ready", "in_engine")
         return [state for state in placed if not (state.decoding or state.is_slow_to_fetch)]
-
-    def _slow_to_fetch(self) -> list[AttemptState]:
-        return [state for state in self.in_phase("fetching") if state.is_slow_to_fetch]
-
-    def _most_publishing(self) -> int:
-        """For one account. A whole batch may end at once, and that must not hold up the next."""
-        largest_batch = max((state.batch_size for state in self.in_phase("off_gpu")), default=1)
-        return max(MOST_PUBLISHING, 4 * largest_batch)
 
     def _highest_precedence(self) -> int:
         states = self._wanting_gpu() or self.in_phase("in_engine")

@@ -26,10 +26,10 @@ def update_models(engine: EngineClient, catalogue: Catalogue) -> None:
         if catalogue.knows(config.name, config.version) and catalogue.takes(config.name):
             engine.load(config, preempting=False)
             return
-    for name, loaded in engine.held().items():
+    for name, loaded in engine.models.by_name().items():
         if catalogue.knows(name, loaded.config.version):
             continue
-        if not (catalogue.takes(name) and engine.places[name] == "device"):
+        if not (catalogue.takes(name) and engine.models.places[name] == "device"):
             engine.unload(name)
         elif not engine.is_fetching(catalogue.configs[name]):
             engine.load(catalogue.configs[name], preempting=False)

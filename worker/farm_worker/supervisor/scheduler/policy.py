@@ -3,7 +3,7 @@
 in_order     which job is next: rank first, and then accounts take turns
 preempts     when a waiting job takes the GPU from the running ones
 hands_back   when a paused job goes back to the queue
-steps        puts those together. It departs from the order only to save a model switch or to fill
+actions      puts those together. It departs from the order only to save a model switch or to fill
              a batch, only within one tier, and only for a bounded time.
 """
 
@@ -34,8 +34,11 @@ PREEMPTION_SECONDS = 0.5
 SHAPE_SECONDS = 30
 """How long a worker may go on filling a batch while a job of another shape is next."""
 LOAD_PATIENCE = 600
+"""How long a job is left to another worker that is loading its model."""
 PAUSED_SECONDS = 10
+"""A job that is paused for a more urgent one goes back to the queue after this long."""
 PAUSED_TURNS = 3
+"""One that is paused for another account's turn may stay for this many turns."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class Paused:
     """It is in the engine. Otherwise it only has its inputs."""
     running: int = 0
     served_at: float = 0
+    """This and `running` are a `Lane`'s fields, by which `in_order` sorts the two kinds together."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,10 @@ class Situation:
     """Of a lane's first job, if its model has been timed."""
     running_elsewhere: Callable[[int], int]
     """How many of an account's jobs other workers hold."""
+
+    def is_warm(self, model: str) -> bool:
+        """Whether a model is on the device."""
+        return self.costs[model] == 0
 
 
 @dataclass(frozen=True)
@@ -140,7 +148,7 @@ class Leave:
     lane: Lane
 
 
-Step = Take | Join | Switch | Resume | Leave
+Action = Take | Join | Switch | Resume | Leave
 Waiting = TypeVar("Waiting", bound=Lane | Paused)
 
 
@@ -149,13 +157,13 @@ def in_order(waiting: Sequence[Waiting], shares: FairShare) -> list[Waiting]:
     oldest: dict[int, int] = {}
     for job in waiting:
         oldest[job.rank.account_id] = min(job.seq, oldest.get(job.rank.account_id, job.seq))
-    poorest = min(oldest, key=shares.lead, default=0)
+    least_ahead = min(oldest, key=shares.lead, default=0)
 
     def place(job: Waiting) -> tuple[float, ...]:
         account = job.rank.account_id
         return (
             -job.rank.tier,
-            shares.owes(account, poorest),
+            shares.owes(account, least_ahead),
             job.running,
             shares.last_served(account),
             job.served_at,
@@ -181,7 +189,7 @@ def preempts(job: Lane | Paused, work: Work, here: Situation) -> bool:
         return not owes_them  # it passes its own account's job, in a batch that others share
     if account in work.accounts:
         return False
-    if isinstance(job, Lane) and not here.costs[job.model]:
+    if isinstance(job, Lane) and here.is_warm(job.model):
         if work.fetching_seconds > FETCH_PATIENCE:
             return True
         if not owes_them and _is_much_shorter(job, work, here):
@@ -198,6 +206,7 @@ def _is_much_shorter(lane: Lane, work: Work, here: Situation) -> bool:
 
 
 def _is_its_turn(job: Lane | Paused, work: Work, here: Situation) -> bool:
+    """Whether a running account owes the job's account the GPU, and changing over now is worth what it costs."""
     account = job.rank.account_id
     debtors = [other for other in work.accounts if here.shares.owes(other, account)]
     if not debtors:
@@ -226,8 +235,8 @@ def hands_back(job: Paused, paused_seconds: float, work: Work, shares: FairShare
     return paused_seconds > max(PAUSED_SECONDS, PAUSED_TURNS * shares.turn_seconds)
 
 
-def steps(lanes: Sequence[Lane], here: Situation) -> Iterator[Step]:
-    """What to try, best first. The caller stops at the first step that has an effect."""
+def actions(lanes: Sequence[Lane], here: Situation) -> Iterator[Action]:
+    """What to try, best first. The caller stops at the first action that has an effect."""
     if here.work is None:
         yield from _start(in_order(lanes, here.shares), here)
         return
@@ -236,22 +245,21 @@ def steps(lanes: Sequence[Lane], here: Situation) -> Iterator[Step]:
         yield from _fill_batch(in_order(lanes, here.shares), here.work, here)
 
 
-def _start(lanes: Sequence[Lane], here: Situation) -> Iterator[Step]:
+def _start(lanes: Sequence[Lane], here: Situation) -> Iterator[Action]:
     """For a worker that has nothing to render."""
     for lane in lanes:
-        cost = here.costs[lane.model]
-        if not cost:
+        if here.is_warm(lane.model):
             yield Take(lane)
-        elif _starts_sooner_elsewhere(lane, cost, here):
+        elif _starts_sooner_elsewhere(lane, here.costs[lane.model], here):
             yield Leave(lane)
         else:
             for other in lanes:
-                if not here.costs[other.model] and _may_pass(other, lane, here):
+                if here.is_warm(other.model) and _may_pass(other, lane, here):
                     yield Take(other)
             yield Switch(lane)
 
 
-def _preempt(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Step]:
+def _preempt(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Action]:
     waiting: list[Lane | Paused] = [*lanes, *here.paused]
     for job in in_order(waiting, here.shares):
         if not preempts(job, work, here):
@@ -268,16 +276,15 @@ def _preempt(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Ste
             yield Switch(job)
 
 
-def _fill_batch(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Step]:
+def _fill_batch(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Action]:
     """Add jobs in equal parts from each account, but leave idle workers their share."""
-    if here.costs[work.model] or any(_is_owed(job, work, here.shares) for job in here.paused):
+    if not here.is_warm(work.model) or any(_is_owed(job, work, here.shares) for job in here.paused):
         return
     peers = []
     for lane in lanes:
-        cost = here.costs[lane.model]
         if not _is_peer(lane, work):
             continue
-        if cost and _starts_sooner_elsewhere(lane, cost, here):
+        if not here.is_warm(lane.model) and _starts_sooner_elsewhere(lane, here.costs[lane.model], here):
             yield Leave(lane)
         else:
             peers.append(lane)
@@ -293,6 +300,7 @@ def _fill_batch(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[
 
 
 def _is_owed(job: Paused, work: Work, shares: FairShare) -> bool:
+    """Whether a paused job is due the GPU, so that the running batch should be left to end."""
     if any(rank.outranks(job.rank) for rank in work.ranks):
         return False
     return any(shares.owes(account, job.rank.account_id) for account in work.accounts)
@@ -317,7 +325,7 @@ def _can_join(lane: Lane, work: Work) -> bool:
 
 def _may_join_before(lane: Lane, head: Lane, work: Work, here: Situation) -> bool:
     """Whether a lane may add to the batch, given the lane that is next in order."""
-    if here.costs[head.model]:
+    if not here.is_warm(head.model):
         return _may_pass(lane, head, here)
     if _is_alike(head, work):
         return True
@@ -339,6 +347,7 @@ def _may_pass(warm: Lane, head: Lane, here: Situation) -> bool:
 
 
 def _dwell(cost: float) -> float:
+    """How long a worker keeps to its work before a change that costs that many seconds."""
     return min(DWELL_FACTOR * cost, LONGEST_DWELL)
 
 

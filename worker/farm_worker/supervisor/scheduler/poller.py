@@ -21,7 +21,7 @@ from farm_worker.supervisor.scheduler import policy
 from farm_worker.supervisor.scheduler.admission import Admission
 from farm_worker.supervisor.scheduler.catalogue import Catalogue
 from farm_worker.supervisor.scheduler.fair_share import FairShare
-from farm_worker.supervisor.scheduler.policy import Join, Leave, Resume, Situation, Step, Switch, Take, Work
+from farm_worker.supervisor.scheduler.policy import Action, Join, Leave, Resume, Situation, Switch, Take, Work
 
 POLL_SECONDS = 1
 SOON_SECONDS = 0.2
@@ -29,6 +29,7 @@ FLEET_GLANCES_A_SECOND = 20
 """Busy workers share this rate, down to one glance a second each."""
 COUNT_WORKERS_SECONDS = 10
 SOMEONE_IS_DECIDING = Rivals(warm=0, idle=0, loading=1, free_in=None, queued=1, job_seconds=None)
+"""While another worker decides whether to load a model, it is taken to be loading it."""
 
 
 class Begin(Protocol):
@@ -39,7 +40,7 @@ class Begin(Protocol):
 class Outcome:
     """What one look at the queue came to."""
 
-    step: Step | None = None
+    action: Action | None = None
     """The one that had an effect."""
     claims: list[Claim] = field(default_factory=list)
     newly_left: list[Lane] = field(default_factory=list)
@@ -75,7 +76,7 @@ class Poller:
         self._poll_at = 0
 
     def on_window_end(self) -> None:
-        """It is the only moment at which a job that can neither pause nor resume gives way."""
+        """Look at the queue now: a job that can neither pause nor resume gives way only as a window ends."""
         work = self._admission.work()
         if work and not work.can_pause:
             self.hurry()
@@ -92,7 +93,7 @@ class Poller:
         if not self._should_look(work):
             return False
         with self._services.db.begin() as tx:
-            outcome = self._try_steps(tx, work)
+            outcome = self._try_actions(tx, work)
         self._carry_out(outcome, begin)
         return True
 
@@ -144,15 +145,15 @@ class Poller:
             self._shares.queued = ()
             return for_priority and lanes.any_above(tx, min(rank.tier for rank in work.ranks))
 
-    def _try_steps(self, tx: Tx, work: Work | None) -> Outcome:
+    def _try_actions(self, tx: Tx, work: Work | None) -> Outcome:
         open_lanes = self._open_lanes(tx)
         self._shares.queued = {lane.account_id for lane in open_lanes}
         now = time.monotonic()
         self._left_since = {lane.seq: self._left_since[lane.seq] for lane in open_lanes if lane.seq in self._left_since}
         claimant = Claimant(self._worker_id, self._engine.gpu_mb, self._services.settings.lease_seconds)
         outcome = Outcome()
-        for step in policy.steps(open_lanes, self._situation(tx, open_lanes, work)):
-            match step:
+        for action in policy.actions(open_lanes, self._situation(tx, open_lanes, work)):
+            match action:
                 case Take(lane):
                     outcome.claims = claim.take(tx, claimant, lane)
                     outcome.look_again_soon |= not outcome.claims
@@ -165,14 +166,14 @@ class Poller:
                     if lane.seq not in self._left_since:
                         self._left_since[lane.seq] = now
                         outcome.newly_left.append(lane)
-            if outcome.claims or isinstance(step, Switch | Resume):
-                outcome.step = step
+            if outcome.claims or isinstance(action, Switch | Resume):
+                outcome.action = action
                 break
         return outcome
 
     def _open_lanes(self, tx: Tx) -> list[Lane]:
         """The lanes that this worker could take a job from."""
-        stalled = self._admission.stalled_accounts()
+        stalled = self._admission.backlog().stalled_accounts
         found = [lane for lane in lanes.open_to(tx, self._engine.gpu_mb) if lane.account_id not in stalled]
         catalogue = self._catalogue
         outdated = not all(catalogue.knows(lane.model, lane.version) for lane in found)
@@ -184,15 +185,15 @@ class Poller:
         if not self._catalogue.takes(model):
             return False
         config = self._catalogue.configs[model]
-        if self._engine.holds(config):
+        if self._engine.models.holds(config):
             return True
         older_version_has_jobs = self._admission.renders(model)
         return not (older_version_has_jobs or self._engine.is_fetching(config))
 
     def _situation(self, tx: Tx, open_lanes: Sequence[Lane], work: Work | None) -> Situation:
         engine = self._engine
-        costs = {name: engine.cost(loaded.config) for name, loaded in engine.held().items()}
-        costs |= {lane.model: engine.cost(self._catalogue.configs[lane.model]) for lane in open_lanes}
+        costs = {name: engine.models.cost(loaded.config) for name, loaded in engine.models.by_name().items()}
+        costs |= {lane.model: engine.models.cost(self._catalogue.configs[lane.model]) for lane in open_lanes}
         paused = [job for job in self._admission.paused() if job.model in costs]
         if work:
             costs.setdefault(work.model, math.inf)  # it was dropped, and its job is about to be turned away
@@ -202,8 +203,8 @@ class Poller:
             paused=paused,
             shares=self._shares,
             costs=costs,
-            held={lane.model for lane in open_lanes if engine.holds(self._catalogue.configs[lane.model])},
-            settled_seconds=now - engine.switched_at,
+            held={lane.model for lane in open_lanes if engine.models.holds(self._catalogue.configs[lane.model])},
+            settled_seconds=now - engine.models.switched_at,
             left_seconds={seq: now - since for seq, since in self._left_since.items()},
             rivals=self._rivals_reader(tx, costs),
             expected_seconds=lambda lane: timings.expected_seconds(tx, lane.job_id),
@@ -237,19 +238,19 @@ class Poller:
         return read
 
     def _carry_out(self, outcome: Outcome, begin: Begin) -> None:
-        """After the commit, so that nothing is begun that Postgres doesn't know of."""
-        step = outcome.step
+        """Act on an outcome. This follows the commit, so that nothing is begun that Postgres doesn't know of."""
+        action = outcome.action
         for claimed in outcome.claims:
-            begin(claimed, preempting=isinstance(step, Take) and step.preempting)
+            begin(claimed, preempting=isinstance(action, Take) and action.preempting)
             if claimed.lease.attempt == 1:  # the job's submission woke only one worker
                 for _ in range(claimed.parts - 1):
                     self._services.bus.job_queued(claimed.model, claimed.lease.job_id)
         for lane in outcome.newly_left:
             self._services.bus.job_queued(lane.model, lane.job_id)
-        if isinstance(step, Switch):
-            self._engine.load(self._catalogue.configs[step.lane.model], preempting=True)
-        elif isinstance(step, Resume):
-            self._admission.resume(step.paused.attempt_id)
+        if isinstance(action, Switch):
+            self._engine.load(self._catalogue.configs[action.lane.model], preempting=True)
+        elif isinstance(action, Resume):
+            self._admission.resume(action.paused.attempt_id)
         self._room = _room(self._admission.work())
         if outcome.claims and self._room:
             self.hurry()  # after the next event: one of those jobs is about to be ready
@@ -258,4 +259,5 @@ class Poller:
 
 
 def _room(work: Work | None) -> float:
+    """How many more jobs the worker could run now."""
     return work.room if work else math.inf

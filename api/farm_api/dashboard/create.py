@@ -46,6 +46,17 @@ def _earlier_values(query: FormQuery, earlier: Job, model: ModelConfig) -> form_
     return form_values.like(earlier, same_model=same_model)
 
 
+def _first_choice(tx: Tx, models: list[ModelConfig], earlier: Job | None) -> str:
+    """Name the model that the form opens with. The earlier job's or the default may be removed, or private."""
+    offered = [model.name for model in models]
+    if earlier and earlier.model in offered:
+        return earlier.model
+    default = registry.default_name(tx, farm().settings.default_model)
+    if offered and default not in offered:
+        return offered[0]
+    return default
+
+
 def _fitting_loras(tx: Tx, card: Card | None) -> list[Lora]:
     every = loras.listed(tx, caller())
     if card is None:
@@ -58,10 +69,9 @@ def form() -> Response:
     query = FormQuery(**request.args)
     earlier_id = query.after.partition("/")[0] if query.after else query.like
     earlier = job_of(earlier_id) if earlier_id else None
-    name = query.model or (earlier and earlier.model)
     with farm().db.read() as tx:
         models = registry.configs(tx, caller())
-        model = registry.get(tx, name or registry.default_name(tx, farm().settings.default_model), caller())
+        model = registry.get(tx, query.model or _first_choice(tx, models, earlier), caller())
         fitting_loras = _fitting_loras(tx, model.card)
     values = _earlier_values(query, earlier, model) if earlier else {}
     controls = controls_for(model.card, caller().max_priority, given=values)
@@ -74,7 +84,7 @@ def form() -> Response:
         loras=fitting_loras,
         values=values,
         redo=query.redo if "reuse" in values else None,
-        unused=query.after and not takes_earlier_output,
+        unused=query.after is not None and not takes_earlier_output,
         **pages.activity(),
     )
 

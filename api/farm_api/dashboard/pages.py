@@ -104,7 +104,7 @@ def gallery() -> Response:
     selection = Selection(caller().account_id, status=query.status, model=query.model, batch_id=query.batch)
     with farm().db.read() as tx:
         found = search.matching(tx, selection, query.q, GALLERY_JOBS + 1, query.before)
-        models = [model.name for model in registry.stamps(tx)]
+        models = registry.names_with_removed(tx, caller())
     return page(
         "gallery.html",
         jobs=listed(found[:GALLERY_JOBS]),

@@ -87,8 +87,14 @@ def names(tx: Tx, caller: Caller | None = None) -> list[str]:
     return tx.all(str, select(models.c.name).where(IS_SERVED), viewer=viewer_of(caller))
 
 
+def names_with_removed(tx: Tx, caller: Caller) -> list[str]:
+    """List in order the models that finished jobs may name, less those that are private to others."""
+    visible = select(models.c.name).where(is_visible("model", models.c.name))
+    return tx.all(str, visible.order_by(models.c.name), viewer=viewer_of(caller))
+
+
 def stamps(tx: Tx) -> list[Stamp]:
-    """Of removed models too, which a worker may still hold and finished jobs may name."""
+    """Read the stamp of every model. Removed ones are included, since a worker may still hold them."""
     return tx.all(Stamp, STAMPS)
 
 

@@ -6,7 +6,8 @@ from playwright.sync_api import expect
 from tests.support.fake_worker import FakeWorker
 from tests.support.visitor import sign_in, signed_in
 
-NAME = "Acme & Sons/EU"
+NAME = "cancelled/../Acme & Sons"
+"""In an address it could pass for a cancel, or for another account."""
 
 
 @pytest.mark.slow

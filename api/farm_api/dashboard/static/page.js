@@ -11,9 +11,10 @@ function destination(then, reply) {
   return then === "gallery" && cameFromList ? document.referrer : address;
 }
 
-/** Why a call that was accepted didn't do what its button says. */
-function findLetdown(address, reply) {
-  if (reply?.action && reply.status === "failed") return reply.error;
+/** Why a call that was accepted didn't do what its button says, or null if it did. */
+function findWarning(address, reply) {
+  if (!reply) return null;
+  if (reply.action && reply.status === "failed") return reply.error;
   const hadEnded = address.includes("/cancel") && ["succeeded", "failed"].includes(reply.status);
   return hadEnded ? `Too late: it had ${reply.status} already.` : null;
 }
@@ -27,15 +28,16 @@ function isConfirmed({ confirm: question, retype }) {
 document.addEventListener("click", async ({ target, detail: clicks }) => {
   const button = target.closest("[data-post], [data-delete]");
   if (!button || clicks > 1) return; // a double click's second half would land on the button that took its place
-  const { post, delete: doomed, then } = button.dataset;
+  const { post, then } = button.dataset;
+  const address = post ?? button.dataset.delete;
   if (!isConfirmed(button.dataset)) return;
   const headers = button.closest(".worker") ? { Prefer: "wait=3" } : {}; // a command is carried out in a moment
   button.disabled = true;
   if (then) pause();
   try {
-    const reply = await call(post ? "POST" : "DELETE", post ?? doomed, { headers });
-    const letdown = findLetdown(post ?? doomed, reply);
-    if (letdown) toast(letdown);
+    const reply = await call(post ? "POST" : "DELETE", address, { headers });
+    const warning = findWarning(address, reply);
+    if (warning) toast(warning);
     // On the way to another page it stays disabled, or a double click would make two jobs.
     if (then) return location.assign(destination(then, reply));
   } catch (error) {

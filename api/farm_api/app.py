@@ -33,15 +33,15 @@ DEFAULT_HEADERS = [("X-Content-Type-Options", "nosniff"), ("Cache-Control", "no-
 
 
 def _with_default_headers(app: WSGIApplication) -> WSGIApplication:
-    """Middleware, since a Flask hook costs a status read 2% more."""
+    """Add the headers that a route hasn't set. It is middleware, since a Flask hook costs a status read 2% more."""
 
     def respond(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request_id = (REQUEST_ID_HEADER, request_ids.assign(environ))
+        defaults = [*DEFAULT_HEADERS, (REQUEST_ID_HEADER, request_ids.assign(environ))]
 
         def start(status: str, headers: list[tuple[str, str]], error: Any = None, /) -> Any:
             given = dict(headers)
-            missing = [(name, value) for name, value in DEFAULT_HEADERS if name not in given]
-            return start_response(status, [*headers, *missing, request_id], error)
+            missing = [(name, value) for name, value in defaults if name not in given]
+            return start_response(status, [*headers, *missing], error)
 
         return app(environ, start)
 

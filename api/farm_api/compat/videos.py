@@ -11,6 +11,7 @@ from farm.server.jobs.records import Selection
 from farm.spec.errors import NotFound
 from farm.spec.job import Failure, Job
 from farm.spec.request import JobRequest
+from farm.spec.request_id import REQUEST_ID_HEADER
 from farm.spec.values import Value, refused
 from farm_api import ending, forms
 from farm_api.compat import submitting
@@ -139,7 +140,7 @@ def render_video(body: NewVideo, header: Submission) -> Response:
         raise refused("n", "This route answers with one file. POST /v1/videos makes several.")
     job = submitting.rendered(body.translated(), header)
     response = published(job.id, "output", 0, job.outputs[0].content_type)
-    response.headers["X-Request-Id"] = job.id
+    response.headers[REQUEST_ID_HEADER] = job.id
     return response
 
 

@@ -143,8 +143,10 @@ def test_a_route_that_waits_gives_the_file_or_the_failure_and_is_not_repeated(ap
     fake_worker = FakeWorker(api_only)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(api_only.http.post, "/v1/videos/sync", data={"prompt": "red"})
-        fake_worker.finish(until(fake_worker.claim))
+        lease = until(fake_worker.claim)
+        fake_worker.finish(lease)
         assert waiting.result().content == b"clip"
+        assert waiting.result().headers["X-Request-Id"] == lease.job_id
         assert waiting.result().headers["Content-Type"] == "video/mp4"
         waiting = pool.submit(client.images.generate, prompt="red")
         fake_worker.do(

@@ -71,7 +71,7 @@ class Presenter:
             "stream_url": self._stream_url(record),
             "preview_url": self._preview_url(record),
         }
-        if record.attempts and record.attempts[0].get("part") is not None:
+        if any(attempt.get("part") is not None for attempt in record.attempts):
             derived |= _with_finished_parts_apart(record)
         return Job.model_validate(vars(record) | derived)
 

@@ -5,6 +5,7 @@ import pytest
 
 from farm.server.db.schema import READY
 from farm.server.jobs import checkpoints, renewals, snapshots, split, transitions
+from farm.server.jobs.lease import Lease
 from farm.server.jobs.renewals import Renewal
 from farm.server.queue import autoscaling, lanes
 from farm.spec.job import Failure, Metrics, Progress
@@ -45,13 +46,18 @@ def test_parts_on_two_workers_show_as_one_job(api_only, fake):
     assert api_only.client.get(job_id).id == fake.claim().job_id, "its other parts should be in the queue"
 
 
-def test_only_the_attempt_that_published_the_job_is_listed_as_having_succeeded(api_only, fake):
+@pytest.mark.parametrize("began_whole", [False, True])
+def test_only_the_attempt_that_published_the_job_is_listed_as_having_succeeded(api_only, fake, began_whole):
     job_id = fake.submit(n=3)
+    if began_whole:
+        fake.do(transitions.start, [job_id], "older", 60)
+        fake.do(transitions.set_back, Lease(job_id, 1), "released", CAUSE)
     first, second, third = fake.stack(most=3)
     assert [fake.do(split.finish_part, lease, Metrics()) for lease in (third, first, second)] == [False, False, True]
     fake.finish(second)
     job = api_only.client.get(job_id)
-    assert [(attempt.part, attempt.outcome) for attempt in job.attempts] == [(1, "succeeded")]
+    assert [attempt.part for attempt in job.attempts if attempt.outcome != "released"] == [1]
+    assert job.attempts[-1].outcome == "succeeded"
     assert [attempt.part for attempt in job.finished_parts] == [0, 2]
 
 

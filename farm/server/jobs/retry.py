@@ -1,6 +1,7 @@
 """A retry is a new job with the same request, which goes on from the old one's segments."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -16,7 +17,7 @@ from farm.server.jobs.inputs import Binder
 from farm.server.jobs.submit import Intake, NewJob, check_room
 from farm.server.models import registry
 from farm.server.storage import files
-from farm.spec.errors import Conflict, NotFound
+from farm.spec.errors import Conflict, InvalidRequest, NotFound
 from farm.spec.request import JobRequest
 from farm.spec.sources import split_output
 from farm.spec.values import new_id
@@ -83,11 +84,12 @@ def _submit_again(tx: Tx, intake: Intake, caller: Caller, old_ids: list[str], ba
     new_jobs = []
     for old, kept in tx.paced(_with_artifacts(tx, old_ids)):
         request = JobRequest.read(old.request)
-        intake.screen(request, caller)
         held = {artifact.facts["name"] for artifact in kept if artifact.role == "input"}
         sources = {name: source_now(source) for name, source in request.sources.items() if name not in held}
-        config = model_named(old.model)
-        bound = binder.bind(request.with_sources(sources), config.card, held)
+        with _naming(old.id, in_batch=batch_id is not None):
+            intake.screen(request, caller)
+            config = model_named(old.model)
+            bound = binder.bind(request.with_sources(sources), config.card, held)
         bound = replace(bound, artifacts=bound.artifacts + kept)
         retried_now[old.id] = new_id("job")
         binder.add_new(retried_now[old.id], bound.request)
@@ -95,6 +97,18 @@ def _submit_again(tx: Tx, intake: Intake, caller: Caller, old_ids: list[str], ba
     intake.insert(tx, caller, new_jobs, batch_id)
     files.share_with_retries(tx, [new.id for new in new_jobs])
     return new_jobs
+
+
+@contextmanager
+def _naming(job_id: str, *, in_batch: bool) -> Iterator[None]:
+    """Say which job of a batch a refusal is about."""
+    try:
+        yield
+    except (InvalidRequest, NotFound) as error:
+        if not in_batch:
+            raise
+        message = f"{error.message} This is about {job_id}; delete that job to retry the others."
+        raise type(error)(message, error.param) from None
 
 
 def _with_artifacts(tx: Tx, job_ids: list[str]) -> Iterator[tuple[_OldJob, list[Artifact]]]:

@@ -84,11 +84,12 @@ class Sweeps:
 
     def retention(self) -> bool:
         with self._services.db.begin() as tx:
-            files.delete_expired(tx)
+            more_files = files.delete_expired(tx)
             outbox.tidy(tx)
             commands.tidy(tx)
             workers.forget_departed(tx)
-            return removal.delete_expired(tx)
+            more_jobs = removal.delete_expired(tx)
+        return more_files or more_jobs
 
     def timings(self) -> None:
         with self._services.db.begin() as tx:

@@ -8,7 +8,7 @@ from typing import IO
 
 from sqlalchemy import func, select, update
 
-from farm.server.db import Database, Tx, as_json
+from farm.server.db import ByIndex, Database, Tx, as_json
 from farm.server.db.schema import files, job_files, jobs
 from farm.server.storage import formats, ledger
 from farm.server.storage.bucket import Bucket
@@ -16,6 +16,11 @@ from farm.server.storage.ledger import StoredObject
 from farm.spec.admin import File
 from farm.spec.errors import NotFound
 from farm.spec.values import new_id
+
+EXPIRED_AT_ONCE = 500
+DELETE_EXPIRED = ByIndex(f"""
+DELETE FROM files WHERE id = ANY(ARRAY(
+    SELECT id FROM files WHERE expires_at <= now() LIMIT {EXPIRED_AT_ONCE} FOR UPDATE SKIP LOCKED))""")
 
 # These two are SQL because a batch may bring more files than a statement can have parameters.
 ADD_MANY = """
@@ -143,5 +148,6 @@ def delete(tx: Tx, account_id: int, file_id: str) -> None:
         raise NotFound("There is no such file.")
 
 
-def delete_expired(tx: Tx) -> None:
-    tx.run(files.delete().where(files.c.expires_at <= func.now()))
+def delete_expired(tx: Tx) -> bool:
+    """Delete some files whose retention is over. Returns whether more may be waiting."""
+    return tx.run(DELETE_EXPIRED) == EXPIRED_AT_ONCE

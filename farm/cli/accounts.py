@@ -5,7 +5,7 @@ from typing import get_args
 import click
 
 from farm.cli.connect import connected, running_farm
-from farm.cli.terminal import json_option, print_facts, print_json, print_list, report, say
+from farm.cli.terminal import json_option, local_time, print_facts, print_json, print_list, report, say
 from farm.client import Client
 from farm.client.accounts import DAY
 from farm.spec.admin import Account, IssuedKey, Restricted
@@ -36,7 +36,7 @@ def list_keys(client: Client, as_json: bool) -> None:
         "ACCOUNT": lambda key: key.name,
         "ADMIN": lambda key: "yes" if key.admin else "",
         "ENDS IN": lambda key: key.hint,
-        "REVOKED AT": lambda key: key.revoked_at and f"{key.revoked_at.astimezone():%Y-%m-%d %H:%M}",
+        "REVOKED AT": lambda key: local_time(key.revoked_at),
     }
     print_list(client.keys(), as_json, columns, "There are no keys.")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from farm.cli.connect import join_local_servers, require_local
-from farm.cli.terminal import json_option, plain, print_list, say, size
+from farm.cli.terminal import json_option, plain, print_list, say, say_plainly, size
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -47,7 +47,7 @@ def restore(file: Path, path: Path | None) -> None:
     click.echo(f"Restored the farm as it was at {restored.taken_at.astimezone():%Y-%m-%d %H:%M:%S %Z}.")
     click.echo(plain(f"To start it: farm up --dir {shlex.quote(str(folder.path))}"))
     for name in restored.ended_invites:
-        say(plain(f"The invite for {name} has ended. `farm workers invite` makes a new one."))
+        say_plainly(f"The invite for {name} has ended. `farm workers invite` makes a new one.")
 
 
 @click.command()

@@ -16,6 +16,7 @@ from farm.cli.follow import bar, describe
 from farm.cli.terminal import json_option, pairs, print_json, say
 from farm.client import Client
 from farm.client.client import JobFailed, succeeded
+from farm.models.presets import DEMO
 from farm.spec.admin import Worker
 from farm.spec.card import Card
 from farm.spec.errors import FarmError, Forbidden, InvalidRequest, NotFound, Unavailable
@@ -34,7 +35,7 @@ class NotStarted(FarmError):
 
 
 class _Check:
-    """Jobs go one at a time, so that each is timed alone."""
+    """Renders with one model at each quality. Jobs go one at a time, so that each is timed alone."""
 
     def __init__(self, client: Client, name: str, prompt: str | None, fields: dict[str, Any], folder: Path) -> None:
         self._client = client
@@ -71,7 +72,7 @@ class _Check:
         )
 
     def _first_job(self, quality: Quality) -> Job:
-        """A model has no card until it has loaded, so the very first request may not suit it."""
+        """Render a quality's first job. One that was made with no card may not suit the model, and is made again."""
         if self._card:
             return self._render(quality, "first job")
         try:
@@ -89,7 +90,7 @@ class _Check:
             request["format"] = EXACT_FORMATS[self._card.kind]
         takes_prompt = self._card is None or "prompt" in self._card.parameters
         if takes_prompt and self._prompt is None and "scenes" not in request:
-            request["prompt"] = DEMO_PROMPT if self._name == "demo" else PROMPT
+            request["prompt"] = DEMO_PROMPT if self._name == DEMO else PROMPT
         return request
 
     def _render(self, quality: Quality, label: str) -> Job:
@@ -132,7 +133,7 @@ def _follow(client: Client, job: Job) -> Job:
 
 
 def _worker_of(client: Client, job: Job | None) -> Worker | None:
-    """Only an admin's key may see it."""
+    """The worker that last had a job, if this key may see it: only an admin's may."""
     if job and job.attempts:
         with suppress(Forbidden, NotFound):
             return client.worker(job.attempts[-1].worker)

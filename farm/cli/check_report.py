@@ -77,8 +77,8 @@ def _model_facts(report: Report) -> dict[str, object]:
     fields = [f"{name}={json.dumps(report.request[name])}" for name in SHOWN_FIELDS if name in report.request]
     return {
         "Model": report.model.name,
-        "Pipeline": card and card.pipeline,
-        "Revision": card and card.revision,
+        "Pipeline": card.pipeline if card else None,
+        "Revision": card.revision if card else None,
         "Weights": _megabytes(card.weights_mb if card else None),
         "Request": " ".join(fields),
     }
@@ -92,7 +92,7 @@ def _machine_facts(report: Report) -> dict[str, object]:
     held = worker.models.get(report.model.name)
     return {
         "Device": f"{worker.device}, {_megabytes(worker.gpu_memory_mb)}" if worker.gpu_memory_mb else "CPU",
-        "Loading": held and _seconds(held.load_seconds),
+        "Loading": _seconds(held.load_seconds) if held else None,
         "Worker's notes": worker.notes,
         **versions,
     }

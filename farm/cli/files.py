@@ -3,7 +3,7 @@
 import click
 
 from farm.cli.connect import connected
-from farm.cli.terminal import json_option, print_list, size
+from farm.cli.terminal import json_option, local_time, print_list, size
 from farm.client import Client
 
 
@@ -20,7 +20,7 @@ def list_files(client: Client, as_json: bool) -> None:
     columns = {
         "FILE": lambda file: file.id,
         "SIZE": lambda file: size(file.bytes),
-        "EXPIRES AT": lambda file: file.expires_at and f"{file.expires_at.astimezone():%Y-%m-%d %H:%M}",
+        "EXPIRES AT": lambda file: local_time(file.expires_at),
     }
     print_list(client.files(), as_json, columns, "There are no uploads.")
 

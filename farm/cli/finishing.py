@@ -36,11 +36,11 @@ class Finishing:
         try:
             return client.submit_batch(stages).jobs
         except (InvalidRequest, NotFound) as error:
-            param = error.param and error.param.removeprefix(FIRST_STAGE)
+            param = error.param.removeprefix(FIRST_STAGE) if error.param else None
             raise type(error)(error.message.removeprefix(FIRST_STAGE), param, code=error.code) from None
 
     def first_stage(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """The only one that can be estimated, as the others' sources don't exist yet."""
+        """The first stage's request. Only it can be estimated, as the others' sources don't exist yet."""
         if not (self.is_wanted and finishes_a_file(fields)):
             return fields
         return self._stages(fields, _kind_of_file(fields))[0]
@@ -67,12 +67,18 @@ class Finishing:
 
 def finishes_a_file(fields: dict[str, Any]) -> bool:
     """Whether there is nothing to draw first: only a video or a picture, with no prompt or model."""
-    draws = fields.get("prompt") is not None or fields.get("scenes") or fields.get("model")
-    return not draws and set(fields.get("inputs") or {}) - {SOUNDTRACK} in ({"video"}, {"image"})
+    if _has_prompts(fields) or fields.get("model"):
+        return False
+    inputs = set(fields.get("inputs") or {}) - {SOUNDTRACK}
+    return inputs in ({"video"}, {"image"})
+
+
+def _has_prompts(fields: dict[str, Any]) -> bool:
+    return fields.get("prompt") is not None or bool(fields.get("scenes"))
 
 
 def _reusing(client: Client, stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`reuse` may name any stage of an earlier render. Have each stage reuse the one that had its model."""
+    """Have each stage reuse the earlier render's stage that had its model. `reuse` may name any one of those."""
     named = stages[0].get("reuse")
     earlier = {}
     if named:
@@ -82,7 +88,7 @@ def _reusing(client: Client, stages: list[dict[str, Any]]) -> list[dict[str, Any
 
 
 def _chain_of(client: Client, job: Job) -> list[Job]:
-    """The jobs of its batch that filter its video or whose video it filters, at any remove. It comes last itself."""
+    """All the stages of the render that a job belongs to, and last the job again, so that it wins over its like."""
     members = client.get_batch(job.batch).jobs if job.batch else []
     source_ids = {member.id: _filtered_source(member) for member in members}
     first_id = job.id
@@ -96,8 +102,7 @@ def _chain_of(client: Client, job: Job) -> list[Job]:
 
 
 def _filtered_source(job: Job) -> str | None:
-    draws = job.request.get("prompt") is not None or job.request.get("scenes")
-    return None if draws else job.request.get("inputs", {}).get("video")
+    return None if _has_prompts(job.request) else job.request.get("inputs", {}).get("video")
 
 
 def _kind_of_file(fields: dict[str, Any]) -> str:
@@ -105,7 +110,7 @@ def _kind_of_file(fields: dict[str, Any]) -> str:
 
 
 def _kind_of_result(client: Client, fields: dict[str, Any]) -> str:
-    """The input of a filter's that takes it. For a model that has no card yet, the format has to say."""
+    """Whether the first stage makes an `image` or a `video`. With no card yet, only the format can say."""
     if finishes_a_file(fields):
         return _kind_of_file(fields)
     if fields.get("format"):

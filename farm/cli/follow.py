@@ -90,7 +90,7 @@ def follow(client: Client, job: Job) -> Job:
                 say(f"Watch it while it renders: {now.stream_url}")
                 stream_shown = True
             # A link is signed anew at each reading. Its path says whether the picture is new.
-            preview = now.preview_url and now.preview_url.partition("?")[0]
+            preview = (now.preview_url or "").partition("?")[0]
             if preview and not now.done and preview != preview_shown:
                 say(f"Preview: {now.preview_url}")
                 preview_shown = preview

@@ -14,7 +14,7 @@ from farm.cli.follow import upload_meter
 from farm.cli.terminal import json_option, pairs, print_facts, print_json, print_list, report
 from farm.cli.verdicts import print_verdicts
 from farm.client import Client
-from farm.spec.card import Card, Options, Parameter
+from farm.spec.card import Card, Motion, Options, Parameter
 from farm.spec.errors import suggest
 from farm.spec.weights import INDEXES
 
@@ -42,7 +42,7 @@ def _options(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _absolute_file(path: Path) -> Path:
-    """The file itself is not resolved: in the Hub's cache it is a link to one with no suffix."""
+    """Resolve a file's folder only. In the Hub's cache, the file itself is a link to one with no suffix."""
     return path.parent.resolve() / path.name
 
 
@@ -66,8 +66,16 @@ def _parameter(name: str, parameter: Parameter) -> str:
     return f"{text} = {json.dumps(parameter.default, ensure_ascii=False)}"
 
 
+def _motion_facts(motion: Motion | None) -> dict[str, str]:
+    if motion is None:
+        return {}
+    return {
+        "Clip": f"up to {motion.window} frames at {motion.fps:g} fps",
+        "Long video": "yes" if motion.continuation else "no",
+    }
+
+
 def _card_facts(card: Card) -> dict[str, object]:
-    motion = card.motion
     sizes = [f"{width}x{height}" for width, height in card.sizes or []]
     inputs = [f"{name} (required)" if name in card.required_inputs else name for name in card.inputs]
     return {
@@ -75,8 +83,7 @@ def _card_facts(card: Card) -> dict[str, object]:
         "Pipeline": card.pipeline,
         "Revision": card.revision,
         "Sizes": None if card.sound else ", ".join(sizes) or "any",
-        "Clip": motion and f"up to {motion.window} frames at {motion.fps:g} fps",
-        "Long video": motion and ("yes" if motion.continuation else "no"),
+        **_motion_facts(card.motion),
         "Inputs": ", ".join(inputs),
         "LoRAs": {"none": "no", "single": "yes", "experts": "yes, as --high and --low"}[card.loras],
         "Schedulers": ", ".join(card.schedulers),

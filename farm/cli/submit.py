@@ -15,7 +15,7 @@ from farm.cli.shots.collecting import changes, save
 from farm.cli.shots.folder import OutputFolder
 from farm.cli.shots.shot import Shot, read, with_their_sources
 from farm.cli.shots.starting import start
-from farm.cli.terminal import json_option, pairs, plain, print_line, print_list, say, tally
+from farm.cli.terminal import json_option, pairs, print_line, print_list, say, say_plainly, tally
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, NotFound, RenderFailed
 from farm.spec.job import Job
@@ -60,7 +60,9 @@ class Run:
             self.results[shot.key].files = list(files)
             for path, state in files.items():
                 if state == "foreign":
-                    remark(f"Kept {path}, which is no render of {shot.place} as it is now. Move it to render that.")
+                    say_plainly(
+                        f"Kept {path}, which is no render of {shot.place} as it is now. Move it to render that."
+                    )
         return with_their_sources(missing, self._shots)
 
     def start(self, client: Client, shots: Sequence[Shot], *, fresh: bool) -> list[Job]:
@@ -109,10 +111,6 @@ class Run:
             result.error = "Its output was deleted before it could be saved."
 
 
-def remark(text: str) -> None:
-    say(plain(text))
-
-
 @click.command()
 @click.argument("path", metavar="FILE", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path))
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="Wait, and save to this folder.")
@@ -142,7 +140,7 @@ def submit(
     if model:
         defaults["model"] = model
     with click.open_file(path, "rb") as file:
-        shots = read(file, path, defaults, remark)
+        shots = read(file, path, defaults, say_plainly)
     if dry_run:
         for shot in shots:
             print_line(shot.request)

@@ -27,6 +27,11 @@ def say(message: str) -> None:
     click.echo(message, file=sys.stderr)
 
 
+def say_plainly(message: str) -> None:
+    """Print a remark that has a user's text in it."""
+    say(plain(message))
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, default=to_jsonable_python))
 
@@ -82,6 +87,10 @@ def ago(moment: datetime | None) -> str:
         return ""
     seconds = round((datetime.now(UTC) - moment).total_seconds())
     return f"{duration(max(0, seconds))} ago"
+
+
+def local_time(moment: datetime | None) -> str:
+    return "" if moment is None else f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def size(count: float) -> str:

@@ -50,7 +50,7 @@ class AccountCalls(Session):
         """Change the limits that are given, and return them all. `budget_gpu_seconds=None` removes the budget."""
         path = route("/v1/accounts/{}", account)
         now = await self.request("PATCH", path, json=limits)
-        if "budget_gpu_seconds" not in now:
+        if "budget_gpu_seconds" not in now:  # The reply has it only if the request named it.
             now["budget_gpu_seconds"] = (await self.account(account)).budget_gpu_seconds
         return AccountLimits(**now)
 

@@ -135,7 +135,13 @@ class AsyncClient(InputCalls, WeightCalls, FleetCalls, AccountCalls):
         limit: int | None = None,
     ) -> AsyncGenerator[Job]:
         """List jobs, newest first, a page at a time. `q` has words that their names or prompts must all have."""
-        given = {"status": status, "model": model, "batch": batch and _id(batch), "q": q, "after": after and _id(after)}
+        given = {
+            "status": status,
+            "model": model,
+            "batch": _id(batch) if batch else None,
+            "q": q,
+            "after": _id(after) if after else None,
+        }
         query = {name: value for name, value in given.items() if value}
         left = math.inf if limit is None else limit
         # A page is found by the last job of the one before. That job is held back until then, since the

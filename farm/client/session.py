@@ -59,7 +59,7 @@ def route(template: str, *names: str) -> str:
 
 
 def idempotency_header(key: str | None = None) -> dict[str, str]:
-    """With a new key, unless one is given."""
+    """The header that makes a POST safe to repeat. It has a new key, unless one is given."""
     return {"Idempotency-Key": key or uuid.uuid4().hex}
 
 
@@ -195,7 +195,7 @@ class Session:
         return await self._save(partial(self._open_api, "GET", api_path), path, sha256=None)
 
     async def _save(self, open_reply: Opener, path: Path, sha256: str | None) -> Path:
-        """The file appears only when it is whole."""
+        """Save a reply's body. The file appears only when it is whole."""
         # The rename would put a file in place of /dev/null, or of a pipe.
         if path.exists() and not path.is_file():
             raise InvalidRequest(f"{path} is not an ordinary file. Save under another name.")

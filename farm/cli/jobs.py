@@ -84,7 +84,7 @@ def _facts(job: Job) -> dict[str, object]:
     return {
         "Job": job.id,
         "Status": describe(job),
-        "Error": job.error and f"{job.error.message} ({job.error.code})",
+        "Error": f"{job.error.message} ({job.error.code})" if job.error else None,
         "Model": job.model,
         "Prompt": _prompt(job),
         "Request": _other_fields(job),
@@ -94,7 +94,7 @@ def _facts(job: Job) -> dict[str, object]:
         "Submitted": ago(job.created_at),
         "Attempts": [_attempt(attempt) for attempt in (*job.finished_parts, *job.attempts)],
         "Time": ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in stages.items() if seconds >= 0.05),
-        "GPU time": job.gpu_seconds and duration(job.gpu_seconds),
+        "GPU time": duration(job.gpu_seconds or None),
         "Stream": job.stream_url,
         "Preview": job.preview_url,
         "Outputs": [line for output in job.outputs for line in (_output(output), output.url)],
@@ -216,6 +216,7 @@ def download(job_id: str, output: Path | None, as_json: bool) -> None:
         checked_format(output, job.request.get("format"))
         if not job.done:
             job = follow(farm.client, job)
+            checked_format(output, job.request.get("format"))  # With no card yet, a worker chose it only now.
         paths = save(farm.client, succeeded(job), output)
     if as_json:
         print_json(paths)

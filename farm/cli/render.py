@@ -14,9 +14,9 @@ from farm.cli.finishing import Finishing, finishes_a_file
 from farm.cli.follow import describe, follow
 from farm.cli.output import checked_format, output_option, save
 from farm.cli.shots.cells import lora
-from farm.cli.shots.shot import is_local
+from farm.cli.shots.sources import is_local
 from farm.cli.storyboard.film import Film, is_storyboard, read_film
-from farm.cli.terminal import json_option, pairs, plain, print_json, report, say
+from farm.cli.terminal import json_option, pairs, print_json, report, say, say_plainly
 from farm.client import Client
 from farm.client.client import succeeded
 from farm.spec.job import Job
@@ -68,7 +68,7 @@ def _introduce_model(client: Client, name: str | None) -> str | None:
             continue
         never_loaded = model.card is None
         if name is None or (model.about and never_loaded):
-            say(plain(model.about or f"Using {model.name}."))
+            say_plainly(model.about or f"Using {model.name}.")
         if model.download_gb and never_loaded:
             say(f"Its first use downloads about {model.download_gb:g} GB. `--model demo` needs no download.")
         return model.name
@@ -91,7 +91,7 @@ def _request(options: dict[str, Any]) -> dict[str, Any]:
 def _read_storyboard(prompt: str | None) -> Film | None:
     if prompt is None or not is_storyboard(prompt):
         return None
-    return read_film(Path(prompt).expanduser(), lambda remark: say(plain(remark)))
+    return read_film(Path(prompt).expanduser(), say_plainly)
 
 
 def _with_storyboard(fields: dict[str, Any], film: Film) -> dict[str, Any]:
@@ -121,7 +121,8 @@ def _after_interrupt(farm: Connection, job: Job | None) -> str:
         return f"{job.id} has finished, but is not saved. {fetch} fetches it."
     if job.done:
         return f"{job.id} is {job.status}, as its farm is stopping. `farm jobs retry {job.id}` would go on with it."
-    return f"{job.id} goes on in the farm.\n{fetch} fetches it; `farm jobs cancel {job.id}` ends it."
+    cancel = f"`farm batches cancel {job.batch}`" if job.batch else f"`farm jobs cancel {job.id}`"
+    return f"{job.id} goes on in the farm.\n{fetch} fetches it; {cancel} ends it."
 
 
 @click.command()
@@ -194,7 +195,7 @@ def render(output: Path | None, as_json: bool, no_wait: bool, estimate: bool, **
                 stages = finishing.submit(farm.client, fields)
             job = stages[-1]
             if no_wait:
-                say(farm.idle_note or plain(f"It is {describe(job).rstrip('.')}."))
+                say_plainly(farm.idle_note or f"It is {describe(job).rstrip('.')}.")
                 report(job, as_json, job.id)
                 return
             for earlier in stages[:-1]:

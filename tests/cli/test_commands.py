@@ -101,6 +101,14 @@ def test_a_download_goes_only_where_it_fits(farm, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"new", "pipe"}
 
 
+def test_a_download_heeds_a_format_that_a_worker_chose_meanwhile(api_only, tmp_path, monkeypatch):
+    job = api_only.client.submit("red", model="wan2.2-5b")  # which has no card, and so no default format
+    rendered = job.model_copy(update={"status": "succeeded", "request": job.request | {"format": "mp4"}})
+    monkeypatch.setattr("farm.cli.jobs.follow", lambda client, job: rendered)
+    refusal = run(api_only, "jobs", "download", job.id, "-o", tmp_path / "clip.png", code=2)
+    assert "can't hold the format mp4" in refusal.stderr
+
+
 def test_jobs_and_batches_are_steered(api_only):
     batch = api_only.client.submit_batch([{"prompt": "red"}, {"prompt": "blue"}])
     first, second = (job.id for job in batch.jobs)
@@ -130,6 +138,15 @@ def test_ctrl_c_in_render_says_that_the_job_goes_on(api_only):
         assert job.status == "queued"
         assert job.waiting in waiting
         assert f"`farm jobs download {job.id}` fetches it" in process.stderr.read()
+
+
+def test_ctrl_c_in_a_render_of_several_stages_says_how_to_cancel_them_all(api_only):
+    with started(api_only, "render", "red", "--smooth", "32") as process:
+        next(line for line in process.stderr if "0%" in line)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+        [batch] = api_only.client.batches()
+        assert f"`farm batches cancel {batch.id}` ends it" in process.stderr.read()
 
 
 def test_a_log_has_a_line_for_each_stage_and_not_for_each_window(capsys):

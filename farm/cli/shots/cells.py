@@ -13,6 +13,8 @@ from farm.cli.shots.columns import GROUPS, Column
 from farm.spec.request import JobRequest
 
 CHOICES = {"quality", "format", "generator_device", "scheduler"}
+SWITCHES = {"cut", "rejoin", "hold_colour"}
+"""The fields that are true or false."""
 SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#N/A", "#NUM!", "#NULL!", "#ERROR!"}
 UNITS = {
     "seconds": "s|secs?|seconds?",
@@ -89,7 +91,7 @@ def _value(column: Column, text: str, decimal_mark: str | None) -> Any:
         return argument(text, decimal_mark) if field == "params" else text
     if field == "size":
         return text
-    if field in ("cut", "rejoin"):
+    if field in SWITCHES:
         return text.lower()
     if field == "loras" and not text.startswith("["):
         return [lora(use, decimal_mark) for use in LORA_SEPARATOR.split(text) if use.strip()]
@@ -115,7 +117,7 @@ def _expand(column: Column, value: Any) -> dict[Column, Any]:
         if not isinstance(value, dict):
             raise ValueError("This must be a JSON object.")
         return {Column(column.field, name): item for name, item in value.items()}
-    if isinstance(value, bool):
+    if isinstance(value, bool) and column.field not in SWITCHES:
         raise ValueError("This can't be true or false.")
     if column.field == "name" and isinstance(value, int):
         return {column: str(value)}

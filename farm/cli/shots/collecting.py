@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm.cli.shots.folder import JobEntry, OutputFolder
-from farm.cli.shots.shot import Shot, file_digest
+from farm.cli.shots.shot import Shot
+from farm.cli.shots.sources import file_digest
 from farm.client import Client
 from farm.client.retries import OUTAGE_SECONDS, Retries
 from farm.spec.errors import NotFound, Unavailable

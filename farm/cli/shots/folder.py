@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from farm.cli.shots.names import format_of, numbered
-from farm.cli.shots.shot import Shot, file_digest
+from farm.cli.shots.shot import Shot
+from farm.cli.shots.sources import file_digest
 from farm.spec.job import FILE_TYPES, Job
 from farm.spec.request import Format
 

@@ -8,16 +8,21 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from farm.cli.shots import columns, numerals
 from farm.cli.shots.columns import PROMPT, Column
+from farm.spec import limits
+from farm.spec.errors import InvalidRequest
 
 DECIMAL_MARKS = {",": ".", ";": ",", "\t": None, "|": None}
 """Each separator, and the decimal mark of the spreadsheets that write it."""
 HEADER_WITHIN = 50
 TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt):? *", re.IGNORECASE)
 NOT_BLANK = re.compile(r"\S")
+CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
+"""As a chat wraps its answer."""
 NO_SEPARATOR = "\x1f"
 
 
@@ -31,6 +36,22 @@ class Row:
     place: str
     cells: list[tuple[Column, Any]]
     decimal_mark: str | None
+
+
+def read_text(file: IO[bytes], path: Path, advice: str) -> str:
+    """A file's text, with plain line ends. `advice` says how to save it, if it is no text."""
+    content = file.read(limits.BODY_BYTES + 1)
+    if len(content) > limits.BODY_BYTES:
+        raise InvalidRequest(f"{path.name} is over the limit of {limits.BODY_BYTES // 2**20} MiB. Split the list.")
+    try:
+        text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Unreadable(f"line {line}", f"This is not UTF-8 text. {advice}") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise Unreadable(f"line {line}", f"It has a NUL character. {advice}")
+    return text
 
 
 def _records(text: str, separator: str, *, strict: bool) -> Iterator[list[str]]:
@@ -134,6 +155,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
     """One JSON value after another, with its line. A JSON file has one; JSON Lines have many."""
+    text = CODE_FENCE.sub("", text)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     line = 1
     end = 0

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ from pydantic import ValidationError
 
 from farm.cli.shots import cells, columns, names, rows
 from farm.cli.shots.columns import PROMPT, Column
+from farm.cli.shots.sources import file_digest, is_local, local_file, local_sources, with_members_replaced
 from farm.spec import limits
 from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest, is_well_formed, param_of, sources_in, with_sources_in
-from farm.spec.sources import member_named, with_member_replaced
+from farm.spec.sources import member_named
 from farm.spec.values import invalid
 
 MOST_PROBLEMS = 20
@@ -37,20 +37,6 @@ class Shot:
     stem: str
 
 
-def is_local(source: str) -> bool:
-    return not re.match(r"https?://|data:|@|file_[0-9a-f]+$|job_[0-9a-f]+(/[0-9]+)?$", source)
-
-
-def local_sources(request: Mapping[str, Any]) -> dict[str, Path]:
-    return {name: source for name, source in sources_in(request).items() if isinstance(source, Path)}
-
-
-def with_members_replaced(request: dict[str, Any], by_name: Mapping[str, str]) -> dict[str, Any]:
-    """A request in which each `@NAME` that `by_name` has is replaced."""
-    texts = {name: source for name, source in sources_in(request).items() if isinstance(source, str)}
-    return with_sources_in(request, {name: with_member_replaced(text, by_name) for name, text in texts.items()})
-
-
 def members_named(shot: Shot, names: Container[str]) -> set[str]:
     """Which of these names its inputs refer to, as `@NAME`."""
     return {name for source in sources_in(shot.request).values() if (name := member_named(str(source), names))}
@@ -68,11 +54,6 @@ def with_their_sources(wanted: Sequence[Shot], shots: Sequence[Shot]) -> list[Sh
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read(file: IO[bytes], path: Path, defaults: Mapping[str, Any], remark: Callable[[str], None]) -> list[Shot]:
@@ -104,24 +85,8 @@ def read(file: IO[bytes], path: Path, defaults: Mapping[str, Any], remark: Calla
     return shots
 
 
-def read_text(file: IO[bytes], path: Path, advice: str) -> str:
-    """A file's text, with plain line ends. `advice` says how to save it, if it is no text."""
-    content = file.read(limits.BODY_BYTES + 1)
-    if len(content) > limits.BODY_BYTES:
-        raise InvalidRequest(f"{path.name} is over the limit of {limits.BODY_BYTES // 2**20} MiB. Split the list.")
-    try:
-        text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise rows.Unreadable(f"line {line}", f"This is not UTF-8 text. {advice}") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise rows.Unreadable(f"line {line}", f"It has a NUL character. {advice}")
-    return text
-
-
 def _rows(file: IO[bytes], path: Path, remark: Callable[[str], None]) -> Iterator[rows.Row]:
-    text = read_text(file, path, advice="In Excel, save it as 'CSV UTF-8'.")
+    text = rows.read_text(file, path, advice="In Excel, save it as 'CSV UTF-8'.")
     suffix = path.suffix.lower()
     looks_like_json = suffix != ".csv" and text.lstrip().startswith(("{", "["))
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
@@ -169,11 +134,11 @@ class _Builder:
         return request
 
     def _key(self, request: dict[str, Any]) -> str:
-        """Equal rows are takes, each with a seed of its own, so the key counts them."""
-        essence = {name: value for name, value in request.items() if name not in NO_EFFECT_ON_OUTPUT}
+        """A digest of what shapes the output. Equal rows are takes, each with a seed of its own, so it counts them."""
+        shaping = {name: value for name, value in request.items() if name not in NO_EFFECT_ON_OUTPUT}
         digests = {name: self._digest_of(path) for name, path in local_sources(request).items()}
-        essence = with_members_replaced(with_sources_in({"inputs": {}} | essence, digests), self._keys_by_name)
-        content = digest(essence)
+        shaping = with_members_replaced(with_sources_in({"inputs": {}} | shaping, digests), self._keys_by_name)
+        content = digest(shaping)
         self._takes[content] += 1
         return digest([content, self._takes[content]])
 
@@ -194,16 +159,3 @@ def validated(fields: dict[str, Any], find: Callable[[str, str], Path]) -> dict[
         fields = with_sources_in(fields, dict.fromkeys(local, "file_"))
     request = JobRequest.model_validate(fields).model_dump(mode="json", exclude_unset=True)
     return with_sources_in(request, local)
-
-
-def local_file(folder: Path, param: str, source: str) -> Path:
-    path = folder / source.replace("\\", "/")
-    try:
-        if not path.is_file():
-            raise ValueError(f"{param}: There is no file '{path}'. Give a file, a URL or a job id.")
-        if path.stat().st_size > limits.FILE_BYTES:
-            raise ValueError(f"{param}: '{path}' is over the limit of {limits.FILE_BYTES} bytes.")
-        path.open("rb").close()
-    except OSError as error:
-        raise ValueError(f"{param}: Can't read '{str(path)[:200]}': {error.strerror}.") from None
-    return path

@@ -14,7 +14,8 @@ from typing import Any
 
 from farm.cli.shots.collecting import read_jobs
 from farm.cli.shots.folder import OutputFolder
-from farm.cli.shots.shot import Shot, digest, local_sources, members_named, with_members_replaced
+from farm.cli.shots.shot import Shot, digest, members_named
+from farm.cli.shots.sources import local_sources, with_members_replaced
 from farm.client import Client
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.job import Job

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from farm.cli.shots import cells, shot
 from farm.cli.shots.columns import Column
 from farm.cli.shots.rows import Row, Unreadable
+from farm.cli.shots.sources import local_file
 from farm.cli.storyboard import reading
 from farm.spec.errors import InvalidRequest, NotFound
 from farm.spec.request import SCENE_PICTURES, SOUNDTRACK, Scene
@@ -53,14 +54,14 @@ def is_storyboard(argument: str) -> bool:
 
 
 def read_film(path: Path, remark: Callable[[str], None]) -> Film:
-    """Pictures and sound are found from the file's own folder."""
+    """Read a storyboard. Pictures and sound are found from the file's own folder."""
     places: list[str] = []
     try:
         sheet = reading.read(path, remark)
         if not sheet.scenes:
             raise InvalidRequest(f"{path.name} has no scenes in it.")
         places = [row.place for row in sheet.scenes]
-        request = shot.validated(_request(sheet), partial(shot.local_file, path.parent))
+        request = shot.validated(_request(sheet), partial(local_file, path.parent))
     except Unreadable as error:
         raise InvalidRequest(f"{path.name}, {error}") from None
     except ValueError as error:
@@ -82,10 +83,13 @@ def _request(sheet: reading.Sheet) -> dict[str, Any]:
     for row in sheet.film:
         film |= _fields(row)
     scenes = [_fields(row) for row in sheet.scenes]
+    first_places: dict[Column, str] = {}
     for row, fields in zip(sheet.scenes, scenes, strict=True):
         for column in fields:
-            if column not in SCENE_FIELDS and column.field not in LABELS:
-                film[column] = _shared_value(column, film, scenes, row.place)
+            first_places.setdefault(column, row.place)
+    for column, place in first_places.items():
+        if column not in SCENE_FIELDS and column.field not in LABELS:
+            film[column] = _shared_value(column, film, scenes, place)
     return cells.nested(film) | {"scenes": [_scene(fields, cuts=sheet.cuts) for fields in scenes]}
 
 
@@ -97,7 +101,7 @@ def _fields(row: Row) -> Fields:
 
 
 def _shared_value(column: Column, film: Fields, scenes: Sequence[Fields], place: str) -> Any:
-    """A field of the whole film may stand in its scenes, if they all agree. A soundtrack need be given only once."""
+    """The film's value of a field that its scenes give. They must agree, but a soundtrack need be in only one."""
     values = [fields.get(column, film.get(column)) for fields in scenes]
     if column == Column("inputs", SOUNDTRACK):
         values = [value for value in values if value is not None]

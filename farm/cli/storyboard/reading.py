@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from farm.cli.shots import cells, columns, rows, shot
+from farm.cli.shots import cells, columns, rows
 from farm.cli.shots.columns import GROUPS, Column
 from farm.cli.shots.rows import Row, Unreadable
 from farm.cli.storyboard import document, typing_slips
@@ -56,7 +55,7 @@ def _text_of(path: Path) -> str:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes it
         with suppress(UnicodeDecodeError):
             content = content.decode("utf-16").encode()
-    return shot.read_text(io.BytesIO(content), path, advice="Save it as UTF-8.")
+    return rows.read_text(io.BytesIO(content), path, advice="Save it as UTF-8.")
 
 
 def _parse_json(text: str) -> Any:
@@ -131,8 +130,6 @@ def _cells(key: str, value: Any) -> Iterator[tuple[Column, Any]]:
     if isinstance(value, Entries) and column.field in GROUPS and not column.member:
         for member, item in value.items():
             yield from _cells(f"{column.field}.{member}", item)
-    elif isinstance(value, bool) and not column.member:
-        yield column, json.dumps(value)
     elif isinstance(value, list) and column.field == "loras":
         yield column, [cells.lora(use) if isinstance(use, str) else use for use in value]
     elif isinstance(value, list) and column.field == "params":

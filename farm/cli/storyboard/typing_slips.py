@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from itertools import pairwise
 
 ENTRY = re.compile(
     r"""(?P<bullet>[-\u2013\u2014\u2022] [ \t\u00a0]*)?
@@ -21,10 +22,10 @@ TAB_WIDTH = 4
 
 
 def mended(text: str, is_key: Callable[[str], bool], holds_text: Callable[[str], bool]) -> str:
-    """Only lines that begin with a known key are changed, past their indentation."""
+    """Return the text as plain YAML. Past their indentation, only lines that begin with a known key are changed."""
     lines = []
     block_indent = None
-    for line in text.split("\n"):
+    for line, next_line in pairwise([*text.split("\n"), ""]):
         indent, rest = _split_indent(line)
         in_block = block_indent is not None and (len(indent) > block_indent or not rest)
         if in_block:
@@ -41,6 +42,9 @@ def mended(text: str, is_key: Callable[[str], bool], holds_text: Callable[[str],
                 block_indent = len(indent + bullet)
             elif holds_text(entry["key"]):
                 value = _as_text(value)
+            has_one_line = block_indent is None and COMMENT.sub("", value) != ""
+            if bullet and has_one_line and _is_key_one_tab_deeper(next_line, indent, is_key):
+                bullet = _plain_bullet(indent, "-\t")  # which lines this key up with the next
             rest = f"{bullet}{entry['key']}: {value}"
         lines.append(indent + rest)
     return "\n".join(lines)
@@ -51,6 +55,15 @@ def _split_indent(line: str) -> tuple[str, str]:
     rest = line.lstrip(" \t\u00a0")
     indent = line.removesuffix(rest).replace("\u00a0", " ").expandtabs(TAB_WIDTH)
     return indent, rest.rstrip()
+
+
+def _is_key_one_tab_deeper(line: str, dash_indent: str, is_key: Callable[[str], bool]) -> bool:
+    """Whether a line has a key under a dash, as it is typed by someone who indents with tabs alone."""
+    indent, rest = _split_indent(line)
+    entry = ENTRY.fullmatch(rest)
+    if entry is None or entry["bullet"] or not is_key(entry["key"]):
+        return False
+    return line.startswith("\t") and indent == f"{dash_indent}\t".expandtabs(TAB_WIDTH)
 
 
 def _plain_bullet(indent: str, typed: str | None) -> str:

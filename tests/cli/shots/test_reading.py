@@ -110,6 +110,13 @@ def test_columns_reach_every_part_of_a_request(tmp_path):
     assert shots(text, tmp_path / "shots.csv", seconds=3)[0].key != shot.key
 
 
+def test_a_field_that_is_true_or_false_is_read_from_every_kind_of_list():
+    wanted = [{"prompt": "red", "hold_colour": True}]
+    assert requests("prompt,hold colour\nred,TRUE") == wanted
+    assert requests(json.dumps(wanted), "shots.json") == wanted
+    assert requests("prompt\nred", hold_colour=True) == wanted
+
+
 def test_a_shots_key_is_the_one_in_the_logs_of_earlier_releases():
     assert [shot.key for shot in shots(HEADER + ROWS)] == [
         "aec6d1b11b69cdab34dd47bea912087b",

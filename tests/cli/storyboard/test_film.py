@@ -57,6 +57,8 @@ TYPED = {
     "from a chat": f"```yaml\n---\n# The advert\n{CLEAN}\n  -\n```\n",
     "with tabs": CLEAN.replace("  - ", "\t-\t").replace("    ", "\t\t").replace(": ", ":\t"),
     "with tabs and spaces": CLEAN.replace("  - ", "\t- ").replace("    ", "\t  "),
+    "with one more tab under a dash": CLEAN.replace("  - ", "\t- ").replace("    ", "\t\t"),
+    "with one tab under a dash": CLEAN.replace("  - ", "- ").replace("    ", "\t"),
     "from a web page": CLEAN.replace("  - ", "\u00a0\u00a0\u2013 ").replace("    ", "\u00a0" * 4),
     "with curly quotes": CLEAN.replace("a red circle", "\u201ca red circle\u201d # the hero"),
     "with no spaces": CLEAN.replace("- ", "-").replace(": ", ":"),
@@ -80,11 +82,30 @@ def test_a_typed_storyboard_reads_like_a_clean_one(folder, how):
     ("name", "content"),
     [
         ("story.json", json.dumps({"seed": 7, "inputs": {"soundtrack": "music.wav"}, "shots": SCENES})),
+        ("story.json", f"```json\n{json.dumps({'seed': 7, 'music': 'music.wav', 'shots': SCENES})}\n```\n"),
         ("story.yaml.txt", CLEAN),
     ],
 )
 def test_other_kinds_of_file_give_the_same_film(folder, name, content):
     assert request(folder, content, name) == request(folder, CLEAN)
+
+
+def test_json_lines_may_say_that_a_shot_is_no_cut(folder):
+    lines = "\n".join(map(json.dumps, SCENES))
+    assert request(folder, lines, "story.jsonl")["scenes"] == request(folder, CLEAN)["scenes"]
+
+
+def test_tabs_may_nest_a_field_of_a_scene(folder):
+    text = "- seconds: 1\n\tparams:\n\t\tflow_shift: 3\n\tprompt: |\n\t\tred\n\tmetadata:\n\t\tseed: 5\n"
+    assert request(folder, text) == {
+        "params": {"flow_shift": 3},
+        "scenes": [{"prompt": "red", "seconds": 1, "cut": True}],
+    }
+
+
+def test_a_shot_list_that_is_far_too_long_is_refused_in_one_pass(folder):
+    with pytest.raises(InvalidRequest, match="at most 500"):
+        request(folder, "prompt,seconds,model\n" + "red,1,demo\n" * 20_000, "shots.csv")
 
 
 def test_three_decimals_are_no_thousands(folder):

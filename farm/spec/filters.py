@@ -1,4 +1,4 @@
-"""Filters: models that take no prompt, and turn a video of any length into another. `smooth` and upscalers are."""
+"""Filters, such as `smooth` and upscalers: models that take no prompt, and turn a video of any length into another."""
 
 from farm.spec.card import Abilities, Card, Filter, Limits, Motion, Parameter
 from farm.spec.request import JobRequest
@@ -10,7 +10,7 @@ USUAL_FPS = 24
 
 
 def filter_card(revision: str, pipeline: str, *, scale: int = 1, interpolates: bool = False) -> Card:
-    """A filter that works on each frame by itself takes a picture too."""
+    """Make a filter's card. One that works on each frame by itself takes a picture too."""
     parameters = {side: Parameter(types=["integer"], default=None) for side in ("width", "height")}
     if interpolates:
         parameters[SOURCE_FPS] = Parameter(types=["number"], default=None)

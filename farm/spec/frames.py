@@ -21,7 +21,7 @@ class FrameCounts(NamedTuple):
 
 @lru_cache
 def frame_rate(fps: float) -> Fraction:
-    """23.976, 29.97 and 59.94 stand for the broadcast rates, such as 30000/1001."""
+    """A rate as a fraction. 23.976, 29.97 and 59.94 stand for the broadcast rates, such as 30000/1001."""
     broadcast = Fraction(round(fps) * 1000, 1001)
     if fps > 20 and abs(broadcast - fps) < 0.005:
         return broadcast
@@ -36,7 +36,7 @@ def stride_of(request: JobRequest, motion: Motion) -> Fraction:
 
 
 def frame_counts(request: JobRequest, motion: Motion) -> FrameCounts:
-    """Of one shot. Each is rounded by itself, so that none depends on the lengths of those before."""
+    """Count one shot's frames. Each shot is rounded by itself, so none depends on the lengths of those before."""
     played = request.num_frames or round((request.duration or 0) * frame_rate(request.fps or motion.fps))
     rendered = math.floor((played - 1) * stride_of(request, motion)) + 1
     return FrameCounts(rendered, played)
@@ -68,6 +68,6 @@ def running_inputs(request: JobRequest, motion: Motion) -> tuple[str, ...]:
 
 
 def source_rate(request: JobRequest) -> float:
-    """That at which a filter reads its source. Frames that the output has no room for are never decoded."""
+    """The rate at which a filter reads its source. Frames that the output has no room for are never decoded."""
     fps = request.fps or 1
     return min(fps, float(request.params.get(SOURCE_FPS) or fps))

@@ -1,4 +1,4 @@
-"""How sparingly a job is rendered. Running out of memory moves it one rung up."""
+"""How sparingly a job is rendered. Running out of memory moves it to the next mode."""
 
 from enum import IntEnum
 

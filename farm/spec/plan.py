@@ -186,20 +186,24 @@ def _round_up(value: int, multiple: int) -> int:
 
 def call_frames(wanted: int, motion: Motion) -> int:
     """The length of a call that yields as many of the wanted frames as one call can."""
-    native = motion.continuation and motion.continuation.style == "native"
-    needed = max(wanted if native else min(wanted, motion.window), motion.min_frames)
+    makes_any_length = motion.continuation is not None and motion.continuation.style == "native"
+    if not makes_any_length:
+        wanted = min(wanted, motion.window)
+    needed = max(wanted, motion.min_frames)
     return _round_up(needed - 1, motion.frame_step) + 1
 
 
 def make_plan(request: JobRequest, card: Card) -> Plan:
-    width, height = (side and _round_up(side, card.size_multiple) for side in (request.width, request.height))
     if card.filter:
         return _filter_plan(request, card)
+    width = _round_up(request.width, card.size_multiple) if request.width else None
+    height = _round_up(request.height, card.size_multiple) if request.height else None
     if card.motion is None:
         return Plan(width, height, [_only_window(request)], request.n, Fraction(1))
     windows: list[Window] = []
     for shot in shots_of(request):
-        windows += _chain(request, shot, card.motion, shot_start=windows[-1].played.stop if windows else 0)
+        shot_start = windows[-1].played.stop if windows else 0
+        windows += _windows_of_shot(request, shot, card.motion, shot_start)
     stride = stride_of(request, card.motion)
     plan = Plan(width, height, windows, request.n, stride, opening_input(request, card.motion))
     running = running_inputs(request, card.motion)
@@ -214,7 +218,7 @@ def make_plan(request: JobRequest, card: Card) -> Plan:
 
 
 def _with_source(window: Window, cuts: Sequence[int]) -> Window:
-    """A window that would reach past a cut is given fewer frames, of which the last is held."""
+    """Give a window its stretch of the source. One that would reach past a cut gets less, and holds the last frame."""
     first = window.fresh.start - window.overlap
     next_cut = bisect_right(cuts, window.fresh.start)
     stop = min([first + window.frames, *cuts[next_cut : next_cut + 1]])
@@ -222,7 +226,7 @@ def _with_source(window: Window, cuts: Sequence[int]) -> Window:
 
 
 def _filter_plan(request: JobRequest, card: Card) -> Plan:
-    """No window of a filter's depends on another, so each is a shot of its own."""
+    """Plan a filter's job. No window of it depends on another, so each is a shot of its own."""
     name = "video" if card_for(request, card).motion else "image"
     fps = request.fps or 1
     stride = frame_rate(source_rate(request)) / frame_rate(fps)
@@ -250,7 +254,7 @@ def _filter_plan(request: JobRequest, card: Card) -> Plan:
 
 
 def _only_window(request: JobRequest) -> Window:
-    """That of a picture, or of sound."""
+    """The one window of a job that makes a picture, or sound."""
     return Window(
         prompt=request.prompt,
         frames=1,
@@ -267,13 +271,14 @@ def _only_window(request: JobRequest) -> Window:
 def _calls(request: JobRequest, motion: Motion, scene: range, cuts: Sequence[int]) -> Iterator[_Call]:
     """The pipeline calls that render a scene's frames. `cuts` are those of the video that its shot redraws."""
     history = motion.continuation.history if motion.continuation else 0
-    fades = running_inputs(request, motion) and not motion.continuation
+    fades = bool(running_inputs(request, motion)) and motion.continuation is None
     faded = min(MOST_FADED_FRAMES, motion.window // 4) if fades else 0
     rendered = frame_counts(request, motion).rendered
+    extends_a_video = opening_input(request, motion) == "video"
     start = scene.start
     while start < scene.stop:
-        goes_on = start not in cuts if start else opening_input(request, motion) == "video"
-        overlap = history if goes_on else 0
+        starts_afresh = start in cuts or (start == 0 and not extends_a_video)
+        overlap = 0 if starts_afresh else history
         next_cut = next((cut for cut in cuts if cut > start), rendered)
         end = min(scene.stop, next_cut)
         is_last = end == next_cut and end - start <= motion.window
@@ -285,8 +290,8 @@ def _calls(request: JobRequest, motion: Motion, scene: range, cuts: Sequence[int
         start = stop
 
 
-def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> list[Window]:
-    """A shot's windows."""
+def _windows_of_shot(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> list[Window]:
+    """`shot_start` is the frame of the output at which the shot begins."""
     stride = stride_of(shot.request, motion)
     counts = frame_counts(shot.request, motion)
     opening = opening_input(shot.request, motion)
@@ -308,6 +313,8 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
             if at_source_cut:
                 seed_uses = 0
             ends_scene = call.fresh.stop == scene_end
+            is_cut_from_last_shot = shot_start > 0 and not windows
+            final_input = {"last_image": ending} if ending and ends_scene else {}
             first_shown = math.ceil(call.fresh.start / stride)
             shown_until = min(counts.played, math.ceil(call.fresh.stop / stride))
             window = Window(
@@ -319,9 +326,9 @@ def _chain(request: JobRequest, shot: Shot, motion: Motion, shot_start: int) -> 
                 seed_uses=seed_uses,
                 negative_prompt=scene.negative_prompt if scene else None,
                 opening=opening_name,
-                inputs=inputs | {"last_image": ending} if ending and ends_scene else inputs,
+                inputs=inputs | final_input,
                 shot_start=shot_start,
-                after_cut=at_source_cut if windows else shot_start > 0,
+                after_cut=at_source_cut or is_cut_from_last_shot,
                 rejoins=rejoin_name(index) if scene and scene.rejoin and ends_scene else None,
             )
             windows.append(window)

@@ -28,10 +28,10 @@ class SceneRequest:
 
 
 def scene_requests(request: JobRequest, card: Card) -> list[SceneRequest]:
-    """One for each scene that opens a shot, or has something of its own for the model."""
+    """A request for each scene that opens a shot, or has something of its own for the model."""
     if not request.scenes:
-        is_own_input = card.motion is None  # so that it is refused as any unknown input is
-        if SOUNDTRACK not in request.inputs or is_own_input:
+        # A model that makes no video keeps the soundtrack, so that it is refused as any unknown input is.
+        if SOUNDTRACK not in request.inputs or card.motion is None:
             return [SceneRequest(request, {})]
         inputs = {name: source for name, source in request.inputs.items() if name != SOUNDTRACK}
         return [SceneRequest(request.model_copy(update={"inputs": inputs}), {})]

@@ -44,7 +44,7 @@ def resolve_open(asked: JobRequest, card: Card) -> JobRequest:
     resolved = resolve(asked, card)
     fields = []
     if card.filter:
-        _asked_source_fps(asked)
+        _check_source_fps(asked)
         fields = ["width", "height", "fps", "num_frames"]
     if sizes.shaping_input(asked, card):
         fields += ["width", "height"]
@@ -73,11 +73,15 @@ def _takes_length(asked: JobRequest, card: Card) -> bool:
     return bool(running_inputs(asked, card.motion)) and not needs_one_window(asked, card.motion)
 
 
-def _asked_source_fps(asked: JobRequest) -> float | None:
+def _check_source_fps(asked: JobRequest) -> None:
     fps = asked.params.get(SOURCE_FPS)
     if fps is not None and not 1 <= fps <= limits.FPS:
         raise refused(f"params.{SOURCE_FPS}", f"Give from 1 to {limits.FPS}.")
-    return fps
+
+
+def _asked_source_fps(asked: JobRequest) -> float | None:
+    _check_source_fps(asked)
+    return asked.params.get(SOURCE_FPS)
 
 
 def _whole_length(source: Measured) -> float:
@@ -88,7 +92,7 @@ def _whole_length(source: Measured) -> float:
 
 
 def _filtered_size(source: Measured, asked: JobRequest, video_filter: Filter) -> dict[str, Any]:
-    """A side that isn't named follows the source's shape. H.264 and ProRes need it even."""
+    """A filter's width and height. One that isn't named follows the source's shape, and is even for a video codec."""
     assert source.size
     width, height = source.size
     scale: float = video_filter.scale
@@ -105,7 +109,7 @@ def _filtered_size(source: Measured, asked: JobRequest, video_filter: Filter) ->
 
 
 def _filtered_timing(source: Measured, asked: JobRequest, video_filter: Filter) -> dict[str, Any]:
-    """An interpolator doubles the rate by default."""
+    """A filter's rate and length. By default they are its source's, but an interpolator doubles the rate."""
     if "video" not in asked.inputs:
         return {}
     own_fps = min(max(1, source.fps or USUAL_FPS), limits.FPS)
@@ -114,6 +118,7 @@ def _filtered_timing(source: Measured, asked: JobRequest, video_filter: Filter) 
         source_fps = _asked_source_fps(asked) or own_fps
         fields["fps"] = asked.fps or min(2 * source_fps, limits.FPS)
         fields["params"] = asked.params | {SOURCE_FPS: source_fps}
-    seconds = (asked.seconds or 0) if asked.duration or asked.num_frames else _whole_length(source)
-    fields["num_frames"] = asked.num_frames or max(1, round(seconds * frame_rate(fields["fps"])))
+    if not asked.num_frames:
+        seconds = asked.seconds or _whole_length(source)
+        fields["num_frames"] = max(1, round(seconds * frame_rate(fields["fps"])))
     return fields

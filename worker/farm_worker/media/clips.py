@@ -62,7 +62,10 @@ class Clip(Protocol):
 
 
 def open_clip(path: Path, shown_at: Size | None = None, zip_rate: float = USUAL_RATE) -> Clip:
-    """Its pictures may be scaled down, but still cover the size `shown_at`. `zip_rate` is for a zip that has none."""
+    """Open a video, an animated picture or a zip of frames.
+
+    Its pictures may be scaled down, but still cover the size `shown_at`. `zip_rate` is for a zip that states none.
+    """
     if zipfile.is_zipfile(path):
         return _ZippedFrames(path, zip_rate)
     return _Animation(path) if _is_animation(path) else _Video(path, shown_at)

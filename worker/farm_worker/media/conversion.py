@@ -139,12 +139,12 @@ class Conversion:
             self._write_soundtrack(own_sound.blocks)
 
     def _write_soundtrack(self, decode: SoundDecoder) -> None:
-        """Write a block at a time, and no more than the video needs."""
+        """Write the job's soundtrack, a block at a time, and no more than the video needs."""
         wanted = soundtrack.length(self.plan.windows[-1].played.stop, frame_rate(self.request.fps or 1))
         self._write_array(self.workspace.opening(SOUNDTRACK), wanted, self._sound_blocks(decode, wanted))
 
     def _sound_blocks(self, decode: SoundDecoder, most_samples: int) -> Iterator[sound.Samples]:
-        """Each is time by channels."""
+        """Decode the input's sound, into blocks of time by channels."""
         with self._reading():
             for block in decode(self.source, soundtrack.RATE, most_samples):
                 yield block.T
@@ -191,7 +191,7 @@ class Conversion:
         return self._kind == "video"
 
     def _still(self, shown_at: Size | None) -> Image.Image:
-        """A video that is given as a picture is its last frame, or its first where it is to be ended on."""
+        """Read the input as one picture. Of a video that is the last frame, or the first if the job ends on it."""
         if self._format not in formats.VIDEOS:
             with self.source.open("rb") as file:
                 return pictures.open_picture(file, shown_at)
@@ -232,7 +232,7 @@ class Conversion:
                 yield np.pad(np.asarray(fitted, np.uint8), padding, "edge")[None]
 
     def _marking(self, first: Image.Image) -> masks.Marking:
-        """A mask that moves and may be transparent is read a second time, so that no frames pile up."""
+        """Find how a mask is marked. One that moves and may be transparent is read again, so no frames pile up."""
         if first.has_transparency_data and self._is_footage():
             _, frames = self._decode()
             return masks.marking_of(frames)

@@ -60,7 +60,7 @@ class Excerpts(Conversion):
             yield pixels
 
     def _count(self, number: int) -> int:
-        """A filter takes as many frames as there are, and a pipeline as many as it renders."""
+        """How many frames a window takes: for a filter as many as there are, for a pipeline as many as it renders."""
         window = self.plan.window(number)
         assert window.source
         return len(window.source) if self.card.filter else window.frames
@@ -71,7 +71,7 @@ class Excerpts(Conversion):
 
     @property
     def _frames_needed(self) -> int:
-        """At the rate that the input is read at."""
+        """How many frames the whole job takes, at the rate that the input is read at."""
         last = self.plan.windows[-1]
         if not self.card.filter:
             return last.fresh.stop
@@ -83,7 +83,7 @@ class Excerpts(Conversion):
             raise refused(self.param, f"{cause} Leave out the job's length, or give a longer video.")
 
     def _excerpt_size(self, own: Size) -> Size:
-        """A filter gets its source at that source's own scale, unless the output is smaller still."""
+        """The size to fit frames to. A filter gets its source's own scale, unless the output is smaller still."""
         assert self._fitted_size
         if not self.card.filter:
             return self._fitted_size

@@ -17,7 +17,7 @@ from PIL import Image
 
 from farm_worker.media import sound
 from farm_worker.media.pictures import encode_picture
-from farm_worker.media.sound import Excerpt
+from farm_worker.media.sound import SoundExcerpt
 
 PNG_COMPRESSION = 3
 SOUND_MEMBER = "sound.wav"
@@ -39,7 +39,7 @@ def write(path: Path, frames: Sequence[NDArray[np.uint8]], numbers: range, check
 
 
 def join(
-    path: Path, pieces: Sequence[Path], sounds: Iterator[Excerpt], rate: Fraction, check: Callable[[], None]
+    path: Path, pieces: Sequence[Path], sounds: Iterator[SoundExcerpt], rate: Fraction, check: Callable[[], None]
 ) -> int:
     """Join zips, and return how many frames were written. They are numbered anew, as a reused one may have moved."""
     written = 0

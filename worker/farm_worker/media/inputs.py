@@ -46,7 +46,7 @@ class InputReader:
 
     @property
     def names(self) -> list[str]:
-        """In the order to read them: the main picture may set the size, and a mask is checked against it."""
+        """The inputs in the order to read them: the main picture may set the size, and a mask is checked against it."""
 
         def order(name: str) -> tuple[bool, bool, str]:
             is_mask = kind_of(name, self._card) == "mask"

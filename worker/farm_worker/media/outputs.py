@@ -20,7 +20,7 @@ from farm.spec.resolve import DEFAULT_CRF
 from farm_worker.blame import DamagedPiece
 from farm_worker.media import frame_zips, pieces, segments, sound, soundtrack, tensors, video
 from farm_worker.media.pictures import encode_picture
-from farm_worker.media.sound import Excerpt
+from farm_worker.media.sound import SoundExcerpt
 from farm_worker.media.unreadable import if_damaged
 from farm_worker.protocol import Workspace
 
@@ -74,7 +74,7 @@ class Encoder:
             raw_sound.unlink(missing_ok=True)
         elif self.format == "wav":
             sound.fit_to_seconds(raw_sound, self.request.seconds or 0)
-            sound.write_wav(self.piece(number), Excerpt(*sound.read_sound(raw_sound), start=0))
+            sound.write_wav(self.piece(number), SoundExcerpt(*sound.read_sound(raw_sound), start=0))
             raw_sound.unlink()
         else:
             self._encode_frames(number)
@@ -122,7 +122,7 @@ class Encoder:
         segments.write(segment, clip, played, self.rate, self._sound_of(number, segments.MARGIN_SAMPLES))
         clip.unlink()
 
-    def _sound_of(self, number: int, margin: int = 0) -> Excerpt | None:
+    def _sound_of(self, number: int, margin: int = 0) -> SoundExcerpt | None:
         """The job's soundtrack during a window, with a margin; or else the model's own sound, if it made any."""
         played = self.plan.window(number).played
         if self.workspace.opening(SOUNDTRACK).exists():  # the user's, or that of a video that is redrawn
@@ -131,7 +131,7 @@ class Encoder:
             return None
         samples, sample_rate = sound.read_sound(self.workspace.sound(number))
         span = sound.span_of(played, self.rate, sample_rate)
-        return Excerpt(samples, sample_rate, span.start)
+        return SoundExcerpt(samples, sample_rate, span.start)
 
     def verify(self, number: int) -> None:
         """Raise DamagedPiece unless a window's piece, and its sound if it has one, hold what the plan says."""

@@ -12,7 +12,7 @@ from farm_worker.media.frame_zips import SOUND_MEMBER
 
 
 def blocks(path: Path, rate: int, most_samples: int) -> Iterator[sound.Samples]:
-    """A little at a time. There are none if the video is silent."""
+    """Decode a video's sound, a little at a time. There are no blocks if the video is silent."""
     if zipfile.is_zipfile(path):
         yield from _from_zip(path, rate, most_samples)
         return

@@ -8,7 +8,7 @@ import numpy as np
 from av.container import OutputContainer
 
 from farm_worker.media import scratch, sound, transport_stream, video
-from farm_worker.media.sound import Excerpt
+from farm_worker.media.sound import SoundExcerpt
 
 LEAD_SECONDS = 1
 """Room before the first frame for AAC's priming, or the muxer would shift the first segment alone."""
@@ -18,7 +18,7 @@ MARGIN_SAMPLES = 3 * AAC_SAMPLES
 """How much of the sound on each side of a segment its packets depend on."""
 
 
-def write(path: Path, clip: Path, played: range, rate: Fraction, excerpt: Excerpt | None) -> None:
+def write(path: Path, clip: Path, played: range, rate: Fraction, excerpt: SoundExcerpt | None) -> None:
     """Copy a clip's frames, and time them as the frames `played` of the whole video."""
     lead_frames = round(LEAD_SECONDS * rate)
     with scratch.open_container(path, "mpegts") as container, video.open_encoded(clip) as source:
@@ -31,7 +31,7 @@ def write(path: Path, clip: Path, played: range, rate: Fraction, excerpt: Excerp
 
 
 def _encode_sound(
-    container: OutputContainer, excerpt: Excerpt, played: range, frame_rate: Fraction, lead_seconds: Fraction
+    container: OutputContainer, excerpt: SoundExcerpt, played: range, frame_rate: Fraction, lead_seconds: Fraction
 ) -> list[Any]:
     """The packets that begin during these frames. They are counted from the video's start, so none overlap."""
     during = sound.span_of(played, frame_rate, excerpt.rate)
@@ -44,7 +44,7 @@ def _encode_sound(
     return [packet for packet in packets if earliest <= packet.pts - lead < during.stop]
 
 
-def _mirrored(excerpt: Excerpt, wanted: range) -> sound.Samples:
+def _mirrored(excerpt: SoundExcerpt, wanted: range) -> sound.Samples:
     """The wanted samples. Past the excerpt's ends it is mirrored, which is heard less than silence would be."""
     before = max(0, excerpt.start - wanted.start)
     after = max(0, wanted.stop - excerpt.start - excerpt.samples.shape[1])

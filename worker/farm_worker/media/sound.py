@@ -23,7 +23,7 @@ CONTAINERS = {
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class SoundExcerpt:
     """A stretch of a video's sound."""
 
     samples: Samples
@@ -38,7 +38,7 @@ def decode(path: Path, rate: int, most_samples: int) -> Samples:
 
 
 def decode_blocks(path: Path | IO[bytes], rate: int, most_samples: int) -> Iterator[Samples]:
-    """The same, a little at a time. There is at least one block."""
+    """Read a user's sound as `decode` does, a little at a time. There is at least one block."""
     length = 0
     with av.open(path, "r", options=CONTAINERS) as container:
         stream = container.streams.audio[0]
@@ -104,18 +104,18 @@ def frame_of(samples: Samples, rate: int, position: int) -> av.AudioFrame:
 class SoundStream:
     """A container's audio stream, with the rate and the channels of the excerpt that it is `like`."""
 
-    def __init__(self, container: OutputContainer, codec: str, like: Excerpt) -> None:
+    def __init__(self, container: OutputContainer, codec: str, like: SoundExcerpt) -> None:
         self._container = container
         self._stream: Any = container.add_stream(codec, like.rate, layout=layout_of(len(like.samples)))
 
-    def add(self, excerpt: Excerpt) -> None:
+    def add(self, excerpt: SoundExcerpt) -> None:
         self._container.mux(self._stream.encode(frame_of(excerpt.samples, excerpt.rate, excerpt.start)))
 
     def close(self) -> None:
         self._container.mux(self._stream.encode())
 
 
-def write_wav(path: Path, first: Excerpt, rest: Iterable[Excerpt] = ()) -> None:
+def write_wav(path: Path, first: SoundExcerpt, rest: Iterable[SoundExcerpt] = ()) -> None:
     with scratch.open_container(path, "wav") as container:
         stream = SoundStream(container, "pcm_s16le", like=first)
         for excerpt in chain([first], rest):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from farm_worker.media import sound
-from farm_worker.media.sound import Excerpt
+from farm_worker.media.sound import SoundExcerpt
 
 RATE = 48_000
 
@@ -16,7 +16,7 @@ def length(frames: int, frame_rate: Fraction) -> int:
     return len(sound.span_of(range(frames), frame_rate, RATE))
 
 
-def excerpt(path: Path, played: range, frame_rate: Fraction, margin: int = 0) -> Excerpt:
+def excerpt(path: Path, played: range, frame_rate: Fraction, margin: int = 0) -> SoundExcerpt:
     """What plays during some frames, with so many samples more on each side. Past its end it is silent.
 
     The file is a .npy of float32, time by channels.
@@ -25,4 +25,4 @@ def excerpt(path: Path, played: range, frame_rate: Fraction, margin: int = 0) ->
     start = max(0, span.start - margin)
     stop = span.stop + margin
     found = np.load(path, mmap_mode="r")[start:stop].T
-    return Excerpt(np.pad(found, [(0, 0), (0, stop - start - found.shape[1])]), RATE, start)
+    return SoundExcerpt(np.pad(found, [(0, 0), (0, stop - start - found.shape[1])]), RATE, start)

@@ -30,7 +30,7 @@ def round_counters(path: Path) -> None:
         for packet in packets:
             stream = _stream_id(packet)
             more = missing.pop(stream, 0) if packet[3] & HAS_PAYLOAD else 0
-            for written in _spread(packet, more):
+            for written in _split(packet, more):
                 if written[3] & HAS_PAYLOAD:  # a packet with none repeats the last number
                     numbered[stream] += 1
                 flags = written[3] & 0xF0 | (numbered[stream] - 1) % COUNTER_VALUES
@@ -41,8 +41,8 @@ def _stream_id(packet: bytes) -> int:
     return int.from_bytes(packet[1:3]) & 0x1FFF
 
 
-def _spread(packet: bytes, more: int) -> list[bytes]:
-    """A stream's first packet, as so many more. A table is repeated. Picture or sound gives a byte to each new one."""
+def _split(packet: bytes, more: int) -> list[bytes]:
+    """Make `more` extra packets of a stream's first. A table is repeated; picture or sound gives a byte to each."""
     if not more:
         return [packet]
     adaptation = b"\x00"  # no flags

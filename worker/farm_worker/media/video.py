@@ -15,7 +15,7 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from farm_worker.media import scratch
-from farm_worker.media.sound import Excerpt, SoundStream
+from farm_worker.media.sound import SoundExcerpt, SoundStream
 
 BT709 = 1
 KEYFRAME_SECONDS = 2
@@ -103,7 +103,7 @@ def retimed(
 
 
 def join_clips(
-    path: Path, clips: Sequence[Path], sounds: Iterator[Excerpt], rate: Fraction, check: Callable[[], None]
+    path: Path, clips: Sequence[Path], sounds: Iterator[SoundExcerpt], rate: Fraction, check: Callable[[], None]
 ) -> int:
     """Join clips, and return how many frames were written.
 

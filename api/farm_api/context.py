@@ -1,6 +1,5 @@
 """What a route can reach: the process's services, and the account that is calling."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import cast
@@ -11,12 +10,8 @@ from pydantic_core import to_json
 from werkzeug.sansio.utils import get_current_url
 
 from farm.server.accounts.keys import Caller
-from farm.server.jobs import artifacts
 from farm.server.jobs.submit import Intake
 from farm.server.services import Services
-from farm.server.storage import objects
-from farm.spec.errors import NotFound
-from farm_api import slots
 from farm_api.reader import Reader
 from farm_api.watch import Watcher
 
@@ -53,19 +48,3 @@ def root() -> str:
 
 def reply(value: object, status: int = 200) -> Response:
     return Response(to_json(value), status, content_type="application/json", direct_passthrough=True)
-
-
-def read_published(job_id: str, role: artifacts.Role, index: int) -> tuple[int, Iterable[bytes]]:
-    """The length and the bytes of one of a job's files."""
-    slots.take(slots.DOWNLOADS)
-    with farm().db.read() as tx:
-        found = artifacts.of(tx, job_id, [role], index)
-    if not found:
-        raise NotFound("The job has no such file.")
-    return objects.read(farm().db, farm().bucket, found[0].key)
-
-
-def published(job_id: str, role: artifacts.Role, index: int, content_type: str) -> Response:
-    """One of a job's files, passed through as it comes."""
-    length, content = read_published(job_id, role, index)
-    return Response(content, content_type=content_type, headers={"Content-Length": str(length)})

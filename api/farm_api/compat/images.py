@@ -17,7 +17,7 @@ from farm.spec.values import Value, refused
 from farm_api.compat import submitting
 from farm_api.compat.dialect import Dialect, dialect_routes
 from farm_api.compat.references import Reference, refuse_other_uploads, source_of
-from farm_api.context import read_published
+from farm_api.downloads import read_file
 from farm_api.pacing import paced
 from farm_api.params import Submission
 from farm_api.replies import json_listing, streamed
@@ -84,7 +84,7 @@ def _linked_image(job: Job, index: int) -> Image:
 def _inline_image(job: Job, index: int, image_format: ImageFormat) -> Iterator[bytes]:
     """The pieces of an Image's JSON. A picture can be tens of megabytes, so it passes through a file."""
     is_poster = _is_video_frame(job) and image_format == "jpeg"
-    _, content = read_published(job.id, "poster" if is_poster else "output", index)
+    _, content = read_file(job.id, "poster" if is_poster else "output", index)
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(SpooledTemporaryFile(ENCODED_BYTES))
         for chunk in paced(content):

@@ -17,7 +17,8 @@ from farm_api import ending, forms
 from farm_api.compat import submitting
 from farm_api.compat.dialect import Dialect, dialect_routes
 from farm_api.compat.references import Reference, refuse_other_uploads, source_of
-from farm_api.context import caller, published, reply
+from farm_api.context import caller, reply
+from farm_api.downloads import file_reply
 from farm_api.job_reads import JobListing, job_of, output_of
 from farm_api.params import ById, Once, Paging, Submission, WhichOutput
 from farm_api.replies import json_listing, streamed
@@ -139,7 +140,7 @@ def render_video(body: NewVideo, header: Submission) -> Response:
     if body.n > 1:
         raise refused("n", "This route answers with one file. POST /v1/videos makes several.")
     job = submitting.rendered(body.translated(), header)
-    response = published(job.id, "output", 0, job.outputs[0].content_type)
+    response = file_reply(job.id, "output", 0, job.outputs[0].content_type)
     response.headers[REQUEST_ID_HEADER] = job.id
     return response
 

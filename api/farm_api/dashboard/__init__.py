@@ -3,7 +3,7 @@
 from flask import Blueprint
 from werkzeug.exceptions import NotFound
 
-from farm_api.dashboard import accounts, batches, create, filters, layout, models, pages, sign_in
+from farm_api.dashboard import accounts, batches, create, filters, job_lists, job_page, layout, models, sign_in, workers
 
 
 def blueprint() -> Blueprint:
@@ -13,6 +13,6 @@ def blueprint() -> Blueprint:
     dashboard.app_errorhandler(NotFound)(layout.on_unknown_address)
     for template_filter in filters.FILTERS:
         dashboard.add_app_template_filter(template_filter)
-    for routes in (sign_in.routes, create.routes, pages.routes, batches.routes, models.routes, accounts.routes):
-        dashboard.register_blueprint(routes)
+    for pages in (sign_in, create, job_lists, job_page, batches, models, workers, accounts):
+        dashboard.register_blueprint(pages.routes)
     return dashboard

@@ -7,7 +7,7 @@ from farm.server.jobs import account_list
 from farm.spec.values import Label, Value
 from farm_api import auth
 from farm_api.context import caller, farm
-from farm_api.dashboard import pages
+from farm_api.dashboard import job_lists
 from farm_api.dashboard.controls import Control
 from farm_api.dashboard.layout import listed, page, private
 
@@ -48,6 +48,6 @@ def account_page() -> Response:
     with farm().db.read() as tx:
         account = account_list.get(tx, name)
         account_id = None if account.erasing else keys.acting_for(tx, caller(), name).account_id
-        unfinished = pages.unfinished(tx, account_id, pages.QUEUE_JOBS) if account_id else []
+        unfinished = job_lists.unfinished(tx, account_id, job_lists.QUEUE_JOBS) if account_id else []
     is_own = account_id == caller().account_id
     return page("account.html", account=account, limits=LIMITS, jobs=listed(unfinished), is_own=is_own)

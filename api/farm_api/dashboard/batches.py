@@ -3,7 +3,6 @@
 from flask import Response, request
 from pydantic import Field
 
-from farm.server.fleet import workers
 from farm.server.jobs import batch_list, batches, records
 from farm.server.jobs.records import Selection
 from farm.spec.job import BatchSummary, Job
@@ -11,7 +10,7 @@ from farm.spec.values import Value
 from farm_api.batch_reads import with_progress, zip_of
 from farm_api.context import caller, farm
 from farm_api.dashboard.layout import listed, page, private
-from farm_api.dashboard.pages import count_working
+from farm_api.dashboard.workers import count_working
 from farm_api.params import ById
 
 routes = private("batches")
@@ -41,7 +40,7 @@ def batch_page(batch_id: str) -> Response:
     with farm().db.read() as tx:
         batch = batches.summary(tx, caller().account_id, ById(id=batch_id).id)
         found = records.selected(tx, _in_order(batch_id), JOBS + 1, place.past)
-        working = count_working(workers.states(tx))
+        working = count_working(tx)
     return page(
         "batch.html",
         batch=batch,

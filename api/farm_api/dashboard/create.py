@@ -15,7 +15,7 @@ from farm.spec.values import Label, Value
 from farm.spec.weights import Lora
 from farm_api import accept
 from farm_api.context import caller, farm, reply
-from farm_api.dashboard import form_values, pages
+from farm_api.dashboard import form_values, job_lists
 from farm_api.dashboard.controls import controls_for
 from farm_api.dashboard.filters import estimate_line
 from farm_api.dashboard.layout import page, private
@@ -85,7 +85,7 @@ def form() -> Response:
         values=values,
         redo=query.redo if "reuse" in values else None,
         unused=query.after is not None and not takes_earlier_output,
-        **pages.activity(),
+        **job_lists.activity(),
     )
 
 
@@ -108,7 +108,7 @@ def submit() -> Response:
 
 @routes.post("/estimate")
 def estimate() -> Response:
-    """A form that is only half filled in has no estimate, which is no error."""
+    """Word the form's estimate. A form that is only half filled in has none, which is no error."""
     try:
         job_request = _submitted_request()
         with farm().db.read() as tx:

@@ -13,7 +13,8 @@ from farm.server.jobs.present import token_is_valid
 from farm.spec.errors import Forbidden
 from farm.spec.limits import FRAMES
 from farm_api import slots
-from farm_api.context import farm, published
+from farm_api.context import farm
+from farm_api.downloads import file_reply
 from farm_api.errors import RESPONSES
 from farm_api.params import ById, Param
 from farm_api.playlist import playlist_reply
@@ -56,4 +57,4 @@ def playlist(path: ById, query: Token) -> Response:
 def segment(path: SegmentPath, query: Token) -> Response:
     """One segment of the stream"""
     _admit(path.id, query.token)
-    return published(path.id, "stream", path.part, "video/mp2t")
+    return file_reply(path.id, "stream", path.part, "video/mp2t")

@@ -1,14 +1,20 @@
 """Reads for pages and players, each of which costs a page and not a history."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sqlalchemy import func, select
 
 from farm.server.db import ByIndex, Tx
 from farm.server.db.schema import artifacts
+from farm.server.jobs import records
+from farm.server.jobs.records import JobRecord
 from farm.server.queue import queue_counts
 
 COUNT_RUNNING = ByIndex("SELECT count(*) FROM jobs WHERE account_id = %(account)s AND status = 'running'")
+LAST_ENDED = ByIndex("""
+SELECT id FROM jobs WHERE account_id = %(account)s AND status = %(status)s AND finished_at IS NOT NULL
+ORDER BY finished_at DESC LIMIT %(limit)s""")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,15 @@ def unfinished(tx: Tx, account_id: int) -> Unfinished:
     """Count an account's jobs that haven't ended."""
     running = tx.one(int, COUNT_RUNNING, account=account_id)
     return Unfinished(queued=queue_counts.queued_for(tx, account_id), running=running)
+
+
+def last_ended(tx: Tx, account_id: int, statuses: Iterable[str], limit: int) -> list[JobRecord]:
+    """The last jobs to end with any of these statuses, latest first."""
+    job_ids = []
+    for status in statuses:
+        job_ids += tx.all(str, LAST_ENDED, account=account_id, status=status, limit=limit)
+    found = records.by_id(tx, job_ids).values()
+    return sorted(found, key=lambda record: record.finished_at or record.created_at, reverse=True)[:limit]
 
 
 def segments(tx: Tx, job_id: str, after: Segment | None, limit: int) -> list[Segment]:

@@ -57,7 +57,7 @@ def job(tx: Tx, intake: Intake, caller: Caller, job_id: str) -> list[NewJob]:
 
 def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_batch_id: str) -> list[NewJob]:
     """Retry a batch's jobs, less those that have been retried, so that asking twice doesn't render twice."""
-    batches.summary(tx, caller.account_id, batch_id)
+    batches.summary(tx, caller.account_id, batch_id)  # raises unless the batch is this account's
     tx.lock(batch_id)
     old_ids = tx.all(str, LOCK_UNRETRIED, batch=batch_id, account=caller.account_id, retriable=list(RETRIABLE))
     if not old_ids:
@@ -67,10 +67,15 @@ def batch(tx: Tx, intake: Intake, caller: Caller, batch_id: str, new_batch_id: s
     return _submit_again(tx, intake, caller, old_ids, new_batch_id)
 
 
+def retried_as(tx: Tx, job_id: str) -> str | None:
+    """Find the id of a job's latest retry."""
+    return tx.first(str, LATEST_RETRY, id=job_id)
+
+
 def _submit_again(tx: Tx, intake: Intake, caller: Caller, old_ids: list[str], batch_id: str | None) -> list[NewJob]:
     check_room(tx, caller, len(old_ids))
     model_named = cache(partial(registry.get, tx, caller=caller))
-    latest_retry = cache(partial(_latest_retry, tx))
+    latest_retry = cache(partial(_last_of_retries, tx))
     retried_now: dict[str, str] = {}
 
     def source_now(source: str) -> str:
@@ -120,8 +125,8 @@ def _with_artifacts(tx: Tx, job_ids: list[str]) -> Iterator[tuple[_OldJob, list[
             yield old, kept[old.id]
 
 
-def _latest_retry(tx: Tx, source: str) -> str:
-    """A job that waited for a failed one waits for that job's latest retry in its place."""
-    while newer := tx.first(str, LATEST_RETRY, id=source):
+def _last_of_retries(tx: Tx, source: str) -> str:
+    """Follow a job's retries to the last. A job that waited for a failed one waits for that in its place."""
+    while newer := retried_as(tx, source):
         source = newer
     return source

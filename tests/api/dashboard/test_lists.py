@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from playwright.sync_api import expect
 
-from farm_api.dashboard.pages import GALLERY_JOBS, RECENT_JOBS
+from farm_api.dashboard.job_lists import GALLERY_JOBS, RECENT_JOBS
 from tests.support.fake_worker import FakeWorker
 from tests.support.visitor import sign_in, signed_in
 

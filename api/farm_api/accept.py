@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 def intake() -> Intake:
-    """The farm's, for this request's jobs."""
+    """The farm's intake, which gives this request's id to the jobs that it makes."""
     return replace(farm().intake, request_id=request_ids.current())
 
 
@@ -68,7 +68,7 @@ def submit(
     with closing(InlineFiles(context.db, context.bucket)) as inline_files:
         with_file_ids = []
         for index, job in enumerate(paced(requests)):
-            with blaming(index, batch_id is not None):
+            with blaming(index, in_batch=batch_id is not None):
                 with_file_ids.append(inline_files.extract(index, job))
 
         def make(tx: Tx) -> list[NewJob]:

@@ -1,11 +1,9 @@
 """What a request would cost, and when it would be done, without submitting it."""
 
-from typing import Any
-
 from farm.server.accounts.keys import Caller
 from farm.server.db import Tx
 from farm.server.jobs import budgets
-from farm.server.jobs.submit import Intake, columns_of
+from farm.server.jobs.submit import Intake, NewRow, row_of
 from farm.server.queue import forecast, timings
 from farm.server.queue.forecast import PRIORITY_STEP, QueuedJob
 from farm.server.queue.timings import JOB_SECONDS
@@ -18,10 +16,10 @@ LAST_SEQ = PRIORITY_STEP - 1
 
 
 def estimate(tx: Tx, intake: Intake, caller: Caller, request: JobRequest) -> Estimate:
-    """It refuses what a submission would, but for a full queue, the budget and the content of files."""
+    """Estimate a request. It is refused as a submission would be, but for a full queue, the budget and its files."""
     [job] = intake.prepare(tx, caller, [request], in_batch=False)
-    row = columns_of(job)
-    seconds = tx.first(float, SECONDS, model=job.model, shape=row["shape"], work=row["work"])
+    row = row_of(job)
+    seconds = tx.first(float, SECONDS, model=job.model, shape=row.shape, work=row.work)
     spending = budgets.spending_of(tx, caller)
     return Estimate(
         gpu_seconds=seconds,
@@ -30,22 +28,22 @@ def estimate(tx: Tx, intake: Intake, caller: Caller, request: JobRequest) -> Est
     )
 
 
-def _eta(tx: Tx, caller: Caller, row: dict[str, Any], seconds: float | None, gpus: int | None) -> float | None:
-    if row["blocked"]:  # it would wait for another job's output
+def _eta(tx: Tx, caller: Caller, row: NewRow, seconds: float | None, gpus: int | None) -> float | None:
+    if row.blocked:  # it would wait for another job's output
         return None
-    helped = timings.helped_seconds(tx, row["model"], row["shape"], row["work"], parts=row["parts"], gpus=gpus)
+    helped = timings.helped_seconds(tx, row.model, row.shape, row.work, parts=row.parts, gpus=gpus)
     if seconds and helped:
         seconds = min(seconds, helped)
     queued = QueuedJob(
-        id=row["id"],
+        id=row.id,
         account_id=caller.account_id,
-        model=row["model"],
-        priority=row["priority"],
+        model=row.model,
+        priority=row.priority,
         seq=LAST_SEQ,
-        needs_mb=row["needs_mb"],
+        needs_mb=row.needs_mb,
         seconds_left=seconds,
         due_in=0,
         last_setback=None,
-        parts=row["parts"],
+        parts=row.parts,
     )
     return forecast.of(tx, [queued])[queued.id].eta_seconds

@@ -21,21 +21,21 @@ class _File:
 
 
 def check(tx: Tx, new_jobs: Sequence[NewJob], *, in_batch: bool) -> None:
-    """Call it once the jobs are bound to their inputs, which shows that the files are the account's."""
+    """Check the jobs' files. Call it once they are bound to their inputs, which shows that those are the account's."""
     sources = {source for job in new_jobs for source in job.bound.request.sources.values()}
     file_ids = [source for source in sources if source.startswith("file_")]
     if not file_ids:
         return
     format_of = {file.id: file.format for file in tx.all(_File, FORMATS_OF_FILES, ids=file_ids)}
     for index, job in enumerate(tx.paced(new_jobs)):
-        with blaming(index, in_batch):
+        with blaming(index, in_batch=in_batch):
             for name, source in job.bound.request.sources.items():
                 if source in format_of:
                     _check_one(name, format_of[source], job.config.card)
 
 
 def _check_one(name: str, file_format: str, card: Card | None) -> None:
-    """A model has no card until a worker has loaded it, and then any kind of input is possible."""
+    """Refuse a file that the input can't take. Until the model has a card, any kind of input is possible."""
     if card is None:
         if file_format in NEVER_TAKEN:
             raise refused(param_of(name), f"{NEVER_TAKEN[file_format]}. Send the file's own bytes.")

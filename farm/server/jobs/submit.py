@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
-from typing import Any
 
 from sqlalchemy import update
 
@@ -67,8 +66,28 @@ class NewJob:
         return self.bound.request.priority
 
 
+@dataclass(frozen=True)
+class NewRow:
+    """A new job as `INSERT` takes it."""
+
+    id: str
+    model: str
+    shape: str
+    work: float
+    needs_mb: int
+    request: str
+    priority: int
+    deadline: float | None
+    """Seconds from now."""
+    blocked: bool
+    """Whether it waits for another job."""
+    retry_of: str | None
+    edition: str | None
+    parts: int
+
+
 @contextmanager
-def blaming(index: int, in_batch: bool) -> Iterator[None]:
+def blaming(index: int, *, in_batch: bool) -> Iterator[None]:
     """Say which job of a batch an error is about."""
     try:
         yield
@@ -100,7 +119,7 @@ class Intake:
         members = Members(requests)
         new_jobs = []
         for index, request in enumerate(tx.paced(requests)):
-            with blaming(index, in_batch):
+            with blaming(index, in_batch=in_batch):
                 self.screen(request, caller)
                 config = config_of(request.model or default_model())
                 bound = _complete(tx, caller, binder, members.complete(request), config)
@@ -128,11 +147,11 @@ class Intake:
             raise Refused(f"{param}: {error.message}", param) from None
 
     def insert(self, tx: Tx, caller: Caller, new_jobs: Sequence[NewJob], batch_id: str | None) -> None:
-        rows = [columns_of(job) for job in tx.paced(new_jobs)]
+        rows = [row_of(job) for job in tx.paced(new_jobs)]
         for some_rows in _in_portions(rows):
             tx.run(
                 INSERT,
-                jobs=as_json(some_rows),
+                jobs=as_json([vars(row) for row in some_rows]),
                 account=caller.account_id,
                 batch_id=batch_id,
                 retention=self.retention,
@@ -164,12 +183,12 @@ def check_room(tx: Tx, caller: Caller, more: int) -> None:
         raise OverLimit(message, code="queue_full")
 
 
-def _in_portions(rows: Sequence[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+def _in_portions(rows: Sequence[NewRow]) -> Iterator[list[NewRow]]:
     portion = []
     characters = 0
     for row in rows:
         portion.append(row)
-        characters += len(row["request"])
+        characters += len(row.request)
         if characters >= PORTION_CHARACTERS:
             yield portion
             portion = []
@@ -192,34 +211,33 @@ def _complete(tx: Tx, caller: Caller, binder: Binder, request: JobRequest, confi
 
 
 def _seed(binder: Binder, request: JobRequest) -> int:
-    """Its own; or that of the job that it reuses, without which no window would be the same; or a random one."""
+    """Choose the request's own seed, or else the reused job's, so that windows can match, or else a random one."""
     reused_seed = binder.seed_of(request.reuse) if request.reuse else None
     if request.seed is not None:
         return request.seed
     return secrets.randbits(32) if reused_seed is None else reused_seed
 
 
-def columns_of(job: NewJob) -> dict[str, Any]:
-    """A new job as `INSERT` takes it."""
+def row_of(job: NewJob) -> NewRow:
     request = job.bound.request
-    return {
-        "id": job.id,
-        "model": job.model,
-        "shape": _shape(request, job.config.card),
-        "work": job.share * work_of(request, job.config.card),
-        "needs_mb": ANY_GPU_MB if request.generator_device == "cuda" else 0,
-        "request": stored(request),
-        "priority": request.priority,
-        "deadline": request.deadline_seconds,
-        "blocked": bool(job.bound.waits),
-        "retry_of": job.retry_of,
-        "edition": job.model_fingerprint,
-        "parts": count_parts(request),
-    }
+    return NewRow(
+        id=job.id,
+        model=job.model,
+        shape=_shape(request, job.config.card),
+        work=job.share * work_of(request, job.config.card),
+        needs_mb=ANY_GPU_MB if request.generator_device == "cuda" else 0,
+        request=stored(request),
+        priority=request.priority,
+        deadline=request.deadline_seconds,
+        blocked=bool(job.bound.waits),
+        retry_of=job.retry_of,
+        edition=job.model_fingerprint,
+        parts=count_parts(request),
+    )
 
 
 def _shape(request: JobRequest, card: Card | None) -> str:
-    """Jobs with other LoRAs or another quality can't share a call, however alike their sizes."""
+    """Name what jobs must have in common to share a denoiser call: their sizes, their quality and their LoRAs."""
     parts = [shape_of(request, card)]
     if request.quality != "lossless":
         parts.append(request.quality)

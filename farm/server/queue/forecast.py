@@ -128,28 +128,48 @@ def _order(job: QueuedJob) -> int:
 
 def _forecast(job: QueuedJob, outlook: Outlook, capacity: Capacity, backlogs: Sequence[Backlog]) -> Forecast:
     rank = Rank(job.account_id, job.priority, outlook.ceiling)
-    turn_seconds = capacity.turn_seconds or USUAL_TURN_SECONDS
     own_ahead = bisect_left(outlook.own_order, _order(job))  # it may have left the queue since it was read
     obstacle = capacity.obstacle(job.needs_mb)
-    takes_turns = capacity.lowest_other_tier is not None and capacity.lowest_other_tier <= rank.tier
-    free_in = math.inf if capacity.free_in is None else capacity.free_in  # unknown in a long video's first window
     position = POSITION_LIMIT
     eta_seconds = None
     if own_ahead < POSITION_LIMIT:
-        ahead = work_ahead(backlogs, rank, own_ahead, job.seconds_left or 0, turn_seconds)
+        ahead = work_ahead(backlogs, rank, own_ahead, job.seconds_left or 0, _turn_seconds(capacity))
         position = min(ahead.jobs + 1, POSITION_LIMIT)
-        if job.seconds_left and position < POSITION_LIMIT and not obstacle:
-            queued_seconds = ahead.seconds / capacity.workers if position > capacity.workers else 0
-            spare_seconds = (outlook.spare_seconds or {}).get(job.model, 0) / capacity.workers
-            running_seconds = (capacity.free_in or 0) + spare_seconds
-            own_seconds = job.seconds_left * math.ceil(job.parts / capacity.workers) / job.parts
-            if takes_turns:  # a running job gets no more of its GPU than this account does
-                running_seconds = min(free_in + spare_seconds, queued_seconds + own_seconds + turn_seconds / 2)
-            eta_seconds = round(max(running_seconds + queued_seconds, job.due_in) + own_seconds, 1)
+        if position < POSITION_LIMIT and not obstacle:
+            eta_seconds = _eta_seconds(job, rank, ahead, outlook, capacity)
     waiting = obstacle or _own_obstacle(job, outlook)
-    if not waiting and own_ahead == 0 and free_in > turn_seconds:
-        waiting = _long_job_in_the_way(capacity, takes_turns=takes_turns)
+    if not waiting and own_ahead == 0:
+        waiting = _long_job_in_the_way(capacity, rank)
     return Forecast(position, eta_seconds, waiting, loading=capacity.loading > 0)
+
+
+def _eta_seconds(job: QueuedJob, rank: Rank, ahead: Ahead, outlook: Outlook, capacity: Capacity) -> float | None:
+    """Add up the running work, the queued work that goes first, and the job's own, each shared between the workers."""
+    if not job.seconds_left:
+        return None
+    queued_seconds = ahead.seconds / capacity.workers if ahead.jobs >= capacity.workers else 0
+    spare_seconds = (outlook.spare_seconds or {}).get(job.model, 0) / capacity.workers
+    own_seconds = job.seconds_left * math.ceil(job.parts / capacity.workers) / job.parts
+    if _takes_turns(capacity, rank):  # a running job gets no more of its GPU than this account does
+        fair_share = queued_seconds + own_seconds + _turn_seconds(capacity) / 2
+        running_seconds = min(_free_in_at_most(capacity) + spare_seconds, fair_share)
+    else:
+        running_seconds = (capacity.free_in or 0) + spare_seconds
+    return round(max(running_seconds + queued_seconds, job.due_in) + own_seconds, 1)
+
+
+def _takes_turns(capacity: Capacity, rank: Rank) -> bool:
+    """Whether another account's running job would give way to a job of this rank."""
+    return capacity.lowest_other_tier is not None and capacity.lowest_other_tier <= rank.tier
+
+
+def _turn_seconds(capacity: Capacity) -> float:
+    return capacity.turn_seconds or USUAL_TURN_SECONDS
+
+
+def _free_in_at_most(capacity: Capacity) -> float:
+    """Seconds until a worker is free. That is unknown in a long video's first window."""
+    return math.inf if capacity.free_in is None else capacity.free_in
 
 
 def _own_obstacle(job: QueuedJob, outlook: Outlook) -> str | None:
@@ -160,9 +180,11 @@ def _own_obstacle(job: QueuedJob, outlook: Outlook) -> str | None:
     return None
 
 
-def _long_job_in_the_way(capacity: Capacity, *, takes_turns: bool) -> str | None:
-    """Behind its own account's job, it is only waiting its turn."""
-    if takes_turns:
+def _long_job_in_the_way(capacity: Capacity, rank: Rank) -> str | None:
+    """Say why a job waits, if another account's will keep the workers busy for more than a turn."""
+    if _free_in_at_most(capacity) <= _turn_seconds(capacity):
+        return None
+    if _takes_turns(capacity, rank):
         return "Every worker is busy. Another account's job gives way at the end of its turn."
     if capacity.lowest_other_tier is not None:
         return "Every worker is busy with jobs of higher priority."

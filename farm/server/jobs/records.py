@@ -137,11 +137,11 @@ def _queued_job(row: Row) -> QueuedJob:
     )
 
 
-def _record(row: Row, outlook: Forecast | None) -> JobRecord:
-    if outlook:
-        row |= {"queue_position": outlook.position, "waiting": outlook.waiting, "loading": outlook.loading}
-        if outlook.eta_seconds is not None:
-            row["progress"] |= {"eta_seconds": outlook.eta_seconds}
+def _record(row: Row, expected: Forecast | None) -> JobRecord:
+    if expected:
+        row |= {"queue_position": expected.position, "waiting": expected.waiting, "loading": expected.loading}
+        if expected.eta_seconds is not None:
+            row["progress"] |= {"eta_seconds": expected.eta_seconds}
     return JobRecord(*_record_values(row))
 
 
@@ -195,11 +195,6 @@ def selected(tx: Tx, selection: Selection, limit: int, after_seq: int | None = N
     direction = "ASC" if selection.oldest_first else "DESC"
     statement = f"{SELECT_RECORDS} WHERE {' AND '.join(conditions)} ORDER BY j.seq {direction} LIMIT %(limit)s"
     return _read(tx, ByIndex(statement), **vars(selection), limit=limit, after_seq=after_seq)
-
-
-def page(tx: Tx, account_id: int, limit: int, after: str | None, **filters: Any) -> list[JobRecord]:
-    """The page that follows the job `after`. `filters` are fields of a Selection."""
-    return selected(tx, Selection(account_id, **filters), limit, seq_of(tx, account_id, after))
 
 
 def next_up(tx: Tx, account_id: int, limit: int) -> list[JobRecord]:

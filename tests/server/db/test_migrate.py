@@ -82,7 +82,7 @@ def test_a_released_databases_queue_goes_on(site, revision):
     worker.do(artifacts.add, "job_queued", [artifacts.Artifact("preview", 0, "held")])
     worker.finish(lease)
     assert site.sql("SELECT status FROM jobs WHERE id = 'job_queued'") == [{"status": "succeeded"}]
-    assert len(worker.do(records.page, 1, 9, None, model="demo")) == 3
+    assert len(worker.do(records.selected, records.Selection(account_id=1, model="demo"), 9)) == 3
 
 
 def test_the_writes_of_a_worker_of_the_first_release_keep_stages_and_tallies_right(site):

@@ -34,7 +34,7 @@ def read_status(tx):
 
 
 def list_newest(tx):
-    assert records.page(tx, 1, 20, None)
+    assert records.selected(tx, records.Selection(account_id=1), 20)
 
 
 def list_next_up(tx):

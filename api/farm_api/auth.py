@@ -61,7 +61,7 @@ def admit(identify: Callable[[], keys.Caller]) -> None:
 
 
 def _authenticate() -> None:
-    """The dashboard's buttons call these routes too. Its cookie counts only together with its CSRF token."""
+    """Admit the caller by key or, for the dashboard's buttons, by its cookie together with its CSRF token."""
     if cookie.CSRF_HEADER in request.headers:
         admit(by_cookie)
         cookie.require_own_page()

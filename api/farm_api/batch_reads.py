@@ -43,12 +43,13 @@ class _Pipe(io.RawIOBase):
         return len(data)
 
     def drain(self) -> list[bytes]:
-        written, self._written = self._written, []
+        written = self._written
+        self._written = []
         return written
 
 
 def with_progress(rows: Iterable[BatchRow]) -> Iterator[ListedBatch]:
-    """Leaves out a batch that has been deleted meanwhile."""
+    """Add each batch's progress, leaving out one that has been deleted meanwhile."""
     for row in paced(rows):
         with suppress(NotFound):
             with farm().db.read() as tx:
@@ -85,7 +86,10 @@ def _members(batch_id: str) -> Iterator[_Member]:
 
 
 def _open(record: JobRecord, key: str) -> Iterable[bytes] | None:
-    """None if the job has been deleted meanwhile. A lost object breaks the download, so that none is quietly absent."""
+    """Read an output, or return None if its job has been deleted meanwhile.
+
+    A lost object breaks the download, so that none is quietly absent.
+    """
     try:
         return objects.read(farm().db, farm().bucket, key)[1]
     except NotFound:
@@ -112,7 +116,7 @@ class _UniqueNames:
 
 
 def _zipped(members: Iterable[_Member]) -> Iterator[bytes]:
-    """Nothing is compressed, since every output is already."""
+    """Yield the bytes of a zip. Nothing is compressed, since every output is already."""
     pipe = _Pipe()
     with zipfile.ZipFile(pipe, "w") as archive:
         for member in members:

@@ -16,7 +16,7 @@ def capacity() -> int:
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1,024 is less than one account may open."""
+    """Raise the limit on open files, since the usual 1,024 is less than one account may open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, capacity() * 4 // 3), hard))
 

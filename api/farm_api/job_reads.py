@@ -36,7 +36,7 @@ def with_request(record: JobRecord) -> JobRecord:
 
 
 def with_requests(found: Iterable[JobRecord]) -> Iterator[JobRecord]:
-    """The same for each record, leaving out jobs that have been deleted meanwhile."""
+    """Add each record's request, leaving out jobs that have been deleted meanwhile."""
     for record in found:
         try:
             yield with_request(record)
@@ -45,7 +45,7 @@ def with_requests(found: Iterable[JobRecord]) -> Iterator[JobRecord]:
 
 
 def reserve_wait(seconds: float) -> None:
-    """Call this before making what the request will wait for, so that a refusal leaves nothing made."""
+    """Take a waiting request's slot. Do it before making what it will wait for, so that a refusal leaves nothing."""
     if seconds > 0:
         slots.take(slots.HELD)
 

@@ -27,7 +27,7 @@ HEADER = """#EXTM3U
 
 
 def playlist_reply(job_id: str, token: str, *, ended: bool) -> Response:
-    """Find out whether the job has `ended` first, so that a playlist which ends has every segment."""
+    """Reply with a job's playlist. Read `ended` first, so that a playlist which ends has every segment."""
     return streamed(_lines(job_id, token, ended=ended), content_type="application/vnd.apple.mpegurl")
 
 

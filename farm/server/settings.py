@@ -11,7 +11,7 @@ from farm.spec.errors import SetupError
 from farm.spec.values import invalid
 
 NO_REDIS = "off"
-"""As FARM_REDIS_URL: the process sends and hears no prompts, and polls."""
+"""As FARM_REDIS_URL: the process sends and hears no messages, and polls."""
 Lower = Annotated[str, AfterValidator(str.lower)]
 
 

@@ -135,7 +135,7 @@ def _refuse_lora_path(lora: object) -> None:
 
 
 def _advise_on_retry(response: Response) -> Response:
-    """The `openai` package would repeat any 409 or 5xx, with no idempotency key, and each repeat is a render."""
+    """Tell the `openai` package not to repeat a failure. It would repeat any 409 or 5xx, each time as a new render."""
     if response.status_code >= 400 and "Retry-After" not in response.headers:
         response.headers["X-Should-Retry"] = "false"
     return response

@@ -63,11 +63,11 @@ SEED = Control("seed", "Seed", kind="digits", hint="Random")
 
 
 def controls_for(card: Card | None, max_priority: int, given: Collection[str]) -> Controls:
-    """`given` names the fields that the form is filled with."""
+    """Choose the controls for a model. `given` names the fields that the form is filled with."""
     if card and card.filter:
         return _filter_controls(card, max_priority, given)
     motion = card.motion if card and "prompt" in card.parameters else None
-    continuation = motion and motion.continuation
+    continuation = motion.continuation if motion else None
     inputs = [_input(name, card) for name in _input_names(card, given)]
     shown = [control for control in inputs if control.param in USUAL_INPUTS or control.required]
     return Controls(

@@ -65,7 +65,7 @@ def redoing(job: Job, scene: int) -> Values:
 
 
 def submitted_fields() -> dict[str, Any]:
-    """An empty control asks for the default. A form sends each line break as CRLF, which a prompt didn't have."""
+    """Read the form, less its empty controls, which ask for the default. Its CRLFs become plain line breaks."""
     filled = ((name, texts) for name, texts in request.form.lists() if any(texts))
     return forms.nested((name, [text.replace("\r\n", "\n") for text in texts]) for name, texts in filled)
 

@@ -79,7 +79,7 @@ def protect(response: Response) -> Response:
 
 
 def on_error(error: Exception) -> Response:
-    """Scripts, which make every request that changes something, read errors as the API gives them."""
+    """Show an error as a page. Only scripts make requests that change something, so those get the API's JSON."""
     as_json = errors.on_error(invalid(error) if isinstance(error, ValidationError) else error)
     if request.method not in READ_METHODS:
         return as_json

@@ -19,7 +19,7 @@ def form() -> Response:
 
 @routes.post("/sign-in")
 def sign_in() -> Response:
-    """The key or the link's token comes in a header, which no page of another origin can send."""
+    """Trade a key or a link's token for a cookie. Either comes in a header, which no other origin's page can send."""
     link = request.headers.get(LINK_HEADER)
     caller = None if link else auth.by_key()
     with farm().db.begin() as tx:

@@ -74,7 +74,7 @@ def acting_for(tx: Tx, admin: Caller, name: str) -> Caller:
     return Caller(key_id=admin.key_id, admin=False, **account)
 
 
-def issue(tx: Tx, account: str, admin: bool, secret: str | None = None) -> IssuedKey:
+def issue(tx: Tx, account: str, *, admin: bool, secret: str | None = None) -> IssuedKey:
     """Make a key for the account of this name, which may be new."""
     key_id = new_id("key")
     secret = secret or new_secret()

@@ -31,7 +31,7 @@ def is_visible(kind: Restricted, name: ColumnElement[Any]) -> ColumnElement[bool
 
 
 def viewer_of(caller: Caller | None) -> int | None:
-    """None for an admin, and for the farm itself, from whom nothing is hidden."""
+    """The account to hide things from. None for an admin, and for the farm itself, from whom nothing is hidden."""
     if caller is None or caller.admin:
         return None
     return caller.account_id
@@ -60,6 +60,6 @@ def lift(tx: Tx, kind: Restricted, name: str) -> None:
 
 
 def forget_account(tx: Tx, account_id: int) -> None:
-    """What was private to it alone stays private, to admins."""
+    """Take an account off every list. What was private to it alone stays private, to admins."""
     others = func.array_remove(restrictions.c.account_ids, account_id)
     tx.run(update(restrictions).where(any_(restrictions.c.account_ids) == account_id).values(account_ids=others))

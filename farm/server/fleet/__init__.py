@@ -1,1 +1,1 @@
-"""The fleet as a whole: its queue, its timings and usage, commands to its workers, and invites to join it."""
+"""The fleet as a whole: its workers and their capacity, its usage, commands to its workers, and invites to join it."""

@@ -62,7 +62,7 @@ class CommandRow:
 
 
 def give(tx: Tx, account_id: int, worker_id: str, action: Action, model: str | None = None) -> str:
-    """Returns the command's id."""
+    """Record a command for a worker, and return its id."""
     command_id = new_id("cmd")
     tx.run(insert(commands).values(id=command_id, account_id=account_id, worker=worker_id, action=action, model=model))
     return command_id

@@ -43,7 +43,7 @@ def issue(services: Services, new: NewInvite) -> IssuedInvite:
     settings = services.settings
     postgres_password = secrets.token_hex(24)
     redis_password = secrets.token_hex(24)
-    needs_garage_key = settings.garage_admin_url and not new.s3_access_key
+    needs_garage_key = bool(settings.garage_admin_url) and not new.s3_access_key
     record = insert(invites).values(
         id=new_id(INVITE_PREFIX),
         name=new.name,

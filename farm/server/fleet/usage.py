@@ -71,14 +71,14 @@ def forget_account(tx: Tx, account_id: int) -> None:
 
 
 def totals(tx: Tx) -> list[Total]:
-    """Of all time, for the attempts that have ended."""
+    """Sum the usage of all time, for the attempts that have ended."""
     of_all_time = usage.c.day == literal_column(EVER, Date)
     rows = union_all(CHARGED.where(usage.c.folded, of_all_time), CHARGED.where(~usage.c.folded)).subquery()
     return tx.all(Total, _sums(rows))
 
 
 def of(tx: Tx, account_id: int | None, since: date, until: date) -> list[Usage]:
-    """Day by day, with both days included. Open attempts count for today. With no account, everyone's."""
+    """List an account's usage by day, or with none, everyone's. Both days are included; open attempts count today."""
     # Folded and unfolded rows each have an index of their own.
     rows = union_all(CHARGED.where(usage.c.folded), CHARGED.where(~usage.c.folded), _open_attempts()).subquery()
     wanted = _sums(rows).add_columns(rows.c.day).group_by(rows.c.day).where(rows.c.day.between(since, until))

@@ -98,7 +98,7 @@ def report(
 
 
 def announce_load(tx: Tx, worker_id: str, model: str) -> None:
-    """In the transaction that decides it, so that the next worker to decide counts this one."""
+    """Mark a worker as loading a model. Do it in the transaction that decides so, for the next worker to see."""
     tx.run(update(workers).where(workers.c.id == worker_id).values(state="loading", model=model))
 
 
@@ -124,7 +124,7 @@ def taking(tx: Tx) -> int:
 
 
 def helping(tx: Tx) -> int:
-    """How many of those are helping with other workers' jobs."""
+    """How many of the workers that are taking jobs are helping with other workers' jobs."""
     return tx.one(int, COUNT_TAKING.where(w.c.helping.is_not(None)))
 
 
@@ -143,12 +143,12 @@ def other_takers(tx: Tx, worker_id: str, model: str, *, idle: bool = False) -> b
 
 
 def rivals(tx: Tx, worker_id: str, model: str, priority: int) -> Rivals:
-    """Only jobs of at least that priority are counted."""
+    """Count a model's other workers, and its queued jobs of at least that priority."""
     return tx.one(Rivals, RIVALS, id=worker_id, model=model, priority=priority)
 
 
 def largest_gpu_mb(tx: Tx) -> int:
-    """Among the live workers; or, for a fleet that has scaled to nothing, that of the last one seen."""
+    """The most GPU memory of any live worker; for a fleet that has scaled to nothing, that of the last one seen."""
     return tx.one(int, LARGEST_GPU_MB)
 
 
@@ -186,7 +186,10 @@ def unservable(tx: Tx) -> list[Unservable]:
 
 
 def forget_departed(tx: Tx) -> None:
-    """The last GPU is remembered, so that CPU workers leave its models alone while the fleet is scaled down."""
+    """Delete the rows of workers that are long gone.
+
+    The last GPU's stays, so that CPU workers leave its models alone while the fleet is scaled down.
+    """
     last_seen = select(func.max(w.c.alive_until))
     long_gone = workers.c.alive_until < last_seen.scalar_subquery() - timedelta(hours=1)
     last_gpu_seen = last_seen.where(w.c.gpu_memory_mb > 0).scalar_subquery()

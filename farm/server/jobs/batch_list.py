@@ -18,7 +18,7 @@ class BatchRow:
 
 
 def page(tx: Tx, account_id: int, limit: int, before: int | None) -> list[BatchRow]:
-    """Newest first. A row can outlast its batch's jobs if the last two were deleted at the same moment."""
+    """List batches, newest first, less any with no jobs: a row stays if the last two were deleted at once."""
     statement = select(batches).where(
         batches.c.account_id == account_id, exists().where(jobs.c.batch_id == batches.c.id)
     )

@@ -87,7 +87,7 @@ class _Running:
 
 
 def spending_of(tx: Tx, caller: Caller) -> Spending | None:
-    """None if the account has no budget."""
+    """Read the caller's spending this month. None if the account has no budget."""
     if not caller.has_budget:
         return None
     return tx.first(Spending, SPENDING, account=caller.account_id)

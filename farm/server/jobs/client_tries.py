@@ -28,7 +28,7 @@ def key_for(tx: Tx, account_id: int, digest: str, retry_count: int) -> str:
 
 
 def _continue_call(tx: Tx, account_id: int, digest: str, retry_count: int) -> str | None:
-    """Raising the call's count keeps the repeat of an identical call from taking it too."""
+    """Find the key of the call that a try repeats, and raise its count, so that no other call's repeat takes it."""
     likeliest = (
         select(client_tries.c.key)
         .where(client_tries.c.account_id == account_id, client_tries.c.digest == digest)

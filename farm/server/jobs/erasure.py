@@ -72,7 +72,7 @@ def _advance(db: Database, account_id: int) -> bool:
 
 
 def _delete_some_jobs(tx: Tx, account_id: int) -> bool:
-    """A worker that holds one finds its lease gone, and what it was writing is swept."""
+    """Delete a page of jobs, and return whether there was one. A worker that holds one finds its lease gone."""
     for status in STATUSES:
         if job_ids := tx.all(str, LOCK_PAGE, account=account_id, status=status):
             tx.run(DELETE_JOBS, ids=job_ids)
@@ -95,7 +95,7 @@ def _delete_the_rest(tx: Tx, account_id: int) -> bool:
 
 
 def _delete_webhooks(tx: Tx, account_id: int) -> None:
-    """Those of jobs that were deleted earlier too."""
+    """Delete the account's deliveries and batch webhooks, those of jobs that were deleted earlier too."""
     subjects = select(deliveries.c.subject).where(deliveries.c.account_id == account_id)
     tx.run(delete(delivery_parts).where(delivery_parts.c.subject.in_(subjects)))
     tx.run(delete(deliveries).where(deliveries.c.account_id == account_id))

@@ -90,7 +90,7 @@ class Fingerprints:
         return not (self._plan.window(number).opens_shot or self._plan.cross_fades)
 
     def _before(self, number: int) -> str:
-        """It stands for the job's settings, and for all that the window goes on from."""
+        """A hash of the job's settings, and of all that the window goes on from."""
         window = self._plan.window(number)
         if window.opening and window.opening in self._rejoined:
             return self._link(window.opening)
@@ -101,14 +101,14 @@ class Fingerprints:
         return _hash([self._settings, *self._own_facts(number - 1)])
 
     def _link(self, name: str) -> str:
-        """After a rejoin, windows have the earlier job's fingerprints, if they have its settings too."""
+        """The hash that a rejoin goes on from. With the same settings, later windows get the earlier job's."""
         earlier = self._rejoined[name]
         if earlier["settings"] == self._settings:
             return str(earlier["link"])
         return _hash([self._settings, earlier["link"]])
 
     def _own_facts(self, number: int) -> list[Any]:
-        """They leave out the window's place in the video, so that it may move. Inputs count by their contents."""
+        """List what shapes one window, less its place in the video, so that it may move. Inputs count by content."""
         window = self._plan.window(number)
         excerpts = self._excerpt_hashes(number)
         inputs = {name: excerpts.get(source) or self._contents.get(source) for name, source in window.inputs.items()}
@@ -127,7 +127,7 @@ class Fingerprints:
             self._plan.picks(window),
             opening,
             inputs,
-            window.source and [str(window.phase), window.ahead, knows_cuts],
+            [str(window.phase), window.ahead, knows_cuts] if window.source else None,
         ]
 
 

@@ -43,5 +43,5 @@ class Members:
 
 
 def _has_no_prompt(request: JobRequest) -> bool:
-    """This tells a filter's job even before its model has a card."""
+    """Whether it is a filter's job, as far as can be told before its model has a card."""
     return request.prompt is None and not request.scenes

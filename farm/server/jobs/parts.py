@@ -60,7 +60,7 @@ def of(tx: Tx, job_id: str) -> list[Part]:
 
 
 def create(tx: Tx, job_id: str, count: int) -> list[Part]:
-    """They are made at the job's first claim, so that submitting costs nothing more."""
+    """Make a job's parts. That is left to its first claim, so that submitting costs nothing more."""
     tx.run(insert(parts).values([{"job_id": job_id, "number": number} for number in range(count)]))
     return [Part(number) for number in range(count)]
 

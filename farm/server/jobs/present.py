@@ -33,7 +33,9 @@ def file_name(job_id: str, request: dict[str, Any], output: int) -> tuple[str, s
     """The stem and the suffix that an output downloads under."""
     suffix, _ = FILE_TYPES[request["format"]]
     stem = UNSAFE_IN_FILE_NAME.sub("_", request["name"] or job_id).removesuffix(suffix)
-    return f"{stem}-{output}" if request["n"] > 1 else stem, suffix
+    if request["n"] > 1:
+        stem = f"{stem}-{output}"
+    return stem, suffix
 
 
 def _with_finished_parts_apart(record: JobRecord) -> dict[str, Any]:

@@ -16,7 +16,7 @@ LEAST_LEFT = 0.2
 
 
 def never_backwards(before: Progress, now: Progress) -> Progress:
-    """While a resumed or slowed job catches up with what was last shown, the figures stand still."""
+    """Merge a report into a job's progress. While a resumed or slowed job catches up, the figures stand still."""
     etas = [eta for eta in (before.eta_seconds, now.eta_seconds) if eta is not None]
     return Progress(
         fraction=max(before.fraction, now.fraction),
@@ -65,7 +65,7 @@ def _stage(parts: Sequence[Part]) -> Stage:
 
 
 def _eta(parts: Sequence[Part]) -> float | None:
-    """The longest of those under way, and then those that wait, in rounds of as many as are under way."""
+    """The seconds left: for the slowest part under way, then for those that wait, in rounds of as many parts."""
     held = [part for part in parts if part.is_held]
     etas = [_progress_of(part).eta_seconds if part.metrics else None for part in held]
     known = [eta for eta in etas if eta is not None]

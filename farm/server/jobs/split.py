@@ -33,9 +33,11 @@ def start_parts(tx: Tx, job: JobRow, worker: str, lease_seconds: float, most: in
     if _lacks_url_copies(tx, job):
         most = min(most, 1)
     leases = []
-    for attempt, part in enumerate([part for part in found if part.waits][:most], job.attempt + 1):
-        leases.append(Lease(job.id, attempt, part.number))
-        parts.give(tx, leases[-1], worker, lease_seconds)
+    waiting = [part for part in found if part.waits]
+    for attempt, part in enumerate(waiting[:most], start=job.attempt + 1):
+        lease = Lease(job.id, attempt, part.number)
+        leases.append(lease)
+        parts.give(tx, lease, worker, lease_seconds)
         opened = {"number": attempt, "part": part.number, "worker": worker, "checkpoint_before": part.checkpoint}
         tx.run(insert(attempts).values(job_id=job.id, **opened))
     started_at = func.coalesce(jobs.c.started_at, func.clock_timestamp())
@@ -67,7 +69,7 @@ def divide(tx: Tx, lease: Lease, request: JobRequest, plan: Plan) -> int:
 
 
 def _useful_parts(tx: Tx, plan: Plan) -> int:
-    """Dividing a shot costs a window, so that is done only for workers that are idle."""
+    """How many parts the fleet could use. Dividing a shot costs a window, so that is done only for idle workers."""
     fleet = workers.taking(tx)
     at_cuts = min(len(plan.shots), max(LEAST_PARTS, PARTS_PER_WORKER * fleet))
     if not plan.cross_fades:
@@ -132,6 +134,6 @@ def release(tx: Tx, job: JobRow, part: int | None = None) -> None:
 
 
 def _lacks_url_copies(tx: Tx, job: JobRow) -> bool:
-    """Until one part has stored what the job's URLs give, no other starts: a URL may answer only once."""
+    """Whether any of the job's URLs has yet to be stored. Until then one part runs: a URL may answer only once."""
     urls = {name for name, source in sources_in(job.request).items() if source.startswith("http")}
     return bool(urls and urls - {copy.facts["name"] for copy in artifacts.of(tx, job.id, ["input"])})

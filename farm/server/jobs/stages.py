@@ -76,7 +76,10 @@ def settle_waits(tx: Tx, job_id: str) -> Failure | None:
 
 
 def _hand_on_cuts(tx: Tx, job_id: str, wait: EndedWait) -> None:
-    """The trigger hands on the object alone. Invited workers may replace an artifact, but not change one."""
+    """Give an input its source's cuts, which the trigger leaves out.
+
+    The artifact is replaced, since invited workers may not change one.
+    """
     for output in artifacts.of(tx, wait.source_id, ["output"], wait.output or 0):
         if "cuts" in output.facts:
             artifacts.drop(tx, job_id, ["input"], position=wait.position)
@@ -84,7 +87,7 @@ def _hand_on_cuts(tx: Tx, job_id: str, wait: EndedWait) -> None:
 
 
 def _cause(wait: EndedWait) -> Failure:
-    """Every job down a chain names the first that went wrong, so the message doesn't grow with the chain."""
+    """Word a stage's failure. Every job down a chain names the first that went wrong, so the message doesn't grow."""
     if wait.error is None:
         return Failure(code=UPSTREAM, message=f"It depends on {wait.source_id}, which was canceled or deleted.")
     error = Failure(**wait.error)

@@ -15,6 +15,6 @@ LATER_DEFAULTS = {
 
 
 def stored(request: JobRequest) -> str:
-    """A worker refuses a field that it doesn't know, so during an upgrade newer fields must appear only when used."""
+    """Encode a request, less the newer fields that it doesn't use: during an upgrade, older workers refuse those."""
     unused = {name for name, default in LATER_DEFAULTS.items() if getattr(request, name) == default}
     return request.model_dump_json(exclude=unused)

@@ -151,7 +151,7 @@ def set_back(tx: Tx, lease: Lease, setback: Setback, cause: Failure, *, shared: 
 
 
 def cancel(tx: Tx, account_id: int, job_id: str) -> bool:
-    """It takes effect here and now. Returns whether a worker had the job, and will find its lease gone."""
+    """Cancel a job at once. Returns whether a worker had the job, and will find its lease gone."""
     job = job_row.lock(tx, account_id, job_id)
     if job.finished_at is None:
         _finish(tx, [job], "canceled")
@@ -273,7 +273,7 @@ def _close(
 
 
 def _spent_roles(ending: Sequence[JobRow], status: Status) -> list[str]:
-    """A job that didn't succeed keeps its work for a retry. One that does ends by itself."""
+    """The roles of the artifacts to drop. Jobs succeed one at a time; any that doesn't keeps its work for a retry."""
     if status != "succeeded":
         return ["journal"]
     request = ending[0].request

@@ -20,7 +20,8 @@ def run(services: Services) -> NoReturn:
     # A delivery in flight holds four descriptors. Under the usual limit of 1,024, slow receivers could take them all.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8 * MOST_IN_FLIGHT)), hard))
-    courier, sweeps = Courier(services.settings, services.db, services.bucket), Sweeps(services)
+    courier = Courier(services.settings, services.db, services.bucket)
+    sweeps = Sweeps(services)
     repeat(courier.dispatch, 0.5, courier.wake)
     repeat(sweeps.leases, 0.5)
     repeat(sweeps.hopeless_jobs, 0.5)

@@ -15,10 +15,12 @@ log = structlog.get_logger()
 
 
 class Sweeps:
+    """Each method is one round. It returns True if more may be waiting, and is then called again at once."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._last_contact = time.monotonic()
-        self._patient_until = 0.0
+        self._grace_until = 0.0
 
     def leases(self) -> bool:
         lease = self._services.settings.lease_seconds
@@ -26,9 +28,9 @@ class Sweeps:
             now = time.monotonic()
             # If this keeper couldn't reach Postgres, perhaps the workers couldn't either: give them a period to renew.
             if now - self._last_contact > max(1.5, lease / 2):
-                self._patient_until = now + lease
+                self._grace_until = now + lease
             self._last_contact = now
-            expired = transitions.expire_leases(tx, lease) if now >= self._patient_until else []
+            expired = transitions.expire_leases(tx, lease) if now >= self._grace_until else []
         self._services.show_alive()
         for job in expired:
             log.warning("lease_expired", job=job.id, attempt=job.attempt, request_id=job.request_id)

@@ -67,7 +67,7 @@ def add(db: Database, bucket: Bucket, lora: NewLora) -> Lora:
 
 
 def listed(tx: Tx, caller: Caller | None = None) -> list[Lora]:
-    """Given a caller, without those that are private to others."""
+    """List the LoRAs; given a caller, without those that are private to others."""
     return tx.all(Lora, VISIBLE.order_by(loras.c.name), viewer=viewer_of(caller))
 
 

@@ -157,7 +157,7 @@ def pause(tx: Tx, name: str, *, paused: bool) -> None:
 
 
 def remove(tx: Tx, name: str, configured_default: str | None) -> None:
-    """Its finished jobs stay. A removed preset doesn't come back with the next upgrade."""
+    """Remove a model. Its finished jobs stay. A removed preset doesn't come back with the next upgrade."""
     _lock(tx, name)
     if name in (presets.DEMO, configured_default or GPU_DEFAULT):
         raise Conflict(f"{name} is a default model of this farm, so it can be replaced but not removed.")

@@ -70,8 +70,9 @@ def queue(tx: Tx, target_seconds: float) -> Queue:
 
 
 def _demand(load: ModelLoad, target_seconds: float) -> ModelDemand:
-    """Wanted: enough workers to clear the backlog in the target time; at most one a part, at least the busy ones.
+    """Work out a model's backlog, and the workers that it wants.
 
+    It wants enough to clear the backlog in the target time: at most one a part, and at least the busy ones.
     A worker that only helps with another's job is not busy, and the backlog is counted as if none did.
     """
     capacity = Capacity(**load.capacity)

@@ -37,10 +37,11 @@ HELPED_SHAPE = "{shape} on {gpus} GPUs"
 
 
 def work_of(request: JobRequest, card: Card | None) -> float:
-    """In megapixels, times frames, times steps."""
+    """A request's work, in megapixels, times frames, times steps."""
     fps = card.motion.fps if card and card.motion else USUAL_FPS
     frames = request.num_frames or (request.duration or 0) * fps or 1
-    usual_width, usual_height = (card and usual_size(card)) or (USUAL_SIDE, USUAL_SIDE)
+    card_size = usual_size(card) if card else None
+    usual_width, usual_height = card_size or (USUAL_SIDE, USUAL_SIDE)
     megapixels = (request.width or usual_width) * (request.height or usual_height) / 1e6
     steps = (request.num_inference_steps or USUAL_STEPS) + OTHER_STEPS
     return megapixels * frames * request.n * steps
@@ -80,7 +81,7 @@ def observe(tx: Tx, model: str, shape: str, work: float, gpu_seconds: float) -> 
 
 
 def _add_sample(tx: Tx, model: str, shapes: list[str], work: float, seconds: float) -> None:
-    """A sample is dropped if another worker is adding one, so that finishing jobs never queue up here."""
+    """Add a rate to some shapes, unless another worker is adding one: finishing jobs must never queue up here."""
     if work and seconds > 0 and tx.try_lock(f"time {model}"):
         tx.run(OBSERVE, model=model, shapes=shapes, rate=seconds / work)
 

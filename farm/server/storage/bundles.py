@@ -137,7 +137,7 @@ def _choose_key(tx: Tx, bucket: Bucket, sha256: str, size: int) -> str:
 
 
 def _by_hash(pieces: Iterable[WeightsPiece], wanted: Iterable[str]) -> dict[str, WeightsPiece]:
-    """Raises unless all that are wanted are among the pieces."""
+    """Index pieces by their hashes. Raises unless all that are wanted are among them."""
     found = {piece.sha256: piece for piece in pieces}
     for sha256 in wanted:
         if sha256 not in found:

@@ -38,7 +38,9 @@ def read(db: Database, bucket: Bucket, key: str) -> tuple[int, Iterable[bytes]]:
     with db.read() as tx:
         stored = ledger.look_up(tx, [key])[key]
     length, chunks = stream(bucket, stored)
-    return length, list(chunks) if length <= BUFFERED_BYTES else chunks
+    if length <= BUFFERED_BYTES:
+        return length, list(chunks)
+    return length, chunks
 
 
 def stream(bucket: Bucket, stored: StoredObject) -> tuple[int, Iterator[bytes]]:

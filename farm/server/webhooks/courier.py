@@ -69,7 +69,7 @@ class Courier:
             self.wake.set()
 
     def _send(self, delivery: Reserved, secrets: list[str]) -> tuple[DeliveryTry, str | None]:
-        """Returns how it went, and the receiver's Retry-After."""
+        """Post a delivery. Returns how it went, and the receiver's Retry-After."""
         now = datetime.now(UTC)
         body = self._body(delivery)
         signatures = [Webhook(secret).sign(delivery.id, now, body.decode()) for secret in secrets]

@@ -83,7 +83,7 @@ class Turns:
                 yield from self._receivers_with_room(tx, branch, in_flight)
 
     def _due_children(self, tx: Tx, parent: Branch) -> Iterator[int]:
-        """Once round, starting after the child that was served last."""
+        """Yield each child that has a delivery due, starting after the child that was served last."""
         last_served = self._last_served.get(parent)
         key = last_served
         while (key := _next_due_child(tx, parent, key)) is not None:

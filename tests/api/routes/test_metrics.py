@@ -24,7 +24,8 @@ def test_endings_are_counted_once_and_survive_folding_and_deleting(api_only):
     job_ids = [fake.submit() for _ in range(3)]
     before = scrape(api_only)
     assert ("farm_jobs_failed_total", "demo", "worker_lost") in before
-    first, second = fake.claim(), fake.claim()
+    first = fake.claim()
+    second = fake.claim()
     api_only.sql(BACKDATE)
     fake.finish(first)
     fake.do(endings.fold)

@@ -9,7 +9,7 @@ const RETRY_SECONDS = 4;
 const WARNING_SECONDS = 60; // or until a reading works
 let hideWarning;
 let timer;
-let turn = 0;
+let latestRead = 0; // the number of the only read whose answer still counts
 
 function morph(node, wanted) {
   if (node.nodeType !== Node.ELEMENT_NODE) {
@@ -48,23 +48,23 @@ function schedule(seconds = region.dataset.seconds) {
 
 /** Stop until the next `refresh`. A page that is being left must not reload because its subject has gone. */
 export function pause() {
-  turn += 1;
+  latestRead += 1;
   clearTimeout(timer);
 }
 
 export async function refresh() {
   if (!region) return;
-  const mine = ++turn;
+  const thisRead = ++latestRead;
   try {
     const wanted = (await read(region.dataset.region || location.href)).getElementById(region.id);
-    if (mine !== turn) return;
+    if (thisRead !== latestRead) return;
     if (!wanted) return location.reload(); // signed out, or the job was deleted
     morph(region, wanted);
     hideWarning?.();
     document.dispatchEvent(new Event("refreshed"));
     schedule();
   } catch (error) {
-    if (mine !== turn) return;
+    if (thisRead !== latestRead) return;
     hideWarning = toast(`${error.message} This page may be out of date. Trying again…`, WARNING_SECONDS);
     schedule(RETRY_SECONDS);
   }

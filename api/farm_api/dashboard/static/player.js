@@ -1,10 +1,10 @@
 // Plays a job's video, and follows a long one as it renders.
 //
 // Chromium plays only the segments that the playlist held when it was loaded. So when the player has run out and the
-// job has more, it loads the newer edition and goes on from the same moment. The last edition is the finished file.
+// job has more, it loads the newer version and goes on from the same moment. The last version is the finished file.
 
 const HLS = "application/vnd.apple.mpegurl";
-const editions = new WeakMap();
+const versions = new WeakMap();
 
 function hold(screen, video) {
   const canvas = screen.querySelector("canvas");
@@ -15,12 +15,12 @@ function hold(screen, video) {
 
 function follow(screen) {
   const video = screen.querySelector("video");
-  const { source, edition } = screen.dataset;
-  const loaded = editions.get(video);
-  const playable = edition === "file" || video.canPlayType(HLS);
+  const { source, version } = screen.dataset;
+  const loaded = versions.get(video);
+  const playable = version === "file" || video.canPlayType(HLS);
   video.hidden = !playable;
   screen.querySelector("p").hidden = playable;
-  if (!playable || loaded === edition) return;
+  if (!playable || loaded === version) return;
 
   if (loaded === undefined) {
     // Browsers start only silent video by themselves. With several outputs, the viewer chooses.
@@ -28,7 +28,7 @@ function follow(screen) {
     video.addEventListener("ended", () => follow(screen));
   } else {
     const playing = !video.paused && !video.error;
-    if (playing && edition !== "file") return;
+    if (playing && version !== "file") return;
     if (video.seeking || (!video.readyState && !video.error)) return void setTimeout(follow, 300, screen);
     const moment = video.currentTime;
     video.autoplay = playing || video.ended || (video.autoplay && !moment);
@@ -36,8 +36,8 @@ function follow(screen) {
     video.removeAttribute("poster");
     hold(screen, video);
   }
-  editions.set(video, edition);
-  video.loop = edition === "file" && loaded === undefined;
+  versions.set(video, version);
+  video.loop = version === "file" && loaded === undefined;
   video.src = source;
 }
 

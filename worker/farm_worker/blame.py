@@ -43,12 +43,14 @@ class DamagedPiece(RenderFailed):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
+    """How an attempt ends, and what its job's record says of that."""
+
     how: Ending
     cause: Failure | None
 
 
-def judge(error: BaseException, workspace: Path, *, checking_request: bool = False) -> Verdict:
+def judge(error: BaseException, workspace: Path, *, checking_request: bool = False) -> Judgement:
     """How an attempt ends, given the error that stopped it. Ask while the attempt's files are still in `workspace`.
 
     A pipeline checks its arguments before its first denoiser call. An error that it raises while `checking_request`
@@ -57,30 +59,32 @@ def judge(error: BaseException, workspace: Path, *, checking_request: bool = Fal
     if isinstance(error, FarmError):
         return _judge_own_error(error)
     if is_out_of_memory(error):
-        return Verdict("out_of_memory", Failure(code="out_of_memory", message="The job ran out of memory."))
+        return Judgement("out_of_memory", Failure(code="out_of_memory", message="The job ran out of memory."))
     if isinstance(error, OSError) and _outgrew_the_disk(error, workspace):
         message = "Its files don't fit the worker's scratch disk. Ask for less, or give workers a larger TMPDIR."
-        return Verdict("failed", Failure(code="too_large", message=message))
+        return Judgement("failed", Failure(code="too_large", message=message))
     if isinstance(error, OSError) and error.errno in MACHINE_FAULTS:
-        return Verdict("unfit", Failure(code=UNFIT, message=f"The worker's scratch disk failed: {error.strerror}."))
+        return Judgement("unfit", Failure(code=UNFIT, message=f"The worker's scratch disk failed: {error.strerror}."))
     if checking_request and isinstance(error, ValueError | TypeError | AssertionError):
-        return Verdict("failed", Failure(code="invalid_request", message=f"The pipeline refused it. {describe(error)}"))
-    return Verdict("errored", Failure(code="render_failed", message=describe(error)))
+        return Judgement(
+            "failed", Failure(code="invalid_request", message=f"The pipeline refused it. {describe(error)}")
+        )
+    return Judgement("errored", Failure(code="render_failed", message=describe(error)))
 
 
-def _judge_own_error(error: FarmError) -> Verdict:
+def _judge_own_error(error: FarmError) -> Judgement:
     cause = Failure(code=error.code, message=error.message)
     if isinstance(error, LeaseLost):
-        return Verdict("stopped", None)
+        return Judgement("stopped", None)
     if isinstance(error, Unavailable):
-        return Verdict("postponed", cause)
+        return Judgement("postponed", cause)
     if isinstance(error, SetupError):
-        return Verdict("unfit", Failure(code=UNFIT, message=error.message))
+        return Judgement("unfit", Failure(code=UNFIT, message=error.message))
     if isinstance(error, Rewound):
-        return Verdict("stopped", cause)
+        return Judgement("stopped", cause)
     if isinstance(error, DamagedPiece) or error.code == "unreachable":  # an input's URL may answer next time
-        return Verdict("errored", cause)
-    return Verdict("failed", cause)
+        return Judgement("errored", cause)
+    return Judgement("failed", cause)
 
 
 def _outgrew_the_disk(error: OSError, workspace: Path) -> bool:
@@ -106,13 +110,16 @@ def is_lasting(load_error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch's errors are known by name, since the supervisor doesn't load it. Its CPU allocator has no class."""
+    """Whether an error says that host or device memory ran out.
+
+    Torch's errors are known by name, since the supervisor doesn't load it. Its CPU allocator's have no class.
+    """
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
 
 
 def describe(error: BaseException) -> str:
-    """Fit for a job's record: short, and storable."""
+    """An error as one short line that Postgres can store in a job's record."""
     text = error.message if isinstance(error, FarmError) else f"{type(error).__name__}: {error}"
     return " ".join(text.replace("\x00", "").split())[:600].encode(errors="replace").decode()

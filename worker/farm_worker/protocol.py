@@ -30,14 +30,15 @@ class Workspace:
     path: Path
 
     def opening(self, name: str) -> Path:
-        """An input. Pictures, masks and video: uint8 frames by height by width by RGB, of the size to render.
+        """A decoded input.
 
-        Sound: float32 channels by time, at the card's sample rate.
+        Pictures, masks and video are uint8 frames by height by width by RGB, of the size to render. Sound is float32
+        channels by time, at the card's sample rate.
         """
         return self.path / f"input-{name}.npy"
 
     def excerpt(self, name: str, window: int) -> Path:
-        """In its place, for an input that is decoded a window at a time. It is there only once it is whole."""
+        """One window's stretch of an input that is decoded a window at a time. It is there only once it is whole."""
         return self.path / f"excerpt-{window}-{name}.npy"
 
     def tensors(self, name: str) -> Path:
@@ -72,8 +73,13 @@ class Workspace:
         return self.path / f"sound-{window}.npz"
 
 
+# From the supervisor to the engine.
+
+
 @dataclass(frozen=True)
 class Configure:
+    """The engine's first message, which it answers with `Hello`."""
+
     device: Literal["auto", "cpu", "cuda"]
     gpu: int
     compile: Literal["auto", "on", "off"]
@@ -215,6 +221,9 @@ class StopHelping:
 Command = Load | Unload | Sleep | Profile | Start | Stop | Promote | SelfTest | LimitHelpers | Help | StopHelping
 
 
+# From the engine to the supervisor.
+
+
 @dataclass(frozen=True)
 class Hello:
     device: str
@@ -295,11 +304,16 @@ class Note:
 
 @dataclass(frozen=True)
 class Pulse:
+    """The engine hasn't hung."""
+
     compiling: bool = False
+    """It is compiling or loading, so its next message may be long in coming."""
 
 
 @dataclass(frozen=True)
 class Stepped:
+    """A job's progress."""
+
     attempt_id: str
     progress: Progress
     metrics: Metrics
@@ -332,6 +346,8 @@ class HelpEnded:
 
 @dataclass(frozen=True)
 class Journalled:
+    """A chunk of a job's journal is in its workspace."""
+
     attempt_id: str
     window: int
     first_call: int
@@ -340,6 +356,8 @@ class Journalled:
 
 @dataclass(frozen=True)
 class Rendered:
+    """A window's files are in the job's workspace."""
+
     attempt_id: str
     window: int
 
@@ -375,6 +393,7 @@ class Ended:
     how: Ending
     cause: Failure | None = None
     shared: bool = False
+    """Other jobs were in the engine, so a crash or a lack of memory may have been their doing."""
 
 
 JobReport = Stepped | Journalled | Rendered | Previewed | Ended

@@ -1,4 +1,4 @@
-"""An error ends the job that met it, with the right verdict, and leaves the engine as it was."""
+"""An error ends the job that met it, with the right blame, and leaves the engine as it was."""
 
 import errno
 import gc

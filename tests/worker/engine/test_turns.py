@@ -49,9 +49,7 @@ def test_an_urgent_job_of_another_model_takes_the_next_turn_and_sleep_loses_noth
 
     for command in (Unload("other"), Sleep()):
         harness.engine.obey(command)
-    assert [report for report in harness.reports if isinstance(report, Holding)][-1].models == {
-        "model": "host",
-    }
+    assert [report for report in harness.reports if isinstance(report, Holding)][-1].models == {"model": "host"}
     assert np.array_equal(video.frames(), clips.plain(folder, **VIDEO))
     assert video.task.computed == 6
 

@@ -14,13 +14,13 @@ COMPILED_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 Jobs left over lead the next call.
 """
 WORTH_COMPILING = 4
-"""Stacking compiles a model again.
+"""The fewest calls that must fit in `CALL_SECONDS` for a compiled model to stack them, which compiles it again.
 
-A call so long that fewer fit, such as FLUX's at 1024x1024, fills the GPU.
+A call so long that fewer fit, such as FLUX's at 1024x1024, fills the GPU by itself.
 """
 TRIALS = 16
 LEAST_GAIN = 1.03
-"""Stacking stops if it has gained less than this after that many trials."""
+"""Stacking stops if it has gained less than this after `TRIALS` stacked calls."""
 RETRIAL_CALLS = 256
 """Stacking that gained nothing is tried again after this many calls, in case the machine was only busy."""
 CEILING_SECONDS = 60

@@ -69,7 +69,10 @@ class Journal:
     """Records and replays the calls of one window at a time. It does neither until it is opened."""
 
     def __init__(self, device: torch.device, flush_seconds: float = 0, *, skips_steps: bool = False) -> None:
-        """`skips_steps`: entries name their step, since another worker may skip others, and neighbours look alike."""
+        """With `skips_steps`, each entry names its step.
+
+        Another worker's step cache may skip other steps, and the inputs of neighbouring steps look alike.
+        """
         self._skips_steps = skips_steps
         self._device = device
         self._flush_seconds = flush_seconds

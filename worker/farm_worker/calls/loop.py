@@ -146,7 +146,10 @@ class Loop(Generic[R]):
             task.failed_in_batch = True
 
     def _compute(self, batch: dict[Task[R], Call], working: Sequence[Task[R]]) -> None:
-        """Other jobs encode or decode while a short call runs, and its jobs take their next step before it ends."""
+        """Run a batch as one call, and give the `working` jobs a turn.
+
+        Those encode or decode while a short call runs, and its own jobs take their next step before it ends.
+        """
         leader = next(iter(batch))
         calls = list(batch.values())
         workload = leader.workload_of(calls[0])

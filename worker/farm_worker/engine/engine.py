@@ -173,8 +173,8 @@ class Engine:
         except Exception as error:
             raise_if_fatal(error, self._device)
             log.exception("start_failed", attempt=start.attempt_id)
-            verdict = blame.judge(error, start.workspace.path)
-            self._turn_away(Ended(start.attempt_id, verdict.how, verdict.cause))
+            judgement = blame.judge(error, start.workspace.path)
+            self._turn_away(Ended(start.attempt_id, judgement.how, judgement.cause))
             return
         self.jobs[start.attempt_id] = job
         self.shared_jobs.on_start(start, job.task, model)

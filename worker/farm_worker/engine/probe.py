@@ -50,7 +50,10 @@ class Trial(NamedTuple):
 
 
 def probe(runner: Runner, device: torch.device) -> Abilities:
-    """A model that fails here still renders: one job at a time, and from the top after a crash."""
+    """Find out whether a model's jobs can take turns, be stacked and resume.
+
+    A model that fails here still renders: one job at a time, and from the top after a crash.
+    """
     with runner.rendering(STOCK):
         abilities = _probe_with(SAMPLES, runner, device)
         if not (abilities.resumes and runner.takes_optional_picture):

@@ -19,7 +19,7 @@ from farm_worker.supervisor.scheduler.admission import Admission
 from farm_worker.supervisor.scheduler.catalogue import Catalogue
 
 Mode = Literal["working", "drained", "asleep"]
-Steps = Generator[None, None, str | None]
+CommandRun = Generator[None, None, str | None]
 """A command under way. It returns the id of the file that it made, if any."""
 log = structlog.get_logger()
 
@@ -41,13 +41,16 @@ class CommandRunner:
         self._health = health
         self._spool = spool
         self._seen: set[str] = set()
-        self._under_way: dict[Order, Steps] = {}
+        self._under_way: dict[Order, CommandRun] = {}
         self._uploader = ThreadPoolExecutor(1, "trace")
         self._mode: Mode = "working"
 
     @property
     def allows_claims(self) -> bool:
-        """Not until a sleep has ended, even after a wake: a job would bring back the model that it waits to see go."""
+        """Whether the worker may take jobs.
+
+        It may not while a sleep is under way, even after a wake: a job would bring back a model that is to leave.
+        """
         moving_models = any(order.action in ("preload", "unload", "sleep") for order in self._under_way)
         return self._mode == "working" and not moving_models
 
@@ -70,9 +73,9 @@ class CommandRunner:
     def advance(self) -> list[Answer]:
         """Take each command one step on. Returns the answers of those that have ended."""
         answers = []
-        for order, steps in list(self._under_way.items()):
+        for order, run in list(self._under_way.items()):
             try:
-                next(steps)
+                next(run)
                 continue
             except StopIteration as end:
                 answers.append(Answer(order.id, file_id=end.value))
@@ -81,7 +84,7 @@ class CommandRunner:
             del self._under_way[order]
         return answers
 
-    def _begin(self, order: Order) -> Steps:
+    def _begin(self, order: Order) -> CommandRun:
         match order.action:
             case "drain":
                 return self._drain()
@@ -98,43 +101,44 @@ class CommandRunner:
             case "stop_profile":
                 return self._stop_profile(order)
 
-    def _wait_in(self, mode: Mode) -> Generator[None]:
+    def _wait_in_mode(self, mode: Mode) -> Generator[None]:
+        """Wait for the next pass of the main loop. Fail if the worker has left that mode by then."""
         yield
         if self._mode != mode:
             raise Conflict("A later command took its place.")
 
-    def _drain(self) -> Steps:
+    def _drain(self) -> CommandRun:
         if self._mode == "working":
             self._mode = "drained"
         while self._admission.attempts() or self._engine.helping:
-            yield from self._wait_in(self._mode)
+            yield from self._wait_in_mode(self._mode)
         return None
 
-    def _sleep(self) -> Steps:
-        """Jobs that could not resume are finished first."""
+    def _sleep(self) -> CommandRun:
+        """Hand the jobs back, and free the GPU. Those that could not resume are finished first."""
         self._mode = "asleep"
         for state in self._admission.in_phase("fetching", "ready", "in_engine"):
             if state.can_resume:
                 state.hand_back()
         while self._admission.in_phase("in_engine") or self._engine.loading:
-            yield from self._wait_in("asleep")
+            yield from self._wait_in_mode("asleep")
         self._engine.send(Sleep())
         while "device" in self._engine.models.places.values():
             yield
         return None
 
-    def _wake(self) -> Steps:
+    def _wake(self) -> CommandRun:
         was_asleep = self._mode == "asleep"
         self._mode = "working"
-        yield from self._wait_in("working")  # a sleep that is under way sees this, or has asked the engine already
+        yield from self._wait_in_mode("working")  # a sleep under way sees this, or has asked the engine already
         while any(order.action == "sleep" for order in self._under_way):
-            yield from self._wait_in("working")
+            yield from self._wait_in_mode("working")
         latest = self._engine.latest_model
         if was_asleep and latest in self._engine.models.places:
             yield from self._bring_to_device(latest)
         return None
 
-    def _preload(self, model: str) -> Steps:
+    def _preload(self, model: str) -> CommandRun:
         yield from self._bring_to_device(model)
         return None
 
@@ -159,7 +163,7 @@ class CommandRunner:
                 return
             engine.load(config, preempting=False)
 
-    def _unload(self, model: str) -> Steps:
+    def _unload(self, model: str) -> CommandRun:
         while self._engine.loading or self._admission.renders(model):
             yield
         self._engine.unload(model)
@@ -167,7 +171,7 @@ class CommandRunner:
             yield
         return None
 
-    def _start_profile(self) -> Steps:
+    def _start_profile(self) -> CommandRun:
         while not self._engine.is_up:
             yield
         if self._engine.profiling:
@@ -176,7 +180,7 @@ class CommandRunner:
         self._engine.send(Profile())
         return None
 
-    def _stop_profile(self, order: Order) -> Steps:
+    def _stop_profile(self, order: Order) -> CommandRun:
         first_stop = next(other for other in self._under_way if other.action == "stop_profile")
         if first_stop != order or not self._engine.profiling:
             raise Conflict("The profiler is not running. It also stops when the engine restarts.")

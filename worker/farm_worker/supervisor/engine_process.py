@@ -36,11 +36,11 @@ class EngineProcess:
         threading.Thread(target=self._listen, args=(deliver,), name="engine", daemon=True).start()
 
     def reset_silence(self) -> None:
-        """Silence counts only while the engine has something to do."""
+        """Count silence from now on, since it means a hang only while the engine has something to do."""
         self._heard_at = time.monotonic()
 
     def kill_if_hung(self, seconds: float) -> None:
-        """Compiling and loading get an hour."""
+        """Kill an engine that has been silent for that long. Compiling and loading get an hour."""
         if self.compiling:
             seconds = max(seconds, COMPILE_SECONDS)
         if time.monotonic() - self._heard_at > seconds:

@@ -21,6 +21,8 @@ BEAT_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Orders:
+    """The admins' commands to this worker that have no answer yet."""
+
     pending: list[Order]
 
 
@@ -40,7 +42,7 @@ class Heartbeat:
         self._deliver = deliver
         self._period = min(1.0, services.settings.lease_seconds / 5)
         self._full_beat_at = 0.0
-        self._written_steps: dict[str, Stepped | None] = {}
+        self._written_reports: dict[str, Stepped | None] = {}
         self._written_status: Status | None = None
         self._answers: deque[Answer] = deque()
         self._beating = threading.Lock()
@@ -64,28 +66,28 @@ class Heartbeat:
                 self._full_beat_at = time.monotonic() + self._period
             answers = list(self._answers)  # before the status, which must show what they say is done
             status = self._status()
-            steps = {attempt: attempt.latest for attempt in self._attempts()}
+            reports = {attempt: attempt.latest for attempt in self._attempts()}
             to_renew = {
-                attempt: step
-                for attempt, step in steps.items()
-                if is_full or step is not self._written_steps.get(attempt.attempt_id)
+                attempt: report
+                for attempt, report in reports.items()
+                if is_full or report is not self._written_reports.get(attempt.attempt_id)
             }
             if is_full or status != self._written_status:
                 self._write(to_renew, status, answers)
             elif to_renew:
-                self._write(to_renew, None, answers)
-            self._written_steps = {attempt.attempt_id: step for attempt, step in steps.items()}
+                self._write(to_renew, status=None, answers=answers)
+            self._written_reports = {attempt.attempt_id: report for attempt, report in reports.items()}
             self._written_status = status
 
-    def _write(self, steps: Mapping[Attempt, Stepped | None], status: Status | None, answers: list[Answer]) -> None:
+    def _write(self, reports: Mapping[Attempt, Stepped | None], status: Status | None, answers: list[Answer]) -> None:
         lease_seconds = self._services.settings.lease_seconds
-        renewals = [_renewal(attempt, step) for attempt, step in steps.items()]
+        renewals = [_renewal(attempt, report) for attempt, report in reports.items()]
         pending = []
         with self._services.db.begin() as tx:
             if not answers:
                 tx.run("SET LOCAL synchronous_commit = off")  # a beat that a crash loses is soon made again
             lost = renew(tx, renewals, lease_seconds) if renewals else []
-            phases.write_changes(tx, (attempt.phases for attempt in steps))
+            phases.write_changes(tx, (attempt.phases for attempt in reports))
             for answer in answers:
                 commands.answer(tx, answer)
             if status:
@@ -96,13 +98,13 @@ class Heartbeat:
             self._answers.popleft()
         if pending:
             self._deliver(Orders(pending))
-        for attempt in steps:
+        for attempt in reports:
             if attempt.claim.lease in lost:
                 attempt.lose()
         self._services.show_alive()
 
 
-def _renewal(attempt: Attempt, step: Stepped | None) -> Renewal:
-    if step is None:
+def _renewal(attempt: Attempt, report: Stepped | None) -> Renewal:
+    if report is None:
         return Renewal(attempt.claim.lease)
-    return Renewal(attempt.claim.lease, step.progress, step.metrics)
+    return Renewal(attempt.claim.lease, report.progress, report.metrics)

@@ -53,13 +53,13 @@ from farm_worker.supervisor.helping.board import Board
 from farm_worker.supervisor.helping.offerer import HelpOfferer
 from farm_worker.supervisor.helping.requester import HelpRequester
 from farm_worker.supervisor.model_fetcher import Fetched
+from farm_worker.supervisor.phase_recorder import PhaseRecorder
 from farm_worker.supervisor.scheduler import idle_loads
 from farm_worker.supervisor.scheduler.admission import Admission
 from farm_worker.supervisor.scheduler.catalogue import Catalogue
 from farm_worker.supervisor.scheduler.fair_share import FairShare
 from farm_worker.supervisor.scheduler.poller import Poller
 from farm_worker.supervisor.status import Status, StatusReader
-from farm_worker.supervisor.timekeeper import Timekeeper
 
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 7
@@ -88,13 +88,13 @@ class Supervisor:
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._ending: Literal["draining", "stopped"] | None = None
         self._has_preloaded = False
-        self._offer_jobs_at = 0.0
+        self._check_cut_off_at = 0.0
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
 
         self._machine = MachineHealth(services, spool)
-        self._models = ModelHealth(settings.model_wait_seconds)
-        self._self_tests = SelfTests(self._models)
+        self._model_health = ModelHealth(settings.model_wait_seconds)
+        self._self_tests = SelfTests(self._model_health)
         config = Configure(
             device=settings.device,
             gpu=gpu,
@@ -104,19 +104,27 @@ class Supervisor:
             socket=engine_socket,
             split_seconds=defaults.split_seconds(settings),
         )
-        self._engine = EngineClient(services, config, self._events.put, self._models)
+        self._engine = EngineClient(services, config, self._events.put, self._model_health)
 
         shares = FairShare(settings.turn_seconds)
-        self._catalogue = Catalogue(settings.models, self._models)
+        self._catalogue = Catalogue(settings.models, self._model_health)
         self._admission = Admission(self._engine, shares)
-        self._timekeeper = Timekeeper(self._engine, self._admission)
+        self._phase_recorder = PhaseRecorder(self._engine, self._admission)
         self._poller = Poller(services, self._id, self._engine, self._admission, self._catalogue, shares)
-        self._commands = CommandRunner(services, self._engine, self._admission, self._catalogue, self._models, spool)
+        self._commands = CommandRunner(
+            services, self._engine, self._admission, self._catalogue, self._model_health, spool
+        )
         board = Board.in_folder(spool.parent)
         self._requester = HelpRequester(services, self._id, self._engine, self._admission, board, engine_socket)
-        self._offerer = HelpOfferer(services, self._id, self._engine, self._catalogue, self._models, board)
+        self._offerer = HelpOfferer(services, self._id, self._engine, self._catalogue, self._model_health, board)
         self._status_reader = StatusReader(
-            self._id, self._engine, self._admission, self._catalogue, self._machine, self._models, settings.turn_seconds
+            self._id,
+            self._engine,
+            self._admission,
+            self._catalogue,
+            self._machine,
+            self._model_health,
+            settings.turn_seconds,
         )
         self._heartbeat = Heartbeat(services, self._admission.attempts, self._status, self._events.put)
         self._consumer = Consumer(services.bus, self._id, lambda: self._events.put("wake"), self._heartbeat.recheck)
@@ -155,15 +163,24 @@ class Supervisor:
             if self._may_claim() and self._poller.poll(self._begin):
                 self._load_if_idle()
         self._offerer.update(is_free=self._is_free())
-        listening = self._may_claim() and self._poller.has_room()
-        self._consumer.listen(*map(model_queue, self._engine.models.places if listening else ()))
-        self._timekeeper.observe()
+        self._listen_for_jobs()
+        self._phase_recorder.observe()
+
+    def _listen_for_jobs(self) -> None:
+        """Take Celery's messages for the models that are held, but only while there is room for a job."""
+        if self._may_claim() and self._poller.has_room():
+            self._consumer.listen(*map(model_queue, self._engine.models.places))
+        else:
+            self._consumer.listen()
 
     def _take_events(self) -> None:
         with suppress(Empty):
             self._handle(self._events.get(timeout=TICK_SECONDS))
             while True:
                 self._handle(self._events.get_nowait())
+        self._watch_for_hang()
+
+    def _watch_for_hang(self) -> None:
         is_rendering = self._admission.in_phase("in_engine") or self._self_tests.running
         if is_rendering or self._engine.mid_load or self._engine.helping:
             self._engine.process.kill_if_hung(self._services.settings.hang_seconds)
@@ -222,7 +239,7 @@ class Supervisor:
 
     def _is_free(self) -> bool:
         """Whether it may help other workers."""
-        return self._admission.is_empty() and self._may_work() and not self._models.resting()
+        return self._admission.is_empty() and self._may_work() and not self._model_health.resting()
 
     def _begin(self, claim: Claim, *, preempting: bool) -> None:
         model = self._engine.models.by_name()[claim.model]
@@ -268,12 +285,15 @@ class Supervisor:
         self._has_preloaded = True
 
     def _give_up_jobs_if_cut_off(self) -> None:
-        """If no other worker is taking jobs either, the bucket itself is away, and the work is best kept here."""
+        """Hand the jobs back if this worker has long been unable to use the bucket.
+
+        If no other worker is taking jobs either, the bucket itself is away, and the work is best kept here.
+        """
         fault = self._machine.fault
         now = time.monotonic()
-        if fault is None or not fault.is_bucket or now < max(fault.since + CUT_OFF_SECONDS, self._offer_jobs_at):
+        if fault is None or not fault.is_bucket or now < max(fault.since + CUT_OFF_SECONDS, self._check_cut_off_at):
             return
-        self._offer_jobs_at = now + 1
+        self._check_cut_off_at = now + 1
         with self._services.db.read() as tx:
             for attempt in self._admission.attempts():
                 if workers.other_takers(tx, self._id, attempt.claim.model):

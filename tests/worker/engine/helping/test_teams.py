@@ -17,7 +17,7 @@ UNGUIDED = GUIDED | {"guidance_scale": 1}
 @pytest.fixture(autouse=True)
 def groups_form_between_calls(monkeypatch):
     """These calls are so short that a job could otherwise end first."""
-    launch = executor.SharingExecutor.launch
+    launch = executor.HelpedExecutor.launch
 
     def launch_and_wait(self, call, *, replayable):
         launched = launch(self, call, replayable=replayable)
@@ -25,7 +25,7 @@ def groups_form_between_calls(monkeypatch):
             until(lambda: teamed.is_formed or teamed.was_disturbed, every=0.002)
         return launched
 
-    monkeypatch.setattr(executor.SharingExecutor, "launch", launch_and_wait)
+    monkeypatch.setattr(executor.HelpedExecutor, "launch", launch_and_wait)
 
 
 @pytest.fixture(scope="module")

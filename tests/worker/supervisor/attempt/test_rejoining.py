@@ -43,12 +43,8 @@ def test_the_scenes_after_it_are_kept_in_this_job_and_in_the_next(harness, rende
 
     assert renderer.finish(client.submit(**REQUEST, scenes=[FIRST, REDONE, THIRD], reuse=changed))[1] == []
     other_steps = REQUEST | {"num_inference_steps": 1}
-    assert renderer.finish(client.submit(**other_steps, scenes=[FIRST, REDONE, THIRD], reuse=changed))[1] == [
-        0,
-        1,
-        2,
-        3,
-    ]
+    _, rendered = renderer.finish(client.submit(**other_steps, scenes=[FIRST, REDONE, THIRD], reuse=changed))
+    assert rendered == [0, 1, 2, 3]
 
     with pytest.raises(FarmError, match="Give `reuse`"):
         client.submit(**REQUEST, scenes=[FIRST, REDONE, THIRD])

@@ -23,7 +23,7 @@ from farm_worker.engine.helping.lineup import Lineup, Result
 from farm_worker.engine.helping.messages import Compute, pack
 from farm_worker.engine.helping.planner import Planner
 from farm_worker.engine.helping.pool import HelperPool
-from farm_worker.engine.helping.prediction import Predictor, Snapshot
+from farm_worker.engine.helping.prediction import CallCopy, Predictor
 from farm_worker.engine.helping.team import TeamContext
 from farm_worker.engine.helping.warm_ups import WarmUps
 from farm_worker.sharing import Sharing
@@ -41,7 +41,7 @@ SILENT_CALLS = 4
 class _Guess(NamedTuple):
     """A predicted call that the second team is computing."""
 
-    call: Snapshot
+    call: CallCopy
     size: Hashable
     lineup: Lineup
     first: Result
@@ -49,7 +49,7 @@ class _Guess(NamedTuple):
     first_seconds: float
 
 
-class SharingExecutor:
+class HelpedExecutor:
     """Whatever a helper fails to deliver in time, this engine computes itself."""
 
     def __init__(
@@ -81,14 +81,14 @@ class SharingExecutor:
         self._local.prepare(recipe)
 
     def limit(self, max_helpers: int | None) -> None:
-        """A higher limit takes effect at the next call."""
+        """Set how many helpers the job may have. A higher limit takes effect at the next call."""
         self._max_helpers = max_helpers
         if max_helpers is not None and max_helpers < self.pool.wanted:
             self._wanted_by_size.clear()
             self.pool.want(max_helpers, self._call_seconds)
 
     def release_helpers(self) -> None:
-        """Its next call asks for them again."""
+        """Send the helpers away. The job's next call asks for them again."""
         self._wanted_by_size.clear()
         self._guess = None
         self.task.help.helpers = ()
@@ -96,7 +96,7 @@ class SharingExecutor:
         self.pool.want(0)
 
     def close(self) -> None:
-        """The job's last report still names the helpers of its last step."""
+        """Send the helpers away for good. The job's last report still names those of its last step."""
         self._planner.disband()
         self.pool.want(0, lasting=True)
         self.task.executor = None  # so that the calls that it holds are freed at once
@@ -143,7 +143,10 @@ class SharingExecutor:
         return self._context.model.alterations[call.denoiser.name].exist()
 
     def _halving_of(self, call: Call) -> Halving | None:
-        """Halves round differently from the whole, as a batch does. So only a job that may be stacked is halved."""
+        """What two teams could divide between them.
+
+        Halves round differently from the whole, as a batch does. So only a job that may be stacked is halved by rows.
+        """
         calls_a_step = self._predictor.calls_a_step()
         if calls_a_step is not None and calls_a_step > 1:
             return "calls"
@@ -154,8 +157,8 @@ class SharingExecutor:
     def _candidates_for(self, call: Call, halving: Halving | None) -> list[Arrangement]:
         possible = arrangements(halving, [size for size in TEAM_SIZES if self._local.can_split(call, size)])
         calls_left = (call.position.steps - call.position.step) * (self._predictor.calls_a_step() or 1)
-        is_choosy = self.task.recipe.compiled and self._split_seconds > 0
-        if is_choosy and not self._budget.allows(calls_left * self._call_seconds):
+        must_repay_compiling = self.task.recipe.compiled and self._split_seconds > 0
+        if must_repay_compiling and not self._budget.allows(calls_left * self._call_seconds):
             return [arrangement for arrangement in possible if not arrangement.divides_a_call]
         return possible
 
@@ -165,7 +168,7 @@ class SharingExecutor:
         self._want(call, best.gpus - 1, lasting=measured_slower)
 
     def _want(self, call: Call, count: int, *, lasting: bool = False) -> None:
-        """Helpers stay through calls of other sizes, such as a small second denoiser's."""
+        """Ask for helpers for calls of this size. They stay through others, such as a small second denoiser's."""
         self._wanted_by_size[call.size] = count
         self.pool.want(max(self._wanted_by_size.values()), self._call_seconds, lasting=lasting)
 
@@ -210,12 +213,13 @@ class SharingExecutor:
             result = lineup.run(call, self._patience, replayable=replayable)
             self._account([result], time.monotonic() - started, calls=1)
             return result.launched
-        snapshot = Snapshot(predicted)
+        copy = CallCopy(predicted)
         first = lineup.run(call, self._patience, replayable=replayable)
-        self._guess = _Guess(snapshot, call.size, lineup, first, time.monotonic() - started)
+        self._guess = _Guess(copy, call.size, lineup, first, time.monotonic() - started)
         return first.launched
 
     def _take_guess_at(self, call: Call, *, is_altered: bool) -> _Guess | None:
+        """The open guess, if it was right about this call. A wrong one counts against its arrangement."""
         guess = self._guess
         self._guess = None
         if guess is None or (guess.call.equals(call) and not is_altered):
@@ -240,13 +244,15 @@ class SharingExecutor:
         output = stacking.join_halves(first.output(), second.output(), call)
         if first.attention and second.attention:
             first.attention.add(second.attention)
-        self._measure(call.size, lineup, results, self._account(results, time.monotonic() - started, calls=1))
+        gain = self._account(results, time.monotonic() - started, calls=1)
+        self._measure(call.size, lineup, results, gain)
         return replace(first, output=lambda: output, helped=True)
 
     def _share_tokens(self, call: Call, lineup: Lineup) -> Launched:
         started = time.monotonic()
         result = lineup.run(call, self._patience)
-        self._measure(call.size, lineup, [result], self._account([result], time.monotonic() - started, calls=1))
+        gain = self._account([result], time.monotonic() - started, calls=1)
+        self._measure(call.size, lineup, [result], gain)
         return result.launched
 
     def _account(self, results: list[Result], seconds: float, calls: int) -> float:
@@ -257,7 +263,7 @@ class SharingExecutor:
         return alone / seconds
 
     def _measure(self, size: Hashable, lineup: Lineup, results: list[Result], gain: float) -> None:
-        """A failure is counted when its lineup is disbanded."""
+        """Record an arrangement's gain, if the round was a fair test. A failure counts when its lineup is disbanded."""
         if not (lineup.has_failed or lineup.was_disturbed or any(result.was_checked for result in results)):
             self._gains[size].observe(lineup.arrangement, gain)
 

@@ -125,7 +125,7 @@ class _Visit:
         return None
 
     def end(self) -> None:
-        """The job's LoRAs are taken out of the model."""
+        """Leave the owner and any group, and take the job's LoRAs out of the model."""
         self._channel.close()
         self._disband()
         self.model.executor.prepare(STOCK)
@@ -180,7 +180,10 @@ class _Visit:
 
 
 def _is_own_fault(failure: SplitFailed, order: ComputeShare) -> bool:
-    """An error in a call that is being checked is likelier the model's, and the helper may be of other use."""
+    """Whether this helper broke a split call, and so should leave.
+
+    An error in a call that is being checked is likelier the model's, and the helper may be of other use.
+    """
     if failure.__cause__ and blame.is_out_of_memory(failure.__cause__):
         return True
     return failure.own_error is not None and not order.split.is_checked

@@ -56,7 +56,7 @@ class Predictor:
         return replace(later.with_leaves(leaves), position=latest.position)
 
 
-class Snapshot:
+class CallCopy:
     """A call as it is now. A pipeline may change its tensors in place before it makes the next."""
 
     def __init__(self, call: Call) -> None:

@@ -7,7 +7,7 @@ from farm_worker import blame
 from farm_worker.calls.task import Task
 from farm_worker.engine.helping.arrangement import CompileBudget
 from farm_worker.engine.helping.channel import Channel, Listener
-from farm_worker.engine.helping.executor import SharingExecutor
+from farm_worker.engine.helping.executor import HelpedExecutor
 from farm_worker.engine.helping.messages import Farewell, Message, Offer
 from farm_worker.engine.helping.pool import NOT_WANTED, HelperPool
 from farm_worker.engine.helping.remote import RemoteHelper
@@ -24,7 +24,7 @@ class SharedJobs:
         self._socket = settings.socket
         self._send = send
         self._pulse = pulse
-        self._executors: dict[str, SharingExecutor] = {}
+        self._executors: dict[str, HelpedExecutor] = {}
         self._budgets: WeakKeyDictionary[LoadedModel, CompileBudget] = WeakKeyDictionary()
         self._listener: Listener | None = None
         if settings.socket:
@@ -39,7 +39,7 @@ class SharedJobs:
         pool = HelperPool(start.attempt_id, model.identity, task.help, self._send)
         context = TeamContext(model, self._socket.parent, self._pulse)
         budget = self._budgets.setdefault(model, CompileBudget())
-        executor = SharingExecutor(task, context, pool, budget, self._split_seconds)
+        executor = HelpedExecutor(task, context, pool, budget, self._split_seconds)
         executor.limit(start.max_helpers)
         task.executor = executor
         self._executors[start.attempt_id] = executor

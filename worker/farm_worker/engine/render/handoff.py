@@ -35,7 +35,7 @@ class Handoff:
         send: Callable[[Report], None],
     ) -> None:
         """`writer` has one thread, which keeps the messages in order."""
-        self.failure: blame.Verdict | None = None
+        self.failure: blame.Judgement | None = None
         """Of the first write that failed. Nothing is written after that."""
         self._attempt_id = attempt_id
         self._workspace = workspace

@@ -29,7 +29,7 @@ from farm_worker.engine.render.handoff import Handoff
 from farm_worker.engine.render.previews import Previewer
 from farm_worker.engine.render.reporter import Reporter
 from farm_worker.protocol import Configure, Ended, Report, Start
-from farm_worker.runners.runner import Output, WindowRequest
+from farm_worker.runners.runner import Output, Pixels, WindowRequest
 from farm_worker.speed.step_cache import StepCache
 
 SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AttributeError, TypeError)
@@ -96,17 +96,17 @@ class RenderJob:
             _drop_tracebacks(error)
             return Ended(attempt_id, "stopped")
         raise_if_fatal(error, self._model.device)
-        verdict = blame.judge(error, self._workspace.path, checking_request=not self.task.workloads)
-        unexplained = verdict.how == "errored"
+        judgement = blame.judge(error, self._workspace.path, checking_request=not self.task.workloads)
+        unexplained = judgement.how == "errored"
         log.warning(
             "render_ended",
             attempt=attempt_id,
-            how=verdict.how,
+            how=judgement.how,
             cause=blame.describe(error),
             exc_info=error if unexplained else None,
         )
         _drop_tracebacks(error)
-        return Ended(attempt_id, verdict.how, verdict.cause, shared=shared)
+        return Ended(attempt_id, judgement.how, judgement.cause, shared=shared)
 
     # The rest runs on the job's own thread.
 
@@ -232,6 +232,7 @@ class RenderJob:
         return outputs.checked_frames(output, count, self._request.width, self._request.height)
 
     def _hand_over(self, number: int, window: WindowRequest, output: Output, carry: Carry | None) -> Carry | None:
+        """Pass a window's result to the supervisor. Returns what the next one goes on from."""
         card = self._model.card
         request = self._request
         if request.format == "latents":
@@ -241,31 +242,34 @@ class RenderJob:
             self._handoff.window(number, sound=outputs.checked_sound(output))
             return None
 
+        pixels, carry = self._join(window, output, carry)
+        if rejoins := window.window.rejoins:  # what follows goes on from these, and so will a job that rejoins this one
+            carry = Carry(np.load(self._workspace.opening(rejoins)), anchor=torch.empty(0))
+        sound = outputs.soundtrack(output, window.window, card.motion)
+        self._handoff.window(number, outputs.crop(pixels, request.width, request.height), carry, sound)
+        return carry
+
+    def _join(self, window: WindowRequest, output: Output, carry: Carry | None) -> tuple[Pixels, Carry | None]:
+        """Join a window's frames to the window before. Returns those that it adds, and what the next one needs."""
         planned = window.window
         frames = self._checked_frames(output, planned)
         ends_on_picture = "last_image" in window.inputs
         if ends_on_picture:
             frames = chain.ending_on_last(frames, planned)
-        continuation = card.motion.continuation if card.motion else None
+        motion = self._model.card.motion
+        continuation = motion.continuation if motion else None
         if continuation and (planned.overlap or len(self._plan.windows) > 1):
-            pixels, carry = chain.advance(
+            return chain.advance(
                 frames,
                 planned,
                 carry,
                 continuation.history,
-                hold_colour=request.hold_colour,
+                hold_colour=self._request.hold_colour,
                 ends_on_picture=ends_on_picture,
             )
-        elif self._plan.cross_fades:
-            pixels, carry = chain.cross_fade(frames, planned, carry)
-        else:
-            pixels = outputs.to_pixels(frames[: len(planned.fresh)])
-            carry = None
-        if planned.rejoins:  # what follows goes on from these, and so will a job that rejoins this one
-            carry = Carry(np.load(self._workspace.opening(planned.rejoins)), anchor=torch.empty(0))
-        sound = outputs.soundtrack(output, planned, card.motion)
-        self._handoff.window(number, outputs.crop(pixels, request.width, request.height), carry, sound)
-        return carry
+        if self._plan.cross_fades:
+            return chain.cross_fade(frames, planned, carry)
+        return outputs.to_pixels(frames[: len(planned.fresh)]), None
 
 
 @contextmanager
@@ -285,7 +289,7 @@ def _blaming_tensors(window: WindowRequest) -> Iterator[None]:
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
-    """They hold the job's tensors in a cycle, and a full collection would stall the other jobs."""
+    """Free a failed job's tensors, which its tracebacks hold in a cycle. A full collection would stall other jobs."""
     while error is not None and error.__traceback__ is not None:
         error.__traceback__ = None
         error = error.__cause__ or error.__context__

@@ -46,7 +46,7 @@ class ProgressTracker:
         self._stage_began_at = time.monotonic()
 
     def enter(self, stage: Stage | None) -> None:
-        """None is the time between windows, in which the GPU waits for the farm."""
+        """Begin a stage. None is the time between windows, in which the GPU waits for the farm."""
         now = time.monotonic()
         self.stage_seconds[self._stage or "handoff"] += now - self._stage_began_at
         self._stage = stage
@@ -88,13 +88,12 @@ class ProgressTracker:
         )
 
     def _eta(self, steps_left: int) -> float | None:
-        """What is shown never goes up, so nothing is shown until there is something to go on."""
+        """Seconds left, or None until there is something to go on: the figure that users see never goes up."""
         windows_left = len(self._windows_left)
         if len(self._step_seconds) < 2 or (windows_left > 1 and not self._windows_done):
             return None
-        each_step = statistics.mean(
-            sorted(self._step_seconds)[:-1],
-        )  # less the slowest, which may have compiled
+        without_slowest = sorted(self._step_seconds)[:-1]  # that one may have compiled
+        each_step = statistics.mean(without_slowest)
         if self._windows_done:
             around_steps = (sum(self.stage_seconds.values()) - self.stage_seconds["denoising"]) / self._windows_done
         else:

@@ -109,7 +109,7 @@ class Attempt:
             self._record(ended)
         except Exception:  # The task boundary. An attempt that never closed would be renewed for ever.
             self.log.exception("ending_not_recorded", effect="the lease runs out")
-        self.log.info("attempt_ended", how=ended.how, cause=ended.cause and ended.cause.message)
+        self.log.info("attempt_ended", how=ended.how, cause=ended.cause.message if ended.cause else None)
         shutil.rmtree(self._workspace.path, ignore_errors=True)
         return ended
 
@@ -141,7 +141,7 @@ class Attempt:
         self.stop()
 
     def _open_transfers(self) -> None:
-        """A stop breaks off what prepares the render. What is already rendered is still stored."""
+        """Make two sets of transfers: a stop breaks off preparing, but what is rendered is still stored."""
         self._preparing = Transfers(self._services, self.claim.lease, self._raise_if_stopped)
         self._storing = Transfers(self._services, self.claim.lease, self._raise_if_lost_or_postponed)
 
@@ -295,9 +295,9 @@ class Attempt:
 
     def _finish_part(self) -> bool:
         """Returns whether the whole job is now rendered, which leaves it to this attempt to publish."""
-        return self.claim.lease.part is None or self._storing.write(
-            self.phases.written_with(split.finish_part), self._metrics()
-        )
+        if self.claim.lease.part is None:
+            return True
+        return self._storing.write(self.phases.written_with(split.finish_part), self._metrics())
 
     def _publish(self, encoder: Encoder, rendered_here: set[int]) -> None:
         self.phases.enter("publishing")
@@ -312,7 +312,7 @@ class Attempt:
             except DamagedPiece as error:
                 self._storing.abandon()
                 rewound = stored_work.render_again(error.window)
-                if error.window not in rendered_here:
+                if error.window not in rendered_here:  # the bucket's damage costs the job no try
                     raise rewound from None
                 raise
             with self._timing("uploading"):
@@ -330,8 +330,8 @@ class Attempt:
     def _judge(self, error: Exception) -> Ended:
         if not isinstance(error, FarmError | OSError):
             self.log.exception("attempt_failed")
-        verdict = blame.judge(error, self._workspace.path)
-        return Ended(self.attempt_id, verdict.how, verdict.cause)
+        judgement = blame.judge(error, self._workspace.path)
+        return Ended(self.attempt_id, judgement.how, judgement.cause)
 
     def _record(self, ended: Ended) -> None:
         """Fail the job or hand it back. One that was rendered has already succeeded."""

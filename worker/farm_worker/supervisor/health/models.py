@@ -63,7 +63,10 @@ class ModelHealth:
         return trouble is None or time.monotonic() >= trouble.retry_at
 
     def load_failed(self, config: ModelConfig, cause: str, *, lasting: bool, engine_seconds: float = 0) -> None:
-        """A model with a card has loaded before, here or elsewhere, so what stops it now isn't `lasting`."""
+        """Note a failed load, and set when to try again.
+
+        A model with a card has loaded before, here or elsewhere, so what stops it now isn't `lasting`.
+        """
         now = time.monotonic()
         since, failures = self._streak(config)
         hopeless = (lasting and config.card is None) or now - since >= self._wait_seconds

@@ -15,6 +15,8 @@ SOCKET_NAME = "engine.sock"
 LONGEST_SOCKET_PATH = 100
 """In bytes. Linux allows 107."""
 SHORT_FOLDER = Path("/tmp")
+LOCKING_SECONDS = 10
+"""A newer folder may be a live worker's that it hasn't locked yet."""
 
 
 @contextmanager
@@ -29,10 +31,10 @@ def _locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def open_spool(parent: Path | None = None) -> Iterator[Path]:
-    """Folders that killed workers left are removed. A live worker's is locked, or too new to have been."""
+    """Make this worker's folder, and remove those that killed workers left. A live one's is locked, or very new."""
     for old in (parent or Path(tempfile.gettempdir())).glob(f"{PREFIX}*"):
         with suppress(OSError):
-            if old.stat().st_uid == os.geteuid() and time.time() - old.stat().st_mtime > 10:
+            if old.stat().st_uid == os.geteuid() and time.time() - old.stat().st_mtime > LOCKING_SECONDS:
                 with _locked(old):
                     shutil.rmtree(old)
     folder = tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True)

@@ -139,9 +139,10 @@ class HelpOfferer:
                 self._slot = better
 
     def _find_slot(self, notices: Sequence[Notice]) -> Slot | None:
-        """With the model at hand it may take any slot: the engine turns away a helper too many, at no cost.
+        """Take a slot at a job that this worker could help.
 
-        To load one it needs a slot among those wanted, so that no more workers load it than the job can use.
+        With the model at hand it may take any: the engine turns away a helper too many, at no cost. To load the model
+        it needs a slot among those wanted, so that no more workers load it than the job can use.
         """
         if slot := self._lowest_slot(self._warm(notices), below=SLOTS):
             return slot
@@ -164,7 +165,7 @@ class HelpOfferer:
         return notice.seconds_left > LOAD_FACTOR * seconds
 
     def _lowest_slot(self, notices: Sequence[Notice], below: int) -> Slot | None:
-        """So jobs get helpers evenly, and the longest gets any that is left over."""
+        """Take the lowest free slot, so that jobs get helpers evenly and the longest gets any that is left over."""
         longest_first = sorted(notices, key=lambda notice: -notice.seconds_left)
         for number in range(below):
             for notice in longest_first:

@@ -19,7 +19,7 @@ class LoadUnderWay(NamedTuple):
     began_at: float
 
 
-class Timekeeper:
+class PhaseRecorder:
     def __init__(self, engine: EngineClient, admission: Admission) -> None:
         self._engine = engine
         self._admission = admission

@@ -17,6 +17,7 @@ from torch.utils.dlpack import from_dlpack
 from farm_worker.calls.device import nvidia_capability
 from farm_worker.speed import kernels  # noqa: F401 - it registers `stored`
 
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 TINY = 1e-12
@@ -33,7 +34,7 @@ def runs_on(device: torch.device) -> bool:
 
 def suits(weight: Tensor) -> bool:
     """Whether a linear layer with this weight is quicker in FP8."""
-    if weight.ndim != 2 or weight.dtype not in (torch.float16, torch.bfloat16):
+    if weight.ndim != 2 or weight.dtype not in HALF_DTYPES:
         return False
     return all(side % 16 == 0 and side >= FROM_CHANNELS for side in weight.shape)
 

@@ -15,6 +15,7 @@ from farm_worker.speed.rules import (
     gates,
     group_norms,
     in_place,
+    layouts,
     linear,
     norms,
     rotary,
@@ -52,6 +53,7 @@ def rewrite(module: GraphModule, recipe: Recipe) -> None:
     tables = [KERNEL_RULES, RULES] if recipe.rewrites else [KERNEL_RULES]
     sizes.fix_head_sizes(graph)
     in_place.mark_changes(graph)
+    layouts.turn_views_into_reshapes(graph)
     for node in reversed(list(graph.nodes)):
         for table in tables:
             if node.target in table and node.users:
@@ -66,5 +68,9 @@ def _apply(rule: Rule, node: Node, recipe: Recipe) -> None:
     """A replacement that isn't safe stays unused, and the compiler drops it."""
     with node.graph.inserting_before(node):
         replacement = rule(node, recipe)
-        if replacement is not None and in_place.is_safe(node, replacement.node):
-            node.replace_all_uses_with(replacement.to(example(node).dtype).node)
+        if replacement is None or not in_place.is_safe(node, replacement.node):
+            return
+        dtype = example(node).dtype
+        if dtype == torch.float64:  # the formulas compute in single precision
+            return
+        node.replace_all_uses_with(layouts.laid_out_for_writes(replacement.to(dtype), node).node)

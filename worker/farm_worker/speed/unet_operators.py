@@ -1,14 +1,13 @@
 """Operators for the layers of UNets and VAEs. Each is plain torch, and a Triton kernel on a GPU."""
 
-import torch
 from torch import Tensor
 from torch.library import custom_op
 from torch.nn import functional
 
 from farm_worker.calls.device import AMPERE, nvidia_capability
+from farm_worker.speed.fp8 import HALF_DTYPES
 from farm_worker.speed.triton_kernels import launching_triton
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 GEGLU_TILE = 64
 MOST_GEGLU_INPUTS = 640
 """With more channels than this, cuBLAS and a separate gate are as fast on an H100."""

@@ -42,6 +42,7 @@ PADDING = {
 }
 OTHERS = {
     "causal": lambda visible: squared(visible) & torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril(),
+    "causal, by keyword": lambda visible: squared(visible).logical_and(other=torch.ones(TOKENS, TOKENS).tril().bool()),
     "either": lambda visible: visible[:, None, None, :] | visible[:, None, :, None],
     "by head": lambda visible: torch.stack([visible, visible.flip(1)], 1)[:, :, None, :],
     "a bias": lambda visible: visible[:, None, None, :].bfloat16(),

@@ -18,7 +18,7 @@ SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 def attention(node: Node, recipe: Recipe) -> Any:
     *heads, mask, dropout, causal, scale = arguments(node, *SDPA_ARGUMENTS)
-    if dropout or causal or isinstance(scale, Node) or not _are_plain(*map(example, heads)):
+    if dropout or causal or not _is_usual_scale(scale) or not _are_plain(*map(example, heads)):
         return None
 
     # Torch has the heads before the tokens, and the kernels have them after.
@@ -32,6 +32,11 @@ def attention(node: Node, recipe: Recipe) -> Any:
     if padding := padding_of(mask):
         return formulas.attend_to_visible(attend, tokens_first, padding.queries, padding.keys).transpose(1, 2)
     return None
+
+
+def _is_usual_scale(scale: Node | float | None) -> bool:
+    """The kernels take a constant above zero, or None for the default."""
+    return scale is None or (not isinstance(scale, Node) and scale > 0)
 
 
 def _are_plain(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -13,7 +13,7 @@ from farm_worker.speed.rules.nodes import arguments, example, traced
 
 
 def convolution(node: Node, recipe: Recipe) -> Any:
-    """Only in channels-last, which is the layout that both formulas give."""
+    """Convolve the original and not its copy, if the output is channels-last: both formulas give that layout."""
     if node.kwargs or not _is_channels_last(example(node)):
         return None
     source, weight, bias = arguments(node, "input", "weight", "bias")

@@ -19,16 +19,23 @@ def geglu(node: Node, recipe: Recipe) -> Any:
     inputs, weight, bias = arguments(layer, "input", "weight", "bias")
     if bias is None or len({example(part).dtype for part in (inputs, weight, bias, layer)}) > 1:
         return None
-    if (recipe.fp8_linear and fp8.suits(example(weight))) or not unet_operators.suits_geglu(example(weight)):
+    if recipe.fp8_linear and fp8.suits(example(weight)):
+        return None
+    if not (_has_a_value_for_each_output(bias, layer) and unet_operators.suits_geglu(example(weight))):
         return None
     return torch.ops.farm.linear_geglu.default(traced(inputs), traced(weight), traced(bias))
+
+
+def _has_a_value_for_each_output(bias: Node, layer: Node) -> bool:
+    """The kernel reads them one after another, where torch would also broadcast or stride."""
+    return bool(example(bias).shape == example(layer).shape[-1:] and example(bias).is_contiguous())
 
 
 def _gated_layer(node: Node) -> Node | None:
     """The linear layer, if the node is the first half of its output times the exact GELU of the second."""
     values, gates = arguments(node, "a", "b")
     match expression(values, depth=1), expression(gates, depth=2):
-        case (operator.getitem, Node() as halves, 0), (functional.gelu, (operator.getitem, same_halves, 1)):
+        case (operator.getitem, Node() as halves, 0), (functional.gelu, (operator.getitem, same_halves, 1), *_):
             _, form = arguments(gates, "input", "approximate")
         case _:
             return None

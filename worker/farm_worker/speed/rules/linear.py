@@ -8,13 +8,12 @@ from torch.fx import Node
 from torch.nn import functional
 
 from farm_worker.speed import formulas, fp8
+from farm_worker.speed.fp8 import HALF_DTYPES
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.rules.in_place import is_changed
 from farm_worker.speed.rules.nodes import arguments, example, traced
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-TOKENS = -2
-"""The axis."""
+TOKEN_AXIS = -2
 QUANTIZED = "in_fp8"
 """The key, in a node's `meta`, of its value in FP8."""
 
@@ -29,7 +28,9 @@ def linear_in_fp8(node: Node, recipe: Recipe) -> Any:
 def linear_by_parts(node: Node, recipe: Recipe) -> Any:
     inputs, weight, bias = arguments(node, "input", "weight", "bias")
     parts = _concatenated_parts(inputs)
-    if not parts or len(inputs.users) != 1:
+    if not parts or len(inputs.users) != 1 or example(weight).ndim != 2:
+        return None
+    if example(node).dtype == torch.float16:  # a part's product could overflow where the whole one doesn't
         return None
     if any(example(part).dtype != example(weight).dtype for part in parts):
         return None
@@ -91,7 +92,7 @@ def _runs_of_tokens(node: Node) -> list[Node]:
     Work on each is fused with what made it. On the whole, the compiler would compute every run for every token.
     """
     runs, axis = arguments(node, "tensors", "dim")
-    if node.target is not torch.cat or axis not in (TOKENS, example(node).ndim + TOKENS):
+    if node.target is not torch.cat or axis not in (TOKEN_AXIS, example(node).ndim + TOKEN_AXIS):
         return [node]
     if _is_or_reads_changed(node) or any(example(run).ndim != example(node).ndim for run in runs):
         return [node]
@@ -99,7 +100,7 @@ def _runs_of_tokens(node: Node) -> list[Node]:
 
 
 def _joined(runs: list[Any]) -> Any:
-    return runs[0] if len(runs) == 1 else torch.cat(runs, TOKENS)
+    return runs[0] if len(runs) == 1 else torch.cat(runs, TOKEN_AXIS)
 
 
 def _is_or_reads_changed(node: Node) -> bool:
@@ -115,11 +116,19 @@ def _concatenated_parts(node: Node) -> list[Node]:
     return []
 
 
+def _makes_no_value_larger(node: Node) -> bool:
+    """Dropout that is on scales up the values that it keeps."""
+    if node.target is functional.dropout:
+        _, share, training = arguments(node, "input", "p", "training")
+        return training is False or share == 0
+    return node.target is functional.gelu
+
+
 def _bound(node: Node, recipe: Recipe) -> Any:
     """For each token, a size that none of its channels exceeds."""
     if _is_or_reads_changed(node):
         return fp8.largest(traced(node))
-    if node.target in (functional.dropout, functional.gelu):  # neither makes a value larger
+    if _makes_no_value_larger(node):
         return _bound(arguments(node, "input")[0], recipe)
     if node.target is functional.linear and _suits_fp8(node, recipe):
         inputs, weight, bias = arguments(node, "input", "weight", "bias")

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from farm_worker.speed.rules.in_place import is_changed
-from farm_worker.speed.rules.nodes import example, traced
+from farm_worker.speed.rules.nodes import arguments, example, traced
 
 HEADS = -3
 QUERIES = -2
@@ -57,8 +57,9 @@ def padding_of(mask: Node) -> Padding | None:
 
 
 def _factors(node: Node) -> list[_Factor]:
-    operands: tuple[Any, ...] = node.args[:2] if node.target in CONJUNCTIONS else node.args[:1]
-    if is_changed(node) or not operands or not all(map(_is_boolean, operands)):
+    names = ("input", "other") if node.target in CONJUNCTIONS else ("input",)
+    operands = arguments(node, *names)
+    if is_changed(node) or not all(map(_is_boolean, operands)):
         return [_Factor(node)]
     factors = [factor for operand in operands for factor in _factors(operand)]
     if node.target in CONJUNCTIONS or node.target in COPIES or _only_broadcasts(node):

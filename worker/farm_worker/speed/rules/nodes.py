@@ -26,7 +26,12 @@ def arguments(node: Node, *names: str) -> list[Any]:
 
 
 def expression(value: Any, depth: int) -> Any:
-    """How a value was made, as nested tuples of a function and its arguments."""
+    """How a value was made, as nested tuples of a function and its arguments.
+
+    Any keywords come last, as one mapping, so that a pattern that doesn't expect them doesn't match.
+    """
     if not isinstance(value, Node) or not depth:
         return value
-    return value.target, *(expression(argument, depth - 1) for argument in value.args)
+    by_position = [expression(argument, depth - 1) for argument in value.args]
+    keywords = [value.kwargs] if value.kwargs else []
+    return value.target, *by_position, *keywords

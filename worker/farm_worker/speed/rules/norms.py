@@ -13,7 +13,8 @@ DEFAULT_EPS = 1e-5
 
 def layer_norm(node: Node, recipe: Recipe) -> Any:
     inputs, shape, weight, bias, eps = arguments(node, "input", "normalized_shape", "weight", "bias", "eps")
-    if len(shape) != 1:
+    axes = len(example(shape) if isinstance(shape, Node) else shape)
+    if axes != 1:
         return None
     normal = formulas.layer_norm(*map(traced, (inputs, weight, bias, _or_default(eps))))
     # As from torch's own, each token's channels must come out together: cuBLAS is slow on any other layout.

@@ -83,6 +83,8 @@ def _assigned_by_halves(node: Node, out: Node, heads: Node) -> Any:
     writes = [assignment.args[1:] for assignment in assignments]
     if [place for place, _ in writes] != [(..., slice(0, None, 2)), (..., slice(1, None, 2))]:
         return None
+    if not all(isinstance(value, Node) and example(value).ndim == example(out).ndim for _, value in writes):
+        return None  # an assignment drops leading axes of length one, and the formula wouldn't
     match [expression(value, depth=2) for _, value in writes]:
         case [(operator.sub, (operator.mul, even, cos), (operator.mul, odd, sin)), second]:
             if second != (operator.add, (operator.mul, even, sin), (operator.mul, odd, cos)):

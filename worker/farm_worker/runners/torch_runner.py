@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +78,11 @@ class TorchRunner(Runner):
         self.device = device
         self.dtype: torch.dtype = getattr(torch, options.dtype or "float32")
         self.modules = nn.ModuleDict(self.load(snapshot.file or snapshot.parts, **options.runner_options))
-        self.modules.eval().requires_grad_(requires_grad=False).to(self.dtype)
-        self.denoisers = {name: self.modules[name] for name in self.denoiser_names}
+        self.modules.eval().requires_grad_(requires_grad=False)
+        _cast_floats(self.modules, self.dtype)
+        self.denoisers = _denoisers_among(self.modules, self.denoiser_names)
         self.card = _card_of(self.describe(), options, type(self).__name__, snapshot.revision)
-        self.traits = Traits(weights_bytes=sum(tensor.nbytes for tensor in self.modules.state_dict().values()))
+        self.traits = Traits(weights_bytes=sum(tensor.nbytes for tensor in _tensors_of(self.modules)))
         self.library_versions = [torch.__version__.partition("+")[0]]  # less the build tag, such as +cu130
 
     @abstractmethod
@@ -157,10 +159,28 @@ class TorchRunner(Runner):
         return (torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 255).to(self.dtype)
 
 
+def _tensors_of(modules: nn.Module) -> Iterator[Tensor]:
+    return chain(modules.parameters(), modules.buffers())
+
+
+def _cast_floats(modules: nn.Module, dtype: torch.dtype) -> None:
+    """`Module.to` would also cast a complex table, such as a rotary embedding's, and drop its imaginary part."""
+    modules._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+def _denoisers_among(modules: nn.ModuleDict, names: Sequence[str]) -> dict[str, nn.Module]:
+    for name in names:
+        if name not in modules:
+            raise InvalidModel(f"denoiser_names: `load` returned no module '{name}'. {suggest(name, modules)}")
+    return {name: modules[name] for name in names}
+
+
 def _card_of(description: Description, options: Options, class_name: str, revision: str) -> Card:
     if unknown := options.defaults.keys() - description.defaults.keys():
         name = min(unknown)
         raise InvalidModel(f"defaults: {class_name} has no setting '{name}'. {suggest(name, description.defaults)}")
+    if undescribed := set(description.required_inputs) - description.inputs.keys():
+        raise InvalidModel(f"required_inputs: {class_name} gives no kind for '{min(undescribed)}'. Add it to `inputs`.")
     parameters = {
         name: Parameter(types=sorted(_json_types(name, default)), default=options.defaults.get(name, default))
         for name, default in description.defaults.items()

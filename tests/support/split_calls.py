@@ -13,6 +13,7 @@ from farm_worker.speed.executor import LocalExecutor
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.sequence.group import Group
 from farm_worker.speed.verifying.verifier import Verifier
+from tests.support.tiny import denoisers
 
 CPU = torch.device("cpu")
 LOSSLESS = Recipe(verifies=True)
@@ -102,15 +103,7 @@ def wan_from_a_picture():
 
 
 def ltx(timesteps=1):
-    model = diffusers.LTXVideoTransformer3DModel(
-        in_channels=8,
-        out_channels=8,
-        num_attention_heads=4,
-        attention_head_dim=8,
-        cross_attention_dim=32,
-        num_layers=2,
-        caption_channels=16,
-    )
+    model = denoisers.ltx(num_layers=2)
     return model, {
         "hidden_states": torch.randn(2, 24, 8),
         "encoder_hidden_states": torch.randn(2, 12, 16),
@@ -127,21 +120,7 @@ def ltx_from_a_picture():
 
 
 def ltx_2(rope_type="interleaved", timesteps=()):
-    model = diffusers.LTX2VideoTransformer3DModel(
-        in_channels=8,
-        out_channels=8,
-        num_attention_heads=2,
-        attention_head_dim=8,
-        cross_attention_dim=16,
-        audio_in_channels=8,
-        audio_out_channels=8,
-        audio_num_attention_heads=2,
-        audio_attention_head_dim=4,
-        audio_cross_attention_dim=8,
-        num_layers=2,
-        caption_channels=16,
-        rope_type=rope_type,
-    )
+    model = denoisers.ltx2(num_layers=2, rope_type=rope_type)
     return model, {
         "hidden_states": torch.randn(2, 24, 8),
         "audio_hidden_states": torch.randn(2, 11, 8),
@@ -163,16 +142,7 @@ def ltx_2_from_a_picture():
 
 
 def flux(tokens=25, text_tokens=8):
-    model = diffusers.FluxTransformer2DModel(
-        in_channels=4,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=3,
-        joint_attention_dim=16,
-        pooled_projection_dim=16,
-        axes_dims_rope=[4, 4, 8],
-    )
+    model = denoisers.flux(num_attention_heads=3)
     return model, {
         "hidden_states": torch.randn(1, tokens, 4),
         "encoder_hidden_states": torch.randn(1, text_tokens, 16),
@@ -184,16 +154,7 @@ def flux(tokens=25, text_tokens=8):
 
 
 def flux_2():
-    model = diffusers.Flux2Transformer2DModel(
-        in_channels=4,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=16,
-        axes_dims_rope=(4, 4, 4, 4),
-        guidance_embeds=False,
-    )
+    model = denoisers.flux2()
     return model, {
         "hidden_states": torch.randn(1, 24, 4),
         "encoder_hidden_states": torch.randn(1, 9, 16),
@@ -205,16 +166,7 @@ def flux_2():
 
 def qwen_image(text_tokens=9):
     """It edits a second picture, and its rows' prompts are padded."""
-    model = diffusers.QwenImageTransformer2DModel(
-        in_channels=16,
-        out_channels=4,
-        num_layers=2,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=16,
-        axes_dims_rope=(8, 4, 4),
-        zero_cond_t=True,
-    )
+    model = denoisers.qwen_image(num_layers=2, zero_cond_t=True)
     return model, {
         "hidden_states": torch.randn(2, 29, 16),
         "encoder_hidden_states": torch.randn(2, text_tokens, 16),

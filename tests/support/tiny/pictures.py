@@ -3,6 +3,7 @@
 import diffusers
 import transformers
 
+from tests.support.tiny import denoisers
 from tests.support.tiny.parts import CHAT, CLIP, LAYERS, image_vae, language_model, t5, tokenizer
 
 
@@ -97,16 +98,7 @@ def flux():
         text_encoder_2=t5(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         vae=image_vae(1, shift_factor=0.1),
-        transformer=diffusers.FluxTransformer2DModel(
-            in_channels=4,
-            num_layers=1,
-            num_single_layers=1,
-            attention_head_dim=16,
-            num_attention_heads=2,
-            joint_attention_dim=16,
-            pooled_projection_dim=16,
-            axes_dims_rope=[4, 4, 8],
-        ),
+        transformer=denoisers.flux(),
     )
 
 
@@ -118,16 +110,7 @@ def flux2(kind=diffusers.Flux2KleinPipeline):
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         vae=image_vae(1, diffusers.AutoencoderKLFlux2),
         is_distilled=True,
-        transformer=diffusers.Flux2Transformer2DModel(
-            in_channels=4,
-            num_layers=1,
-            num_single_layers=1,
-            attention_head_dim=16,
-            num_attention_heads=2,
-            joint_attention_dim=48,
-            axes_dims_rope=(4, 4, 4, 4),
-            guidance_embeds=False,
-        ),
+        transformer=denoisers.flux2(joint_attention_dim=48),
     )
 
 
@@ -161,15 +144,7 @@ def qwen_image():
             latents_mean=[0.0] * 4,
             latents_std=[1.0] * 4,
         ),
-        transformer=diffusers.QwenImageTransformer2DModel(
-            in_channels=16,
-            out_channels=4,
-            num_layers=1,
-            attention_head_dim=16,
-            num_attention_heads=2,
-            joint_attention_dim=16,
-            axes_dims_rope=(8, 4, 4),
-        ),
+        transformer=denoisers.qwen_image(),
     )
 
 

@@ -4,6 +4,7 @@ import diffusers
 import transformers
 
 from farm.models.presets import DEMO_FOLDER
+from tests.support.tiny import denoisers
 from tests.support.tiny.parts import CLIP, LAYERS, language_model, t5, tokenizer
 
 VAE = {
@@ -70,15 +71,7 @@ def ltx(**scheduler_settings):
             layers_per_block=(1,) * 5,
             decoder_layers_per_block=(1,) * 5,
         ),
-        transformer=diffusers.LTXVideoTransformer3DModel(
-            in_channels=8,
-            out_channels=8,
-            num_attention_heads=4,
-            attention_head_dim=8,
-            cross_attention_dim=32,
-            num_layers=1,
-            caption_channels=16,
-        ),
+        transformer=denoisers.ltx(),
     )
 
 
@@ -116,20 +109,7 @@ def ltx2():
         ),
         audio_vae=diffusers.AutoencoderKLLTX2Audio(base_channels=8, num_res_blocks=1, latent_channels=4, mel_bins=8),
         vocoder=LTX2Vocoder(in_channels=16, hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1]]),
-        transformer=diffusers.LTX2VideoTransformer3DModel(
-            in_channels=8,
-            out_channels=8,
-            num_attention_heads=2,
-            attention_head_dim=8,
-            cross_attention_dim=16,
-            audio_in_channels=8,
-            audio_out_channels=8,
-            audio_num_attention_heads=2,
-            audio_attention_head_dim=4,
-            audio_cross_attention_dim=8,
-            num_layers=1,
-            caption_channels=16,
-        ),
+        transformer=denoisers.ltx2(),
     )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from farm_worker.speed import backend, flash_attention
 from farm_worker.speed.recipe import Recipe
+from farm_worker.speed.sequence.group import Alone
 from farm_worker.speed.sequence.launcher import Split
 from farm_worker.speed.sparse import attention, check, scope
 from farm_worker.speed.verifying.trials import distance
@@ -51,7 +52,7 @@ def test_a_plan_may_name_layers_inside_a_compiled_block(ranks_of, graphs):
     assert len(graphs) == rehearsed
 
 
-def test_sparse_attention_sees_the_tokens_in_order_and_tallies_every_ranks_heads(ranks_of, monkeypatch):
+def test_sparse_attention_sees_the_tokens_in_order_and_tallies_every_ranks_heads(ranks_of, graphs, monkeypatch):
     monkeypatch.setattr(scope, "FROM_TOKENS", 256)
     monkeypatch.setattr(flash_attention, "FP8_FROM_TOKENS", 256)
     monkeypatch.setattr(attention, "CHANNELS", (16,))
@@ -62,7 +63,13 @@ def test_sparse_attention_sees_the_tokens_in_order_and_tallies_every_ranks_heads
     wanted = ranks.owner.launch(call, replayable=False)
     assert wanted.attention.density.value < 1
 
-    found = ranks.launch(call, Split(sparse, 2))[0].result()
+    split = Split(sparse, 2)
+    # These ranks are threads. While one compiles, torch would take the other for traced code too.
+    for rank in range(split.size):
+        ranks.executors[rank].launch_split(call, split, Alone(rank, split.size))
+    compiled_alone = len(graphs)
+    found = ranks.launch(call, split)[0].result()
+    assert len(graphs) == compiled_alone
     assert distance(found.output(), wanted.output()) < ROUNDING
     assert found.attention.density.count == wanted.attention.density.count == 6
     assert found.attention.density.value == wanted.attention.density.value

@@ -19,9 +19,8 @@ ROW_IN_REGISTERS = 16384
 MIDDLE_ROWS = range(1025, 2049)
 MIDDLE_ROW_LAUNCH = {"XBLOCK": 2, "num_warps": 4}
 """Inductor would give each such row eight warps, which run half as many instructions again. Those limit its speed."""
-# Kernels that are chosen by timing them round differently from one worker to the next, on the same
-# GPU.
 INDUCTOR = {"deterministic": True}
+"""Kernels that are chosen by timing them round differently from one worker to the next, on the same GPU."""
 
 
 def find_cache_keys() -> None:

@@ -69,7 +69,7 @@ class LocalExecutor:
         }
         self._split_checks = SplitChecks(verifier)
         self._recipe = STOCK
-        """The jobs' whose turn it is."""
+        """The recipe of the jobs whose turn it is."""
         self._form: Recipe | None = STOCK
         """What the model is in just now. None after a change that failed part way."""
         self._attention_backend: str | None = None

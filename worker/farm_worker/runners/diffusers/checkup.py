@@ -87,7 +87,7 @@ def main() -> None:
     check_precision(working[0])
     check_compiler()
     check_attention(working[0])
-    report("FP8", "`fast` uses it on Ada, Hopper and later GPUs.", ok=fp8.runs_on(working[0]) or None)
+    report("FP8", "`fast` uses it on Ada, Hopper and later GPUs.", ok=True if fp8.runs_on(working[0]) else None)
 
 
 if __name__ == "__main__":

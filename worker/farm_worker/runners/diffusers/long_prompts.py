@@ -127,8 +127,7 @@ class PromptReading:
         letters = _letters_of(text)
         calls = [call for call in self._calls if letters in call.letters]
         calls = calls or [call for call in self._calls if letters[:OPENING_LETTERS] in call.letters]
-        # Some pipelines cut the embeddings to that length. With several encoders, nothing says
-        # whose.
+        # Some pipelines cut the embeddings to that length. With several encoders, nothing says whose.
         has_one_encoder = len({id(call.tokenizer) for call in self._calls}) == 1
         ceiling = self._sequence_length if has_one_encoder else math.inf
         rooms = []

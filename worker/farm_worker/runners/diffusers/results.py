@@ -17,7 +17,7 @@ Result = Mapping[str, Any]
 def output_of(result: Result, card: Card, sample_rate: int | None) -> Output:
     if card.sound:
         return Output(sound=_sound_of(result), sample_rate=card.sound.sample_rate)
-    has_soundtrack = card.motion and sample_rate and result.get("audio") is not None
+    has_soundtrack = bool(card.motion and sample_rate) and result.get("audio") is not None
     return Output(
         frames=_frames_of(result),
         sound=_sound_of(result) if has_soundtrack else None,

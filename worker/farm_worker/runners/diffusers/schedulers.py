@@ -160,11 +160,12 @@ def _override(scheduler: Scheduler, method: Callable[..., Any]) -> None:
 def _schedule_arguments(scheduler: Scheduler, options: Options) -> dict[str, Any]:
     """The options' schedule as the scheduler's `set_timesteps` takes it."""
     if not _is_flow(scheduler):
-        given = {
-            "timesteps": options.timesteps and [round(timestep) for timestep in options.timesteps],
-            "sigmas": options.sigmas and [*options.sigmas, 0.0],
-        }
-        return {name: values for name, values in given.items() if values}
+        given: dict[str, Any] = {}
+        if options.timesteps:
+            given["timesteps"] = [round(timestep) for timestep in options.timesteps]
+        if options.sigmas:
+            given["sigmas"] = [*options.sigmas, 0.0]
+        return given
     sigmas = np.array(options.sigmas or options.timesteps)
     if not options.sigmas:
         sigmas = sigmas / scheduler.config.num_train_timesteps

@@ -28,7 +28,10 @@ USUAL_BACKEND = _AttentionBackendRegistry.get_active_backend()[0]
 
 @contextmanager
 def as_backend() -> Iterator[None]:
-    """Torch 2.11 doesn't check which backend is active, so `Recipe.for_compiler` keeps the compiled code apart."""
+    """Send all of diffusers' attention to `split_attention`.
+
+    Torch 2.11 doesn't check which backend is active, so `Recipe.for_compiler` keeps the compiled code apart.
+    """
     _AttentionBackendRegistry.set_active_backend(BACKEND)
     try:
         yield
@@ -119,7 +122,10 @@ def _attend_stream_by_stream(
     scale: float | None,
     streams: list[list[int]],
 ) -> Tensor:
-    """Sparse attention needs the picture's tokens together, and they arrive with each rank's words between them."""
+    """Attend with the prompt's tokens and the picture's each in one run, as sparse attention needs them.
+
+    They arrive rank by rank, with each rank's share of the prompt between the picture's.
+    """
     lengths = list(chain(*zip(*streams, strict=True)))
     if sum(lengths) != heads[0].shape[1]:
         return _attend(call, heads[0], heads[1], heads[2], mask, scale)

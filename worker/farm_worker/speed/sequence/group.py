@@ -75,7 +75,7 @@ class Group:
             return self._links.share(value, self.patience)
 
     def trade(self, trades: Sequence[Trade]) -> None:
-        """The ranks must have agreed on the sizes, by `share`. So they are all here, and this is brief."""
+        """Exchange tensors with every rank. All have just agreed on the sizes by `share`, so none is waited for."""
         with self._using():
             assert self._transport
             self._transport.trade(trades, self.patience, self._check)
@@ -92,11 +92,11 @@ class Group:
         # A thread that is using the group sees the hang-up, and comes here itself.
         if self._in_use.acquire(blocking=False):
             try:
-                self._let_go()
+                self._release()
             finally:
                 self._in_use.release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._links.close()
         if self._transport:
             self._transport.close()

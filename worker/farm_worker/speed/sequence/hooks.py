@@ -19,7 +19,7 @@ Code = Callable[..., Any]
 
 @contextmanager
 def installed(cuts: Mapping[Module, Cuts], blocks: Mapping[str, Module]) -> Iterator[None]:
-    """Torch's own hooks would run inside a block's compiled code. These stay outside it."""
+    """Wrap the plan's modules and the blocks. Unlike torch's own hooks, these stay outside compiled code."""
     with ExitStack() as wrappings:
         for module, around_module in cuts.items():
             attribute = "_compiled_call_impl" if module._compiled_call_impl else "forward"
@@ -31,6 +31,7 @@ def installed(cuts: Mapping[Module, Cuts], blocks: Mapping[str, Module]) -> Iter
 
 @contextmanager
 def _wrapped(module: Module, attribute: str, wrap: Callable[[Code], Code]) -> Iterator[None]:
+    """Wrap the code in one of a module's attributes, and afterwards leave the attribute as it was."""
     attributes = vars(module)
     before = {attribute: attributes[attribute]} if attribute in attributes else {}
     attributes[attribute] = wrap(getattr(module, attribute) or module._call_impl)
@@ -42,6 +43,8 @@ def _wrapped(module: Module, attribute: str, wrap: Callable[[Code], Code]) -> It
 
 
 def _naming(name: str, code: Code) -> Code:
+    """A block's code, which first tells the scope that this block is running."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         _current().block = name
         return code(*args, **kwargs)
@@ -50,6 +53,8 @@ def _naming(name: str, code: Code) -> Code:
 
 
 def _cutting(kind: type[Module], cuts: Cuts, code: Code) -> Code:
+    """A module's code, with its arguments and outputs split or gathered as the plan says."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = _split_arguments(kind, cuts, args, kwargs)
         return _cut_outputs(cuts, code(*args, **kwargs))

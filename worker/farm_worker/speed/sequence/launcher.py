@@ -44,7 +44,10 @@ class SplitLauncher:
         """The kinds of call that have run here, and so have nothing left to compile."""
 
     def suits(self, call: Call, recipe: Recipe, size: int) -> bool:
-        """Splitting rounds differently, so it needs a recipe that is verified. A cache would hold one rank's share."""
+        """Whether that many ranks can share the call.
+
+        Splitting rounds differently, so the recipe must be verified. A block cache would hold only one rank's share.
+        """
         if size < 2 or not (self._cuts and recipe.verifies) or recipe.block_cache:
             return False
         if not (call.tensors and call.is_plain and transports.runs_on(call.denoiser.device_type)):
@@ -62,8 +65,9 @@ class SplitLauncher:
         """`take_form` puts the model into the recipe's form, if it isn't in it. `launch` runs the whole call."""
         is_sparse = recipe.sparse_attention and sparse_scope.grid_of(call, self._denoiser) is not None
         kind = (call.layout, recipe, group.size, group.rank, is_sparse)
+        may_take_long = take_form is not None or kind not in self._warm
         try:
-            with group.busy() if take_form or kind not in self._warm else nullcontext():
+            with group.busy() if may_take_long else nullcontext():
                 if take_form:
                     take_form()
                 launched = self._run_share(Scope(group, recipe), launch)
@@ -85,8 +89,9 @@ class SplitLauncher:
     def _run_share(self, state: Scope, launch: Callable[[], Launched]) -> Launched:
         with scope.entered(state), attention.as_backend(), hooks.installed(self._cuts, self._blocks):
             launched = launch()
+        own_tally = astuple(launched.attention) if launched.attention else None
         # Past this meeting no rank needs another, so any may leave.
-        tallies = state.meet("the end of the call", launched.attention and astuple(launched.attention))
+        tallies = state.meet("the end of the call", own_tally)
         return replace(launched, attention=_added(tallies))
 
 

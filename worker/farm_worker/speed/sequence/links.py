@@ -60,7 +60,7 @@ class Links:
     def raise_if_hung_up(self) -> None:
         for peer in self._peers_with(POLLHUP, self._sockets, seconds=0):
             while True:
-                self._receive(peer)  # which raises at its last words, or at the end
+                self._receive(peer)  # this raises at the cause that it sent, or at the end of the stream
 
     @contextmanager
     def busy(self) -> Iterator[None]:

@@ -45,7 +45,7 @@ class Cuts:
 
 
 def cuts_of(denoiser: Module) -> dict[Module, Cuts]:
-    """Nothing, if the model can't be split."""
+    """What is done around each module that the plan names. Empty if the model can't be split."""
     cuts: dict[Module, Cuts] = {}
     for path, entry in _plan_of(denoiser).items():
         for module in _modules_at(denoiser, path.split(".") if path else []):
@@ -65,7 +65,7 @@ def has_enough_tokens(cuts: Mapping[Module, Cuts], call: Call, ranks: int) -> bo
 
 
 def applies(cut: Any, name: str | int, value: Any) -> bool:
-    """A plan may name an argument that has tokens only in some calls, as a timestep does."""
+    """Whether a value is to be split. An argument may have tokens only in some calls, as a timestep does."""
     if not (isinstance(value, Tensor) and isinstance(cut, ContextParallelInput)):
         return False
     if cut.expected_dims not in (None, value.ndim):

@@ -64,7 +64,7 @@ def attend_in_fp8(
 ) -> Tensor:
     """The same in FP8. Where the dense kernel has no FP8, as on Ada, it gets the heads as they are."""
     in_fp8 = flash_attention.quantize_heads(query, key, value)
-    has_fp8 = kernel and KERNELS[kernel].in_fp8
+    has_fp8 = kernel is not None and KERNELS[kernel].in_fp8 is not None
     plain = [] if has_fp8 else [query, key, value - in_fp8.mean_value.bfloat16()]
     output: Tensor = torch.ops.farm.sparse_attention.default(plain, list(in_fp8), scale, kernel, key_counts)
     return output + in_fp8.mean_value

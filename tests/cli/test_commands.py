@@ -60,6 +60,7 @@ def test_each_kind_of_failure_has_its_exit_code(api_only):
         (["render", "red", "-o", "/no/such/out.mp4"], "not a folder"),
         (["render", "red", "--image", "missing.png"], "no file"),
         (["render", "red", "-m", "wan2.2-5b", "--seconds", 9999], "downloads about 34 GB"),
+        (["render", "red", "-m", "wan2.2-a14b-4step", "--steps", 8, "--no-wait"], "always takes 4 steps"),
         (["models", "add", "m", "owner/name", "--set", "widht=8"], "Did you mean 'width'?"),
         (["models", "add", "m", "./nowhere"], "model_index.json"),
         (["jobs", "get", "job_0"], "no such job"),

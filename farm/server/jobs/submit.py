@@ -23,6 +23,7 @@ from farm.server.outbound.policy import Policy, Refused
 from farm.server.queue import queue_counts
 from farm.server.queue.lanes import NEVER
 from farm.server.queue.timings import work_of
+from farm.spec.before_card import check_before_card
 from farm.spec.card import Card
 from farm.spec.errors import Conflict, InvalidRequest, NotFound, OverLimit
 from farm.spec.model_config import ModelConfig
@@ -201,6 +202,8 @@ def _complete(tx: Tx, caller: Caller, binder: Binder, request: JobRequest, confi
     """Give a request its seed and its model's defaults, and tie it to its inputs and LoRAs."""
     seed = _seed(binder, request)
     bound = binder.bind(request.model_copy(update={"model": config.name, "seed": seed}), config.card)
+    if config.card is None:
+        check_before_card(bound.request, config.options)
     resolved = resolve_open(bound.request, config.card) if config.card else bound.request
     lora_files = [
         Artifact("lora", 0, lora.key, lora.facts, position)

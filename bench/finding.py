@@ -24,7 +24,8 @@ JOBS_AT_ONCE = 50_000
 OUTPUT_BYTES = 10**8
 COPIES = """
 INSERT INTO jobs (id, account_id, model, shape, request, priority, status, finished_at)
-SELECT 'job_' || md5(random()::text), account_id, model, shape,
+SELECT 'job_' || md5(random()::text), account_id,
+       CASE WHEN ascii(right(prompt, 1)) > 127 THEN 'sdxl' ELSE model END, shape,
        replace(request::text, 'PROMPT', prompt)::json, 0, 'canceled', now()
 FROM jobs, unnest(%(prompts)s::text[]) prompt WHERE id = %(like)s"""
 
@@ -59,7 +60,7 @@ def time_submitting(site):
 
 
 def add_history(site, *, is_old):
-    """Add jobs, of which a tenth are Russian and a tenth Chinese. Old ones have the word "vintage"."""
+    """Add jobs, of which a tenth are Russian and a tenth Chinese, both for `sdxl`. Old ones say "vintage"."""
     tenth = JOBS_AT_ONCE // 10
     prompts = LATIN.make(8 * tenth) + RUSSIAN.make(tenth) + CHINESE.make(tenth)
     random.Random(0).shuffle(prompts)
@@ -77,6 +78,7 @@ def time_searching(site):
         "two words": " ".join(LATIN.words[50:52]),
         "four common words and a rare one": " ".join([*LATIN.words[:4], LATIN.words[300]]),
         "the eight commonest words": " ".join(LATIN.words[:8]),
+        "eight common letters and digits": "a e i o u s t 7",
         "an absent word": "absent",
         "a word that only the older half has": "vintage",
         "two common words that no job has together": f"{LATIN.words[0]} {RUSSIAN.words[0]}",
@@ -95,6 +97,7 @@ def time_searching(site):
     queries["the word of rank 200, by status"] = {"q": LATIN.words[199], "status": "canceled"}
     queries["an absent word, by status"] = {"q": "absent", "status": "canceled"}
     queries["a common word, by a rare status"] = {"q": LATIN.words[0], "status": "failed"}
+    queries["a common word, by a model whose jobs lack it"] = {"q": LATIN.words[0], "model": "sdxl"}
     jobs = site.sql("SELECT count(*) FROM job_texts")[0]["count"]
     for label, query in queries.items():
         search = partial(site.http.get, "/v1/jobs", params=query)

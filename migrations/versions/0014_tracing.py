@@ -66,11 +66,27 @@ BEGIN
                      ascii(unnest(characters[3:]))::bigint AS c) runs
         WHERE a <> 32);
 END $$;
-CREATE FUNCTION shelf_of(account_id bigint, seq bigint) RETURNS bigint LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+-- These two keys lie below and above every gram's.
+CREATE FUNCTION range_key(account_id bigint, seq bigint) RETURNS bigint LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT -((account_id << 32) | (seq >> 14))
 $$;
+CREATE FUNCTION model_key(model text) RETURNS bigint LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT (1::bigint << 62) + hashtext(model)
+$$;
+
 DROP INDEX IF EXISTS job_texts_by_trigram;
-CREATE INDEX job_texts_by_gram ON job_texts USING gin ((grams_of(words) || shelf_of(account_id, seq)))
+ALTER TABLE job_texts ADD model text;
+UPDATE job_texts SET model = jobs.model FROM jobs WHERE id = job_id;
+ALTER TABLE job_texts ALTER model SET NOT NULL;
+CREATE OR REPLACE FUNCTION index_new() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO job_texts SELECT id, account_id, seq, words_of(request), model FROM added;
+    INSERT INTO batches
+    SELECT batch_id, account_id, min(seq), min(created_at) FROM added WHERE batch_id IS NOT NULL GROUP BY 1, 2
+    ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+CREATE INDEX job_texts_by_gram ON job_texts
+    USING gin ((grams_of(words) || ARRAY[range_key(account_id, seq), model_key(model)]))
     WITH (gin_pending_list_limit = 512);
 ALTER INDEX job_texts_by_gram ALTER 1 SET STATISTICS 0;
 """

@@ -263,6 +263,7 @@ job_texts = Table(
     required("account_id", BigInteger),
     required("seq", BigInteger),
     required("words", Text),  # its name and prompts
+    required("model", Text),
     Index("job_texts_by_account", "account_id", "seq"),
 )
 

@@ -1,9 +1,9 @@
 """Finds an account's jobs by the words of their names and prompts.
 
 The newest jobs are read one by one, which soon fills a page with a common word. Older ones come from the index
-`job_texts_by_gram`, which lists each job under every run of one to three characters in its text, and under its shelf:
-its account and its era. An era is a range of `seq`. Asking for one era at a time, newest first, keeps the cost of a
-word that half of all jobs have as low as that of a rare one.
+`job_texts_by_gram`. It lists each job under every run of one to three characters in its text, under its model, and
+under its account's range of `seq`. Asking for one range at a time, newest first, keeps the cost of a word that half of
+all jobs have as low as that of a rare one.
 """
 
 from itertools import product, zip_longest
@@ -16,14 +16,16 @@ MOST_WORDS = 8
 MOST_GRAMS = 16
 NEWEST_JOBS = 2000
 """How many are read before the index is asked."""
+SAMPLED_JOBS = 200
+"""How many are read to tell which words are rare."""
 LAST_SEQ = 2**63 - 1
 
-# These must agree with `grams_of` and `shelf_of`, which made the index.
-ERA_BITS = 14
+# These must agree with `grams_of` and `range_key`, which made the index.
+RANGE_BITS = 14
 CHARACTER_BITS = 21
 FIRST_WIDE = "\u2e80"
 """From here on, as in Chinese, two characters are as rare as three letters, so runs of three aren't indexed."""
-INDEXED = "(grams_of(words) || shelf_of(account_id, seq))"
+INDEXED = "(grams_of(words) || ARRAY[range_key(account_id, seq), model_key(model)])"
 
 UNFILTERED = "SELECT job_id, seq, words FROM job_texts WHERE account_id = %(account_id)s"
 FILTERED = """SELECT id AS job_id, seq, (SELECT words FROM job_texts WHERE job_id = id) AS words
@@ -32,18 +34,24 @@ END_OF_NEWEST = "SELECT seq FROM ({jobs} AND seq < %(before)s ORDER BY seq DESC 
 AMONG_NEWEST = """
 SELECT job_id FROM ({jobs} AND seq < %(before)s ORDER BY seq DESC LIMIT %(newest)s) t
 WHERE {has_words} LIMIT %(limit)s"""
-# `tops` has the newest selected job of each era. Each `OFFSET 0` keeps a costly test out of the step before it.
-# The shelf must be the first condition, or the index would match the others beyond the era's end.
+RAREST_FIRST = """
+WITH sample AS MATERIALIZED (
+    SELECT words FROM job_texts WHERE account_id = %(account_id)s AND seq < %(before)s
+    ORDER BY seq DESC LIMIT %(sampled)s)
+SELECT word FROM unnest(%(words)s::text[], %(patterns)s::text[]) wanted (word, pattern)
+ORDER BY (SELECT count(*) FROM sample WHERE words ~* pattern), length(word) DESC"""
+# `tops` has the newest selected job of each range. Each `OFFSET 0` keeps a costly test out of the step before it.
+# The range must be the first condition, or the index would match the others beyond the range's end.
 BY_GRAMS = f"""
 WITH RECURSIVE tops (top) AS (
     SELECT (SELECT seq FROM ({{jobs}} AND seq < %(before)s ORDER BY seq DESC LIMIT 1) t)
     UNION ALL
-    SELECT (SELECT seq FROM ({{jobs}} AND seq < top >> {ERA_BITS} << {ERA_BITS} ORDER BY seq DESC LIMIT 1) t)
+    SELECT (SELECT seq FROM ({{jobs}} AND seq < top >> {RANGE_BITS} << {RANGE_BITS} ORDER BY seq DESC LIMIT 1) t)
     FROM tops WHERE top IS NOT NULL)
 SELECT job_id FROM (
     SELECT job_id FROM tops, LATERAL (
         SELECT job_id, words FROM job_texts
-        WHERE {INDEXED} && ARRAY[shelf_of(%(account_id)s, top)] AND {{has_grams}} AND seq + 0 <= top
+        WHERE {INDEXED} && ARRAY[range_key(%(account_id)s, top)] AND {{has_keys}} AND seq + 0 <= top
         ORDER BY seq + 0 DESC OFFSET 0) candidates
     WHERE top IS NOT NULL AND {{has_words}} OFFSET 0) found
 WHERE (SELECT {{filters}} FROM jobs WHERE id = found.job_id) LIMIT %(limit)s"""
@@ -60,19 +68,30 @@ def matching(tx: Tx, selection: Selection, text: str, limit: int, before: int | 
 
 def _find(tx: Tx, selection: Selection, words: list[str], limit: int, before: int) -> list[str]:
     patterns = {f"word{number}": _pattern(word) for number, word in enumerate(words)}
-    grams = {f"gram{number}": _keys(gram) for number, gram in enumerate(_grams(words))}
-    values = vars(selection) | patterns | grams | {"newest": NEWEST_JOBS}
-    clauses = _filter_clauses(selection) | {
-        "has_words": " AND ".join(f"words ~* %({name})s" for name in patterns),
-        "has_grams": " AND ".join(f"{INDEXED} && %({name})s::bigint[]" for name in grams),
-    }
+    values = vars(selection) | patterns | {"newest": NEWEST_JOBS}
+    clauses = _filter_clauses(selection) | {"has_words": " AND ".join(f"words ~* %({name})s" for name in patterns)}
     job_ids = tx.all(str, ByIndex(AMONG_NEWEST.format(**clauses)), **values, before=before, limit=limit)
     if len(job_ids) == limit:
         return job_ids
     end = tx.first(int, ByIndex(END_OF_NEWEST.format(**clauses)), **values, before=before)
     if end is None:
         return job_ids
-    return job_ids + tx.all(str, ByIndex(BY_GRAMS.format(**clauses)), **values, before=end, limit=limit - len(job_ids))
+
+    rarest_first = _by_rarity(tx, selection.account_id, words, end)
+    grams = {f"gram{number}": _keys(gram) for number, gram in enumerate(_grams(rarest_first))}
+    keys = [f"%({name})s::bigint[]" for name in grams]
+    if selection.model:
+        keys.append("ARRAY[model_key(%(model)s)]")
+    by_grams = BY_GRAMS.format(**clauses, has_keys=" AND ".join(f"{INDEXED} && {key}" for key in keys))
+    return job_ids + tx.all(str, ByIndex(by_grams), **values, **grams, before=end, limit=limit - len(job_ids))
+
+
+def _by_rarity(tx: Tx, account_id: int, words: list[str], before: int) -> list[str]:
+    """The words, with the rarest first. Of those that are as rare in the sample, the longest are."""
+    if len(words) == 1:
+        return words
+    wanted = {"words": words, "patterns": [_pattern(word) for word in words]}
+    return tx.all(str, ByIndex(RAREST_FIRST), **wanted, account_id=account_id, before=before, sampled=SAMPLED_JOBS)
 
 
 def _filter_clauses(selection: Selection) -> dict[str, str]:
@@ -83,12 +102,12 @@ def _filter_clauses(selection: Selection) -> dict[str, str]:
     return {"filters": filters, "jobs": FILTERED.format(filters=filters) if wanted else UNFILTERED}
 
 
-def _grams(words: list[str]) -> list[str]:
+def _grams(rarest_first: list[str]) -> list[str]:
     """Indexed runs that a text must have if it has the words.
 
-    The index tries them in order, so those that rule out most come first: one of each word, from the longest down.
+    The index tries them in order, so those that rule out most come first: one of each word in turn.
     """
-    in_turns = zip_longest(*map(_runs_of, sorted(words, key=len, reverse=True)))
+    in_turns = zip_longest(*map(_runs_of, rarest_first))
     distinct = dict.fromkeys(run for turn in in_turns for run in turn if run)
     return list(distinct)[:MOST_GRAMS]
 

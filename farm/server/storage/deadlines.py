@@ -7,6 +7,7 @@ Sending needs none of this, since botocore gives each block of a body one timeou
 
 import io
 import socket
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +75,9 @@ class _TimedSocket:
         self._connection = connection
 
     def makefile(self, mode: str, buffering: int = -1) -> io.IOBase:
+        if sys.platform == "linux":
+            # Garage holds a short body back until its headers are acknowledged, which Linux would put off for 40 ms.
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         reader = _TimedReader(self._socket, self._connection.patience)
         return io.BufferedReader(reader) if buffering else reader
 

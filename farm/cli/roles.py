@@ -137,7 +137,7 @@ def worker(
     if models:
         os.environ["FARM_MODELS"] = models
     if gpus:
-        _become("farm_worker.crew", gpus)
+        _become("farm_worker.multi_gpu", gpus)
     if gpu_locks:
         gpu = _lock_free_gpu(gpu_locks)
     _become("farm_worker", str(gpu or 0))

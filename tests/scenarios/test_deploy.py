@@ -65,12 +65,12 @@ def test_the_manifests_name_real_commands_settings_routes_and_fields(api_only):
 def test_one_command_runs_a_worker_for_each_card_and_replaces_one_that_dies(api_only, tmp_path):
     command = [sys.executable, "-m", "farm", "worker", "--gpus", "0,1", "--models", "demo"]
     running = Processes(tmp_path)
-    running.launch(Program("crew", command, options={"env": api_only.environment()}))
-    crew = running.process("crew")
+    running.launch(Program("parent", command, options={"env": api_only.environment()}))
+    parent = running.process("parent")
 
     def cards():
         with suppress(psutil.NoSuchProcess):
-            found = {child.cmdline()[-1]: child for child in crew.children() if "farm_worker" in child.cmdline()}
+            found = {child.cmdline()[-1]: child for child in parent.children() if "farm_worker" in child.cmdline()}
             return found.keys() == {"0", "1"} and found
 
     try:
@@ -80,9 +80,9 @@ def test_one_command_runs_a_worker_for_each_card_and_replaces_one_that_dies(api_
         until(lambda: (now := cards()) and now["1"] != first["1"])
         second = cards()
         assert second["0"] == first["0"]
-        crew.send_signal(signal.SIGTERM)
-        assert crew.wait(30) == 0
+        parent.send_signal(signal.SIGTERM)
+        assert parent.wait(30) == 0
         assert not any(worker.is_running() for worker in second.values())
     finally:
-        running.kill("crew")
+        running.kill("parent")
         running.children.close()

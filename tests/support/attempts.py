@@ -49,7 +49,7 @@ class Painter:
     def _grey_before(self, start, plan, number, last_painted):
         window = plan.window(number)
         if window.opens_shot:
-            return int(np.load(start.workspace.opening(window.opening)).mean()) if window.opening else 0
+            return int(np.load(start.workspace.decoded_input(window.opening)).mean()) if window.opening else 0
         if number - 1 not in start.finished:
             return last_painted
         with np.load(start.workspace.carry(number - 1)) as carry:

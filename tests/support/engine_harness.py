@@ -18,19 +18,10 @@ from farm.spec.resolve import resolve
 from farm_worker.calls.job_thread import Finished
 from farm_worker.engine.engine import Engine
 from farm_worker.media.outputs import Encoder
-from farm_worker.protocol import (
-    Configure,
-    Journalled,
-    LoraFile,
-    Note,
-    Rendered,
-    Start,
-    Stepped,
-    Stop,
-    Workspace,
-)
+from farm_worker.protocol import Configure, Journalled, LoraFile, Note, Rendered, Start, Stepped, Stop
 from farm_worker.runners.sources.fetch import fetch
 from farm_worker.speed.regions import configure_compiler
+from farm_worker.workspace import Workspace
 from tests.support import clips
 
 configure_compiler(lambda compiling: None)
@@ -138,7 +129,7 @@ def _fill(workspace, journal, inputs):
         if isinstance(value, dict):
             save_file(value, workspace.tensors(name))
         else:
-            np.save(workspace.opening(name), value)
+            np.save(workspace.decoded_input(name), value)
 
 
 class Take:

@@ -12,7 +12,7 @@ from farm.spec.plan import make_plan
 from farm.spec.request import JobRequest
 from farm_worker.media.inputs import InputReader
 from farm_worker.media.outputs import Encoder
-from farm_worker.protocol import Workspace
+from farm_worker.workspace import Workspace
 
 FPS = 8
 SAMPLE_RATE = 16000
@@ -42,7 +42,7 @@ def reader(folder, names, history=1, width=64, height=64, num_frames=1, check=la
 def read(name, path, **options):
     """The array that the engine would be given for the file."""
     reader(path.parent, [name], **options).take(name, path)
-    return np.load(Workspace(path.parent).opening(name))
+    return np.load(Workspace(path.parent).decoded_input(name))
 
 
 def difference_from_upright(frames):

@@ -13,7 +13,8 @@ from farm.server.jobs.job_row import CHANNEL
 from farm.spec.errors import Conflict
 
 PAGE_JOBS = 500
-SPELL_SECONDS = 10
+WORK_SECONDS = 10
+"""How long one call of `work_on` goes on."""
 PAUSE_SECONDS = 0.02
 """Between two steps, since a step may have found only locked rows."""
 STATUSES = ("running", "queued", "succeeded", "failed", "canceled")
@@ -54,7 +55,7 @@ def pending(tx: Tx) -> list[int]:
 
 def work_on(db: Database, account_id: int) -> bool:
     """Go on erasing a marked account for a few seconds. Returns whether it is gone."""
-    deadline = time.monotonic() + SPELL_SECONDS
+    deadline = time.monotonic() + WORK_SECONDS
     while not _advance(db, account_id):
         if time.monotonic() > deadline:
             return False

@@ -96,6 +96,7 @@ def _carry_before(tx: Tx, request: JobRequest, card: Card | None, scene: int) ->
     nearest = min(alike, key=lambda index: abs(index - scene))
     windows = make_plan(earlier_request, card).windows
     scene_starts = [number for number, window in enumerate(windows) if window.opens_scene]
-    for carry in artifacts.of(tx, earlier.id, ["carry"], scene_starts[nearest] - 1):
-        return carry
-    raise refused(param, "The reused job has not rendered that far. Wait for it, or leave this out.")
+    carries = artifacts.of(tx, earlier.id, ["carry"], scene_starts[nearest] - 1)
+    if not carries:
+        raise refused(param, "The reused job has not rendered that far. Wait for it, or leave this out.")
+    return carries[0]

@@ -59,7 +59,7 @@ def test_an_erasure_that_was_cut_short_is_taken_up(api_only, acme, other, monkey
     with pytest.raises(Conflict, match="being erased"):
         api_only.client.create_key(acme.name)
 
-    monkeypatch.setattr(erasure, "SPELL_SECONDS", 0)
+    monkeypatch.setattr(erasure, "WORK_SECONDS", 0)
     assert not erasure.work_on(api_only.db, account_id)
     run(api_only, "accounts", "erase", acme.name, "--yes")
     with pytest.raises(Unauthorized):

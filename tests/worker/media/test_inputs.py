@@ -11,7 +11,7 @@ from PIL import Image
 from farm.spec.errors import InvalidRequest, LeaseLost
 from farm_worker.media.decoders.pool import DecoderPool
 from farm_worker.media.decoders.watcher import Limits
-from farm_worker.protocol import Workspace
+from farm_worker.workspace import Workspace
 from tests.support.media import INPUT_KINDS, read, reader
 
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 from farm.spec.errors import InvalidRequest
-from farm_worker.protocol import Workspace
+from farm_worker.workspace import Workspace
 from tests.support.media import FPS, read, reader
 
 SIZE = (64, 64)
@@ -78,7 +78,7 @@ def test_a_mask_takes_its_pictures_size_but_must_have_its_shape(tmp_path, source
     for name, size in [("image", (80, 40)), ("mask", (40, 20))]:
         RIGHT_HALF.resize(size).save(source, "png")
         inputs.take(name, source)
-    assert np.load(Workspace(tmp_path).opening("mask")).shape == (1, 40, 80, 3)
+    assert np.load(Workspace(tmp_path).decoded_input("mask")).shape == (1, 40, 80, 3)
     RIGHT_HALF.save(source, "png")
     with pytest.raises(InvalidRequest, match="another aspect ratio"):
         inputs.take("mask", source)

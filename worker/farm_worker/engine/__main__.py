@@ -25,12 +25,10 @@ def listen() -> None:
         os._exit(0)
 
 
-# A signal to the whole process group is meant for the supervisor, which needs the engine in order
-# to drain.
+# A signal to the whole process group is meant for the supervisor, which needs the engine in order to drain.
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda *_: None)
-# Torch's CPU threads spin between kernels. Its own 300,000 turns make a render many times slower if
-# anything else
+# Torch's CPU threads spin between kernels. Its own 300,000 turns make a render many times slower if anything else
 # wants a core, and none at all costs a fifth on an idle machine.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 # Transformers would otherwise fetch kernels' code from the Hub while a model loads.

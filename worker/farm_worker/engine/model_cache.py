@@ -34,10 +34,7 @@ class ModelCache:
         return config.name in self.loaded and self.loaded[config.name].version == config.version
 
     def load(self, config: ModelConfig, snapshot: Snapshot) -> Loaded:
-        """Put a model on the device.
-
-        It is read from its files unless that version is held already.
-        """
+        """Put a model on the device. It is read from its files unless that version is held already."""
         started = time.monotonic()
         if not self.holds(config):
             self.drop(config.name)

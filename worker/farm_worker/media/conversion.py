@@ -25,7 +25,7 @@ from farm.spec.values import refused
 from farm_worker.media import clips, footage, masks, own_sound, pictures, scratch, sound, soundtrack, tensors
 from farm_worker.media.cut_short import is_cut_short
 from farm_worker.media.unreadable import if_damaged
-from farm_worker.protocol import Workspace
+from farm_worker.workspace import Workspace
 
 ASPECT_TOLERANCE = 0.03
 SoundDecoder = Callable[[Path, int, int], Iterator[sound.Samples]]
@@ -128,7 +128,7 @@ class Conversion:
         if samples.shape[1] > most_samples:
             raise refused(self.param, f"It is longer than the limit of {limits.INPUT_SECONDS} seconds. Cut it.")
         scratch.require_room(self.workspace.path, samples.nbytes, self.param)
-        with self.workspace.opening(self.name).open("wb") as file:
+        with self.workspace.decoded_input(self.name).open("wb") as file:
             _write_npy_header(file, samples.shape, samples.dtype)
             file.write(np.ascontiguousarray(samples).data)
 
@@ -141,7 +141,7 @@ class Conversion:
     def _write_soundtrack(self, decode: SoundDecoder) -> None:
         """Write the job's soundtrack, a block at a time, and no more than the video needs."""
         wanted = soundtrack.length(self.plan.windows[-1].played.stop, frame_rate(self.request.fps or 1))
-        self._write_array(self.workspace.opening(SOUNDTRACK), wanted, self._sound_blocks(decode, wanted))
+        self._write_array(self.workspace.decoded_input(SOUNDTRACK), wanted, self._sound_blocks(decode, wanted))
 
     def _sound_blocks(self, decode: SoundDecoder, most_samples: int) -> Iterator[sound.Samples]:
         """Decode the input's sound, into blocks of time by channels."""
@@ -155,7 +155,9 @@ class Conversion:
             first = footage.first_of(decoded)
             main = self.main or self._as_main(first)
             marked = replace(main, marking=self._marking(first)) if self._kind == "mask" else main
-        self._write_array(self.workspace.opening(self.name), expected, self._fit_all(chain([first], decoded), marked))
+        self._write_array(
+            self.workspace.decoded_input(self.name), expected, self._fit_all(chain([first], decoded), marked)
+        )
         return main
 
     def _write_array(self, path: Path, expected_rows: int, blocks: Iterator[NDArray[Any]]) -> None:

@@ -14,7 +14,7 @@ from farm_worker.media.conversion import Conversion, MainPicture
 from farm_worker.media.decoders.pool import DECODERS, Result
 from farm_worker.media.decoders.watcher import DecoderFailed
 from farm_worker.media.excerpts import Excerpts
-from farm_worker.protocol import Workspace
+from farm_worker.workspace import Workspace
 
 
 class InputReader:

@@ -22,7 +22,7 @@ from farm_worker.media import frame_zips, pieces, segments, sound, soundtrack, t
 from farm_worker.media.pictures import encode_picture
 from farm_worker.media.sound import SoundExcerpt
 from farm_worker.media.unreadable import if_damaged
-from farm_worker.protocol import Workspace
+from farm_worker.workspace import Workspace
 
 PICTURE_OPTIONS = {"quality": 95, "subsampling": 0, "compress_level": frame_zips.PNG_COMPRESSION}
 POSTER_QUALITY = 85
@@ -125,8 +125,8 @@ class Encoder:
     def _sound_of(self, number: int, margin: int = 0) -> SoundExcerpt | None:
         """The job's soundtrack during a window, with a margin; or else the model's own sound, if it made any."""
         played = self.plan.window(number).played
-        if self.workspace.opening(SOUNDTRACK).exists():  # the user's, or that of a video that is redrawn
-            return soundtrack.excerpt(self.workspace.opening(SOUNDTRACK), played, self.rate, margin)
+        if self.workspace.decoded_input(SOUNDTRACK).exists():  # the user's, or that of a video that is redrawn
+            return soundtrack.excerpt(self.workspace.decoded_input(SOUNDTRACK), played, self.rate, margin)
         if not self.workspace.sound(number).exists():
             return None
         samples, sample_rate = sound.read_sound(self.workspace.sound(number))

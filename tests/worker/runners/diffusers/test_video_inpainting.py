@@ -9,7 +9,7 @@ from farm.spec.plan import make_plan
 from farm.spec.request import JobRequest
 from farm.spec.resolve import resolve
 from farm_worker.media.inputs import InputReader
-from farm_worker.protocol import Workspace
+from farm_worker.workspace import Workspace
 from tests.support import clips, tiny
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ def read_as_the_worker_does(folder, card, files):
         file_format, (first, *rest) = files[name]
         first.save(folder / "source", file_format, append_images=rest, duration=100)
         reader.take(name, folder / "source")
-    return {name: np.load(workspace.opening(name)) for name in files}
+    return {name: np.load(workspace.decoded_input(name)) for name in files}
 
 
 def test_a_still_or_a_moving_mask_repaints_as_in_plain_diffusers(harness_of, tmp_path):

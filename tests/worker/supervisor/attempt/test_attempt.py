@@ -19,9 +19,9 @@ from farm.server.storage.bucket import carry_on
 from farm.spec.plan import make_plan
 from farm.spec.request import JobRequest
 from farm_worker.media.outputs import Encoder
-from farm_worker.protocol import Workspace
 from farm_worker.supervisor.attempt import previews
 from farm_worker.supervisor.attempt.transfers import Transfers
+from farm_worker.workspace import Workspace
 from tests.support.attempts import CARD, AttemptHarness, Painter, damage
 from tests.support.harness import until
 from tests.support.relay import Relay

@@ -11,8 +11,8 @@ from PIL import Image
 from farm import FarmError
 from farm.server.storage.ledger import StoredObject
 from farm_worker.media.pictures import encode_picture
-from farm_worker.protocol import Workspace
 from farm_worker.supervisor.attempt.inputs import InputFetcher
+from farm_worker.workspace import Workspace
 from tests.support import clips, small_files, tiny
 from tests.support.films import picture
 

@@ -19,8 +19,9 @@ from farm_worker import blame
 from farm_worker.calls.journal import JournalEntry, write_chunk
 from farm_worker.engine.render.chain import Carry
 from farm_worker.engine.render.outputs import Sound
-from farm_worker.protocol import Ended, Journalled, Previewed, Rendered, Report, Workspace
+from farm_worker.protocol import Ended, Journalled, Previewed, Rendered, Report
 from farm_worker.runners.runner import Pixels
+from farm_worker.workspace import Workspace
 
 WINDOWS_AHEAD = 3
 JOURNAL_LAG_BYTES = 2**31

@@ -132,7 +132,7 @@ class RenderJob:
         """The user's frames that a shot goes on from, or the reused job's, if any."""
         if window.opening is None:
             return None
-        return Carry(np.load(self._workspace.opening(window.opening)))
+        return Carry(np.load(self._workspace.decoded_input(window.opening)))
 
     def _render_window(self, number: int, carry: Carry | None) -> Carry | None:
         """Render a window and hand it over. Returns what the next one goes on from."""
@@ -187,7 +187,7 @@ class RenderJob:
         files = {}
         for name, source in window.inputs.items():
             tensors = self._workspace.tensors(source)
-            files[name] = tensors if tensors.exists() else self._workspace.opening(source)
+            files[name] = tensors if tensors.exists() else self._workspace.decoded_input(source)
         return files
 
     def _open_journal(self, number: int, window: WindowRequest) -> None:
@@ -244,7 +244,7 @@ class RenderJob:
 
         pixels, carry = self._join(window, output, carry)
         if rejoins := window.window.rejoins:  # what follows goes on from these, and so will a job that rejoins this one
-            carry = Carry(np.load(self._workspace.opening(rejoins)), anchor=torch.empty(0))
+            carry = Carry(np.load(self._workspace.decoded_input(rejoins)), anchor=torch.empty(0))
         sound = outputs.soundtrack(output, window.window, card.motion)
         self._handoff.window(number, outputs.crop(pixels, request.width, request.height), carry, sound)
         return carry

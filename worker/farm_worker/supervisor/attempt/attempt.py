@@ -40,7 +40,6 @@ from farm_worker.protocol import (
     Start,
     Stepped,
     Stop,
-    Workspace,
 )
 from farm_worker.supervisor.attempt import previews, uploads
 from farm_worker.supervisor.attempt.inputs import ExcerptFeeder, InputFetcher, with_source_cuts
@@ -49,6 +48,7 @@ from farm_worker.supervisor.attempt.resume import StoredWork
 from farm_worker.supervisor.attempt.reuse import Reuser
 from farm_worker.supervisor.attempt.transfers import Transfers
 from farm_worker.supervisor.weights import fetch_weights
+from farm_worker.workspace import Workspace
 
 HANDED_BACK = Failure(code="released", message="The worker handed the job back.")
 SETBACKS: dict[Ending, Setback] = {

@@ -28,8 +28,8 @@ from farm.spec.values import refused
 from farm_worker.blame import Rewound
 from farm_worker.media import scratch
 from farm_worker.media.inputs import InputReader
-from farm_worker.protocol import Workspace
 from farm_worker.supervisor.attempt.transfers import Transfers
+from farm_worker.workspace import Workspace
 
 URL_SECONDS = 300
 WINDOWS_AHEAD = 3
@@ -116,8 +116,8 @@ class InputFetcher:
         _, height, width, _ = tail.shape
         if (width, height) != self.reader.rendered_size:
             raise refused(name, "The reused job has another size. Ask for that size, or leave this out.")
-        _save_frames(self.workspace.opening(name), tail)
-        _save_frames(self.workspace.opening(picture_name(scene, "last_image")), tail[-1:])
+        _save_frames(self.workspace.decoded_input(name), tail)
+        _save_frames(self.workspace.decoded_input(picture_name(scene, "last_image")), tail[-1:])
 
     def _download_copy(self, name: str, copy: StoredObject) -> bool:
         """Returns False if the job's own copy is missing or damaged."""

@@ -9,8 +9,8 @@ from PIL import Image
 from farm.server.jobs import checkpoints
 from farm.spec.errors import FarmError, LeaseLost
 from farm_worker.media.pictures import encode_picture
-from farm_worker.protocol import Workspace
 from farm_worker.supervisor.attempt.transfers import Transfers
+from farm_worker.workspace import Workspace
 
 LONGEST_SIDE = 1024
 JPEG_QUALITY = 80

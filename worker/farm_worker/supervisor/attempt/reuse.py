@@ -18,21 +18,21 @@ OldWindow = Mapping[Role, Artifact]
 
 @dataclass(frozen=True)
 class Reuser:
-    downloads: Transfers
-    uploads: Transfers
+    fetching: Transfers
+    storing: Transfers
     encoder: Encoder
     fingerprints: Fingerprints
 
     def take(self, job_id: str, wanted: Collection[int]) -> list[int]:
         """Take as many as can be of the wanted windows. The last carry of each shot is left at hand."""
         fingerprints = [self.fingerprints.of(number) for number in sorted(wanted)]
-        offered = _by_fingerprint(self.downloads.write(checkpoints.offered_by, job_id, fingerprints))
+        offered = _by_fingerprint(self.fetching.write(checkpoints.offered_by, job_id, fingerprints))
         taken = []
         for shot in self.encoder.plan.shots:
             fetched = self._fetch_run([number for number in shot if number in wanted], offered)
             for number in fetched:
                 self.encoder.adopt(number)
-                uploads.store_window(self.uploads, self.encoder, number, self.fingerprints, reused=True)
+                uploads.store_window(self.storing, self.encoder, number, self.fingerprints, reused=True)
                 if number != fetched[-1]:
                     self.encoder.workspace.carry(number).unlink(missing_ok=True)
             taken += fetched
@@ -74,7 +74,7 @@ class Reuser:
 
     def _download(self, artifact: Artifact, path: Path) -> bool:
         try:
-            self.downloads.download(self.downloads.look_up([artifact])[artifact.key], path)
+            self.fetching.download(self.fetching.look_up([artifact])[artifact.key], path)
         except NotFound:
             path.unlink(missing_ok=True)
             return False

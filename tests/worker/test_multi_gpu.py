@@ -2,15 +2,15 @@
 
 import subprocess
 
-from farm_worker import crew
+from farm_worker import multi_gpu
 
 CRASHED = 9
 
 
 def test_each_worker_is_watched_when_a_gpu_is_named_twice(monkeypatch):
-    statuses = [CRASHED, crew.GAVE_UP, crew.GAVE_UP]
+    statuses = [CRASHED, multi_gpu.GAVE_UP, multi_gpu.GAVE_UP]
     popen = subprocess.Popen
-    monkeypatch.setattr(crew.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(multi_gpu.signal, "signal", lambda *_: None)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: popen(["sh", "-c", f"exit {statuses.pop(0)}"]))
-    assert crew.run("0,0") == 1
+    assert multi_gpu.run("0,0") == 1
     assert statuses == []

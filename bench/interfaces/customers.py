@@ -1,4 +1,4 @@
-"""Features for running a farm for other people: estimates, budgets, accounts, search and whole batches."""
+"""Features for running a farm for other people: estimates, budgets, accounts, timelines, search and batches."""
 
 import os
 from itertools import count
@@ -8,7 +8,7 @@ from sqlalchemy import update
 from bench.interfaces import history
 from bench.interfaces.feature import Feature
 from bench.interfaces.history import FINISHED_JOBS, FLEET_SIZE, QUEUED_JOBS
-from bench.interfaces.interfaces import PROMPT
+from bench.interfaces.interfaces import PROMPT, upload
 from bench.interfaces.sample_files import MIB
 from bench.interfaces.writes import FORM, submit
 from farm import Client
@@ -21,6 +21,8 @@ def customers(farm):
     yield _estimate(farm)
     yield _search(farm, "Search for a word that every job has", "circle")
     yield _search(farm, "Search for a word that none has", "walrus")
+    yield _timeline(farm)
+    yield _list_files(farm, size=30 * farm.scale)
     yield _list_batches(farm)
     yield _zip_of_batch(farm, size=30 * farm.scale)
     yield Feature(
@@ -59,6 +61,31 @@ def _search(farm, name, word):
         client=lambda _: list(farm.client.jobs(q=word, limit=PAGE)),
         cli=lambda _: farm.cli("jobs", "list", f"--search={word}", f"--limit={PAGE}"),
         dashboard=lambda _: farm.dashboard("/gallery", params={"q": word, "status": ""}),
+    )
+
+
+def _timeline(farm):
+    job_id = history.finished_job(farm)
+    return Feature(
+        "A job's timeline",
+        FINISHED_JOBS * farm.scale,
+        "finished",
+        http=lambda _: farm.http(f"/v1/jobs/{job_id}/timeline"),
+        client=lambda _: farm.client.timeline(job_id),
+        cli=lambda _: farm.cli("jobs", "timeline", job_id),
+    )
+
+
+def _list_files(farm, size):
+    for _ in range(size):
+        upload(farm.http, os.urandom(100))
+    return Feature(
+        "List uploads",
+        size,
+        "files",
+        http=lambda _: farm.http("/v1/files"),
+        client=lambda _: list(farm.client.files()),
+        cli=lambda _: farm.cli("files", "list"),
     )
 
 

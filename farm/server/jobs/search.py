@@ -28,8 +28,9 @@ FIRST_WIDE = "\u2e80"
 INDEXED = "(grams_of(words) || ARRAY[range_key(account_id, seq), model_key(model)])"
 
 UNFILTERED = "SELECT job_id, seq, words FROM job_texts WHERE account_id = %(account_id)s"
-FILTERED = """SELECT id AS job_id, seq, (SELECT words FROM job_texts WHERE job_id = id) AS words
-              FROM jobs WHERE {filters}"""
+FILTERED = """
+SELECT id AS job_id, seq, (SELECT words FROM job_texts WHERE account_id = %(account_id)s AND seq = jobs.seq) AS words
+FROM jobs WHERE {filters}"""
 END_OF_NEWEST = "SELECT seq FROM ({jobs} AND seq < %(before)s ORDER BY seq DESC OFFSET %(newest)s - 1 LIMIT 1) t"
 AMONG_NEWEST = """
 SELECT job_id FROM ({jobs} AND seq < %(before)s ORDER BY seq DESC LIMIT %(newest)s) t
@@ -81,7 +82,7 @@ def _find(tx: Tx, selection: Selection, words: list[str], limit: int, before: in
     grams = {f"gram{number}": _keys(gram) for number, gram in enumerate(_grams(rarest_first))}
     keys = [f"%({name})s::bigint[]" for name in grams]
     if selection.model:
-        keys.append("ARRAY[model_key(%(model)s)]")
+        keys.insert(0, "ARRAY[model_key(%(model)s)]")
     by_grams = BY_GRAMS.format(**clauses, has_keys=" AND ".join(f"{INDEXED} && {key}" for key in keys))
     return job_ids + tx.all(str, ByIndex(by_grams), **values, **grams, before=end, limit=limit - len(job_ids))
 

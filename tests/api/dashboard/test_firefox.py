@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support import debian, firefox
-from tests.support.harness import until
 from tests.support.samples import picture
 
 
@@ -43,6 +42,6 @@ def test_a_person_signs_in_renders_goes_back_to_the_draft_and_searches(browser, 
 
     browser.click("nav [href=gallery]")
     browser.type("[type=search]", f"firefox{firefox.ENTER}")
-    until(lambda: "q=firefox" in browser.evaluate("location.search"))
+    browser.find("[type=search][value=firefox]")  # only the page of results has that attribute
     browser.find(".tile")
     assert browser.evaluate("document.querySelectorAll('.tile').length") == 2

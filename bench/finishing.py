@@ -1,9 +1,8 @@
 """A worker's memory and time while it smooths and upscales a short video and a long one.
 
-python -m bench.finishing [--minutes 1 10] [--upscaler FILE.safetensors]
+./run python -m bench.finishing [--minutes 1 10] [--upscaler FILE.safetensors]
 """
 
-import argparse
 import tempfile
 import time
 from collections import Counter
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from bench import command_line
 from bench.advert.materials import train_upscaler
 from tests.support import clips
 from tests.support.harness import Servers, Site
@@ -60,7 +60,7 @@ def finish(site, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line.parser(__doc__)
     parser.add_argument("--minutes", type=float, nargs="+", default=[1, 10])
     parser.add_argument("--upscaler", type=Path)
     options = parser.parse_args()

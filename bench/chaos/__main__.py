@@ -5,12 +5,12 @@
 It exits with 1 if a good job came to harm, or if the bad account made their median wait too long.
 """
 
-import argparse
 import os
 import tempfile
 import time
 from pathlib import Path
 
+from bench import command_line
 from bench.chaos.run import run
 from bench.chaos.schedule import make_schedule
 
@@ -18,7 +18,7 @@ MOST_SLOWDOWN = 1.5
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line.parser(__doc__)
     parser.add_argument("--jobs", type=int, default=1000, help="good jobs in each run")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rate", type=float, default=2, help="good jobs a second; keep it well below capacity")

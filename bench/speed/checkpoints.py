@@ -5,16 +5,15 @@
 
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import diffusers
 import gguf
 import torch
-from filelock import FileLock
 from safetensors.torch import save_file
 
+from bench.speed.call_timing import best_seconds
 from farm_worker.protocol import LoraFile
 from farm_worker.runners.diffusers.checkpoints import gguf_file
 from farm_worker.runners.diffusers.checkpoints.packed_linear import PackedLinear
@@ -29,7 +28,6 @@ CONFIG = {"num_layers": 2}
 LATENTS = (1, 16, 21, 60, 104)
 RANK = 64
 LOSSLESS = Recipe(compiled=True, rewrites=True, attention_kernel="FlashAttention-3")
-GPU_LOCK = FileLock(Path(tempfile.gettempdir()) / "gpu.lock")
 
 
 def random_weight(shape: tuple[int, int], form: str) -> Stored:
@@ -69,16 +67,8 @@ def write_lora(model: torch.nn.Module, path: Path) -> LoraFile:
 
 
 def milliseconds(work: Callable[[], object]) -> str:
-    work()
-    times = []
-    with GPU_LOCK:
-        for _ in range(3):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            work()
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-    return f"{1000 * min(times):.1f} ms"
+    work()  # compiles
+    return f"{1000 * best_seconds(work):.1f} ms"
 
 
 @torch.no_grad()

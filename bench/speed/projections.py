@@ -17,7 +17,7 @@ import transformers
 from bench import command_line, timing
 from bench.models import TOY_T5, TOY_WAN_VAE, UMT5_XXL, WAN22_VAE
 from bench.speed import ranks
-from bench.speed.ranks import DEVICE, seconds_of
+from bench.speed.call_timing import DEVICE, seconds_of_call
 from farm_worker.speed.half_vae import HalfVae
 from farm_worker.speed.regions import configure_compiler
 from farm_worker.speed.sequence.group import Alone
@@ -110,14 +110,14 @@ class Bench:
 
     def _time_share(self, size, link):
         sent = []
-        samples = timing.sample(lambda: seconds_of(lambda: sent.append(self._run(size))), 7, within_seconds=1.2)
+        samples = timing.sample(lambda: seconds_of_call(lambda: sent.append(self._run(size))), 7, within_seconds=1.2)
         seconds = timing.median_ms(samples) / 1000
         timing.say(f"{self._name}, 1/{size} of a call: {seconds:.3f} s, and {sent[0] / 1e9:.2f} GB sent")
         return seconds + sent[0] / link
 
     def _time_the_rest(self):
         self._decode(frames=2)  # the allocator takes its memory again
-        parts = {"prompts": self._time_prompts(), "decoding": seconds_of(lambda: self._decode(self._sides[0]))}
+        parts = {"prompts": self._time_prompts(), "decoding": seconds_of_call(lambda: self._decode(self._sides[0]))}
         if self._video.changes:
             parts["the picture"] = self._time_encoding()
         parts["the file"] = FILE_SECONDS_A_PIXEL * self._video.width * self._video.height
@@ -131,7 +131,7 @@ class Bench:
             encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes)).eval().bfloat16()
             tokens = torch.ones(1, 512, dtype=torch.long)
         encoder.encoder.block.extend([encoder.encoder.block[0]] * (UMT5_XXL["num_layers"] - 1))
-        return 2 * min(seconds_of(lambda: encoder(tokens)) for _ in range(2))
+        return 2 * min(seconds_of_call(lambda: encoder(tokens)) for _ in range(2))
 
     def _decode(self, frames):
         latents = torch.randn(1, self._vae.config.z_dim, frames, *self._sides[1:], device=DEVICE)
@@ -143,7 +143,7 @@ class Bench:
         frames, height, width = self._sides
         video = torch.zeros(1, 3, 4 * frames - 3, 8 * height, 8 * width, device=DEVICE)
         self._vae.encode(video[:, :, :9])
-        return seconds_of(lambda: self._vae.encode(video))
+        return seconds_of_call(lambda: self._vae.encode(video))
 
 
 @torch.no_grad()

@@ -5,16 +5,14 @@ from dataclasses import replace
 import diffusers
 import torch
 
-from bench import timing
 from bench.models import WAN_TRANSFORMERS
+from bench.speed.call_timing import DEVICE
 from farm_worker.calls.call import Call, Denoiser, Position
-from farm_worker.calls.device import synchronize
 from farm_worker.speed import attention, fp8
 from farm_worker.speed.executor import LocalExecutor
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.verifying.verifier import Verifier
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOY = {"num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 512, "num_layers": 2}
 LATE_STEP = Position(step=25, steps=50)
 """Sparse attention leaves the first steps dense."""
@@ -41,11 +39,6 @@ def build_wan(name, **changes):
 
 def depth_of(name):
     return WAN_TRANSFORMERS[name].get("num_layers", 40)
-
-
-def seconds_of(work):
-    synchronize(DEVICE)
-    return timing.seconds_of(lambda: (work(), synchronize(DEVICE)))
 
 
 def call_of(model, frames, height, width):

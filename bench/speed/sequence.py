@@ -18,7 +18,7 @@ import torch
 
 from bench import command_line, timing
 from bench.speed import ranks
-from bench.speed.ranks import DEVICE, seconds_of
+from bench.speed.call_timing import DEVICE, seconds_of_call
 from farm_worker.speed.distance import relative_l2
 from farm_worker.speed.regions import configure_compiler
 from farm_worker.speed.sequence.errors import SplitFailed
@@ -57,9 +57,9 @@ class Rank:
         launched = []
         for _ in range(self._options.calls):
             if self._rank == 0:
-                unsplit.append(seconds_of(lambda: launched.append(self._run_unsplit())))
+                unsplit.append(seconds_of_call(lambda: launched.append(self._run_unsplit())))
             group.share("The unsplit call has ended.")
-            split.append(seconds_of(lambda: launched.append(self._run_split(recipe, group))))
+            split.append(seconds_of_call(lambda: launched.append(self._run_split(recipe, group))))
         group.close()
         if self._rank:
             return

@@ -6,7 +6,6 @@ Each figure is the mean PSNR of the 8-bit frames against the same seed with ever
 The cache's constants were chosen on seeds below 200.
 """
 
-import argparse
 import math
 import statistics
 import tempfile
@@ -17,6 +16,7 @@ from unittest import mock
 import numpy as np
 from torch.utils import _pytree as pytree
 
+from bench import command_line
 from farm.models.presets import DEMO_SOURCE
 from farm_worker.speed.step_schedule import budget
 from tests.support.engine_harness import EngineHarness
@@ -95,7 +95,7 @@ def report(name, seeds, scratch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line.parser(__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS))
     parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--first-seed", type=int, default=200)

@@ -50,7 +50,8 @@ RULES: dict[Any, Rule] = {
 def rewrite(module: GraphModule, recipe: Recipe) -> None:
     """Apply the rules from the last node to the first, so that each sees its inputs as the model wrote them."""
     graph = module.graph
-    tables = [KERNEL_RULES, RULES] if recipe.rewrites else [KERNEL_RULES]
+    uses_formulas = recipe.rewrites and not layouts.reads_by_strides(graph)
+    tables = [KERNEL_RULES, RULES] if uses_formulas else [KERNEL_RULES]
     sizes.fix_head_sizes(graph)
     in_place.mark_changes(graph)
     layouts.turn_views_into_reshapes(graph)

@@ -47,6 +47,7 @@ def _(
         from farm_worker.speed.triton_kernels.group_norm import normalize
 
         offsets = None if offsets is None else offsets.contiguous()
+        weight, bias = weight.contiguous(), bias.contiguous()
         output = normalize(pictures.contiguous().flatten(1, 2), offsets, groups, weight, bias, eps, silu=silu)
     return output.view(pictures.shape)
 
@@ -68,7 +69,7 @@ def _(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     with launching_triton():
         from farm_worker.speed.triton_kernels.geglu import gated_linear
 
-        output = gated_linear(inputs.contiguous().flatten(0, -2), weight.contiguous(), bias)
+        output = gated_linear(inputs.contiguous().flatten(0, -2), weight.contiguous(), bias.contiguous())
     return output.view(*inputs.shape[:-1], -1)
 
 

@@ -86,6 +86,16 @@ def test_padding_is_hidden_in_fp8_too():
     assert 0.01 < error < 0.1
 
 
+def test_a_mask_may_be_made_on_another_device_than_the_heads():
+    def model(heads, visible):
+        return [functional.scaled_dot_product_attention(heads, heads, heads, squared(visible).to(heads.device))]
+
+    heads = torch.empty(ROWS, HEADS, TOKENS, 64, dtype=torch.bfloat16, device="meta")
+    found, code = rewritten(model, FLASH, heads, torch.rand(ROWS, TOKENS) < 0.6)
+    assert found.device == heads.device
+    assert "farm.flash" in code
+
+
 @pytest.mark.parametrize("make_mask", OTHERS.values(), ids=OTHERS)
 def test_any_other_mask_gives_the_stock_result(make_mask):
     assert attend_both_ways(make_mask, FLASH) == (0, False)

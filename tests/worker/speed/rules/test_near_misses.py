@@ -57,6 +57,14 @@ def test_a_result_may_be_written_to_through_a_reshape():
     checked_code(model, torch.randn(2, 3, 8))
 
 
+@pytest.mark.parametrize("as_strided", [torch.as_strided, lambda tensor, *layout: tensor.as_strided(*layout)])
+def test_a_result_may_be_read_by_the_strides_of_the_stock_layout(as_strided):
+    def model(tokens):
+        return as_strided(functional.layer_norm(tokens.transpose(0, 1), (8,)) * 2, (6, 4), (8, 1))
+
+    checked_code(model, torch.randn(2, 3, 8))
+
+
 def test_attention_may_have_a_scale_of_zero():
     def model(query, key, value):
         return functional.scaled_dot_product_attention(query, key, value, scale=0.0)

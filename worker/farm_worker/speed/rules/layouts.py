@@ -8,6 +8,13 @@ from torch.fx import Graph, Node
 from farm_worker.speed.rules.in_place import is_changed
 from farm_worker.speed.rules.nodes import example
 
+BY_STRIDES = ("as_strided", "as_strided_", torch.as_strided, torch.as_strided_copy)
+
+
+def reads_by_strides(graph: Graph) -> bool:
+    """Such code may count on the stock layout of any tensor before it."""
+    return any(node.target in BY_STRIDES for node in graph.nodes)
+
 
 def turn_views_into_reshapes(graph: Graph) -> None:
     """A reshape is the same view where the strides allow one, and a copy where `view` would raise."""

@@ -42,14 +42,15 @@ def padding_of(mask: Node) -> Padding | None:
         return None
     queries: list[Any] = []
     keys: list[Any] = []
+    device = example(mask).device
     for factor in _factors(mask):
         if not _is_constant(factor.node, HEADS):
             return None
         if _is_constant(factor.node, QUERIES):
-            visible = _in_four_axes(factor.node)[:, 0, 0, :]
+            visible = _in_four_axes(factor.node)[:, 0, 0, :].to(device)
             (queries if factor.transposed else keys).append(visible)
         elif _is_constant(factor.node, KEYS):
-            visible = _in_four_axes(factor.node)[:, 0, :, 0]
+            visible = _in_four_axes(factor.node)[:, 0, :, 0].to(device)
             (keys if factor.transposed else queries).append(visible)
         else:
             return None

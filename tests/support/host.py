@@ -31,12 +31,10 @@ class HelperEngine:
         yield
         self._start_turns()
 
-    def endings(self):
-        return [report for report in self.harness.reports if isinstance(report, HelpEnded)]
-
     def wait_for_ending(self):
-        until(lambda: not self.harness.engine.helper_loop.is_helping and self.endings(), every=0.002)
-        return self.endings()[-1]
+        until(lambda: not self.harness.engine.helper_loop.is_helping, every=0.002)
+        self._stop_turns()  # its last turn may not have reported the ending yet
+        return [report for report in self.harness.reports if isinstance(report, HelpEnded)][-1]
 
     def close(self):
         self.obey(StopHelping())

@@ -1,5 +1,6 @@
 """The engine's process. It lives exactly as long as its supervisor lets it."""
 
+import gc
 import os
 import signal
 import sys
@@ -35,6 +36,9 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 # Huggingface_hub would otherwise call the Hub once, even when it is told to use only local files.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# A full collection looks through all that the compiler keeps, and the GPU idles for those 0.4 s. Jobs leave no tensors
+# to it, so it may come after 200 partial collections, and not after 10.
+gc.set_threshold(*gc.get_threshold()[:2], 200)
 configure_logs("engine")
 settings = connection.recv()
 threading.Thread(target=listen, daemon=True).start()

@@ -1,6 +1,8 @@
 """Times single calls of a denoiser, outside a farm, and says which kernels the time goes to."""
 
+import statistics
 import subprocess
+import sys
 import time
 from collections import Counter
 from dataclasses import replace
@@ -14,6 +16,8 @@ from farm_worker.speed.recipe import Recipe
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TIMED_CALLS = 7
 TIMED_SECONDS = 0.6
+SETTLING_SECONDS = 0.25
+STEADY_SECONDS = 1.0
 KERNEL_KINDS = {"FlashAttnFwd": "FlashAttention-3", "sdpa": "cuDNN's attention", "nvjet": "matrix products"}
 """By a part of the kernel's name."""
 
@@ -46,6 +50,19 @@ def seconds_of_call(work):
 
 def best_seconds(work):
     return min(timing.sample(lambda: seconds_of_call(work), TIMED_CALLS, within_seconds=TIMED_SECONDS))
+
+
+def steady_seconds(work):
+    """The mean of calls that follow one another, as a job's do.
+
+    An idle GPU has a higher clock than its power limit lets it keep, so the first calls are up to a tenth quicker.
+    """
+
+    def repeat_for(seconds):
+        return timing.sample(lambda: seconds_of_call(work), sys.maxsize, within_seconds=seconds)
+
+    repeat_for(SETTLING_SECONDS)
+    return statistics.mean(repeat_for(STEADY_SECONDS))
 
 
 def describe_kernels(work, count):

@@ -22,7 +22,15 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import command_line, timing
-from bench.speed.call_timing import DEVICE, add_timing_options, before_timing, best_seconds, describe_kernels, recipes
+from bench.speed.call_timing import (
+    DEVICE,
+    add_timing_options,
+    before_timing,
+    best_seconds,
+    describe_kernels,
+    recipes,
+    steady_seconds,
+)
 from bench.speed.few_blocks import FAMILIES
 from farm_worker.calls.call import Call, Denoiser, Position
 from farm_worker.speed.distance import relative_l2
@@ -99,7 +107,7 @@ class Variant:
         output = self.run().float().cpu().numpy()
         replays = self._way != "plain" and DEVICE.type == "cuda"
         work = self._captured() if replays else self.run
-        seconds = best_seconds(work)
+        seconds = steady_seconds(work)
         return Timed(seconds, output, describe_kernels(work, self._kernels))
 
     def run(self, call=None):

@@ -2,12 +2,15 @@
 
 import io
 from collections import defaultdict
+from fractions import Fraction
 from itertools import pairwise
 
 import av
 import numpy as np
 import pytest
 
+from farm_worker.media import segments, video
+from farm_worker.media.sound import SoundExcerpt
 from tests.support import clips, media
 
 
@@ -44,3 +47,20 @@ def test_timestamps_run_on_with_no_gap_and_no_overlap(tmp_path):
     assert starts["audio"][1] == pytest.approx(starts["video"][0]), "one packet primes the decoder"
     assert starts["audio"][-1] == pytest.approx(starts["video"][-1] + 1 / media.FPS, abs=1024 / media.SAMPLE_RATE)
     assert np.array_equal(clips.decode(stream_of(job)), clips.decode(job.assemble(0)[0].read_bytes()))
+
+
+@pytest.mark.parametrize("side", [64, 1024], ids=["small frames", "a frame larger than the probe"])
+def test_a_segment_whose_sound_comes_long_before_its_frames_has_its_whole_format(tmp_path, side):
+    random = np.random.default_rng(0)
+    rate = Fraction(1)
+    played = range(4)
+    frames = random.integers(0, 256, (len(played), side, side, 3), np.uint8)
+    samples = random.uniform(-1, 1, (2, len(played) * 48_000)).astype(np.float32)
+    video.encode_clip(tmp_path / "clip.ts", frames, rate, video.h264(18), check=lambda: None)
+    segments.write(tmp_path / "segment.ts", tmp_path / "clip.ts", played, rate, SoundExcerpt(samples, 48_000, 0))
+
+    with video.open_encoded(tmp_path / "segment.ts") as segment:
+        found = segment.streams.video[0].codec_context
+        assert (found.width, found.height, found.pix_fmt) == (side, side, "yuv420p")
+        assert found.colorspace == video.BT709
+        assert found.extradata

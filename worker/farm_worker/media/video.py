@@ -21,6 +21,8 @@ BT709 = 1
 KEYFRAME_SECONDS = 2
 LEAST_TICKS_A_SECOND = 10_000
 SOUND_CODECS = {".mp4": "aac", ".mov": "pcm_s16le"}
+PROBED_BYTES = 2**17
+"""Enough to reach a clip's first frame behind any sound. FFmpeg would decode seven large ones to learn its format."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def _to_yuv(reformatter: VideoReformatter, pixels: NDArray[np.uint8], codec: Cod
 
 def open_encoded(clip: Path) -> InputContainer:
     """Open a clip that was encoded here. A transport stream of a frame or two is too short for FFmpeg to recognise."""
-    return av.open(clip, format="mpegts" if clip.suffix == ".ts" else None)
+    container_format = "mpegts" if clip.suffix == ".ts" else None
+    return av.open(clip, format=container_format, container_options={"probesize": str(PROBED_BYTES)})
 
 
 def frame_packets(clip: InputContainer) -> "Iterator[av.Packet[VideoStream]]":

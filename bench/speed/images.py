@@ -57,8 +57,9 @@ class Sd15Queue(Case):
     largest_batch = 16
 
     def warm_farm(self):
-        """Each batch size is planned and captured once, as the baseline's one size is."""
+        """Each batch size is planned and captured once, as the baseline's one size is. So is the text encoder."""
         super().warm_farm()
+        self.client.generate_batch([self.request(steps=2, prompt=colour, model="model") for colour in COLOURS])
         for batch_size in COMPILED_BATCH_SIZES:
             if batch_size <= self.largest_batch:
                 request = self.request(steps=batch_size + 4, model="model")

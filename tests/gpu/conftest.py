@@ -1,10 +1,13 @@
 """Marks the tests in this folder `gpu`, skips them without CUDA, and lets them see which kernels run."""
 
 import functools
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
+
+from farm_worker.speed.graphs import Graphs
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -36,6 +39,13 @@ def spy(monkeypatch):
 
 
 @pytest.fixture
-def replays(spy):
-    """Gains a CUDA graph's identity each time that it is replayed."""
-    return spy(torch.cuda.CUDAGraph, "replay", id)
+def replays_of(spy):
+    """For each part of a pipeline, a list that gains a CUDA graph's identity each time that it is replayed."""
+    seen = defaultdict(list)
+    spy(Graphs, "_replay", lambda graphs, graph, call: seen[call.denoiser.name].append(id(graph)))
+    return seen
+
+
+@pytest.fixture
+def replays(replays_of):
+    return replays_of["transformer"]

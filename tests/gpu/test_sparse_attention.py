@@ -81,7 +81,7 @@ def test_local_heads_run_sparse_beside_dense_ones_and_padding(attend, kernel):
     assert relative_l2(found[0, :, 1], run()[0, :, 1]) < 0.005
 
 
-def test_a_fast_job_reports_its_checks_and_resumes_to_the_same_file(tmp_path, monkeypatch):
+def test_a_fast_job_reports_its_checks_and_resumes_to_the_same_file(tmp_path, monkeypatch, replays):
     monkeypatch.setattr(check, "BOUND", 10)  # random weights pass no real one
     folder = tiny.saved(partial(gpu.wide_wan, layers=2), tmp_path / "model")
     with gpu.gpu_engine(folder, tmp_path / "work", compile="auto", dtype="bfloat16") as engine:
@@ -95,3 +95,6 @@ def test_a_fast_job_reports_its_checks_and_resumes_to_the_same_file(tmp_path, mo
         assert torch.equal(gpu.latents_of(resumed), whole)
         assert resumed.task.replayed == 3
         assert engine.notes() == []
+
+        assert torch.equal(gpu.latents(engine, **JOB), whole)
+        assert replays == []  # its dense calls aren't worth capturing

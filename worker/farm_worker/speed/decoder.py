@@ -17,6 +17,7 @@ from farm_worker.speed.half_vae import HalfVae
 from farm_worker.speed.overtaking import overtake
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.regions import SPEED_ERRORS
+from farm_worker.speed.replayer import Replayer
 from farm_worker.speed.streaming import with_room
 from farm_worker.speed.verifying.trials import Work, is_finite
 from farm_worker.speed.verifying.verifier import Case, Verifier, are_plausible, size_class_of
@@ -32,6 +33,7 @@ class Decoder:
         self._half_dtype = half_dtype
         self._note = note
         self._half_vae: HalfVae | None = None
+        self._replayers: dict[Recipe, Replayer] = {}
         self._fallback = Fallback(note)
         self._noted_tiling = False
 
@@ -47,6 +49,7 @@ class Decoder:
 
     def release(self) -> None:
         self._half_vae = None
+        self._replayers.clear()
 
     def _decode(self, recipe: Recipe, verifier: Verifier, /, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
         case = Case("vae", recipe, recipe.vae_speed_ups, size_class_of(latents))
@@ -61,7 +64,7 @@ class Decoder:
     def _as_work(self, latents: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
         def run_alike(recipe: Recipe, arguments: Any) -> Any:
             """If only one of two decodes were tiled for want of memory, the tiles would count as its error."""
-            return self._run(recipe.without("tiles_if_needed"), arguments)
+            return self._run(recipe.without("tiles_if_needed", "cuda_graphs"), arguments)
 
         return Work(run_alike, ((latents, *args), kwargs), in_single_precision=False, blocks={})
 
@@ -101,21 +104,29 @@ class Decoder:
 
         The next decode starts whole again.
         """
-
-        def decode(*, tiled: bool) -> Any:
-            return _private_copy(vae, tiled=tiled, sliced=recipe.sliced_decode).decode(*args, **kwargs)
-
         tiled = recipe.tiled_decode or getattr(self._vae, "use_tiling", False)
         try:
-            return with_room(partial(decode, tiled=tiled))
+            return with_room(self._decoding(vae, recipe, tiled=tiled), *args, **kwargs)
         except torch.OutOfMemoryError:
             if tiled or not recipe.tiles_if_needed or not hasattr(vae, "use_tiling"):
                 raise
-        output = decode(tiled=True)
+        output = self._decoding(vae, recipe, tiled=True)(*args, **kwargs)
         if not self._noted_tiling:
             self._noted_tiling = True
             self._note(f"Latents of {list(args[0].shape)} were decoded in tiles, since they didn't fit whole.")
         return output
+
+    def _decoding(self, vae: Any, recipe: Recipe, *, tiled: bool) -> Callable[..., Any]:
+        """The way to decode. Only the half-precision copy is replayed, since a pipeline may change its own VAE."""
+
+        def decode(*args: Any, **kwargs: Any) -> Any:
+            return _private_copy(vae, tiled=tiled, sliced=recipe.sliced_decode).decode(*args, **kwargs)
+
+        if tiled or not (recipe.cuda_graphs and recipe.half_vae):
+            return decode
+        if recipe not in self._replayers:
+            self._replayers[recipe] = Replayer("vae", decode)
+        return self._replayers[recipe]
 
 
 def _private_copy(vae: Any, *, tiled: bool, sliced: bool) -> Any:

@@ -22,6 +22,7 @@ from farm_worker.speed.sequence.checks import SplitChecks
 from farm_worker.speed.sequence.group import Alone, Group
 from farm_worker.speed.sequence.launcher import Split, SplitLauncher
 from farm_worker.speed.sparse.launcher import SparseLauncher
+from farm_worker.speed.sparse.scope import long_grid_of
 from farm_worker.speed.verifying import ladder
 from farm_worker.speed.verifying.trials import Trial, Work
 from farm_worker.speed.verifying.verifier import Case, Verifier, are_plausible, size_class_of
@@ -184,7 +185,7 @@ class LocalExecutor:
     def _launch(self, recipe: Recipe, call: Call, case: Case, *, replayable: bool) -> Launched:
         if launched := self._launch_sparse(recipe, call):
             return launched
-        if not (replayable and recipe.cuda_graphs):
+        if not (replayable and recipe.cuda_graphs) or self._is_sparse_later(recipe, call):
             return Launched.done(self._run(recipe, call), compiled=recipe.compiled)
         self._take_form(recipe)
         key = recipe.without_loras
@@ -192,6 +193,10 @@ class LocalExecutor:
             self._graphs[key] = Graphs(self._stock.run, self._note)
         output = self._graphs[key].launch(_rewritten(call, recipe), partial(self._record_graph_check, case))
         return Launched(output, compiled=recipe.compiled)
+
+    def _is_sparse_later(self, recipe: Recipe, call: Call) -> bool:
+        """Such a call only seems short, by the times of sparse ones. Capturing it would cost more than it saves."""
+        return recipe.sparse_attention and long_grid_of(call, self._denoisers[call.denoiser.name]) is not None
 
     def _run(self, recipe: Recipe, call: Call) -> Any:
         self._take_form(recipe)

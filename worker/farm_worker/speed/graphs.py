@@ -14,7 +14,7 @@ from farm_worker.calls.call import Call
 from farm_worker.calls.device import synchronize
 from farm_worker.speed.constants import constants_of
 from farm_worker.speed.fallback import Fallback
-from farm_worker.speed.overtaking import note_replay
+from farm_worker.speed.overtaking import URGENT, note_replay
 from farm_worker.speed.verifying.trials import HALF_TOLERANCE, distance, is_finite
 
 MOST_GRAPHS = 48
@@ -40,13 +40,14 @@ class Graphs:
     They share their working memory, and read the weights where those were when they were captured.
     """
 
-    def __init__(self, run: Callable[[Call], Any], note: Callable[[str], None]) -> None:
+    def __init__(self, run: Callable[[Call], Any], note: Callable[[str], None], *, urgent: bool = False) -> None:
+        """`urgent` graphs hold a job's own work, which goes ahead of the denoiser's graph that runs beside it."""
         self._run = run
+        self._urgent = urgent
         self._capturing = Fallback(note)
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
         self._sightings: Counter[Hashable] = Counter()
-        self._stream = torch.cuda.Stream()
-        self._pool = torch.cuda.graph_pool_handle()
+        self._take_stream_and_pool()
 
     def launch(self, call: Call, on_check: Callable[[float], None]) -> Callable[[], Any]:
         """Start a call, and return the way to get its output. `on_check` is told how far off a checked replay was."""
@@ -63,6 +64,10 @@ class Graphs:
             on_check(error)
         return lambda: output
 
+    def _take_stream_and_pool(self) -> None:
+        self._stream = torch.cuda.Stream(priority=URGENT if self._urgent else 0)
+        self._pool = torch.cuda.graph_pool_handle()
+
     def _replay(self, graph: Graph, call: Call) -> Callable[[], Any]:
         """A replay has a stream of its own, so jobs can work beside it until its output is asked for."""
         jobs_stream = torch.cuda.current_stream()
@@ -71,7 +76,8 @@ class Graphs:
         replay_stream.wait_stream(jobs_stream)
         with torch.cuda.stream(replay_stream):
             graph.graph.replay()
-        note_replay(replay_stream)
+        if not self._urgent:
+            note_replay(replay_stream)
 
         def get_output() -> Any:
             jobs_stream.wait_stream(replay_stream)
@@ -121,8 +127,7 @@ class Graphs:
         """A capture that fails spoils its stream, and may leave the allocator and the generator capturing."""
         with suppress(RuntimeError):  # torch has closed the pool itself
             torch._C._cuda_endAllocateToPool(self._stream.device_index, self._pool)
-        self._stream = torch.cuda.Stream()
-        self._pool = torch.cuda.graph_pool_handle()
+        self._take_stream_and_pool()
         # Only a capture that ends well lets go of the generator. Until then, every random draw on the GPU raises.
         scratch = torch.zeros(1, device=self._stream.device)
         with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream, capture_error_mode="thread_local"):

@@ -136,6 +136,7 @@ class Recipe:
             verifies=self.verifies,
             half_vae=self.half_vae,
             compiled_vae=self.compiled_vae,
+            cuda_graphs=self.cuda_graphs,
             tiled_decode=self.tiled_decode,
             sliced_decode=self.sliced_decode,
             tiles_if_needed=self.tiles_if_needed,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import diffusers
@@ -15,7 +14,6 @@ from farm.spec.errors import InvalidRequest
 from farm.spec.request import JobRequest
 from farm.spec.resolve import FIELDS
 from farm_worker.calls.device import half_dtype
-from farm_worker.calls.job_thread import on_loop_thread
 from farm_worker.calls.steps import Steps
 from farm_worker.protocol import Snapshot
 from farm_worker.runners.diffusers import calling, describe, load, results, siblings
@@ -23,10 +21,10 @@ from farm_worker.runners.diffusers.arguments import CallBuilder
 from farm_worker.runners.diffusers.long_prompts import PromptReader, PromptReading, texts_among
 from farm_worker.runners.diffusers.lora import Adapters
 from farm_worker.runners.diffusers.placement import Placement
+from farm_worker.runners.diffusers.side_models import SideModels
 from farm_worker.runners.diffusers.text_cache import TextEncoderCache
 from farm_worker.runners.runner import InvalidModel, Output, Runner, Sample, WindowRequest
 from farm_worker.speed.decoder import Decoder
-from farm_worker.speed.overtaking import overtake
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.recipe_book import Traits
 
@@ -51,9 +49,8 @@ class DiffusersRunner(Runner):
         self._block_cache = self._configure_block_cache()
 
         modules = load.modules(self.pipeline)
-        for name, module in modules.items():
-            if name not in self.denoisers and name != "vae":
-                vars(module)["_call_impl"] = partial(on_loop_thread, overtake, module._call_impl)
+        side_models = {name: module for name, module in modules.items() if name not in (*self.denoisers, "vae")}
+        self._side_models = SideModels(side_models)
         self._adapters = Adapters(self.pipeline, device)
         self._adapters.bind(snapshot.loras)
         self._placement = Placement(self.pipeline, self.options, device)
@@ -107,6 +104,7 @@ class DiffusersRunner(Runner):
     def rendering(self, recipe: Recipe) -> Iterator[None]:
         with ExitStack() as undo:
             undo.enter_context(self._placement.saving_memory(recipe))
+            undo.enter_context(self._side_models.running_by(recipe))
             if self._decoder:
                 undo.callback(self._restore_vae_dtype, _dtype_of(self._vae))
             if self.traits.alters_denoisers:
@@ -120,6 +118,7 @@ class DiffusersRunner(Runner):
 
     def release(self) -> None:
         self._text_cache.clear()
+        self._side_models.release()
         if self._decoder:
             self._decoder.release()
 

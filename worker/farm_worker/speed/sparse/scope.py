@@ -75,6 +75,11 @@ def grid_of(call: Call, denoiser: Any) -> Grid | None:
     position = call.position
     if not position.steps or position.step < DENSE_SHARE_OF_STEPS * position.steps:
         return None
+    return long_grid_of(call, denoiser)
+
+
+def long_grid_of(call: Call, denoiser: Any) -> Grid | None:
+    """The grid of a call's tokens, if they are enough for sparse attention at some step."""
     if not (call.shapes and has_patches(denoiser)):
         return None
     is_packed = len(call.shapes[0]) == 3

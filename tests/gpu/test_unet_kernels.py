@@ -51,6 +51,31 @@ def test_a_gated_layer_with_any_number_of_tokens(tokens, dtype):
     assert relative_l2(found.cpu(), wanted) < TOLERANCES[dtype]
 
 
+def check_narrow_attention(query, key, value, dtype):
+    heads = [tensor.to(dtype) for tensor in (query, key, value)]
+    if not unet_operators.suits_narrow_attention(heads[0].cuda()):
+        pytest.skip("It needs a Hopper GPU")
+    scale = query.shape[-1] ** -0.5
+    found = unet_operators.narrow_attention(*map(on_gpu, heads), scale)
+    wanted = unet_operators.narrow_attention(*(tensor.float() for tensor in heads), scale)
+    assert relative_l2(found.cpu(), wanted) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(40, torch.float16), (80, torch.float16), (40, torch.bfloat16)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (333, 77), (130, 700), (512, 512)])
+def test_narrow_heads_with_any_number_of_tokens(queries, keys, channels, dtype):
+    check_narrow_attention(3 * random(2, queries, 3, channels), *random(2, 2, keys, 3, channels), dtype)
+
+
+@pytest.mark.parametrize("lead", [-200, 8, 11, 12, 20, 200])
+def test_narrow_heads_with_one_far_key_that_leads_the_others(lead):
+    query, key, value = random(3, 1, 512, 2, 40)
+    query[..., 0] = 40**0.5
+    key[..., 0] = -30
+    key[:, 400, :, 0] += lead
+    check_narrow_attention(query, key, value, torch.float16)
+
+
 @pytest.mark.parametrize("name", BLOCKS)
 @torch.no_grad()
 def test_a_compiled_block_gives_the_stock_result_every_time(name):

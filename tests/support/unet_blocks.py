@@ -20,9 +20,9 @@ def resnet(**settings):
     return _with_inputs(ResnetBlock2D(in_channels=CHANNELS, temb_channels=8, **settings), torch.randn(2, 8))
 
 
-def transformer(**settings):
+def transformer(head_width=CHANNELS // 2, **settings):
     torch.manual_seed(0)
-    block = Transformer2DModel(2, CHANNELS // 2, CHANNELS, cross_attention_dim=8, **settings)
+    block = Transformer2DModel(2, head_width, CHANNELS, cross_attention_dim=8, **settings)
     block.forward = partial(block.forward, return_dict=False)
     return _with_inputs(block, torch.randn(2, 5, 8))
 
@@ -32,4 +32,9 @@ def upsampler():
     return _with_inputs(Upsample2D(CHANNELS, use_conv=True))
 
 
-BLOCKS = {"resnet": resnet, "transformer": transformer, "upsampler": upsampler}
+BLOCKS = {
+    "resnet": resnet,
+    "transformer": transformer,
+    "narrow heads": partial(transformer, head_width=40),
+    "upsampler": upsampler,
+}

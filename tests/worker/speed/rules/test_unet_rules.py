@@ -1,4 +1,4 @@
-"""Group norms and gated layers go to their operators, and give the stock result."""
+"""Group norms, gated layers and narrow heads go to their operators, and give the stock result."""
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from tests.support.rewriting import rewritten
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(unet_operators, "suits_group_norm", lambda pictures: True)
     monkeypatch.setattr(unet_operators, "suits_geglu", lambda weight: True)
+    monkeypatch.setattr(unet_operators, "suits_narrow_attention", lambda query: True)
 
 
 def checked_code(model, inputs):
@@ -58,3 +59,21 @@ def test_a_norms_input_that_is_changed_in_place_is_read_as_changed():
 def test_only_a_gelu_gate_is_fused_with_its_layer(activation):
     code = checked_code(*unet_blocks.transformer(activation_fn=activation))
     assert ("farm.linear_geglu" in code) == (activation == "geglu")
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_replaced"),
+    [
+        ({}, True),
+        ({"scale": 0.5}, True),
+        ({"is_causal": True}, False),
+        ({"attn_mask": torch.arange(12)[None, None, None] < 7}, False),
+    ],
+)
+def test_narrow_heads_go_to_their_kernel_only_if_every_query_sees_every_key(settings, is_replaced):
+    def model(query, key, value):
+        return [functional.scaled_dot_product_attention(query, key, value, **settings)]
+
+    torch.compiler.reset()
+    code = checked_code(model, torch.randn(3, 1, 2, 12, 40).unbind())
+    assert ("farm.narrow_attention" in code) == is_replaced

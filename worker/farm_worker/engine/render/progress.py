@@ -93,7 +93,7 @@ class ProgressTracker:
         if len(self._step_seconds) < 2 or (windows_left > 1 and not self._windows_done):
             return None
         without_slowest = sorted(self._step_seconds)[:-1]  # that one may have compiled
-        each_step = statistics.mean(without_slowest)
+        each_step = statistics.fmean(without_slowest)
         if self._windows_done:
             around_steps = (sum(self.stage_seconds.values()) - self.stage_seconds["denoising"]) / self._windows_done
         else:

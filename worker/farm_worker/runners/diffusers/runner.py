@@ -211,6 +211,10 @@ def _check_schedule(request: JobRequest, scheduler: Any) -> None:
 
 
 def _seeded_generator(seed: int, device: str) -> torch.Generator:
-    """Some pipelines draw from the global generator too, so that is seeded as well."""
-    torch.manual_seed(seed)
+    """Some pipelines draw from the global generators too, so those are seeded as well.
+
+    `torch.manual_seed` would take a millisecond to note the seed for kinds of device that aren't there.
+    """
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(seed)
     return torch.Generator(device).manual_seed(seed)

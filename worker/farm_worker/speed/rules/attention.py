@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
-from farm_worker.speed import formulas
+from farm_worker.speed import formulas, unet_operators
 from farm_worker.speed.attention import KERNELS
 from farm_worker.speed.recipe import Recipe
 from farm_worker.speed.rules.masks import padding_of
@@ -50,6 +51,8 @@ def _choose_kernel(recipe: Recipe, query: Tensor, key: Tensor, scale: float | No
     """A function of the query, key and value, or None if torch's own kernel is the best."""
     if attend := sparse_attention.choose(recipe, query, key, scale):
         return attend
+    if recipe.rewrites and not masked and unet_operators.suits_narrow_attention(query):
+        return partial(torch.ops.farm.narrow_attention.default, scale=scale or int(query.shape[-1]) ** -0.5)
     if not recipe.attention_kernel:
         return None
     kernel = KERNELS[recipe.attention_kernel]

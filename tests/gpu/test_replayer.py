@@ -39,6 +39,19 @@ def test_work_that_a_graph_does_not_suit_runs_plainly(work, replays_of):
     assert replays_of["part"] == []
 
 
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_generator_keeps_work_from_a_graph_only_if_it_is_drawn_from(draws, replays_of):
+    def work(values, generator):
+        return values + (torch.rand(1, generator=generator).item() if draws else 1)
+
+    values = torch.ones(2, device=gpu.DEVICE)
+    replayer = Replayer("part", work)
+    for seed in range(5):
+        found = replayer(values, generator=torch.Generator().manual_seed(seed))
+        assert torch.equal(found, work(values, torch.Generator().manual_seed(seed)))
+    assert bool(replays_of["part"]) != draws
+
+
 def test_a_replay_that_rounds_otherwise_is_never_used(replays_of):
     replayer = Replayer("part", lambda values: values + 1e-6 * torch.cuda.is_current_stream_capturing())
     values = torch.ones(2, device=gpu.DEVICE)

@@ -92,6 +92,9 @@ class BatchSizer:
         timings = self._timings[workload.size]
         return timings.best if timings.calls > 1 else None
 
+    def expected_seconds(self, workload: Workload, jobs: int) -> float:
+        return jobs * self._timings[workload.size].best
+
     def is_short(self, workload: Workload) -> bool:
         return self._timings[workload.size].best < CALL_SECONDS
 

@@ -3,6 +3,7 @@
 A turn is one job's own work, or one denoiser call: replayed, or computed and recorded.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
@@ -22,6 +23,8 @@ from farm_worker.calls.task import R, Task, next_up
 
 OWN_WORK_PER_CALL = 2
 """How many jobs may encode or decode for each denoiser call of the others."""
+OWN_WORK_SHARE = 0.3
+"""Once this much of a call on a GPU has passed, no more of them begin. Its jobs need the rest for their next step."""
 log = structlog.get_logger()
 
 
@@ -158,8 +161,8 @@ class Loop(Generic[R]):
         stopwatch = Stopwatch(self._device)
         executor = leader.executor if leader.executor and len(batch) == 1 else self._executor
         launched = executor.launch(stacking.stack(calls), replayable=short and not leader.alone)
-        if short:
-            self._resume_all(working)
+        if short and working:
+            self._work_beside_call(working, self.sizer.expected_seconds(workload, len(batch)))
         outputs = stacking.split(launched.output(), calls)
         stopwatch.stop()
         if not launched.helped:
@@ -172,6 +175,15 @@ class Loop(Generic[R]):
         self._wait_for_device(calls_ahead=1 if short else 0)
         if not short:
             self._resume_all(working)
+
+    def _work_beside_call(self, working: Sequence[Task[R]], call_seconds: float) -> None:
+        """Give the first of the jobs a turn, and the others too if the GPU wouldn't idle for them."""
+        self._wait_for_device(calls_ahead=0)  # now the call begins; a job's own work would wait for that anyway
+        deadline = time.monotonic() + OWN_WORK_SHARE * call_seconds
+        for task in working:
+            self._resume(task)
+            if self._device.type == "cuda" and time.monotonic() > deadline:
+                return
 
     def _resume_all(self, tasks: Sequence[Task[R]]) -> None:
         for task in tasks:

@@ -36,12 +36,12 @@ class Replayer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self._module, args, kwargs, autocast_mode("cuda"), Position(), ordinal=0)
         if self._is_exact and call.layout in self._replayable:
-            get_output = self._graphs.launch(call, self._on_check)
+            get_output = self._graphs.launch(_without_generators(call), self._on_check)
             return get_output()
 
-        random_state = torch.cuda.get_rng_state()
+        random_states = _random_states(call)
         output = self._run(call)
-        drew_noise = not torch.equal(random_state, torch.cuda.get_rng_state())
+        drew_noise = not all(map(torch.equal, random_states, _random_states(call)))
         if len(self._replayable) < MOST_LAYOUTS and _is_small(output) and not drew_noise:
             self._replayable.add(call.layout)
         return output
@@ -53,6 +53,16 @@ class Replayer:
         if error:
             self._is_exact = False
             log.info("not_replayed", cause=f"A replay of the {self._module.name} differed from a plain run.")
+
+
+def _random_states(call: Call) -> list[torch.Tensor]:
+    given = [leaf.get_state() for leaf in call.leaves if isinstance(leaf, torch.Generator)]
+    return [torch.get_rng_state(), torch.cuda.get_rng_state(), *given]
+
+
+def _without_generators(call: Call) -> Call:
+    """Pipelines give their VAE a generator, though few VAEs draw from it."""
+    return call.with_leaves([None if isinstance(leaf, torch.Generator) else leaf for leaf in call.leaves])
 
 
 def _is_small(output: Any) -> bool:

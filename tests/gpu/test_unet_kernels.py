@@ -41,7 +41,7 @@ def test_a_group_norm_of_values_with_a_large_mean(shape, groups, in_resnet, dtyp
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("tokens", [1, 333])
+@pytest.mark.parametrize("tokens", [1, 333, 3000])
 def test_a_gated_layer_with_any_number_of_tokens(tokens, dtype):
     layer = [part.to(dtype) for part in (random(2, tokens, 320), random(2560, 320) / 8, random(2560))]
     if not unet_operators.suits_geglu(layer[1].cuda()):
@@ -53,7 +53,7 @@ def test_a_gated_layer_with_any_number_of_tokens(tokens, dtype):
 
 def check_narrow_attention(query, key, value, dtype):
     heads = [tensor.to(dtype) for tensor in (query, key, value)]
-    if not unet_operators.suits_narrow_attention(heads[0].cuda()):
+    if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("It needs a Hopper GPU")
     scale = query.shape[-1] ** -0.5
     found = unet_operators.narrow_attention(*map(on_gpu, heads), scale)
@@ -61,8 +61,8 @@ def check_narrow_attention(query, key, value, dtype):
     assert relative_l2(found.cpu(), wanted) < TOLERANCES[dtype]
 
 
-@pytest.mark.parametrize(("channels", "dtype"), [(40, torch.float16), (80, torch.float16), (40, torch.bfloat16)])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (333, 77), (130, 700), (512, 512)])
+@pytest.mark.parametrize(("channels", "dtype"), [(40, torch.float16), (48, torch.float16), (40, torch.bfloat16)])
+@pytest.mark.parametrize(("queries", "keys"), [(333, 77), (384, 128), (128, 640), (512, 512)])
 def test_narrow_heads_with_any_number_of_tokens(queries, keys, channels, dtype):
     check_narrow_attention(3 * random(2, queries, 3, channels), *random(2, 2, keys, 3, channels), dtype)
 
@@ -78,7 +78,8 @@ def test_narrow_heads_with_one_far_key_that_leads_the_others(lead):
 
 @pytest.mark.parametrize("name", BLOCKS)
 @torch.no_grad()
-def test_a_compiled_block_gives_the_stock_result_every_time(name):
+def test_a_compiled_block_gives_the_stock_result_every_time(name, monkeypatch):
+    monkeypatch.setattr(unet_operators, "NARROW_FROM_KEYS", 32)
     block, inputs = BLOCKS[name]()
     wanted = block(*inputs)[0]
     compiled = compile_by(Recipe(compiled=True, rewrites=True), block.cuda().half())

@@ -13,7 +13,7 @@ from farm_worker import blame
 from farm_worker.calls.call import Call
 from farm_worker.calls.device import raise_if_device_error
 from farm_worker.calls.executor import Launched, StockExecutor
-from farm_worker.speed import fp8, streaming, wan
+from farm_worker.speed import fp8, skip_connections, streaming, wan
 from farm_worker.speed.fallback import Fallback
 from farm_worker.speed.graphs import GRAPH_TOLERANCE, Graphs
 from farm_worker.speed.recipe import STOCK, Recipe
@@ -63,6 +63,8 @@ class LocalExecutor:
         self._note = note
         self._stock = StockExecutor(denoisers)
         self._regions = {name: Regions(blocks_of(denoiser)) for name, denoiser in denoisers.items()}
+        for name, denoiser in denoisers.items():
+            skip_connections.join_quickly(denoiser, self._regions[name].blocks.values())
         self._compiling = Fallback(note)
         self._sparse = SparseLauncher(note)
         self._splitters = {

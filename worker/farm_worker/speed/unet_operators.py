@@ -11,8 +11,9 @@ from farm_worker.speed.triton_kernels import launching_triton
 GEGLU_TILE = 64
 MOST_GEGLU_INPUTS = 640
 """With more channels than this, cuBLAS and a separate gate are as fast on an H100."""
-NARROW_HEADS = (40, 80)
-"""The widths of head that stock kernels pad the most."""
+NARROW_HEADS = (40, 48)
+NARROW_FROM_KEYS = 1024
+"""With wider heads or fewer keys, cuDNN is as fast on an H200."""
 
 
 def suits_group_norm(pictures: Tensor) -> bool:
@@ -26,10 +27,10 @@ def suits_geglu(weight: Tensor) -> bool:
     return inputs <= MOST_GEGLU_INPUTS and inputs % GEGLU_TILE == 0 and outputs % (2 * GEGLU_TILE) == 0
 
 
-def suits_narrow_attention(query: Tensor) -> bool:
+def suits_narrow_attention(query: Tensor, key: Tensor) -> bool:
     if query.dtype not in HALF_DTYPES or nvidia_capability(query.device)[0] != 9:
         return False
-    return int(query.shape[-1]) in NARROW_HEADS
+    return int(query.shape[-1]) in NARROW_HEADS and bool(key.shape[1] >= NARROW_FROM_KEYS)
 
 
 @custom_op("farm::group_norm", mutates_args=())
@@ -89,18 +90,24 @@ def _(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 @custom_op("farm::narrow_attention", mutates_args=())
 def narrow_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Attention of every query to every key. Each is rows by tokens by heads by channels."""
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2).contiguous()
+    return _stock_attention(query, key, value, scale)
 
 
 @narrow_attention.register_kernel("cuda")
 def _(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     with launching_triton():
-        from farm_worker.speed.triton_kernels.narrow_attention import attend
+        from farm_worker.speed.triton_kernels.narrow_attention import attend, takes
 
-        return attend(query.contiguous(), key.contiguous(), value.contiguous(), scale)
+        if takes(query, key):
+            return attend(query.contiguous(), key.contiguous(), value.contiguous(), scale)
+    return _stock_attention(query, key, value, scale)
 
 
 @narrow_attention.register_fake
 def _(query: Tensor, *_: object) -> Tensor:
     return query.new_empty(query.shape)
+
+
+def _stock_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2).contiguous()

@@ -15,7 +15,7 @@ from tests.support.rewriting import rewritten
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(unet_operators, "suits_group_norm", lambda pictures: True)
     monkeypatch.setattr(unet_operators, "suits_geglu", lambda weight: True)
-    monkeypatch.setattr(unet_operators, "suits_narrow_attention", lambda query: True)
+    monkeypatch.setattr(unet_operators, "suits_narrow_attention", lambda query, key: True)
 
 
 def checked_code(model, inputs):

@@ -51,7 +51,7 @@ def _choose_kernel(recipe: Recipe, query: Tensor, key: Tensor, scale: float | No
     """A function of the query, key and value, or None if torch's own kernel is the best."""
     if attend := sparse_attention.choose(recipe, query, key, scale):
         return attend
-    if recipe.rewrites and not masked and unet_operators.suits_narrow_attention(query):
+    if recipe.rewrites and not masked and unet_operators.suits_narrow_attention(query, key):
         return partial(torch.ops.farm.narrow_attention.default, scale=scale or int(query.shape[-1]) ** -0.5)
     if not recipe.attention_kernel:
         return None

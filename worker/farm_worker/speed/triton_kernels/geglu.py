@@ -1,5 +1,6 @@
 """A linear layer and its GELU gate in one kernel, for Hopper GPUs."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,6 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 TOKENS = tl.constexpr(128)
 CHANNELS = tl.constexpr(64)
 """A tile's sides. The layer's inputs and gated outputs are multiples of `CHANNELS`."""
+PROGRAMS_PER_MULTIPROCESSOR = 2
+"""While one gates its tile, the other multiplies."""
 
 
 def gated_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -17,11 +20,13 @@ def gated_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     output = inputs.new_empty(tokens, width)
     tile = [TOKENS.value, CHANNELS.value]
     tiles = triton.cdiv(tokens, TOKENS.value) * (width // CHANNELS.value)
-    _gate_tile[(tiles,)](
+    multiprocessors = torch.cuda.get_device_properties(inputs.device).multi_processor_count
+    _gate_tiles[(min(tiles, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors),)](
         TensorDescriptor.from_tensor(inputs, tile),
-        TensorDescriptor.from_tensor(weight, [CHANNELS.value, CHANNELS.value]),
+        TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, CHANNELS.value, CHANNELS.value]),
         bias,
         TensorDescriptor.from_tensor(output, tile),
+        tiles,
         width,
         depth,
         num_stages=3,
@@ -31,24 +36,26 @@ def gated_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 @triton.jit
 def _gelu(values):
-    """By Abramowitz and Stegun's formula 26.2.17 for the normal distribution's tail, which is within 1e-7."""
+    """The polynomial is fitted to the logarithm of the normal distribution's tail. The result is within 1e-6."""
     size = tl.abs(values)
-    t = tl.fdiv(1.0, 1 + 0.2316419 * size)
-    series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
-    return tl.maximum(values, 0.0) - size * series * tl.exp2(-0.72134752 * values * values)
+    higher_terms = -0.0523434398 + size * (0.00728248071 + size * -0.000500277666)
+    log_tail = -1.00000185 + size * (-1.1510521 + size * (-0.459413919 + size * higher_terms))
+    return tl.maximum(values, 0.0) - size * tl.exp2(log_tail)
 
 
-@triton.jit
-def _gate_tile(inputs, weight, bias, output, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
-    first_token = tl.program_id(0) // (WIDTH // CHANNELS) * TOKENS
-    first_channel = tl.program_id(0) % (WIDTH // CHANNELS) * CHANNELS
-    values = tl.zeros([TOKENS, CHANNELS], tl.float32)
-    gates = tl.zeros([TOKENS, CHANNELS], tl.float32)
-    for start in range(0, DEPTH, CHANNELS):
-        tile = inputs.load([first_token, start])
-        values = tl.dot(tile, weight.load([first_channel, start]).T, values)
-        gates = tl.dot(tile, weight.load([WIDTH + first_channel, start]).T, gates)
-    channel = first_channel + tl.arange(0, CHANNELS)
-    values += tl.load(bias + channel)[None, :]
-    gates += tl.load(bias + WIDTH + channel)[None, :]
-    output.store([first_token, first_channel], (values * _gelu(gates)).to(bias.dtype.element_ty))
+@triton.jit(do_not_specialize=["tiles"])
+def _gate_tiles(inputs, weight, bias, output, tiles, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+    """One product gives a tile's values and its gates, side by side. The next tile loads while it is gated."""
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        first_token = tile // (WIDTH // CHANNELS) * TOKENS
+        first_channel = tile % (WIDTH // CHANNELS) * CHANNELS
+        both = tl.zeros([TOKENS, 2 * CHANNELS], tl.float32)
+        for start in range(0, DEPTH, CHANNELS):
+            tokens = inputs.load([first_token, start])
+            weights = weight.load([0, first_channel, start]).reshape(2 * CHANNELS, CHANNELS)
+            both = tl.dot(tokens, weights.T, both)
+        values, gates = both.reshape(TOKENS, 2, CHANNELS).permute(0, 2, 1).split()
+        channel = first_channel + tl.arange(0, CHANNELS)
+        values += tl.load(bias + channel)[None, :]
+        gates += tl.load(bias + WIDTH + channel)[None, :]
+        output.store([first_token, first_channel], (values * _gelu(gates)).to(bias.dtype.element_ty))

@@ -11,6 +11,8 @@ POSITIONS = tl.constexpr(64)
 RUN_POSITIONS = 256
 MOST_RUNS = 256
 """A picture's positions are summed in runs, whose length doesn't depend on the batch."""
+STRIP = tl.constexpr(8)
+"""A tile is summed this many positions at a time, which leaves registers free for the loads of the next tiles."""
 RUNS_AT_ONCE = tl.constexpr(32)
 
 
@@ -23,7 +25,7 @@ def normalize(
     runs = triton.cdiv(positions, run_length)
     columns = triton.cdiv(channels, CHANNELS.value)
     sums = pictures.new_empty((rows, runs, 2, channels), dtype=torch.float32)
-    _sum_runs[(rows * runs * columns,)](pictures, sums, positions, channels, runs, run_length)
+    _sum_runs[(rows * runs * columns,)](pictures, sums, positions, channels, runs, run_length, num_warps=2)
 
     lines = pictures.new_empty((rows, 2, channels), dtype=torch.float32)
     width = triton.next_power_of_2(channels // groups)
@@ -52,15 +54,17 @@ def _sum_runs(pictures, sums, positions, channels, runs, run_length):
     is_channel = channel < channels
     picture = pictures + row * positions * channels + channel
     first = tl.load(picture, is_channel).to(tl.float32)[None, :]
-    total = tl.zeros([POSITIONS, CHANNELS], tl.float32)
-    squares = tl.zeros([POSITIONS, CHANNELS], tl.float32)
-    for start in range(run * run_length, tl.minimum((run + 1) * run_length, positions), POSITIONS):
-        position = start + tl.arange(0, POSITIONS)[:, None]
-        is_inside = (position < positions) & is_channel[None, :]
-        values = tl.load(picture[None, :] + position.to(tl.int64) * channels, is_inside)
-        distances = tl.where(is_inside, values.to(tl.float32) - first, 0.0)
-        total += distances
-        squares += distances * distances
+    total = tl.zeros([STRIP, CHANNELS], tl.float32)
+    squares = tl.zeros([STRIP, CHANNELS], tl.float32)
+    end = tl.minimum((run + 1) * run_length, positions)
+    for start in tl.range(run * run_length, end, POSITIONS, num_stages=3):
+        for offset in tl.static_range(0, POSITIONS, STRIP):
+            position = start + offset + tl.arange(0, STRIP)[:, None]
+            is_inside = (position < positions) & is_channel[None, :]
+            values = tl.load(picture[None, :] + position.to(tl.int64) * channels, is_inside)
+            distances = tl.where(is_inside, values.to(tl.float32) - first, 0.0)
+            total += distances
+            squares += distances * distances
     own_sums = sums + (row * runs + run) * 2 * channels + channel
     tl.store(own_sums, tl.sum(total, 0), is_channel)
     tl.store(own_sums + channels, tl.sum(squares, 0), is_channel)

@@ -13,6 +13,13 @@ PICTURE = {"seed": 1, "width": 64, "height": 64, "num_inference_steps": 2}
 PROMPTS = ["red", "green", "blue", "red circle", "green square"]
 
 
+def stable_diffusion_with_small_latents():
+    """The half-precision VAE is verified, and so used, only on latents of a plausible size."""
+    pipeline = tiny.stable_diffusion()
+    pipeline.vae.register_to_config(scaling_factor=20.0)
+    return pipeline
+
+
 def test_each_replay_has_its_own_input_and_keeps_its_output(replays_of):
     replayer = Replayer("part", lambda values, power: values**power)
     outputs = [replayer(torch.full([4], number, device=gpu.DEVICE), power=2) for number in range(6)]
@@ -60,7 +67,7 @@ def test_a_replay_that_rounds_otherwise_is_never_used(replays_of):
 
 
 def test_a_picture_is_the_same_once_its_prompt_and_its_decode_are_replayed(tmp_path, replays_of):
-    folder = tiny.saved(tiny.stable_diffusion, tmp_path / "model")
+    folder = tiny.saved(stable_diffusion_with_small_latents, tmp_path / "model")
     plain = gpu.load_plain(folder)
     style = tiny.lora_file(tmp_path / "style.safetensors", {"text_encoder": plain.text_encoder})
     with gpu.gpu_engine(folder, tmp_path / "work", compile="on") as engine:

@@ -51,6 +51,8 @@ log = structlog.get_logger()
 
 class Engine:
     def __init__(self, settings: Configure, device: torch.device, send: Callable[[Report], None]) -> None:
+        # Some of cuDNN's transposed convolutions add in any order, and a resumed job must give the same file.
+        torch.backends.cudnn.deterministic = True
         self._settings = settings
         self._device = device
         self._send = send

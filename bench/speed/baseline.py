@@ -16,7 +16,7 @@ from PIL import Image
 
 from farm.spec.resolve import DEFAULT_CRF
 from farm_worker.media import video
-from farm_worker.media.frame_zips import PNG_COMPRESSION
+from farm_worker.media.frame_zips import PNG_OPTIONS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WRITERS = 4
@@ -132,7 +132,7 @@ class Baseline:
         if self._is_video:
             video.encode_clip(path.with_suffix(".mp4"), pixels, RATE, video.h264(DEFAULT_CRF), check=lambda: None)
         else:
-            Image.fromarray(pixels).save(path.with_suffix(".png"), compress_level=PNG_COMPRESSION)
+            Image.fromarray(pixels).save(path.with_suffix(".png"), **PNG_OPTIONS)
 
 
 def _to_bytes(output):

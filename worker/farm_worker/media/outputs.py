@@ -24,7 +24,7 @@ from farm_worker.media.sound import SoundExcerpt
 from farm_worker.media.unreadable import if_damaged
 from farm_worker.workspace import Workspace
 
-PICTURE_OPTIONS = {"quality": 95, "subsampling": 0, "compress_level": frame_zips.PNG_COMPRESSION}
+PICTURE_OPTIONS = {"quality": 95, "subsampling": 0} | frame_zips.PNG_OPTIONS
 POSTER_QUALITY = 85
 HASH_BLOCK_BYTES = 2**20
 

@@ -159,6 +159,13 @@ def test_the_gpu_doesnt_wait_for_one_accounts_inputs_while_another_has_work():
     assert first(work=fetching, paused=[Paused("paused", "warm", NEIGHBOUR.rank, seq=3)]) is None
 
 
+def test_a_gpu_that_waits_for_inputs_leaves_a_job_only_to_an_idle_worker():
+    fetching = replace(LONG_JOB, fetching_seconds=0.2, seconds=0.2, seconds_left=None)
+    soon_free = replace(NO_RIVALS, warm=1, free_in=0.2, queued=1)
+    assert first(NEIGHBOUR, work=fetching, rivals=soon_free) == Take(NEIGHBOUR, preempting=True)
+    assert first(NEIGHBOUR, work=fetching, rivals=replace(soon_free, idle=1, free_in=0)) == Leave(NEIGHBOUR)
+
+
 def test_a_batch_is_not_refilled_while_its_account_owes_a_paused_job():
     paused = [Paused("paused", "warm", NEIGHBOUR.rank, seq=3)]
     ending = replace(BATCH, seconds=20, seconds_left=1)

@@ -69,6 +69,10 @@ class Work:
     def tier(self) -> int:
         return max(rank.tier for rank in self.ranks)
 
+    @property
+    def leaves_gpu_idle(self) -> bool:
+        return self.fetching_seconds > FETCH_PATIENCE
+
 
 @dataclass(frozen=True)
 class Paused:
@@ -190,7 +194,7 @@ def preempts(job: Lane | Paused, work: Work, here: Situation) -> bool:
     if account in work.accounts:
         return False
     if isinstance(job, Lane) and here.is_warm(job.model):
-        if work.fetching_seconds > FETCH_PATIENCE:
+        if work.leaves_gpu_idle:
             return True
         if not owes_them and _is_much_shorter(job, work, here):
             return True
@@ -268,12 +272,19 @@ def _preempt(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Act
             yield Resume(job)
         elif _is_behind_its_own_paused_job(job, here) or _can_join(job, work):
             continue
-        elif _starts_sooner_elsewhere(job, here.costs[job.model] + PREEMPTION_SECONDS, here):
+        elif _is_not_worth_preempting_for(job, work, here):
             yield Leave(job)
         elif job.model in here.held:
             yield Take(job, preempting=True)
         else:
             yield Switch(job)
+
+
+def _is_not_worth_preempting_for(lane: Lane, work: Work, here: Situation) -> bool:
+    """Whether another worker will start the job as soon. A GPU that stands idle yields only to an idle worker."""
+    if work.leaves_gpu_idle and here.is_warm(lane.model) and not here.rivals(lane).idle:
+        return False
+    return _starts_sooner_elsewhere(lane, here.costs[lane.model] + PREEMPTION_SECONDS, here)
 
 
 def _fill_batch(lanes: Sequence[Lane], work: Work, here: Situation) -> Iterator[Action]:

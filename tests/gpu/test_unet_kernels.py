@@ -69,8 +69,10 @@ def test_narrow_heads_with_any_number_of_tokens(queries, keys, channels, dtype):
 
 @pytest.mark.parametrize("lead", [-200, 8, 11, 12, 20, 200])
 def test_narrow_heads_with_one_far_key_that_leads_the_others(lead):
-    query, key, value = random(3, 1, 512, 2, 40)
-    query[..., 0] = 40**0.5
+    """Each key's first channel is added to its scores. Only key 400's differs, by `lead`."""
+    shape = (1, 512, 2, 40)  # rows, tokens, heads, channels
+    query, key, value = random(3, *shape).unbind()
+    query[..., 0] = 40**0.5  # which cancels the softmax's scale
     key[..., 0] = -30
     key[:, 400, :, 0] += lead
     check_narrow_attention(query, key, value, torch.float16)

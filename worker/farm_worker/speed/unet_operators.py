@@ -109,5 +109,8 @@ def _(query: Tensor, *_: object) -> Tensor:
 
 
 def _stock_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2).contiguous()
+    """Torch has the heads before the tokens."""
+    output = functional.scaled_dot_product_attention(
+        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale=scale
+    )
+    return output.transpose(1, 2).contiguous()

@@ -48,5 +48,6 @@ class SideModels:
 
 
 def _is_small_text_encoder(name: str, module: Module) -> bool:
-    weights = sum(weight.numel() for weight in module.parameters())
-    return name.startswith("text_encoder") and weights < MOST_REPLAYED_WEIGHTS
+    if not name.startswith("text_encoder"):
+        return False
+    return sum(weight.numel() for weight in module.parameters()) < MOST_REPLAYED_WEIGHTS
